@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint format wheel-check bench gpu-check model clean
+.PHONY: demo test test-slow lint format wheel-check bench gpu-check model clean
 
 # The 3x3 convolution of ResNet-50's second stage, with its bias and ReLU.
 demo: $(VENV)/.core
@@ -11,7 +11,10 @@ demo: $(VENV)/.core
 		bias=true activation=relu --seconds 10
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-slow: $(VENV)/.dev $(VENV)/.peers
+	$(BIN)/python -m pytest --numprocesses 2 -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -47,6 +50,6 @@ $(VENV)/.core: pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.dev $(VENV)/.peers $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
 	$(INSTALL) --editable '.[$*]'
 	@touch $@

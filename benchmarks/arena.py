@@ -19,10 +19,12 @@ _AGREEMENT = 2e-3  # of the largest value; only there to prove that all compute 
 
 
 class ContenderService:
-    def prepare(self, contender: str, case: Case, threads: int, db: str) -> Array | None:
+    def prepare(self, contender: str, case: Case, threads: int, source: str) -> Array | None:
         """Picks the library's fastest variant, and gives its result; None if it has none."""
-        module = importlib.import_module(f"benchmarks.contenders.with_{contender}")
-        calls = list(module.variants(case, threads, db))
+        module = importlib.import_module(
+            f"benchmarks.contenders.with_{contender.partition('@')[0]}"
+        )
+        calls = list(module.variants(case, threads, source))
         if not calls:
             return None
         for call in calls:
@@ -54,7 +56,8 @@ def _wait_until_idle() -> None:
 
 class Arena(AbstractContextManager["Arena"]):
     def __init__(self, contenders: Sequence[str], threads: int) -> None:
-        counts = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "HL_NUM_THREADS")
+        """A contender is the name of a module, with `@label` after it if it takes part twice."""
+        counts = [f"{pool}_NUM_THREADS" for pool in ("OMP", "MKL", "OPENBLAS", "HL", "TVM")]
         # Without these, glibc returns large blocks to the system, and peers that allocate pay for it.
         environment = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "1073741824"}
         environment |= dict.fromkeys(counts, str(threads))
@@ -67,10 +70,14 @@ class Arena(AbstractContextManager["Arena"]):
         for child in self._children.values():
             child.stop()
 
-    def prepare(self, case: Case, db: str) -> list[str]:
-        """Gives the contenders that can compute the case, having checked that they agree."""
+    def prepare(self, case: Case, source: str | Mapping[str, str]) -> list[str]:
+        """Gives the contenders that can compute the case, having checked that they agree.
+
+        `source` is where tuned kernels are found: one place for all, or one for each contender.
+        """
+        sources = dict.fromkeys(self._children, source) if isinstance(source, str) else source
         results = {
-            name: child.request("prepare", name, case, self._threads, db, timeout_s=600)
+            name: child.request("prepare", name, case, self._threads, sources[name], timeout_s=600)
             for name, child in self._children.items()
         }
         results = {name: result for name, result in results.items() if result is not None}
@@ -80,10 +87,12 @@ class Arena(AbstractContextManager["Arena"]):
     def turn(self, contender: str) -> float:
         return float(self._children[contender].request("turn", timeout_s=600))
 
-    def contest(self, case: Case, db: str, rounds: int) -> dict[str, list[float]]:
+    def contest(
+        self, case: Case, source: str | Mapping[str, str], rounds: int
+    ) -> dict[str, list[float]]:
         """Each contender's latency in each round."""
         with machine_lock():
-            names = self.prepare(case, db)
+            names = self.prepare(case, source)
             latencies: dict[str, list[float]] = {name: [] for name in names}
             for number in range(rounds):
                 first = number % len(names)

@@ -20,7 +20,7 @@ from db.connection import Database
 from db.results import Results
 from search_space.gpu.host import host_gpu, import_cupy
 from search_space.task import Task
-from tuner.driver import require_tuning_hardware
+from tuner.tuning import require_tuning_hardware
 
 _TESTS_S, _SANITIZER_S, _SMALL_TUNE_S = 110, 30, 4
 _SANITIZED: list[dict[str, Any]] = [  # sizes with edges on every axis

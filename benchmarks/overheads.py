@@ -26,7 +26,7 @@ from measure.timing import race
 from search_space.task import Task
 from search_space.trial import Status
 from tuner.budget import Budget
-from tuner.driver import Driver
+from tuner.tuning import tune_task
 
 _COMMAND = [sys.executable, "-P", "-m", "tilewright"]
 _ABOUT_1_MS = ("conv_stem", "conv_3x3", "conv_deep", "conv_1x1")
@@ -60,7 +60,7 @@ def trial_rate(db: str) -> Iterator[str]:
     for case in select_cases(_ABOUT_1_MS):
         with Database(db) as database:
             task = Task.parse(case.workload, threads=2)
-            outcome = Driver(task, Budget(_SECONDS), Results(database)).run()
+            outcome = tune_task(task, Budget(_SECONDS), Results(database))
         rate = outcome.statuses[Status.OK] / outcome.elapsed_s
         yield f"checked trials a second, {case.name}, over a whole {outcome.elapsed_s:.1f} s run | {rate:.1f}"
 

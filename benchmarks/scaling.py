@@ -17,8 +17,8 @@ from db.results import Results
 from search_space.task import Task
 from tilewright.units import format_seconds
 from tuner.budget import Budget
-from tuner.driver import Driver
 from tuner.lookup import lookup
+from tuner.tuning import tune_task
 
 
 def pipeline(stages: int, height: int = 1080, width: int = 1920) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def pipeline(stages: int, height: int = 1080, width: int = 1920) -> dict[str, An
 def long_pipeline(db: str) -> Iterator[str]:
     with Database(db) as database:
         task = Task.parse(pipeline(30), threads=2)
-        outcome = Driver(task, Budget(20), Results(database), compare_numpy=True).run()
+        outcome = tune_task(task, Budget(20), Results(database), compare_numpy=True)
     plan, comparison = outcome.answer.plan, outcome.comparison
     trials = f"{outcome.statuses.total()} trials in {outcome.elapsed_s:.1f} s"
     yield f"30-stage pipeline on 1080x1920: tuning | {trials}"

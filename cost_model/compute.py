@@ -59,6 +59,12 @@ def _operations(formula: Formula) -> tuple[tuple[frozenset[str], float], ...]:
     return tuple(costs.items())
 
 
+@functools.lru_cache(maxsize=4096)
+def _loads(formula: Formula) -> list[tuple[Read, frozenset[str]]]:
+    pairs = zip(formula.steps, formula.axes, strict=True)
+    return [(step, axes) for step, axes in pairs if isinstance(step, Read)]
+
+
 class _Tile:
     """A nest's register tile, with edge tiles averaged in."""
 
@@ -83,11 +89,15 @@ class _Tile:
     def evaluating(
         self, formula: Formula, copies: Mapping[str, float], vector: str, skipped: str = ""
     ) -> _Work:
-        work = _Work(sum([cost * self.times(axes, copies) for axes, cost in _operations(formula)]))
-        for step, axes in zip(formula.steps, formula.axes, strict=True):
-            if isinstance(step, Read) and step.tensor != skipped:
-                work = work.plus(self.moving(step, copies, vector), self.times(axes, copies))
-        return work
+        operations = sum([cost * self.times(axes, copies) for axes, cost in _operations(formula)])
+        memory = shuffles = 0.0
+        for read, axes in _loads(formula):
+            if read.tensor != skipped:
+                load, times = self.moving(read, copies, vector), self.times(axes, copies)
+                operations += load.operations * times
+                memory += load.memory * times
+                shuffles += load.shuffles * times
+        return _Work(operations, memory, shuffles)
 
     def moving(self, read: Read, copies: Mapping[str, float], vector: str) -> _Work:
         """One load or store."""
@@ -129,7 +139,9 @@ def compute_cost(plan: Plan, nest: Nest) -> Compute:
     body = tile.evaluating(nest.formula, tile.copies, tile.vector)
     result_vector = "" if tile.vector in reduced else tile.vector
     writing = tile.moving(nest.write, kept, result_vector)
-    storing = _Work().plus(writing._replace(memory=2 * writing.memory), results)
+    storing = _Work(
+        writing.operations * results, 2 * writing.memory * results, writing.shuffles * results
+    )
     accumulators = spilled = ending = 0.0
     if nest.reducer:
         update = 3 if nest.reducer != "sum" else 0 if nest.formula.factors else 1

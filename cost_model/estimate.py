@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cost_model import machine
 from cost_model.compute import Compute, compute_cost
 from cost_model.traffic import Traffic, executions
+from search_space.caching import cached_property
 from search_space.dtypes import DTYPE_BYTES
 from search_space.plan.nest import Nest, Plan, Storage
 from search_space.target import CACHE_LINE_BYTES
@@ -19,15 +21,10 @@ _STREAM_GAIN = 0.06  # in memory bandwidth, for each further stream
 _STRAGGLING = 0.12  # of one task: how long threads wait for the slowest, on a busy machine
 
 
-@dataclass(frozen=True)
-class NestCost:
+class NestCost(NamedTuple):
     nest: Nest
-    runs: float
-    compute: Compute
-
-    @property
-    def cycles(self) -> float:
-        return self.runs * self.compute.cycles
+    compute: Compute  # for one run
+    cycles: float  # for all
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class LaunchCost:
     memory_cycles: tuple[float, ...]
     fork_cycles: float
 
-    @property
+    @cached_property
     def cycles(self) -> float:
         slowest = max(self.memory_cycles)
         memory = slowest + _UNHIDDEN * (sum(self.memory_cycles) - slowest)
@@ -80,7 +77,8 @@ def estimate(plan: Plan) -> Estimate:
 
 
 def _nest_costs(plan: Plan, nest: Nest, runs: float) -> Iterator[NestCost]:
-    yield NestCost(nest, runs, compute_cost(plan, nest))
+    compute = compute_cost(plan, nest)
+    yield NestCost(nest, compute, runs * compute.cycles)
     counts = executions(nest) if nest.children else []
     for depth, child in nest.children:
         yield from _nest_costs(plan, child, runs * counts[depth] * child.fresh_share)
@@ -145,14 +143,11 @@ def read_streams(plan: Plan, nest: Nest) -> int:
     streams = 0
     for read in nest.formula.reads:
         buffer = plan.buffers[read.tensor]
-        jumps = (
-            loop
-            for loop in nest.space.unrolled
-            if (buffer.slope(read, loop.axis) or 0) * loop.step >= 1024
-        )
-        streams += math.prod(loop.trips for loop in jumps) * (
-            buffer.size_bytes > plan.target.l2_bytes
-        )
+        if buffer.size_bytes > plan.target.l2_bytes:
+            slopes = ((loop, buffer.slope(read, loop.axis) or 0) for loop in nest.space.unrolled)
+            streams += math.prod(
+                [loop.trips for loop, slope in slopes if slope * loop.step >= 1024]
+            )
     return min(max(streams, 1), 4)
 
 

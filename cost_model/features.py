@@ -8,12 +8,13 @@ from typing import NamedTuple
 from cost_model.estimate import Estimate, NestCost, estimate, read_streams
 from search_space.dtypes import DTYPE_BYTES
 from search_space.expression import Read
-from search_space.plan.nest import Buffer, Plan, PlannedLoop, Storage
+from search_space.plan.nest import Buffer, Nest, Plan, PlannedLoop, Storage
 from search_space.schedule import LoopKind
+from search_space.target import CACHE_LINE_BYTES
 
 # Raise it with any change to the features or the estimate, of a CPU or a GPU. Stored features are
 # then worked out again, stored models are rebuilt, and the shipped one needs `make model`.
-FEATURE_LAYOUT = 1
+FEATURE_LAYOUT = 2
 
 _NESTS = 2  # the costliest ones are described in detail
 _OPERANDS = 2
@@ -135,6 +136,7 @@ def _nest_features(plan: Plan, cost: NestCost, instructions: float) -> dict[str,
         "passes": math.log2(compute.passes),
         "prefetch": math.log2(1 + nest.memory.prefetch_bytes),
         "read_streams": read_streams(plan, nest),
+        **_store_features(plan, nest, vector),
         "inner_trips": math.log2(walking[-1].trips) if walking else 0,
     }
     operands = sorted(nest.formula.reads, key=lambda read: vector not in read.slopes)[:_OPERANDS]
@@ -149,25 +151,35 @@ def _nest_features(plan: Plan, cost: NestCost, instructions: float) -> dict[str,
     return features
 
 
+def _store_features(plan: Plan, nest: Nest, vector: str) -> dict[str, float]:
+    """A tile that writes parts of lines, in many distant rows, fetches each line several times."""
+    buffer, run, rows = plan.buffers[nest.write.tensor], 1, 1
+    for axis, (length, *_) in nest.space.tile_lengths.items():
+        slope = buffer.slope(nest.write, axis)
+        run, rows = (run * length, rows) if slope == 1 else (run, rows * (length if slope else 1))
+    lane_bytes = (buffer.slope(nest.write, vector) or 0) * DTYPE_BYTES[buffer.dtype]
+    return {
+        "stored_lines": run * DTYPE_BYTES[buffer.dtype] / CACHE_LINE_BYTES,
+        "stored_rows": rows,
+        "stored_lane_distance": math.log2(1 + abs(lane_bytes)),
+        "stored_lane_aliasing": math.log2(math.gcd(lane_bytes, _PAGE_BYTES)),
+    }
+
+
 def _access_features(
     buffer: Buffer, access: Read, vector: str, deciding: list[PlannedLoop | None]
 ) -> list[float]:
     """In the order of `_ACCESS_FEATURES`. Rows a multiple of a page apart fight for one cache set."""
+    item_bytes, lane_slope = DTYPE_BYTES[buffer.dtype], buffer.slope(access, vector)
+    values = [
+        _STORAGES.index(buffer.storage),
+        math.nan if lane_slope is None else min(abs(lane_slope), 8),
+    ]
     jumps = []
     for loop in deciding:
         slope = buffer.slope(access, loop.axis) if loop else None
-        jumps.append(
-            None
-            if slope is None or not loop
-            else abs(slope) * loop.step * DTYPE_BYTES[buffer.dtype]
-        )
-    lane_slope = buffer.slope(access, vector)
-    return [
-        _STORAGES.index(buffer.storage),
-        math.nan if lane_slope is None else min(abs(lane_slope), 8),
-        *(math.nan if jump is None else math.log2(1 + jump) for jump in jumps),
-        *(
-            math.log2(math.gcd(jump, _PAGE_BYTES)) if jump else math.nan
-            for jump in (jumps[0], jumps[-1])
-        ),
-    ]
+        jumps.append(abs(slope) * loop.step * item_bytes if loop and slope else 0)
+        values.append(math.nan if slope is None else math.log2(1 + jumps[-1]))
+    for jump in (jumps[0], jumps[-1]):
+        values.append(math.log2(math.gcd(jump, _PAGE_BYTES)) if jump else math.nan)
+    return values

@@ -8,32 +8,39 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 
-from cost_model.boosting import fit, matrix_of
+from cost_model.boosting import Floats, fit, matrix_of
 from cost_model.features import Features
+from cost_model.uncertainty import GaussianProcess
 
 if TYPE_CHECKING:
     import xgboost
 
-_ROUNDS = 25
+_ROUNDS = 12
 _PARAMETERS = {
     "max_depth": 5,
-    "eta": 0.3,
+    "eta": 0.4,
     "min_child_weight": 0,
     "subsample": 0.7,
     "colsample_bynode": 0.35,
     "max_bin": 32,
 }
-_SPREAD = 0.1  # predictions run from 1 to about 1 + this, so that none is ruled out unseen
+_SPREAD = 0.1  # predictions run from 1 to 1 + this, so that none is ruled out unseen
+_PROCESS_TRIALS = 160  # its cost grows with the cube of these
+_TREES_SHARE = 0.25  # of the predicted mean, until there are more trials than that
 
 
 class RankingModel:
-    """Each training draws other rows and features, which makes the search explore where it is unsure."""
+    """It favours the candidates with the greatest expected improvement.
 
-    least_results, regrowth = 10, 1.02
+    Trees and a Gaussian process predict the mean together, and the process says how unsure that is.
+    """
 
-    def __init__(self, seed: int = 0) -> None:
-        self._rng = random.Random(seed)
+    least_results, regrowth = 8, 1.01
+
+    def __init__(self, coordinates: Sequence[Floats], seed: int = 0) -> None:
+        self._rng, self._process = random.Random(seed), GaussianProcess(coordinates)
         self._booster: xgboost.Booster | None = None
 
     @property
@@ -43,13 +50,25 @@ class RankingModel:
     def train(self, features: Sequence[Features], latencies_s: Sequence[float | None]) -> None:
         """None stands for a failure."""
         latencies = np.array([latency or np.inf for latency in latencies_s])
-        ranks = np.searchsorted(np.sort(latencies), latencies) / len(latencies)
+        ranks = (np.searchsorted(np.sort(latencies), latencies) + 0.5) / len(latencies)
+        labels = ndtri(ranks / 2)  # which spreads the fastest few apart
         parameters = _PARAMETERS | {"seed": self._rng.randrange(2**31)}
-        self._booster = fit(matrix_of(features), ranks, np.ones(len(ranks)), parameters, _ROUNDS)
+        values = matrix_of(features)
+        self._booster = fit(values, labels, np.ones(len(labels)), parameters, _ROUNDS)
+        # The process gets the fastest, and the latest of the others.
+        is_fast = ranks * len(ranks) < _PROCESS_TRIALS / 2
+        kept = np.argsort(is_fast, kind="stable")[-_PROCESS_TRIALS:]
+        self._process.fit(values[kept].astype(np.intp), labels[kept])
+        self._best = labels.min()
+        self._trees_share = 1 - (1 - _TREES_SHARE) * len(kept) / len(labels)
 
     def predict_s(self, features: Sequence[Features]) -> list[float]:
         """Only their order means anything. Before training, that is random."""
         if self._booster is None or not features:
             return [1 + _SPREAD * self._rng.random() for _ in features]
-        ranks = self._booster.inplace_predict(matrix_of(features))
-        return [1 + _SPREAD * float(rank) for rank in ranks]
+        values = matrix_of(features)
+        mean, spread = self._process.predict(values.astype(np.intp))
+        mean += self._trees_share * (self._booster.inplace_predict(values) - mean)
+        lead = (self._best - mean) / spread
+        improvement = spread * (lead * ndtr(lead) + np.exp(-(lead**2) / 2) / np.sqrt(2 * np.pi))
+        return list((1 + _SPREAD / (1 + improvement)).tolist())

@@ -6,14 +6,16 @@ then loaded once each time that it runs, and nothing is kept from one run to the
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from search_space.caching import cached_property
 from search_space.dtypes import DTYPE_BYTES
 from search_space.expression import Read
 from search_space.index import Index
 from search_space.plan.formula import Formula
-from search_space.plan.nest import Buffer, Nest, Plan, Storage
+from search_space.plan.nest import Level, Nest, Plan, Storage
 from search_space.target import CACHE_LINE_BYTES
 
 _WAY_BYTES = 4096  # rows this far apart land in one set
@@ -34,7 +36,8 @@ def executions(nest: Nest) -> list[float]:
     return counts
 
 
-class Reach(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Reach:
     """How the reads of one tensor in one nest move along each dimension, whatever its loops."""
 
     axes: tuple[str, ...]
@@ -80,10 +83,13 @@ def _reaches(
     return reaches
 
 
-def footprint(buffer: Buffer, covered: Sequence[int], pieces: int) -> Footprint:
-    item_bytes = DTYPE_BYTES[buffer.dtype]
+@functools.lru_cache(maxsize=16384)
+def _footprint(reach: Reach, levels: tuple[Level, ...], dtype: str, *spans: int) -> Footprint:
+    """`spans` go with the reach's axes. Candidates have most tiles in common, so this is cached."""
+    covered, pieces = reach.covered(dict(zip(reach.axes, spans, strict=True)))
+    item_bytes = DTYPE_BYTES[dtype]
     run, rows, stride, row_stride, contiguous = item_bytes, pieces, item_bytes, 0, True
-    for dimension, step, tiles in reversed(buffer.levels):
+    for dimension, step, tiles in reversed(levels):
         count = min(tiles, -(-covered[dimension] // step))
         if contiguous:
             run, contiguous = run * count, count == tiles
@@ -106,7 +112,7 @@ class Traffic:
         self._own: dict[int, dict[str, Footprint]] = {}
         self._rooms: dict[int, float] = {}
 
-    @functools.cached_property
+    @cached_property
     def movers(self) -> dict[str, set[str]]:
         """The counters of outer nests that move each buffer's window."""
         ranges = self._nest.space.ranges
@@ -133,13 +139,12 @@ class Traffic:
         space, buffers = self._nest.space, self._plan.buffers
         outer = self._own.get(depth - 1)
         axis, spans = space.loops[depth - 1].axis if outer else "", space.spans[depth]
-        self._own[depth] = {
-            name: outer[name]
-            if outer and axis not in reach.axes
-            else footprint(buffers[name], *reach.covered(spans))
-            for name, reach in self._reaches.items()
-        }
-        return self._own[depth]
+        self._own[depth] = found = dict(outer or ())
+        for name, reach in self._reaches.items():
+            if not outer or axis in reach.axes:
+                buffer, sizes = buffers[name], map(spans.__getitem__, reach.axes)
+                found[name] = _footprint(reach, buffer.levels, buffer.dtype, *sizes)
+        return found
 
     def _of_child(self, child: "Traffic", depth: int, child_depth: int) -> dict[str, Footprint]:
         found = {}

@@ -3,39 +3,53 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
 
 import sqlalchemy as sa
 
-from db.tables import REVISION, VERSION_TABLE
-from search_space.errors import DatabaseError, shown
+from db import engines
+from db.tables import REVISION, VERSION_TABLE, properties
+from search_space.errors import DatabaseError, DatabaseUnavailableError, FrozenError
 
-_BUSY_TIMEOUT_S = 120
 _MIGRATIONS = Path(__file__).parent / "migrations"
 _migrating = threading.Lock()  # Alembic keeps its context in a global
 
 
 class Database:
-    def __init__(self, location: str | os.PathLike[str]) -> None:
-        """`location` is a file path or an SQLAlchemy URL. A missing file is created."""
-        self.url = database_url(location)
-        self.name = self.url.render_as_string(hide_password=True)
-        if path := sqlite_file(self.url):
-            self.name = str(path)
-            self._engine = _sqlite_engine(path)
+    def __init__(self, location: str | os.PathLike[str], patience_s: float = 0) -> None:
+        """`location` is a file path or an SQLAlchemy URL. A missing file is created.
+
+        Once it is open, a transaction waits up to `patience_s` for a server that is restarting.
+        """
+        self.url = engines.database_url(location)
+        self.path = engines.sqlite_file(self.url)
+        self.name = str(self.path or self.url.render_as_string(hide_password=True))
+        self.location = str(self.path or self.url.render_as_string(hide_password=False))
+        if self.path:
+            self._engine, self._dialect = engines.sqlite_engine(self.path), engines.SQLITE
+        elif self.url.get_backend_name() == "postgresql":
+            self._engine, self._dialect = engines.postgresql_engine(self.url), engines.POSTGRESQL
         elif self.url.get_backend_name() == "sqlite":
             raise DatabaseError("an in-memory database would lose every trial; give a file path")
         else:
-            raise DatabaseError(f"cannot open {self.name}: only SQLite files are supported so far")
+            raise DatabaseError(f"cannot open {self.name}: use an SQLite file or PostgreSQL")
+        self.now = sa.literal_column(
+            f"({self._dialect.now})", sa.Double
+        )  # one clock for all replicas
+        self.is_frozen, self._patience_s = False, 0.0
+        self._upgraded_copy: tempfile.TemporaryDirectory[str] | None = None
         try:
             self._bring_up_to_date()
         except BaseException:
             self.close()
             raise
+        self._patience_s = patience_s
 
     def __enter__(self) -> Database:
         return self
@@ -45,24 +59,64 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+        if self._upgraded_copy:
+            self._upgraded_copy.cleanup()
 
     def reading(self) -> AbstractContextManager[sa.Connection]:
-        return self._transaction("BEGIN")
+        """All of its statements see the same state."""
+        return self._transaction([self._dialect.begin_reading])
 
     def writing(self) -> AbstractContextManager[sa.Connection]:
-        """Takes the write lock at once: SQLite cannot wait for it in the middle of a transaction."""
-        return self._transaction("BEGIN IMMEDIATE")
+        """Writers take turns, from the start of their transactions."""
+        self.require_writable()
+        return self._transaction(self._dialect.begin_writing)
+
+    def require_writable(self) -> None:
+        if self.is_frozen:
+            raise FrozenError(
+                f"{self.name} is a frozen bundle, which only answers lookups; to go on from it, "
+                f"use `tilewright db import` into another database"
+            )
+
+    def maintain(self, statement: str) -> None:
+        """For an SQLite statement that cannot run inside a transaction."""
+        with self._transaction([statement]):
+            pass
 
     @contextmanager
-    def _transaction(self, begin: str) -> Iterator[sa.Connection]:
+    def _transaction(self, begin: Sequence[str]) -> Iterator[sa.Connection]:
         try:
-            with self._engine.begin() as connection:
-                connection.exec_driver_sql(begin)
+            with self._begun(begin) as connection:
                 yield connection
+                connection.commit()
+        except sa.exc.TimeoutError:
+            raise DatabaseUnavailableError(f"all connections to {self.name} are busy") from None
         except sa.exc.DBAPIError as error:
             if "not a database" in str(error.orig):
                 raise self._not_ours("it is not an SQLite file") from None
-            raise DatabaseError(f"cannot use the database {self.name}: {error.orig}") from None
+            is_passing = not self.path and isinstance(error, sa.exc.OperationalError)
+            kind = DatabaseUnavailableError if is_passing else DatabaseError
+            cause = str(error.orig).strip().splitlines()[0]
+            raise kind(f"cannot use the database {self.name}: {cause}") from None
+
+    def _begun(self, statements: Sequence[str]) -> sa.Connection:
+        """A pooled connection may be from before a restart, so there is always a second attempt."""
+        end, is_first = time.monotonic() + self._patience_s, True
+        while True:
+            connection = None
+            try:
+                connection = self._engine.connect()
+                for statement in statements:
+                    connection.exec_driver_sql(statement)
+                return connection
+            except BaseException as error:
+                if connection:
+                    connection.close()
+                may_pass = not self.path and isinstance(error, sa.exc.OperationalError)
+                if not may_pass or not (is_first or time.monotonic() < end):
+                    raise
+            time.sleep(0 if is_first else 0.25)
+            is_first = False
 
     def _not_ours(self, reason: str) -> DatabaseError:
         return DatabaseError(
@@ -71,8 +125,20 @@ class Database:
 
     def _bring_up_to_date(self) -> None:
         with self.reading() as connection:
-            if self._revision(connection) == REVISION:
-                return
+            revision = self._revision(connection)
+            is_frozen = revision is not None and _is_marked_frozen(connection, revision)
+        if revision != REVISION:
+            if is_frozen and self.path:  # a bundle never changes, so a copy is brought up to date
+                self._engine.dispose()
+                self._upgraded_copy = tempfile.TemporaryDirectory()
+                copy = shutil.copyfile(self.path, Path(self._upgraded_copy.name, "bundle.db"))
+                self._engine = engines.sqlite_engine(copy)
+            self._migrate()
+            if self.path and engines.has_safe_wal():
+                self.maintain("PRAGMA journal_mode = WAL")
+        self.is_frozen = is_frozen
+
+    def _migrate(self) -> None:
         # Alembic takes a third of a second to import, so only a database that needs it pays.
         from alembic import command
         from alembic.config import Config
@@ -103,52 +169,7 @@ class Database:
         return None
 
 
-def database_url(location: str | os.PathLike[str]) -> sa.URL:
-    if (
-        not isinstance(location, str | os.PathLike)
-        or "\0" in (text := os.fspath(location))
-        or not text
-    ):
-        raise DatabaseError(f"db must be a file path or an SQLAlchemy URL, not {shown(location)}")
-    if "://" not in text:
-        return sa.URL.create(
-            "sqlite",
-            database=text if text == ":memory:" else str(Path(text).expanduser().absolute()),
-        )
-    try:
-        return sa.make_url(text)
-    except (sa.exc.ArgumentError, ValueError):
-        raise DatabaseError("db is neither a file path nor a well-formed SQLAlchemy URL") from None
-
-
-def sqlite_file(url: sa.URL) -> Path | None:
-    is_file = url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:")
-    return Path(str(url.database)).absolute() if is_file else None
-
-
-def _sqlite_engine(path: Path) -> sa.Engine:
-    try:
-        if path.is_dir():
-            raise DatabaseError(
-                f"{path} is a folder; name a database file, like {path / 'tilewright.db'}"
-            )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # SQLite takes a file shorter than two bytes for an empty database, and would overwrite it.
-        if path.exists() and path.stat().st_size == 1:
-            raise DatabaseError(f"{path} is not a Tilewright database; name another file")
-    except OSError as error:
-        raise DatabaseError(f"cannot create the database {path}: {error.strerror}") from None
-    # The rollback journal stays: WAL is safe for several writers only from SQLite 3.51.3 on.
-    arguments = {
-        "timeout": _BUSY_TIMEOUT_S,
-        "isolation_level": None,
-    }  # `Database` says BEGIN itself
-    engine = sa.create_engine(
-        sa.URL.create("sqlite", database=str(path)), connect_args=arguments, max_overflow=-1
-    )
-
-    @sa.event.listens_for(engine, "connect")
-    def enforce_foreign_keys(connection: Any, _: object) -> None:
-        connection.execute("PRAGMA foreign_keys = ON")
-
-    return engine
+def _is_marked_frozen(connection: sa.Connection, revision: str) -> bool:
+    if revision != REVISION and not sa.inspect(connection).has_table(properties.name):
+        return False
+    return bool(connection.scalar(sa.select(properties.c.value).filter_by(name="frozen")))

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from codegen import GENERATOR_VERSION
 from db import tables
 from db.connection import Database
-from db.rows import is_kind, stored_tasks, task_of
+from db.rows import count_change, is_kind, stored_tasks, task_of
 from search_space.schedule import Schedule
 from search_space.task import Task
 from search_space.trial import Status
@@ -56,7 +56,9 @@ class Learning:
     def lessons(self, kind: str, layout: int) -> Iterator[tuple[Task, list[Lesson]]]:
         """Task by task, each in a transaction of its own, so that tuning goes on meanwhile."""
         with self._database.reading() as connection:
-            rows = connection.execute(stored_tasks().where(is_kind(kind))).all()
+            rows = connection.execute(
+                stored_tasks().where(is_kind(kind)).order_by(tables.tasks.c.key)
+            ).all()
         features = sa.case((_trials.c.feature_layout == layout, _trials.c.features))
         query = sa.select(_trials.c.id, _trials.c.latency_s, features).where(_TEACHES)
         for row in rows:
@@ -98,3 +100,4 @@ class Learning:
         with self._database.writing() as connection:
             connection.execute(sa.delete(tables.models).filter_by(kind=kind))
             connection.execute(sa.insert(tables.models).values(kind=kind, **model._asdict()))
+            count_change(connection)

@@ -3,19 +3,31 @@
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from codegen import GENERATOR_VERSION
 from db import tables
+from db.claims import Claim
 from db.connection import Database
 from db.learning import Learning
-from db.rows import insert_new, is_kind, stored_tasks, target_of, task_of
+from db.rows import (
+    count_change,
+    insert_new,
+    insert_task,
+    is_kind,
+    size_of,
+    stored_tasks,
+    target_of,
+    task_of,
+)
 from search_space.canonical import describe
 from search_space.schedule import Schedule
 from search_space.task import AnyTarget, Task
 from search_space.trial import Roofline, Status, Trial
+
+_RELATIVES = 150  # on each side
 
 
 @dataclass(frozen=True)
@@ -45,49 +57,36 @@ class Winner:
         return task_of(self._row)
 
 
+class Note(NamedTuple):
+    """What the model made of a trial."""
+
+    features: bytes | None = None
+    feature_layout: int | None = None
+    predicted_s: float | None = None
+
+
 class Results:
-    def __init__(self, database: Database) -> None:
-        self._database, self.learning = database, Learning(database)
+    def __init__(self, database: Database, claim: Claim | None = None) -> None:
+        """With a `claim`, trials are that job's, and every write checks that it is still held."""
+        self._database, self.learning, self._claim = database, Learning(database), claim
+        self._writing = claim.writing if claim else database.writing
 
     def register(self, task: Task) -> None:
         """Call this before storing anything for the task."""
-        workload, target = task.workload, task.target
-        with self._database.writing() as connection:
-            definition = describe(workload.program)
-            insert_new(
-                connection, tables.workloads, {"key": workload.key},
-                family_key=workload.family_key, name=workload.name, definition=definition,
-            )  # fmt: skip
-            insert_new(
-                connection, tables.targets, {"key": target.key}, description=target.to_json()
-            )
-            insert_new(
-                connection, tables.tasks, {"key": task.key},
-                workload_key=workload.key, target_key=target.key, threads=target.threads,
-            )  # fmt: skip
+        with self._writing() as connection:
+            insert_task(connection, task)
 
-    def add_trial(
-        self,
-        task: Task,
-        trial: Trial,
-        job_id: str | None = None,
-        features: tuple[int, bytes] | None = None,
-    ) -> None:
-        """A schedule that another process has recorded meanwhile keeps that first record.
-
-        `features` come with the number of their layout.
-        """
-        layout, values = features or (None, None)
-        with self._database.writing() as connection:
-            _insert_trial(
-                connection, task, trial, job_id=job_id, features=values, feature_layout=layout
-            )
-
-    def add_trials(self, task: Task, trials: Sequence[Trial]) -> None:
-        """Many at once, in one transaction."""
-        with self._database.writing() as connection:
-            for trial in trials:
-                _insert_trial(connection, task, trial)
+    def add_trials(self, task: Task, trials: Sequence[Trial], notes: Sequence[Note] = ()) -> None:
+        """In one transaction. A schedule that has been recorded meanwhile keeps that first record."""
+        job = {"job_id": self._claim and self._claim.job_id, "created_at": time.time()}
+        rows = [
+            trial_row(task, trial) | job | note._asdict()
+            for trial, note in zip(trials, notes or [Note()] * len(trials), strict=True)
+        ]
+        with self._writing() as connection:
+            insert_new(connection, tables.trials, rows)
+            if self._claim:
+                self._claim.forgive(connection)
 
     def trials(self, task: Task) -> list[Trial]:
         """Those that this release's generator made, oldest first."""
@@ -105,26 +104,40 @@ class Results:
             for row in rows
         ]
 
+    def count_trials(self, task: Task) -> int:
+        query = sa.select(sa.func.count()).select_from(tables.trials).filter_by(**_current(task))
+        with self._database.reading() as connection:
+            return connection.scalar(query) or 0
+
     def best(self, task: Task) -> Best | None:
         with self._database.reading() as connection:
             return _best(connection, task)
 
     def family(self, task: Task) -> list[Winner]:
-        """The winners of the same computation at other sizes, or on other hardware of its kind."""
+        """The winners of the same computation at other sizes, or on other hardware of its kind.
+
+        Of a large family, only those that are closest in their total size.
+        """
+        size, own = tables.workloads.c.size, size_of(describe(task.workload.program))
         query = (
             stored_tasks().join(tables.best_schedules).add_columns(tables.best_schedules.c.schedule)
         )
         is_related = tables.workloads.c.family_key == task.workload.family_key
         query = query.where(is_related, is_kind(task.target.kind), tables.tasks.c.key != task.key)
+        sides = (
+            query.where(size >= own).order_by(size),
+            query.where(size < own).order_by(size.desc()),
+        )
         with self._database.reading() as connection:
-            return [Winner(row) for row in connection.execute(query)]
+            closest = (side.order_by(tables.tasks.c.key).limit(_RELATIVES) for side in sides)
+            return [Winner(row) for side in closest for row in connection.execute(side)]
 
     def publish(self, task: Task, winner: Best, beaten: Best | None) -> Best:
         """Stores the winner in place of `beaten`, and gives the best that now stands.
 
         If another process has stored a third one meanwhile, the lower latency stays.
         """
-        with self._database.writing() as connection:
+        with self._writing() as connection:
             stored = _best(connection, task)
             if (
                 stored
@@ -140,6 +153,7 @@ class Results:
                     _current(task) | values | {"measured_at": time.time()}
                 )
             )
+            count_change(connection)
         return winner
 
     def roofline(self, target: AnyTarget) -> Roofline | None:
@@ -150,7 +164,7 @@ class Results:
 
     def set_roofline(self, target: AnyTarget, roofline: Roofline) -> None:
         identity = {"target_key": target.key, "threads": target.threads}
-        with self._database.writing() as connection:
+        with self._writing() as connection:
             connection.execute(sa.delete(tables.rooflines).filter_by(**identity))
             connection.execute(sa.insert(tables.rooflines).values(identity | asdict(roofline)))
 
@@ -159,12 +173,17 @@ def _current(task: Task) -> dict[str, Any]:
     return {"task_key": task.key, "generator_version": GENERATOR_VERSION}
 
 
-def _insert_trial(connection: sa.Connection, task: Task, trial: Trial, **more: object) -> None:
-    insert_new(
-        connection, tables.trials, _current(task) | {"schedule_key": trial.schedule.key},
-        schedule=trial.schedule.to_json(), status=trial.status.value, latency_s=trial.latency_s,
-        code_key=trial.code_key, detail=trial.detail, created_at=time.time(), **more,
-    )  # fmt: skip
+def trial_row(task: Task, trial: Trial) -> dict[str, Any]:
+    return _current(task) | {
+        "schedule_key": trial.schedule.key,
+        "schedule": trial.schedule.to_json(),
+        "status": trial.status.value,
+        "latency_s": trial.latency_s,
+        "code_key": trial.code_key,
+        "detail": trial.detail.replace(
+            "\0", " "
+        ),  # a crash's last words, which PostgreSQL must hold
+    }
 
 
 def _best(connection: sa.Connection, task: Task) -> Best | None:

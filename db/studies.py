@@ -1,5 +1,6 @@
 """The trials of parameter spaces that callers define and measure, by key and device."""
 
+import json
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -33,9 +34,25 @@ class Studies:
         self, study: str, device: str, config: Mapping[str, Any], latency_s: float | None
     ) -> None:
         """A configuration that another process has recorded meanwhile keeps that first record."""
-        identity = {"study": study, "device": device, "config_key": digest(config)}
+        row = {
+            "study": study,
+            "device": device,
+            "config_key": digest(config),
+            "config": dict(config),
+        }
         with self._database.writing() as connection:
-            insert_new(
-                connection, tables.study_trials, identity,
-                config=dict(config), latency_s=latency_s, created_at=time.time(),
-            )  # fmt: skip
+            measured = {"latency_s": latency_s, "created_at": time.time()}
+            insert_new(connection, tables.study_trials, [row | measured])
+
+    def define(self, definition: Mapping[str, Any]) -> str:
+        """Gives its id, which is the same for the same definition."""
+        text = json.dumps(definition)
+        with self._database.writing() as connection:
+            insert_new(connection, tables.studies, [{"id": digest(text), "definition": text}])
+        return digest(text)
+
+    def definition(self, study_id: str) -> dict[str, Any] | None:
+        query = sa.select(tables.studies.c.definition).filter_by(id=study_id)
+        with self._database.reading() as connection:
+            text = connection.scalar(query)
+        return text and dict(json.loads(text))

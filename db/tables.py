@@ -2,6 +2,8 @@
 
 from sqlalchemy import (
     JSON,
+    BigInteger,
+    Boolean,
     Column,
     Double,
     ForeignKey,
@@ -13,9 +15,10 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 VERSION_TABLE = "tilewright_version"
 
 metadata = MetaData()
@@ -26,9 +29,11 @@ workloads = Table(
     "workloads",
     metadata,
     Column("key", _Key, primary_key=True),
-    Column("family_key", _Key, nullable=False, index=True),
+    Column("family_key", _Key, nullable=False),
     Column("name", Text, nullable=False),
     Column("definition", JSON, nullable=False),
+    Column("size", Double),  # narrows a large family down before its nearest are sought
+    Index("ix_workloads_family", "family_key", "size"),
 )
 
 targets = Table(
@@ -69,10 +74,12 @@ trials = Table(
     Column("latency_s", Double),
     Column("code_key", _Key, nullable=False),
     Column("detail", Text, nullable=False),
-    Column("job_id", ForeignKey("jobs.id"), index=True),
+    Column("job_id", ForeignKey("jobs.id")),
     Column("created_at", Double, nullable=False),
     Column("features", LargeBinary),  # kept only to save working them out for each training
     Column("feature_layout", Integer),
+    Column("predicted_s", Double),  # by the search's model, before it was measured
+    Index("ix_trials_job", "job_id", "id"),
     UniqueConstraint("task_key", "generator_version", "schedule_key", name="uq_trials_schedule"),
 )
 
@@ -84,6 +91,7 @@ best_schedules = Table(
     Column("schedule", JSON, nullable=False),
     Column("latency_s", Double, nullable=False),
     Column("measured_at", Double, nullable=False),
+    Index("ix_best_schedules_latest", "measured_at", "task_key"),
 )
 
 jobs = Table(
@@ -91,7 +99,7 @@ jobs = Table(
     metadata,
     Column("id", _Key, primary_key=True),
     Column("state", String(16), nullable=False),
-    Column("target", JSON, nullable=False),
+    Column("target", JSON, nullable=False),  # a description, or "cuda" until a GPU is found
     Column("seconds", Double),
     Column("trials", Integer),
     Column("seed", Integer, nullable=False),
@@ -101,7 +109,12 @@ jobs = Table(
     Column("error", Text),
     Column("created_at", Double, nullable=False),
     Column("finished_at", Double),
+    Column("request_key", _Key, index=True),  # the same for identical requests
+    Column("deaths", Integer, nullable=False, server_default="0"),  # of runners, since a trial
+    Column("spent_s", Double, nullable=False, server_default="0"),
+    Column("is_cancelling", Boolean, nullable=False, server_default=false()),
     Index("ix_jobs_queue", "state", "priority", "created_at"),
+    Index("ix_jobs_latest", "created_at", "id"),
 )
 
 job_workloads = Table(
@@ -111,6 +124,54 @@ job_workloads = Table(
     Column("position", Integer, primary_key=True),
     Column("workload", Text, nullable=False),  # JSON text, which keeps the order of the inputs
     Column("result", JSON(none_as_null=True)),
+    Column("count", Integer, nullable=False, server_default="1"),
+)
+
+job_events = Table(
+    "job_events",
+    metadata,
+    Column("job_id", ForeignKey("jobs.id"), primary_key=True),
+    Column("number", Integer, primary_key=True),  # from 1
+    Column("kind", String(16), nullable=False),
+    Column("data", JSON, nullable=False),
+)
+
+# Each Idempotency-Key that came with a request, as a digest with its sender.
+job_receipts = Table(
+    "job_receipts",
+    metadata,
+    Column("key", _Key, primary_key=True),
+    Column("request_key", _Key, nullable=False),
+    Column("job_id", ForeignKey("jobs.id"), nullable=False, index=True),
+)
+
+# What runners have seen lately: their own machine's devices, or their cluster's.
+workers = Table(
+    "workers",
+    metadata,
+    Column("name", String(255), primary_key=True),
+    Column("target", JSON, nullable=False),
+    Column("job_id", _Key),
+    Column("expires_at", Double, nullable=False),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("id", _Key, primary_key=True),
+    Column("sha256", String(64), nullable=False),  # of the secret, which is not stored
+    Column("name", Text, nullable=False),
+    Column("scope", String(16), nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
+)
+
+# "changes" counts what may alter a lookup's answer. "frozen" marks a bundle.
+properties = Table(
+    "properties",
+    metadata,
+    Column("name", String(32), primary_key=True),
+    Column("value", BigInteger, nullable=False),
 )
 
 # For each kind of hardware, the trees that correct the shipped model. The last two are trial ids.
@@ -122,6 +183,14 @@ models = Table(
     Column("ubjson", LargeBinary),
     Column("trained_to", Integer, nullable=False),
     Column("tried_to", Integer, nullable=False),
+)
+
+# The spaces that were defined over REST. Their trials go by key and device, like any other study's.
+studies = Table(
+    "studies",
+    metadata,
+    Column("id", _Key, primary_key=True),
+    Column("definition", Text, nullable=False),  # JSON text, which keeps the parameters' order
 )
 
 study_trials = Table(

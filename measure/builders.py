@@ -37,6 +37,13 @@ class Builders:
         for child in self._sent:
             child.start()
 
+    def load(self, program: Program) -> None:
+        """Drops what was begun, and starts the children."""
+        for child in (child for child, sent in self._sent.items() if sent):
+            self._stop(child)
+        self._program, self._results = program, {}
+        self.start()
+
     def stop(self) -> None:
         for child in self._sent:
             self._stop(child)

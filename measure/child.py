@@ -40,8 +40,9 @@ class RequestFailedError(Exception):
 class Child:
     """Runs one instance of `service`, a "module:Class". It starts on the first request."""
 
-    def __init__(self, service: str, environment: Mapping[str, str]) -> None:
-        self._service, self._environment = service, environment
+    def __init__(self, service: str, environment: Mapping[str, str], is_quiet: bool = True) -> None:
+        """Unless it is quiet, it writes to our standard error."""
+        self._service, self._environment, self._is_quiet = service, environment, is_quiet
         self._running: tuple[subprocess.Popen[bytes], Connection, Any] | None = None
 
     @property
@@ -72,7 +73,7 @@ class Child:
                 ],
                 stdin=subprocess.PIPE,  # never written: its closing tells the child that we died
                 stdout=log,
-                stderr=log,
+                stderr=log if self._is_quiet else None,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, **self._environment},
                 start_new_session=True,  # Ctrl-C is for the parent to handle

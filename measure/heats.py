@@ -34,6 +34,10 @@ class Heats:
         """With no call, the quick figure stands."""
         self._entered.append((call, quick_s))
 
+    def anchor(self, call: Call, latency_s: float) -> None:
+        """Puts the heats on the scale of another process's, in which this call took so long."""
+        self._anchors.append(_Anchor(call, latency_s, [math.log(latency_s)]))
+
     def run(self) -> list[float]:
         """The latency of each that was entered since the last heat, at the machine's usual speed."""
         entered, self._entered = self._entered, []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +13,14 @@ from measure.builders import Builders
 from measure.building import AnyBinary, Built
 from measure.cases import WrongAnswerError, memory_needed_bytes
 from measure.child import Child, ChildDiedError, ChildTimeoutError, RequestFailedError
+from measure.lock import machine_lock
+from measure.measuring import Measuring
 from search_space.errors import TuningError, WorkloadError
 from search_space.host import available_memory_bytes
 from search_space.program import Program
 from search_space.schedule import Schedule
 from search_space.task import AnyTarget
-from search_space.trial import Comparison, Roofline, Status, Trial
+from search_space.trial import Comparison, Roofline, Status, Trial, leaders
 
 _PREPARE_TIMEOUT_S = 600.0
 _FIRST_TRIAL_TIMEOUT_S = 120.0
@@ -36,12 +39,7 @@ def require_memory(program: Program) -> int:
     return available - needed
 
 
-class Measurer:
-    """Use it in a `with` block, and hold the machine lock around each call.
-
-    A deadline is a `time.monotonic()` value. Work that it cuts short yields no result at all.
-    """
-
+class Measurer(Measuring):
     build_service = "measure.building:BuildService"
     run_service = "measure.running:RunService"
 
@@ -52,9 +50,11 @@ class Measurer:
         blas = {"OPENBLAS_NUM_THREADS": str(target.threads), "OPENBLAS_THREAD_TIMEOUT": "22"}
         self._runner = Child(self.run_service, blas)
         self._builders = Builders(self.build_service, program, target)
-        self._is_preparing = False
+        self._prepared: Program | None = None  # what the runner was last told to prepare
+        self._is_preparing = self._has_scale = False
         self._known_code: set[str] = set()
         self._binaries: dict[Schedule, AnyBinary] = {}
+        self._leaders: list[Trial] = []
         self._best_s = math.inf
         self.trial_s = math.inf  # the least that checking and timing a candidate has taken
 
@@ -63,45 +63,48 @@ class Measurer:
         """The name of the lock to hold."""
         return "cpu"
 
-    def __enter__(self) -> Measurer:
-        return self
+    @property
+    def head_start(self) -> int:
+        return self._builders.capacity
 
-    def __exit__(self, *_: object) -> None:
-        self.stop()
+    def turn(self, timeout_s: float | None = None) -> AbstractContextManager[bool]:
+        return machine_lock(timeout_s, self.resource)
+
+    def load(self, program: Program) -> None:
+        """The children stay, since they take a second to start."""
+        if program != self._program:
+            self._spare_bytes = require_memory(program)
+            if self._is_preparing:
+                self._runner.stop()
+            self._program, self._binaries, self.trial_s = program, {}, math.inf
+        self._known_code, self._leaders, self._best_s = set(), [], math.inf
+        self._builders.load(program)
 
     def stop(self) -> None:
-        """Ends the children. A later call starts new ones."""
         self._runner.stop()
         self._builders.stop()
 
     def start(self) -> None:
-        """Lets the children load, and the reference be computed, while the caller works on."""
         self._start_runner()
-        self.start_builders()
-
-    def start_builders(self) -> None:
-        """This alone needs no lock."""
         self._builders.start()
 
-    @property
-    def head_start(self) -> int:
-        """How many schedules `begin` can take."""
-        return self._builders.capacity
-
     def begin(self, schedules: Sequence[Schedule]) -> None:
-        """Starts compiling schedules that the next `measure` will be given, and returns at once."""
         self._builders.begin(schedules, self._known_code)
 
-    def remember(self, trials: Iterable[Trial]) -> None:
-        """Takes in earlier trials, so that their code is not measured again."""
-        for trial in trials:
-            self._known_code.add(trial.code_key)
-            self._best_s = min(self._best_s, trial.latency_s or math.inf)
+    def await_reference(self) -> None:
+        self._await_runner(math.inf)
 
-    def measure(
+    def remember(self, trials: Iterable[Trial], more_code: Iterable[str] = ()) -> None:
+        trials = list(trials)
+        self._known_code.update((trial.code_key for trial in trials), more_code)
+        self._leaders = leaders([*self._leaders, *trials])
+        self._best_s = min(
+            self._best_s, *(t.latency_s or math.inf for t in self._leaders), math.inf
+        )
+
+    def heats(
         self, schedules: Sequence[Schedule], deadline: float, enough: float = math.inf
-    ) -> Iterator[Trial]:
-        """Past the time `enough`, it starts no more trials if there is a result at all."""
+    ) -> Iterator[list[Trial]]:
         waiting: list[Trial] = []  # for their heat
         held_bytes, opened = 0, math.inf
         for schedule, built in self._builders.build(schedules, self._known_code, deadline):
@@ -118,11 +121,25 @@ class Measurer:
                 opened = min(opened, time.monotonic())
                 is_full = held_bytes > _HEAT_BYTES or time.monotonic() > opened + _HEAT_S
                 if is_full or trial.status is not Status.OK or (trial.latency_s or 0) > _HEAT_S / 2:
-                    yield from self._timed(waiting)
+                    yield self._timed(waiting)
                     waiting, held_bytes, opened = [], 0, math.inf
             else:
                 break
-        yield from self._timed(waiting)
+        if waiting:
+            yield self._timed(waiting)
+
+    def _set_scale(self, deadline: float) -> None:
+        """A new runner gets an earlier trial as its first anchor: not the best, which was lucky."""
+        self._has_scale = True
+        if self._leaders and self._best_s < _HEAT_S / 2:
+            known = self._leaders[-1]
+            binary = self._binaries.get(known.schedule)
+            for _, built in (
+                [] if binary else self._builders.build([known.schedule], set(), deadline)
+            ):
+                binary = built.binary if isinstance(built, Built) else None
+            if binary:
+                self._optional("anchor", binary, known.latency_s, deadline=deadline)
 
     def _timed(self, trials: list[Trial]) -> list[Trial]:
         """With the latencies of their heat. If the child has been lost, their quick figures stand."""
@@ -130,6 +147,8 @@ class Measurer:
         if quick and self._runner.is_running:
             # The heat is a few more calls of what has just run, so it may finish past the deadline.
             latest = time.monotonic() + 5 + 30 * sum(quick)
+            if not self._has_scale:
+                self._set_scale(latest)
             timed = iter((self._optional("heat", deadline=latest) or quick)[-len(quick) :])
             trials = [replace(t, latency_s=next(timed)) if t.latency_s else t for t in trials]
         self.remember(trials)
@@ -138,7 +157,6 @@ class Measurer:
     def race(
         self, schedules: Sequence[Schedule], seconds: float, deadline: float
     ) -> dict[Schedule, list[float]]:
-        """Fresh latencies from alternating rounds, for those schedules that still pass the check."""
         unbuilt = [schedule for schedule in schedules if schedule not in self._binaries]
         for schedule, built in self._builders.build(unbuilt, set(), deadline):
             if isinstance(built, Built) and built.binary:
@@ -151,7 +169,6 @@ class Measurer:
     def beside_numpy(
         self, schedule: Schedule, seconds: float, deadline: float
     ) -> Comparison | None:
-        """For a schedule that has passed its check here."""
         binary = self._binaries[schedule]
         comparison: Comparison | None = self._optional(
             "beside_numpy", binary, seconds, deadline=deadline
@@ -174,9 +191,9 @@ class Measurer:
             return None
 
     def _start_runner(self) -> None:
-        if not self._runner.is_running:
+        if not self._runner.is_running or self._prepared is not self._program:
             self._runner.send("prepare", self._program)
-            self._is_preparing = True
+            self._prepared, self._is_preparing, self._has_scale = self._program, True, False
 
     def _await_runner(self, deadline: float) -> bool:
         if time.monotonic() >= deadline:

@@ -23,8 +23,8 @@ _TOO_LONG_S = 0.25  # to be worth another call
 
 class RunService:
     def prepare(self, program: Program) -> None:
-        self._program, self._testbench = program, Testbench(program)
-        self._heats = Heats()
+        self.__dict__.clear()  # the last program's tensors make room first
+        self._program, self._testbench, self._heats = program, Testbench(program), Heats()
         runtime()
 
     def trial(self, binary: Binary, best_s: float) -> float:
@@ -35,6 +35,9 @@ class RunService:
         is_dropped = cold_s > min(_HOPELESS * best_s + _COLD_START_S, _TOO_LONG_S)
         self._heats.enter(None if is_dropped else call, cold_s)
         return cold_s
+
+    def anchor(self, binary: Binary, latency_s: float) -> None:
+        self._heats.anchor(self._testbench.check(binary)[0], latency_s)
 
     def heat(self) -> list[float]:
         return self._heats.run()

@@ -8,7 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from search_space.expression import (
@@ -131,7 +131,7 @@ def describe(program: Program) -> dict[str, Any]:
         "program": lines,
         "inputs": [[t.name, list(t.shape), t.dtype, t.constant] for t in program.inputs],
         "outputs": [[tensor.name, tensor.dtype] for tensor in program.outputs],
-        "numerics": asdict(program.numerics),
+        "numerics": dict(vars(program.numerics)),
     }
 
 

@@ -32,8 +32,28 @@ class DatabaseError(InputError):
     """The database cannot be opened, or is not one that this release can use."""
 
 
+class DatabaseUnavailableError(DatabaseError):
+    """The database cannot be reached just now."""
+
+
+class FrozenError(DatabaseError):
+    """A bundle cannot be written to."""
+
+
 class TuningError(TilewrightError):
     """A valid request could not be carried out: exit status 1."""
+
+
+class NoWorkerError(TuningError):
+    """No worker of the fleet has the hardware."""
+
+
+class ServerError(TilewrightError):
+    """The server cannot be reached, or refuses for a reason other than the request's content."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def shown(value: object, width: int = 60) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -46,7 +46,7 @@ class Target:
     @cached_property
     def key(self) -> str:
         """Identifies the hardware. A result is keyed by this and by `threads`."""
-        hardware = asdict(self)
+        hardware = self._fields()
         del hardware["cores"], hardware["threads"]
         return digest(hardware)
 
@@ -85,9 +85,12 @@ class Target:
     def __str__(self) -> str:
         return f"{self.name} ({self.isa}), {self.threads} thread{'s' * (self.threads > 1)}"
 
+    def _fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "kind"}
+
     def to_json(self) -> dict[str, Any]:
         derived = {"vector_bytes": self.vector_bytes, "vector_registers": self.vector_registers}
-        described = asdict(self) | {"features": list(self.features)}
+        described = self._fields() | {"features": list(self.features)}
         return {"kind": self.kind, "id": self.key, **described, **derived}
 
     @staticmethod

@@ -1,5 +1,7 @@
 """What became of one measured candidate. A failure is a result too."""
 
+import heapq
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -43,3 +45,9 @@ class Comparison:
 
     kernel_s: float
     numpy_s: float
+
+
+def leaders(trials: Iterable[Trial]) -> list[Trial]:
+    """The fastest three, in order."""
+    ran = (trial for trial in trials if trial.latency_s)
+    return heapq.nsmallest(3, ran, key=lambda trial: trial.latency_s or 0)

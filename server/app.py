@@ -1,95 +1,46 @@
-"""The routes."""
+"""The service, put together."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, nullcontext
 from importlib.metadata import version
-from typing import Any
 
-from fastapi import FastAPI, HTTPException, Response
+from fastapi import FastAPI
 
-from codegen.exports import check_format
 from db.connection import Database
-from db.jobs import JobQueue, JobState
-from db.results import Results
-from search_space.errors import WorkloadError
-from search_space.task import Task, resolve_target
-from search_space.workload import Workload
-from server.models import JobAccepted, JobRequest, JobStatus, LookupAnswer, LookupRequest
-from server.problems import problem, report_problems
-from tuner.budget import DEFAULT_SECONDS, Budget, check_seed
-from tuner.driver import require_tunable
-from tuner.job_runner import job_runner
-from tuner.lookup import lookup, stored_answer
+from db.tokens import Tokens
+from server.access import Gate
+from server.metrics import Timing
+from server.problems import report_problems
+from server.routes import dashboard, jobs, lookups, operations, schedules, studies
+from server.schema import completed
+from server.service import Service
+from server.settings import Settings
+from tuner.jobs.process import job_runner
 
 
-def create_app(database: Database) -> FastAPI:
-    queue, results = JobQueue(database), Results(database)
+def create_app(database: Database, settings: Settings) -> FastAPI:
+    service = Service(database, settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with job_runner(database.name):
+        runner = None if database.is_frozen else settings.runner
+        with closing(service), job_runner(database.location, runner) if runner else nullcontext():
             yield
 
-    # The interactive pages are off because they load scripts from other hosts.
     app = FastAPI(
         title="Tilewright",
+        summary="Tunes tensor kernels, and serves the best schedules.",
         version=version("tilewright"),
         lifespan=lifespan,
-        docs_url=None,
+        generate_unique_id_function=lambda route: route.name,
+        docs_url=None,  # these two pages would load scripts from other hosts
         redoc_url=None,
     )
+    for resource in (lookups, jobs, schedules, studies, operations):
+        resource.add_routes(app, service)
+    dashboard.add_routes(app)
     report_problems(app)
-
-    @app.post("/v1/jobs", status_code=202)
-    def submit_job(request: JobRequest, response: Response) -> JobAccepted:
-        """Queues a job that tunes each workload."""
-        target = resolve_target(request.target, request.threads)
-        budget, seed = Budget.parse(request.seconds, request.trials), check_seed(request.seed)
-        workloads = []
-        for position, description in enumerate(request.workloads):
-            try:
-                workloads.append(Workload.parse(description))
-                require_tunable(Task(workloads[-1], target))
-            except WorkloadError as error:
-                raise WorkloadError(f"workloads[{position}]: {error}") from None
-        job_id = queue.submit(
-            workloads, target, budget.seconds, budget.trials, seed, request.priority
-        )
-        response.headers["Location"] = f"/v1/jobs/{job_id}"
-        return JobAccepted(id=job_id, state=JobState.QUEUED)
-
-    @app.get("/v1/jobs/{job_id}", response_model=JobStatus, response_model_exclude_unset=True)
-    def job_status(job_id: str) -> dict[str, Any]:
-        job = queue.get(job_id)
-        if job is None:
-            raise HTTPException(404, "there is no job with this id")
-        return {
-            "id": job.id,
-            "state": job.state,
-            "trials": job.trials_done,
-            "error": job.error,
-            "results": job.results,
-        }
-
-    @app.post("/v1/lookup", response_model=LookupAnswer, response_model_exclude_unset=True)
-    def look_up(request: LookupRequest) -> dict[str, Any] | Response:
-        """Gives the stored schedule, else an adapted or a predicted one. It never measures."""
-        task = Task.parse(request.workload, request.target, request.threads)
-        format = None if request.format is None else check_format(request.format)
-        answer, queued = stored_answer(task, results), {}
-        if request.tune_on_miss and (answer is None or answer.is_stale):
-            require_tunable(task)
-            queued["job_id"] = queue.submit_once(task, DEFAULT_SECONDS)
-        if answer is None and request.match != "exact":
-            answer = lookup(task, results, may_predict=request.match == "predicted")
-        if answer is None or (answer.match, request.match) == ("predicted", "nearest"):
-            what = "this workload" + " or any like it" * bool(answer)
-            return problem(404, f"nothing is stored for {what} on {task.target}", None, **queued)
-        return answer.to_json(format) | queued
-
-    @app.get("/healthz")
-    def health() -> dict[str, str]:
-        with database.reading():
-            return {"status": "ok"}
-
+    app.add_middleware(Gate, settings, Tokens(database))
+    app.add_middleware(Timing, service.metrics)
+    completed(app.openapi())  # which FastAPI keeps
     return app

@@ -1,6 +1,7 @@
 """Every error leaves the server as `application/problem+json` (RFC 9457)."""
 
 import json
+from collections.abc import Mapping
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
@@ -8,13 +9,13 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from search_space.errors import DatabaseError, InputError
-
-MAX_BODY_BYTES = 8 * 2**20
+from db.jobs import QueueFullError
+from search_space.errors import DatabaseError, FrozenError, InputError
+from server.settings import MAX_BODY_BYTES, MAX_UPLOAD_BYTES
 
 
 def problem(
-    status: int, detail: str, headers: dict[str, str] | None = None, **extra: object
+    status: int, detail: str, headers: Mapping[str, str] | None = None, **extra: object
 ) -> Response:
     body = {
         "type": "about:blank",
@@ -30,7 +31,14 @@ def report_problems(app: FastAPI) -> None:
 
     @app.exception_handler(InputError)
     def bad_input(_: Request, error: InputError) -> Response:
-        return problem(503 if isinstance(error, DatabaseError) else 422, str(error))
+        is_passing = isinstance(error, DatabaseError)
+        return problem(
+            409 if isinstance(error, FrozenError) else 503 if is_passing else 422, str(error)
+        )
+
+    @app.exception_handler(QueueFullError)
+    def queue_full(_: Request, error: QueueFullError) -> Response:
+        return problem(429, str(error), {"Retry-After": "30"})
 
     @app.exception_handler(RequestValidationError)
     def bad_body(_: Request, error: RequestValidationError) -> Response:
@@ -40,7 +48,7 @@ def report_problems(app: FastAPI) -> None:
                 400,
                 f"the body is not valid JSON: {first['ctx']['error']} at character {first['loc'][-1]}",
             )
-        if len(first["loc"]) == 1:
+        if tuple(first["loc"]) == ("body",):
             return problem(
                 422, "the body must be a JSON object, sent as Content-Type: application/json"
             )
@@ -62,16 +70,17 @@ class _BodyLimit:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
+        received, limit = (
+            0,
+            MAX_UPLOAD_BYTES if scope.get("path") == "/v1/workloads" else MAX_BODY_BYTES,
+        )
 
         async def counted() -> Message:
             nonlocal received
             message = await receive()
             received += len(message.get("body", b""))
-            if received > MAX_BODY_BYTES:
-                raise HTTPException(
-                    413, f"the body is larger than the limit of {MAX_BODY_BYTES:,} bytes"
-                )
+            if received > limit:
+                raise HTTPException(413, f"the body is larger than the limit of {limit:,} bytes")
             return message
 
         await self._app(scope, counted, send)

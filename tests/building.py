@@ -1,5 +1,6 @@
 """Short ways to write workloads and schedules, and to run them."""
 
+import importlib.util
 import os
 import shutil
 
@@ -91,3 +92,9 @@ def require_program(name):
     if path is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
     return path
+
+
+def require_module(name):
+    """Like `require_program`, for the packages of the `peers` extra."""
+    if importlib.util.find_spec(name) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")

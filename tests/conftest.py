@@ -3,6 +3,7 @@ import pytest
 from db.connection import Database
 from db.results import Results
 from measure.measurer import Measurer
+from tests.postgres import Postgres
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +17,22 @@ def db_path(tmp_path, monkeypatch):
 @pytest.fixture
 def database(db_path):
     with Database(db_path) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    server = Postgres()
+    yield server
+    server.remove()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def any_database(request, db_path):
+    is_file = request.param == "sqlite"
+    with Database(
+        db_path if is_file else request.getfixturevalue("postgres").new_database()
+    ) as opened:
         yield opened
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         DatabaseError,
         InputError,
         ScheduleError,
+        ServerError,
         TargetError,
         TilewrightError,
         TuningError,
@@ -27,24 +28,27 @@ if TYPE_CHECKING:
     from search_space.target import Target
     from search_space.workload import Workload
     from tilewright.api import compile, lookup, tune, tune_parameters
+    from tilewright.client import Client
     from tilewright.study import Study
-    from tuner.driver import Progress
     from tuner.kernels import Kernel
-    from tuner.parameters.study import BestConfig
+    from tuner.outcome import Progress
+    from tuner.parameters.best import BestConfig
 
 __version__ = "0.1.0"
 __all__ = [
-    "ArgumentError", "BestConfig", "DatabaseError", "GpuTarget", "InputError", "Kernel", "Progress",
-    "Schedule", "ScheduleError", "Study", "Target", "TargetError", "TilewrightError", "TuningError",
-    "Workload", "WorkloadError", "compile", "lookup", "tune", "tune_parameters",
+    "ArgumentError", "BestConfig", "Client", "DatabaseError", "GpuTarget", "InputError", "Kernel",
+    "Progress", "Schedule", "ScheduleError", "ServerError", "Study", "Target", "TargetError",
+    "TilewrightError", "TuningError", "Workload", "WorkloadError", "compile", "lookup", "tune",
+    "tune_parameters",
 ]  # fmt: skip
 
 # Names load on first use, so that `tilewright --help` does not wait for NumPy and LLVM.
 _MODULES = {
-    "BestConfig": "tuner.parameters.study",
+    "BestConfig": "tuner.parameters.best",
+    "Client": "tilewright.client",
     "GpuTarget": "search_space.gpu.target",
     "Kernel": "tuner.kernels",
-    "Progress": "tuner.driver",
+    "Progress": "tuner.outcome",
     "Schedule": "search_space.schedule",
     "Study": "tilewright.study",
     "Target": "search_space.target",

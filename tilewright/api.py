@@ -13,14 +13,15 @@ from search_space.fields import whole_number
 from search_space.schedule import Schedule
 from search_space.task import AnyTarget, Task
 from search_space.workload import Workload
-from tilewright.storage import Location, database_location, existing_results
+from tilewright.storage import Location, database_location, existing_results, find_target
 from tilewright.study import Study
-from tuner import lookup as lookups
 from tuner.answer import Answer
 from tuner.budget import MAX_TRIALS, Budget, check_seed
-from tuner.driver import Driver, Progress, require_tunable
+from tuner.exporting import lookup_for
 from tuner.kernels import Kernel, kernel_for
-from tuner.parameters.study import BestConfig
+from tuner.outcome import Progress
+from tuner.parameters.best import BestConfig
+from tuner.tuning import require_tunable, tune_task
 
 
 def tune(
@@ -42,7 +43,7 @@ def tune(
     """
     started = time.monotonic()
     task, budget, seed = (
-        Task.parse(workload, target, threads),
+        Task(Workload.parse(workload), find_target(target, threads, db)),
         Budget.parse(seconds, trials),
         check_seed(seed),
     )
@@ -55,9 +56,9 @@ def tune(
 
             progress = stack.enter_context(progress_display(task))
         results = Results(database)
-        outcome = Driver(
+        outcome = tune_task(
             task, budget, results, seed=seed, progress=progress or None, started=started
-        ).run()
+        )
     if outcome.ending == "interrupted":
         raise KeyboardInterrupt(
             "the trials and the best so far are stored; tilewright.lookup gives it"
@@ -71,11 +72,15 @@ def lookup(
     target: AnyTarget | Mapping[str, Any] | str = "cpu",
     threads: int | None = None,
     db: Location | None = None,
+    format: str | None = None,
 ) -> Kernel:
-    """The stored kernel, else a predicted one; `kernel.match` says which. It never measures."""
-    task = Task.parse(workload, target, threads)
+    """The stored kernel, else a predicted one; `kernel.match` says which. It never measures.
+
+    With a `format`, it is the best that this export format can express.
+    """
+    task = Task(Workload.parse(workload), find_target(target, threads, db))
     with existing_results(db) as results:
-        return kernel_for(lookups.lookup(task, results))
+        return kernel_for(lookup_for(format, task, results))
 
 
 def compile(

@@ -1,7 +1,8 @@
 """Shows a tuning run's progress on stderr: live in a terminal, else a line every two seconds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.live import Live
@@ -11,7 +12,7 @@ from rich.text import Text
 
 from search_space.task import Task
 from tilewright.units import format_seconds
-from tuner.driver import Progress
+from tuner.outcome import Progress
 
 _REDRAW_S, _LOG_S = 0.1, 2.0
 
@@ -27,6 +28,15 @@ def describe_progress(progress: Progress) -> str:
     if progress.peak_share:
         parts.append(f"{progress.peak_share:.0%} of peak")
     return ", ".join([*parts, progress.phase])
+
+
+def result_line(elapsed_s: float, trials: int, result: Mapping[str, Any]) -> str:
+    """For a batch, each time that a workload's result changes."""
+    if result.get("error"):
+        what = f"failed: {result['error']}"
+    else:
+        what = format_seconds(result["latency_s"]) if result["latency_s"] else result["match"]
+    return f"{elapsed_s:5.0f} s, {trials} trials: {result['name']} {what}"
 
 
 @contextmanager

@@ -7,8 +7,12 @@ from typing import TypeAlias
 
 from platformdirs import user_data_path
 
-from db.connection import Database, database_url, sqlite_file
+from db.catalog import Catalog
+from db.connection import Database
+from db.engines import database_url, sqlite_file
 from db.results import Results
+from search_space.matching import resolve_among
+from search_space.task import AnyTarget
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -20,7 +24,7 @@ def database_location(db: Location | None) -> Location:
 
 
 @contextmanager
-def existing_results(db: Location | None) -> Iterator[Results | None]:
+def existing_database(db: Location | None) -> Iterator[Database | None]:
     """For reading: a database that does not exist yet is not created."""
     location = database_location(db)
     path = sqlite_file(database_url(location))
@@ -28,4 +32,20 @@ def existing_results(db: Location | None) -> Iterator[Results | None]:
         yield None
         return
     with Database(location) as database:
-        yield Results(database)
+        yield database
+
+
+@contextmanager
+def existing_results(db: Location | None) -> Iterator[Results | None]:
+    with existing_database(db) as database:
+        yield Results(database) if database else None
+
+
+def find_target(description: object, threads: object, db: Location | None) -> AnyTarget:
+    """An id is sought in the database."""
+
+    def known() -> list[AnyTarget]:
+        with existing_database(db) as database:
+            return Catalog(database).targets() if database else []
+
+    return resolve_among(description, threads, known)

@@ -10,8 +10,9 @@ from search_space.errors import InputError, shown
 from search_space.fields import whole_number
 from tilewright.storage import Location, database_location
 from tuner.budget import check_seed
+from tuner.parameters.best import BestConfig
 from tuner.parameters.space import ParameterSpace
-from tuner.parameters.study import BestConfig, ParameterSearch
+from tuner.parameters.study import ParameterSearch
 
 _MAX_ASKED, _MAX_NAME_CHARACTERS = 10_000, 1000
 
@@ -62,7 +63,8 @@ class Study(AbstractContextManager["Study"]):
 
     def tell(self, config: Mapping[str, Any], latency_s: float | None) -> None:
         """None reports a failure. A configuration keeps its first result."""
-        config, latency_s = self._search.tell(config, latency_s)
+        config, latency_s = self._search.understood(config, latency_s)
+        self._search.tell(config, latency_s)
         if self._database:
             Studies(self._database).add(self._key, self._device, config, latency_s)
 

@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import Any, Literal
 
 from codegen.exports import export
+from codegen.exports.subject import Subject
 from db.results import Best
 from search_space.plan.printer import format_plan
 from search_space.schedule import Schedule
-from search_space.task import AnyPlan, Task
+from search_space.task import AnyPlan, Task, target_from_json
+from search_space.workload import Workload
 
 Match = Literal["exact", "nearest", "predicted", "given"]
 
@@ -44,24 +46,50 @@ class Answer:
     def loop_nest(self) -> str:
         return format_plan(self.plan, self.task.workload.labels)
 
-    def export(self, format: str) -> str:
-        return export(self.task.workload, self.plan, format)
+    def subject(self, prefix: str | None = None) -> Subject:
+        return Subject(self.task.workload, self.plan, self.latency_s, prefix)
+
+    def export(self, format: str, prefix: str | None = None) -> str:
+        return export(self.subject(prefix), format)
 
     def to_json(self, format: str | None = None) -> dict[str, Any]:
-        document = {
-            "id": self.task.key if self.match == "exact" else None,
-            "name": self.task.workload.name,
-            "match": self.match,
-            "origin": self.origin and dict(self.origin),
-            "stale": self.is_stale,
-            "checked": self.checked,
-            "latency_s": self.latency_s,
-            "workload_key": self.task.workload.key,
-            "target": self.task.target.to_json(),
-            "schedule": self.schedule.to_json(),
-        }
-        return (
-            document
-            if format is None
-            else document | {"format": format, "source": self.export(format)}
+        document = answer_json(
+            self.task,
+            self.schedule.to_json(),
+            self.match,
+            self.latency_s,
+            self.is_stale,
+            self.origin,
         )
+        return document | (
+            {} if format is None else {"format": format, "source": self.export(format)}
+        )
+
+    @staticmethod
+    def from_json(workload: Workload, document: Mapping[str, Any]) -> "Answer":
+        """The target and the schedule are checked, since they come from another machine."""
+        task = Task(workload, target_from_json(document["target"]))
+        fields = (document[key] for key in ("match", "latency_s", "stale", "origin"))
+        return Answer(task, Schedule.from_json(document["schedule"]), *fields)
+
+
+def answer_json(
+    task: Task,
+    schedule: dict[str, Any],
+    match: Match,
+    latency_s: float | None,
+    is_stale: bool,
+    origin: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    return {
+        "id": task.key if match == "exact" else None,
+        "name": task.workload.name,
+        "match": match,
+        "origin": origin and dict(origin),
+        "stale": is_stale,
+        "checked": latency_s is not None,
+        "latency_s": latency_s,
+        "workload_key": task.workload.key,
+        "target": task.target.to_json(),
+        "schedule": schedule,
+    }

@@ -10,6 +10,7 @@ from search_space.errors import InputError, shown
 from search_space.fields import whole_number
 
 DEFAULT_SECONDS = 10.0
+GRACE_S = 1.5
 MAX_SECONDS = 7 * 24 * 3600
 MAX_TRIALS = 10**7
 
@@ -38,6 +39,11 @@ class Budget:
                 f"seconds must be above 0 and at most {MAX_SECONDS:,}, not {shown(seconds)}"
             )
         return Budget(float(seconds), count)
+
+    @property
+    def allowance_s(self) -> float:
+        """How long a run may take, if it needs that to get a result at all."""
+        return 1.1 * (self.seconds or math.inf) + GRACE_S
 
     def used(self, elapsed_s: float, trials: int) -> float:
         """The share that is spent."""

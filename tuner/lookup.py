@@ -9,12 +9,14 @@ from search_space.program import Program
 from search_space.schedule import Schedule
 from search_space.task import AnyTarget, Task
 from tuner.answer import Answer
+from tuner.exemplars import exemplars
 from tuner.nearest import adapted_winners
 from tuner.search import collector_paused
 from tuner.spaces import schedule_search, space_for
 from tuner.training.refreshing import current_prior
 
-_EFFORT = {"cpu": 130, "cuda": 500}  # candidates considered for a single nest
+_EFFORT = {"cpu": 100, "cuda": 500}  # candidates considered for a single nest, with no head start
+_WITH_EXEMPLARS, _WITH_NEIGHBOURS = 0.6, 0.3  # of that
 _TRUST = 1.12  # a neighbour's winner was measured, so it wins unless predicted this much slower
 
 
@@ -41,8 +43,7 @@ def lookup(task: Task, results: Results | None, may_predict: bool = True) -> Ans
     }
     space = space_for(program, target)
     adapted = adapted_winners(task, space, results)
-    effort = _EFFORT[target.kind] // (2 if adapted else 1)
-    schedule, predicted_s = _predicted(program, target, prior, effort)
+    schedule, predicted_s = _predicted(program, target, prior, bool(adapted))
     if adapted:
         costs_s = schedule_search(space, prior).predict_s(list(adapted))
         nearest, nearest_s = min(zip(adapted, costs_s, strict=True), key=lambda pair: pair[1])
@@ -64,9 +65,15 @@ def _named(task: Task) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=256)
 def _predicted(
-    program: Program, target: AnyTarget, prior: Prior, effort: int
+    program: Program, target: AnyTarget, prior: Prior, has_neighbours: bool
 ) -> tuple[Schedule, float]:
     space = space_for(program, target)
     search = schedule_search(space, prior)
-    best = search.ask(1, int(effort / space.effort))
+    effort = _EFFORT[target.kind] / space.effort
+    if has_neighbours:
+        effort *= _WITH_NEIGHBOURS
+    elif known := exemplars(program, target, space):
+        search.suggest(known)
+        effort *= _WITH_EXEMPLARS
+    best = search.ask(1, max(int(effort), 1))
     return best[0], search.predict_s(best)[0]

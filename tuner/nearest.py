@@ -20,12 +20,18 @@ _OTHER_HARDWARE = 1.0  # it counts as much as one size that differs by a factor 
 def adapted_winners(task: Task, space: AnySpace, results: Results | None) -> dict[Schedule, Task]:
     """Legal schedules for the task, each with the task that it came from, the nearest first."""
     family = results.family(task) if results else []
-    adapted: dict[Schedule, Task] = {}
-    for winner in _nearest(task, family):
+    found: dict[Schedule, Task] = {}
+    for winner in _nearest(task, family)[: math.ceil(_NEIGHBOURS / space.effort)]:
         if source := winner.task():
-            for schedule in _adapted(space, source, winner.schedule):
-                adapted.setdefault(schedule, source)
-    return adapted
+            for schedule in adapted(space, source, winner.schedule):
+                found.setdefault(schedule, source)
+    return found
+
+
+def hardware_point(target: AnyTarget) -> list[float]:
+    if isinstance(target, GpuTarget):
+        return [math.log2(target.multiprocessors), math.log2(target.shared_bytes)]
+    return [math.log2(n) for n in (target.threads, target.vector_bytes, target.vector_registers)]
 
 
 def _nearest(task: Task, family: Sequence[Winner]) -> Sequence[Winner]:
@@ -36,15 +42,8 @@ def _nearest(task: Task, family: Sequence[Winner]) -> Sequence[Winner]:
     )  # here, since it takes most of a second to import
 
     def point(shapes: Sequence[Sequence[int]], target: AnyTarget) -> list[float]:
-        if isinstance(target, GpuTarget):
-            hardware = [target.multiprocessors, target.shared_bytes]
-        else:
-            hardware = [target.threads, target.vector_bytes, target.vector_registers]
-        sizes = [size for shape in shapes for size in shape]
-        return [
-            *map(math.log2, sizes + hardware),
-            _OTHER_HARDWARE * (target.key != task.target.key),
-        ]
+        sizes = [math.log2(size) for shape in shapes for size in shape]
+        return [*sizes, *hardware_point(target), _OTHER_HARDWARE * (target.key != task.target.key)]
 
     index = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(family)), algorithm="kd_tree")
     index.fit([point(winner.input_shapes, winner.target) for winner in family])
@@ -52,7 +51,7 @@ def _nearest(task: Task, family: Sequence[Winner]) -> Sequence[Winner]:
     return [family[number] for number in index.kneighbors([own], return_distance=False)[0]]
 
 
-def _adapted(space: AnySpace, source: Task, schedule: Schedule) -> Iterator[Schedule]:
+def adapted(space: AnySpace, source: Task, schedule: Schedule) -> Iterator[Schedule]:
     try:
         plan = source.plan(schedule)
     except ScheduleError:  # one that an older generator stored may no longer be legal

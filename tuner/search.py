@@ -86,32 +86,28 @@ class Search(Generic[C]):
     def has_plateaued(self) -> bool:
         return self.stalled >= _PLATEAU_TRIALS
 
-    def ask(
-        self,
-        count: int,
-        effort: int,
-        finishing: bool = False,
-        prefers: Callable[[C], bool] | None = None,
-    ) -> list[C]:
+    def suggest(self, candidates: Iterable[C]) -> None:
+        """They join the rules' own choices as parents, and are tried only if the model likes them."""
+        self._consider([*self._space.seeds(), *candidates])
+
+    def ask(self, count: int, effort: int, finishing: bool = False) -> list[C]:
         """Up to `count` new candidates, from about `effort` considered; none if the space is spent.
 
         Several batches may be outstanding. `finishing` asks for the best one's neighbours, as when
-        the budget is nearly used. Candidates that `prefers` accepts come first, if there are any.
+        the budget is nearly used.
         """
         with collector_paused():
             self._retrain()
             first = self._take_starts(-(-count // 3))
-            return first + self._ask(count - len(first), effort, finishing, prefers)
+            return first + self._ask(count - len(first), effort, finishing)
 
     def _take_starts(self, count: int) -> list[C]:
         starts, self._starts = self._starts, []
         if starts:
-            self._consider([*self._space.seeds(), *starts])
+            self.suggest(starts)
         return self._take([start for start in starts if start in self._pool], count, count)
 
-    def _ask(
-        self, count: int, effort: int, finishing: bool, prefers: Callable[[C], bool] | None
-    ) -> list[C]:
+    def _ask(self, count: int, effort: int, finishing: bool) -> list[C]:
         is_descending = finishing or self.stalled >= _STALLED_TRIALS
         if effort and is_descending and (best := self.fastest(1)):
             self.phase = "descent"
@@ -120,18 +116,16 @@ class Search(Generic[C]):
             self._consider(nearby)
             limit_s = _PROMISING * self.predict_s(best)[0]
             nearby = [candidate for candidate in nearby if self._pool[candidate] < limit_s]
-            if chosen := self._take(
-                [c for c in nearby if prefers and prefers(c)] or nearby, count, count
-            ):
+            if chosen := self._take(nearby, count, count):
                 return chosen
         self.phase = "evolution" if self._model.is_trained else "ranking"
         if effort:
             self._evolve(effort)
-        if prefers and (chosen := self._take(filter(prefers, self._pool), count, count)):
-            return chosen
         if not self._model.is_trained:
             return self._take(self._pool, count, per_niche=max(1, count // 4))
         chosen = self._take(self._pool, count - count // 5, per_niche=max(2, count // 2))
+        if len(chosen) == count:
+            return chosen
         tried = Counter(map(self._space.niche, self._asked))
         unexplored = [
             candidate for candidate in self._pool if tried[self._space.niche(candidate)] < 2

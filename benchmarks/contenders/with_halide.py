@@ -9,7 +9,7 @@ from benchmarks.cases import Case
 from benchmarks.contenders import Variants
 
 
-def variants(case: Case, threads: int, db: str) -> Variants:
+def variants(case: Case, threads: int, source: str) -> Variants:
     if case.peer["form"] != "blur_edge":
         return
     (image,), out = case.inputs().values(), case.new_output()

@@ -13,7 +13,7 @@ from codegen.native.loader import Array
 from measure.numpy_form import run_in_numpy
 
 
-def variants(case: Case, threads: int, db: str) -> Variants:
+def variants(case: Case, threads: int, source: str) -> Variants:
     inputs = case.inputs()
     if form := _FORMS.get(case.peer["form"]):
         yield partial(form, case.peer, case.new_output(), *inputs.values())

@@ -28,7 +28,7 @@ class _Graph:
         return name
 
 
-def variants(case: Case, threads: int, db: str) -> Variants:
+def variants(case: Case, threads: int, source: str) -> Variants:
     form, inputs, out = _FORMS.get(case.peer["form"]), case.inputs(), case.new_output()
     if form is None or (out.dtype == np.float64 and case.peer["form"] in ("conv2d", "dense")):
         return

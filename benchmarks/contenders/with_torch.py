@@ -17,7 +17,7 @@ _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def variants(case: Case, threads: int, db: str) -> Variants:
+def variants(case: Case, threads: int, source: str) -> Variants:
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     if form := _FORMS.get(case.peer["form"]):

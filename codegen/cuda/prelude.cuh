@@ -7,7 +7,7 @@ template <typename T, int N> struct alignas(sizeof(T) * N) vector { T at[N]; };
 
 // All that touches the hardware is below. A host emulator defines the macro, and brings twins.
 #ifndef TILEWRIGHT_EMULATED
-#define TW_DEVICE static __device__ __forceinline__
+#define TW_DEVICE [[maybe_unused]] static __device__ __forceinline__
 
 namespace tw {
 

@@ -5,6 +5,7 @@ from measure.building import AnyBinary
 from measure.measurer import Measurer
 from search_space.gpu.host import gpu_id
 from search_space.gpu.target import WARP_THREADS, GpuTarget
+from search_space.program import Program
 from search_space.trial import Roofline, Status
 
 _LEAST_WARPS = 4  # one for each scheduler of a multiprocessor
@@ -34,9 +35,17 @@ class GpuMeasurer(Measurer):
     def resource(self) -> str:
         return f"gpu-{gpu_id()}"
 
+    def load(self, program: Program) -> None:
+        if program != self._program:
+            self._runner.stop()  # which frees the device's memory
+        super().load(program)
+
     def roofline(self, deadline: float) -> Roofline | None:
         """A GPU has a peak for each kind of unit, so no one figure stands for it."""
         return None
+
+    def _set_scale(self, deadline: float) -> None:
+        """A GPU has no neighbours, so its figures need none."""
 
     def _refusal(self, binary: AnyBinary) -> tuple[Status, str] | None:
         """Only once some candidate has run without objection: a program may be unable to."""

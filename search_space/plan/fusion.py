@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass, field
 
+from search_space.caching import cached_property
 from search_space.errors import ScheduleError
 from search_space.expression import Read, substitute
 from search_space.graph import FlatStage, Graph
@@ -19,7 +20,11 @@ class Group:
     write: Read
     epilogue: Formula | None = None
 
-    @functools.cached_property
+    @cached_property
+    def written_axes(self) -> list[str]:
+        return [str(index) for index in self.write.indices]
+
+    @cached_property
     def reads(self) -> tuple[Read, ...]:
         late = self.epilogue.reads if self.epilogue else ()
         return self.formula.reads + tuple(r for r in late if r.tensor != self.stage.name)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
 from typing import NamedTuple
 
+from search_space.caching import cached_property
 from search_space.dtypes import DTYPE_BYTES
 from search_space.expression import Read
 from search_space.graph import Graph
@@ -80,9 +80,9 @@ class Buffer:
 
     def slope(self, read: Read, axis: str) -> int | None:
         """How far the address moves for one step of `axis`; None if that varies."""
-        moves, strides, total = read.slopes.get(axis, ()), self.strides, 0
-        if moves is None:
-            return None
+        if not (moves := read.slopes.get(axis, ())):
+            return None if moves is None else 0
+        strides, total = self.strides, 0
         for dimension, slope in moves:
             total += slope * strides[dimension][0][1] if strides[dimension] else 0
         return total

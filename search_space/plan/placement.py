@@ -36,7 +36,7 @@ class Placement:
 
     def place(self, group: Group, schedule: StageSchedule) -> Placed:
         stage, (kind, host, depth) = group.stage, schedule.place
-        written = [str(index) for index in group.write.indices]
+        written = group.written_axes
         windows = {axis: Range(Index(), (extent,)) for axis, extent in stage.extents.items()}
         held, site = [windows[axis] for axis in written], Site(())
         if kind is not PlaceKind.ROOT:
@@ -106,9 +106,9 @@ class Placement:
         shape, carried = self._graph.shapes[group.write.tensor], group.stage.carried_axes
         return [  # a recurrence needs all that comes before, so it is not cut along those axes
             Range(Index(), (extent,))
-            if str(index) in carried
+            if axis in carried
             else needed_range(d, extent, readers, self._trips)
-            for d, (index, extent) in enumerate(zip(group.write.indices, shape, strict=True))
+            for d, (axis, extent) in enumerate(zip(group.written_axes, shape, strict=True))
         ]
 
     def _shared(self, group: Group, site: Site) -> list[Range]:
@@ -127,7 +127,7 @@ class Placement:
                 f"{name}: a sibling has the shape of a stage at the root, lies outside that one's "
                 f"reducing loops, and is no recurrence; it cannot be with {host}"
             )
-        tile = [owner.space.covered(str(index), depth) for index in owner.group.write.indices]
+        tile = [owner.space.covered(axis, depth) for axis in owner.group.written_axes]
         inside, outside = self._readers(result, site)
         later = list(self.placed)[: list(self.placed).index(host)]
         early = [

@@ -212,7 +212,7 @@ def _tidied(
     kept: list[Item] = []
     for item in reversed([*items, *(Loop(axis, 1) for axis in spatial if axis not in present)]):
         if isinstance(item, Loop):
-            axis, unit = item.axis, inner_step.get(item.axis, tile.size(item.axis))
+            axis, unit = item.axis, inner_step.get(item.axis) or tile.size(item.axis)
             is_last = axis in spatial and axis not in inner_step
             step = unit if is_last else max(1, round(item.step / unit)) * unit
             if step == inner_step.get(axis):  # the outer of two equal loops does the walking

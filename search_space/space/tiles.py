@@ -1,11 +1,11 @@
 """Which register tiles suit a nest, judged by what they load, reuse and waste."""
 
-import functools
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from search_space.caching import cached_property
 from search_space.dtypes import DTYPE_BYTES
 from search_space.expression import Read
 from search_space.graph import Graph
@@ -30,15 +30,15 @@ class Setting:
     sizes: Mapping[str, int]
     target: Target
 
-    @functools.cached_property
+    @cached_property
     def spatial(self) -> list[str]:
         return [axis.name for axis in self.group.stage.axes if self.sizes[axis.name] > 1]
 
-    @functools.cached_property
+    @cached_property
     def reduced(self) -> list[str]:
         return [axis.name for axis in self.group.stage.reduced]
 
-    @functools.cached_property
+    @cached_property
     def max_copies(self) -> int:
         formula, epilogue = self.group.formula, self.group.epilogue
         steps = len(formula.steps) + (len(epilogue.steps) if epilogue else 0)
@@ -60,11 +60,11 @@ class Setting:
             and self.graph.slope(read, tile.vector or "") not in (0, 1)
         )
 
-    @functools.cached_property
+    @cached_property
     def is_partly_covered(self) -> bool:
         return self.sizes != self.group.stage.extents
 
-    @functools.cached_property
+    @cached_property
     def may_roll(self) -> bool:
         indices = (
             i for stage in self.graph.stages for read in stage.reads for i in read.indices[:-1]
@@ -73,7 +73,7 @@ class Setting:
             index.terms and not index.variable for index in indices
         )
 
-    @functools.cached_property
+    @cached_property
     def may_stream(self) -> bool:
         """Only a result too large to stay in the cores' own caches is worth sending past them."""
         is_large = (
@@ -82,7 +82,7 @@ class Setting:
         )
         return is_large and not self.group.stage.dependences
 
-    @functools.cached_property
+    @cached_property
     def prefetch_choices(self) -> list[int]:
         """A little ahead, or a row or two of a tensor that comes from beyond L2."""
         tensors = {access.tensor for access in (*self.group.reads, self.group.write)}
@@ -99,7 +99,7 @@ class Setting:
         lanes = min(self.target.lanes(self.graph.dtype), 1 << (size - 1).bit_length())
         return [lanes, lanes // 2] if lanes > 4 and 0 < size % lanes <= lanes // 2 else [lanes]
 
-    @functools.cached_property
+    @cached_property
     def ranked_tiles(self) -> list[list[tuple[float, Tile]]]:
         """For each vector axis, tiles by their cost for one element. The best axis comes first."""
         axes = [axis for axis in self.spatial + self.reduced if self.sizes[axis] > 1]
@@ -137,22 +137,20 @@ class Setting:
         # A tile runs inside all other loops, which a carrier of a backward dependence must enclose.
         backward = [d for d in self.group.stage.dependences if min(d.distances.values())[0] < 0]
         partners = [a for a in partners if all(a != d.carrier for d in backward)]
+        tidy = {
+            axis: [n for n in range(2, min(self.sizes[axis], self.max_copies) + 1) if self._is_tidy(axis, n)]
+            for axis in partners
+        }  # fmt: skip
         found: list[tuple[float, int, int, str, int]] = []
         for lanes in self.lanes_for(vector):
-            for vectors in (
-                n
-                for n in (_VECTOR_COPIES if self.reduced else (1, 2, 4))
-                if (n - 1) * lanes < self.sizes[vector]
-            ):
-                shapes = [("", 1)] if vectors <= self.max_copies else []
-                for partner in partners:
-                    most = min(self.sizes[partner], self.max_copies // vectors)
-                    shapes += [
-                        (partner, n) for n in range(2, most + 1) if self._is_tidy(partner, n)
-                    ]
-                found += [
-                    (self._cost(vector, lanes, vectors, *s), lanes, vectors, *s) for s in shapes
-                ]
+            for vectors in _VECTOR_COPIES if self.reduced else (1, 2, 4):
+                if (most := self.max_copies // vectors) and (vectors - 1) * lanes < self.sizes[
+                    vector
+                ]:
+                    for partner, counts in {"": [1], **tidy}.items():
+                        counts = [n for n in counts if n <= most]
+                        costs = self._costs(vector, lanes, vectors, partner, counts)
+                        found += [(cost, lanes, vectors, partner, n) for n, cost in costs]
         return [
             (
                 cost,
@@ -170,7 +168,7 @@ class Setting:
             copies <= 16 or self.sizes[axis] % copies == 0
         )
 
-    @functools.cached_property
+    @cached_property
     def _slopes(self) -> list[tuple[dict[str, int | None], bool]]:
         accesses = (*self.group.formula.reads, self.group.write)
         return [
@@ -178,35 +176,45 @@ class Setting:
             for r in accesses
         ]
 
-    def _cost(self, vector: str, lanes: int, vectors: int, partner: str, copies: int) -> float:
-        """Half-cycles for one element, on a core that starts two operations and two loads a cycle."""
+    def _costs(
+        self, vector: str, lanes: int, vectors: int, partner: str, counts: list[int]
+    ) -> Iterator[tuple[int, float]]:
+        """Each count of copies along the partner, with its half-cycles for one element.
+
+        That is on a core that starts two operations and two loads a cycle.
+        """
+        if not counts:
+            return
         reducer = bool(self.group.stage.reducer)
 
-        def moves(slopes: dict[str, int | None], packable: bool) -> float:
-            count = (vectors if vector in slopes else 1) * (copies if partner in slopes else 1)
-            slope = slopes.get(vector, 0)
-            if slope in (0, 1) or packable:
-                return count
-            if slope is not None and 0 < slope <= MAX_SHUFFLED_STRIDE:
-                return count * 2 * slope
-            return count * (4 + 2 * lanes / copies if slopes.get(partner) == 1 else 3 * lanes)
+        def moves(slopes: dict[str, int | None], packable: bool) -> tuple[float, float]:
+            """Those that all copies share, and those of each."""
+            count, slope = vectors if vector in slopes else 1, slopes.get(vector, 0)
+            if slope not in (0, 1) and not packable:
+                if slope is not None and 0 < slope <= MAX_SHUFFLED_STRIDE:
+                    count *= 2 * slope
+                elif slopes.get(partner) == 1:  # a transposition
+                    return count * 2 * lanes, count * 4
+                else:
+                    count *= 3 * lanes
+            return (0, count) if partner in slopes else (count, 0)
 
         *reads, (written, _) = self._slopes
-        loads = sum(moves(slopes, packable) for slopes, packable in reads)
-        points = vectors * copies
-        work = points * max(1, len(self.group.formula.steps) - len(reads))
-        step = max(work, loads, _BUSY_ACCUMULATORS * reducer) + 0.25 * loads + 1
-        if reducer and points + min(vectors, copies) + 1 > self.target.vector_registers:
-            step *= 2
-        stores = 2 * moves(written, False) + (
-            4 * copies + 2 * points if vector in self.reduced else 0
+        shared_loads, own_loads = map(
+            sum, zip((0, 0), *(moves(*read) for read in reads), strict=True)
         )
-        tiles = {axis: float(size) for axis, size in self.sizes.items()}
-        tiles[vector] = -(-self.sizes[vector] // (lanes * vectors))
-        if partner:
-            tiles[partner] = -(-self.sizes[partner] // copies)
-        visits = math.prod(tiles[axis] for axis in self.spatial)
-        steps = visits * math.prod(tiles[axis] for axis in self.reduced)
-        # Without a reduction there is nothing to reuse, and a larger tile only means more code.
-        bulk = 1 if reducer else 1 + 0.01 * points
-        return bulk * (steps * step + visits * stores) / math.prod(self.sizes.values())
+        shared_stores, own_stores = moves(written, False)
+        operations = max(1, len(self.group.formula.steps) - len(reads))
+        tiles = {**self.sizes, vector: -(-self.sizes[vector] // (lanes * vectors)), partner: 1}
+        columns = math.prod([tiles[axis] for axis in self.spatial]) / math.prod(self.sizes.values())
+        depth, rows = math.prod([tiles[axis] for axis in self.reduced]), self.sizes.get(partner, 1)
+        for copies in counts:
+            loads, points = shared_loads + own_loads * copies, vectors * copies
+            step = max(points * operations, loads, _BUSY_ACCUMULATORS * reducer) + 0.25 * loads + 1
+            if reducer and points + min(vectors, copies) + 1 > self.target.vector_registers:
+                step *= 2
+            stores = 2 * (shared_stores + own_stores * copies)
+            stores += 4 * copies + 2 * points if vector in self.reduced else 0
+            # Without a reduction there is nothing to reuse, and a larger tile only means more code.
+            bulk = 1 if reducer else 1 + 0.01 * points
+            yield copies, bulk * columns * -(-rows // copies) * (depth * step + stores)

@@ -1,5 +1,6 @@
 import json
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -12,13 +13,15 @@ from alembic.migration import MigrationContext
 
 from codegen import GENERATOR_VERSION
 from db import tables
+from db.catalog import Catalog
 from db.connection import Database
-from db.jobs import LEASE_S, MAX_ATTEMPTS, JobQueue
+from db.engines import has_safe_wal
 from db.results import Best, Results
-from search_space.errors import DatabaseError
+from search_space.errors import DatabaseError, DatabaseUnavailableError
 from search_space.task import Task
 from search_space.trial import Status, Trial
 from tests.building import matmul, schedule, stage
+from tests.storing import store
 
 TASK = Task.parse(matmul(8, 8, 8), "cpu:avx2")
 FIRST, SECOND, THIRD = (
@@ -54,10 +57,21 @@ def test_a_database_of_the_first_revision_opens_whole(db_path):
             "status": "ok",
         }
         trial |= {"latency_s": 0.5, "detail": "", "created_at": 0}
+        workload = {
+            "key": "w",
+            "family_key": "f",
+            "name": "",
+            "definition": '{"inputs": [["in0", [8, 4]]]}',
+        }
+        connection.execute(
+            sa.table("workloads", *map(sa.column, workload)).insert().values(workload)
+        )
         connection.execute(sa.table("trials", *map(sa.column, trial)).insert().values(trial))
     engine.dispose()
     with Database(db_path) as database:
         assert Results(database).trials(TASK) == [Trial(FIRST, Status.OK, 0.5, "c")]
+        with database.reading() as connection:
+            assert connection.scalar(sa.select(tables.workloads.c.size)) == 5
 
 
 def run_sql(path, statement):
@@ -117,12 +131,12 @@ def test_a_trial_is_recorded_at_most_once(results):
     results.register(TASK)
     results.register(TASK)
     for trial in [*trials, Trial(FIRST, Status.OK, 0.1)]:
-        results.add_trial(TASK, trial)
+        results.add_trials(TASK, [trial])
     assert results.trials(TASK) == trials
 
 
 def test_a_failed_transaction_leaves_nothing(database):
-    with pytest.raises(DatabaseError, match="FOREIGN KEY"), database.writing() as connection:
+    with pytest.raises(DatabaseError, match=r"(?i)foreign key"), database.writing() as connection:
         connection.execute(sa.insert(tables.targets).values(key="t", description={}))
         connection.execute(
             sa.insert(tables.tasks).values(key="k", workload_key="none", target_key="t", threads=1)
@@ -138,27 +152,62 @@ def test_a_winner_does_not_replace_a_faster_one_that_it_never_met(results):
     assert results.publish(TASK, Best(THIRD, 1.2), first) == results.best(TASK) == Best(THIRD, 1.2)
 
 
-def test_jobs_run_by_priority_and_only_where_they_can(database):
-    queue = JobQueue(database)
-    ids = [queue.submit([TASK.workload], TASK.target, 1, None, priority=p) for p in (0, 5, 0)]
-    assert queue.claim(lambda target: False) is None
-    assert [queue.claim(lambda target: True).id for _ in ids] == [ids[1], ids[0], ids[2]]
-    assert queue.claim(lambda target: True) is None
+def test_writers_take_turns(database):
+    def count():
+        for _ in range(20):
+            with database.writing() as connection:
+                value = connection.scalar(sa.select(tables.properties.c.value))
+                connection.execute(sa.update(tables.properties).values(value=value + 1))
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: count(), range(4)))
+    assert Catalog(database).changes() == 80
 
 
-def test_an_abandoned_job_is_taken_over_and_its_old_runner_is_ignored(database):
-    now = [0.0]
-    queue = JobQueue(database, lambda: now[0])
-    job_id = queue.submit([TASK.workload], TASK.target, 1, None)
-    claims = []
-    for _ in range(MAX_ATTEMPTS):
-        claims.append(queue.claim(lambda target: True))
-        now[0] += LEASE_S + 1
-    assert not queue.set_result(claims[0], 0, {"late": True})
-    queue.finish(claims[0], None)
-    assert (queue.get(job_id).state, queue.get(job_id).results) == ("running", (None,))
-    assert queue.claim(lambda target: True) is None
-    assert (queue.get(job_id).state, queue.get(job_id).error) == (
-        "failed",
-        "its runner died 3 times",
-    )
+def test_a_newer_releases_database_is_refused_on_any_server(database):
+    with database.writing() as connection:
+        connection.exec_driver_sql(f"UPDATE {tables.VERSION_TABLE} SET version_num = '9999'")
+    with pytest.raises(DatabaseError, match=r"newer release \(revision 9999"):
+        Database(database.location)
+
+
+def test_a_crashs_last_words_may_hold_anything(results):
+    results.register(TASK)
+    results.add_trials(TASK, [Trial(FIRST, Status.CRASHED, detail="a\0b")])
+    assert results.trials(TASK)[0].detail == "a b"
+
+
+def test_a_large_family_is_narrowed_to_the_closest_in_size(database, results, monkeypatch):
+    monkeypatch.setattr("db.results._RELATIVES", 2)
+    for m in (5, 10, 20, 40, 80, 160, 320):
+        store(database, m, trials=1)
+    family = results.family(Task.parse(matmul(50, 8, 8), "cpu:avx2"))
+    assert sorted(winner.input_shapes[0][0] for winner in family) == [20, 40, 80, 160]
+
+
+def test_postgresql_may_restart_between_transactions(postgres):
+    with Database(postgres.new_database()) as database:
+        task = store(database, 8)
+        postgres.stop()
+        try:
+            with pytest.raises(
+                DatabaseUnavailableError, match="cannot use the database postgresql"
+            ):
+                Results(database).best(task)
+        finally:
+            postgres.start()
+        assert Results(database).best(task).latency_s == 1e-3
+
+
+@pytest.mark.parametrize(
+    ("version", "is_safe"),
+    [
+        ((3, 40, 1), False),
+        ((3, 44, 6), True),
+        ((3, 45, 9), False),
+        ((3, 51, 2), False),
+        ((3, 52, 0), True),
+    ],
+)
+def test_wal_is_only_for_versions_with_its_fix(version, is_safe):
+    assert has_safe_wal(version) == is_safe

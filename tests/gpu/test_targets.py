@@ -24,8 +24,8 @@ def run(*words, db_path):
 def test_lookup_prints_cuda_that_compiles_with_its_launch_sizes(db_path):
     words = ["softmax", "m=512", "n=256", "--target", "cuda:h100"]
     done = run("lookup", *words, "--format", "cuda", db_path=db_path)
-    assert done.stderr.startswith("predicted") and "//   tw_run_0<<<" in done.stdout
-    assert "tw_run_0" in compile_cubin(done.stdout, "sm_90")[1]
+    assert done.stderr.startswith("predicted") and "//   tw_softmax_run_0<<<" in done.stdout
+    assert "tw_softmax_run_0" in compile_cubin(done.stdout, "sm_90")[1]
     assert done.stdout == tw.lookup({"op": "softmax", "m": 512, "n": 256}, target=H100).export(
         "cuda"
     )

@@ -49,7 +49,7 @@ def test_exports():
     document = json.loads(kernel.export("json"))
     assert tw.Schedule.from_json(document["schedule"]) == kernel.schedule
     assert tw.Workload.parse(document["workload"]).key == kernel.workload.key
-    assert '; table[1]: input "B", float32[32, 64]' in kernel.export("llvm")
+    assert "; table[1]: in_B" in kernel.export("llvm")
     with pytest.raises(tw.InputError, match="unknown export format 'fortran'"):
         kernel.export("fortran")
 

@@ -16,10 +16,10 @@ from tests.building import matmul, random_inputs, schedule, stage
 from tests.random_programs import random_workload, schedule_from_space
 from tilewright.cli.reports import match_line
 from tuner.budget import Budget
-from tuner.driver import Driver
 from tuner.lookup import lookup
 from tuner.nearest import adapted_winners
 from tuner.spaces import space_for
+from tuner.tuning import tune_task
 
 
 def store(results, work, chosen=None, target="cpu", threads=2):
@@ -111,7 +111,7 @@ def test_tuning_starts_from_the_neighbours_winner(results):
     )
     task = Task.parse(work | {"m": 100}, threads=2)
     starts = adapted(results, task.workload)
-    Driver(task, Budget(trials=3), results).run()
+    tune_task(task, Budget(trials=3), results)
     assert results.trials(task)[0].schedule in starts
 
 

@@ -1,34 +1,56 @@
-"""What `tune`, `lookup` and `explain` do."""
+"""What `lookup` and `explain` do."""
 
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from codegen.binary import llvm_text
 from codegen.cuda.compiler import cuda_source
 from codegen.cuda.lowering import lower_gpu
-from codegen.exports import check_format
+from codegen.exports import check_format, export_files
 from codegen.llvm.compiler import compile_assembly
 from codegen.lowering.nests import lower
 from codegen.pseudocode import format_module
-from db.connection import Database
-from db.results import Results
 from search_space.canonical import describe
+from search_space.entries import Entry
 from search_space.errors import InputError
 from search_space.fields import choice
 from search_space.gpu.plan import GpuPlan
 from search_space.plan.printer import format_graph
 from search_space.task import Task
-from tilewright.cli import reports
-from tilewright.progress import progress_display
-from tilewright.storage import database_location, existing_results
-from tuner import lookup as lookups
+from search_space.trial import Roofline
+from search_space.workload import Workload
+from tilewright.cli import inputs, reports
+from tilewright.cli.request import refuse_both
+from tilewright.storage import existing_results
 from tuner.answer import Answer
-from tuner.budget import Budget
-from tuner.driver import Driver, require_tunable
 from tuner.explain import explanation
+from tuner.exporting import library_files, lookup_for, write_files
 
-_INTERRUPTED = 130  # as a shell reports Ctrl-C
+
+class Source(NamedTuple):
+    """For which hardware an answer is wanted, and from where."""
+
+    target: str
+    threads: int | None
+    db: str | None
+    server: str | None
+
+    def find(
+        self, workload: Workload, format: str | None = None, with_roofline: bool = False
+    ) -> tuple[Answer, Roofline | None]:
+        refuse_both(self.server, db=self.db)
+        if self.server is not None:
+            from tilewright.cli import remote
+
+            target = inputs.target_description(self.target)
+            return remote.lookup(self.server, workload, target, self.threads, format, with_roofline)
+        task = Task(workload, inputs.read_target(self.target, self.threads, self.db))
+        with existing_results(self.db) as results:
+            return lookup_for(format, task, results), results.roofline(
+                task.target
+            ) if results else None
 
 
 def _steps(answer: Answer) -> dict[str, Callable[[], str]]:
@@ -51,58 +73,41 @@ def _steps(answer: Answer) -> dict[str, Callable[[], str]]:
     }
 
 
-def tune(
-    task: Task,
-    budget: Budget,
-    seed: int,
-    db: str | None,
+def lookup(
+    workload: Workload,
+    source: Source,
+    format: str | None,
+    prefix: str | None,
+    folder: Path | None,
     as_json: bool,
-    quiet: bool,
-    started: float,
-) -> int:
-    """Gives the exit status."""
-    require_tunable(task)
-    try:
-        with (
-            Database(database_location(db)) as database,
-            nullcontext() if quiet else progress_display(task) as progress,
-        ):
-            driver = Driver(
-                task, budget, Results(database),
-                seed=seed, progress=progress, started=started, compare_numpy=not as_json,
-            )  # fmt: skip
-            outcome = driver.run()
-    except KeyboardInterrupt:
-        print(
-            "Interrupted. Finished trials are stored, and the next run continues.", file=sys.stderr
+) -> None:
+    if format is None and (prefix or folder):
+        raise InputError("--prefix and --output need --format")
+    answer, _ = source.find(workload, None if format is None else check_format(format))
+    if format is None:
+        return print(
+            reports.as_json(answer.to_json()) if as_json else reports.lookup_report(answer)
         )
-        return _INTERRUPTED
-    print(
-        reports.as_json(outcome.answer.to_json())
-        if as_json
-        else reports.tuning_report(outcome, database.name)
-    )
-    return _INTERRUPTED if outcome.ending == "interrupted" else 0
-
-
-def lookup(task: Task, format: str | None, db: str | None, as_json: bool) -> None:
-    format = None if format is None else check_format(format)
-    with existing_results(db) as results:
-        answer = lookups.lookup(task, results)
-    if as_json:
-        print(reports.as_json(answer.to_json(format)))
-    elif format:
-        text = answer.export(format)
-        print(reports.match_line(answer), file=sys.stderr)
-        sys.stdout.write(text)
+    if folder:
+        write_files(files := export_files(answer.subject(prefix), format), folder)
+        exported: dict[str, object] = {"files": [str(folder / name) for name in files]}
+        text = "".join(f"{folder / name}\n" for name in files)
     else:
-        print(reports.lookup_report(answer))
+        exported = {"source": (text := answer.export(format, prefix))}
+    if as_json:
+        return print(reports.as_json(answer.to_json() | {"format": format} | exported))
+    print(reports.match_line(answer), file=sys.stderr)
+    return print(text, end="")
 
 
-def explain(task: Task, step: str | None, db: str | None, as_json: bool) -> None:
-    with existing_results(db) as results:
-        answer = lookups.lookup(task, results)
-        roofline = results.roofline(task.target) if results else None
+def export_library(entries: Sequence[Entry], source: Source, format: str, folder: Path) -> None:
+    answers = [(source.find(workload, format)[0], count) for workload, count in entries]
+    write_files(files := library_files(answers, format), folder)
+    print(f"Wrote {len(files)} file(s) to {folder}; manifest.json lists them.", file=sys.stderr)
+
+
+def explain(workload: Workload, source: Source, step: str | None, as_json: bool) -> None:
+    answer, roofline = source.find(workload, with_roofline=step is None)
     if step is not None:
         steps = _steps(answer)
         text = steps[choice("step", step, steps, InputError)]()

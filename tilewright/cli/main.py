@@ -2,15 +2,30 @@
 
 import os
 import sys
-import time
 from typing import Annotated
 
 import typer
 
 from tilewright import __version__
+from tilewright.cli import service_commands
+from tilewright.cli.options import (
+    Certificates,
+    ClusterAddress,
+    Db,
+    Format,
+    Json,
+    Output,
+    Priority,
+    Quiet,
+    Seconds,
+    Seed,
+    Server,
+    TargetName,
+    Threads,
+    Trials,
+    Words,
+)
 from tilewright.shadowing import refuse_shadowed_packages
-
-_STARTED = time.monotonic()
 
 app = typer.Typer(
     help="Tune tensor kernels, and look up the best schedules.",
@@ -20,32 +35,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Words = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="WORKLOAD...",
-        help="An op with its parameters (matmul m=512 n=512 k=512), a JSON file, or - for stdin.",
-    ),
-]
-TargetName = Annotated[
-    str,
-    typer.Option(
-        "--target",
-        help="cpu or cuda (this machine's), cpu:avx2, cpu:avx512, cpu:neon, cuda:a100, cuda:h100, "
-        "cuda:l4, cuda:rtx4090, or a file from `target --json`.",
-    ),
-]
-Threads = Annotated[
-    int | None, typer.Option(help="At most so many. Default: the target's usable cores.")
-]
-Db = Annotated[
-    str | None,
-    typer.Option(
-        help="A file or an SQLAlchemy URL. Default: $TILEWRIGHT_DB, else your data folder."
-    ),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -67,40 +56,115 @@ def _options(
 @app.command()
 def tune(
     words: Words,
-    seconds: Annotated[
-        float | None, typer.Option(help="Wall time. Default: 10, without --trials.")
-    ] = None,
-    trials: Annotated[int | None, typer.Option(help="How many candidates to try.")] = None,
+    seconds: Seconds = None,
+    trials: Trials = None,
     target: TargetName = "cpu",
     threads: Threads = None,
-    seed: Annotated[int, typer.Option(help="Of the search.")] = 0,
+    seed: Seed = 0,
     db: Db = None,
+    server: Server = None,
+    priority: Priority = 0,
+    cluster: ClusterAddress = None,
+    certificates: Certificates = None,
     as_json: Json = False,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    quiet: Quiet = False,
 ) -> None:
     """Search for the fastest kernel, and store it."""
-    from tilewright.cli import commands, inputs
-    from tuner.budget import Budget, check_seed
+    from tilewright.cli import inputs, tuning
+    from tilewright.cli.request import Request
 
-    task, budget = inputs.read_task(words, target, threads), Budget.parse(seconds, trials)
-    raise typer.Exit(commands.tune(task, budget, check_seed(seed), db, as_json, quiet, _STARTED))
+    workload = inputs.read_workload(words)
+    request = Request.parse(
+        seconds, trials, target, threads, seed, db, server, priority, cluster, certificates
+    )
+    raise typer.Exit(tuning.tune(workload, request, as_json, quiet))
+
+
+@app.command()
+def batch(
+    file: Annotated[
+        str, typer.Argument(help="JSON, JSON Lines, YAML, CSV, TSV or ONNX; - for stdin.")
+    ],
+    seconds: Seconds = None,
+    trials: Trials = None,
+    op: Annotated[str | None, typer.Option(help="For rows that have none.")] = None,
+    dim: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=SIZE", help="A model's symbolic size.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="First compare a model's workloads with ONNX Runtime.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the workloads.")] = False,
+    target: TargetName = "cpu",
+    threads: Threads = None,
+    seed: Seed = 0,
+    db: Db = None,
+    server: Server = None,
+    priority: Priority = 0,
+    detach: Annotated[bool, typer.Option("--detach", help="With --server: do not wait.")] = False,
+    cluster: ClusterAddress = None,
+    certificates: Certificates = None,
+    as_json: Json = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print the table as CSV.")] = False,
+    format: Format = None,
+    output: Output = None,
+    quiet: Quiet = False,
+) -> None:
+    """Tune many workloads under one budget."""
+    from tilewright.cli import batch_listing, batch_table
+    from tilewright.cli.request import INTERRUPTED, Request
+
+    style = batch_table.style(as_json, as_csv)
+    request = Request.parse(
+        seconds, trials, target, threads, seed, db, server, priority, cluster, certificates
+    )
+    if (format is None) != (output is None) or (format and detach):
+        raise typer.BadParameter("a library needs both --format and --output, and no --detach")
+    if format is not None:
+        from codegen.exports import check_format
+
+        check_format(format)
+    listing, status = batch_listing.read(file, op, dim or [], check), 0
+    if dry_run:
+        print(batch_listing.report(listing, as_json))
+    else:
+        from tilewright.cli import batches
+
+        status = batches.run(listing.entries, request, style, detach, quiet)
+    if format and output and status != INTERRUPTED:
+        from tilewright.cli import commands
+
+        commands.export_library(
+            listing.entries, commands.Source(target, threads, db, server), format, output
+        )
+    raise typer.Exit(status)
 
 
 @app.command()
 def lookup(
     words: Words,
-    format: Annotated[
-        str | None, typer.Option(help="Print the kernel as json, llvm or cuda.")
+    format: Format = None,
+    output: Output = None,
+    prefix: Annotated[
+        str | None, typer.Option(help="Of an export's symbols. Default: from the name.")
     ] = None,
     target: TargetName = "cpu",
     threads: Threads = None,
     db: Db = None,
+    server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Give the stored schedule, else an adapted or a predicted one."""
     from tilewright.cli import commands, inputs
 
-    commands.lookup(inputs.read_task(words, target, threads), format, db, as_json)
+    commands.lookup(
+        inputs.read_workload(words),
+        commands.Source(target, threads, db, server),
+        format,
+        prefix,
+        output,
+        as_json,
+    )
 
 
 @app.command()
@@ -113,12 +177,15 @@ def explain(
     target: TargetName = "cpu",
     threads: Threads = None,
     db: Db = None,
+    server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Show a schedule's loop nest, roofline and limits."""
     from tilewright.cli import commands, inputs
 
-    commands.explain(inputs.read_task(words, target, threads), show, db, as_json)
+    commands.explain(
+        inputs.read_workload(words), commands.Source(target, threads, db, server), show, as_json
+    )
 
 
 @app.command()
@@ -169,17 +236,7 @@ def doctor(db: Db = None, as_json: Json = False) -> None:
     raise typer.Exit(0 if run_checks(db, as_json) else 1)
 
 
-@app.command()
-def serve(
-    host: Annotated[str, typer.Option(help="A loopback address.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
-    db: Db = None,
-) -> None:
-    """Run the REST service, and the jobs that it accepts."""
-    refuse_shadowed_packages(["server"])
-    from tilewright.cli.serve import serve
-
-    serve(host, port, db)
+service_commands.add_to(app)
 
 
 def main() -> None:
@@ -190,9 +247,7 @@ def main() -> None:
         from cost_model.xgboost_import import claim_process
         from search_space.errors import InputError, TilewrightError
 
-        # The service answers from several threads, and one must not find scikit-learn hidden.
-        if "serve" not in sys.argv[1:2]:
-            claim_process()
+        claim_process()
         try:
             app(prog_name="tilewright")
         except TilewrightError as error:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import time
+from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from search_space.gpu.target import GpuTarget
@@ -13,12 +14,13 @@ from tilewright.units import format_flops, format_seconds
 
 if TYPE_CHECKING:
     from tuner.answer import Answer
-    from tuner.driver import Outcome
+    from tuner.outcome import Outcome
 
 _ENDINGS = {
     "budget": "",
     "plateau": "; stopped early, as nothing faster was turning up",
     "exhausted": "; stopped early, as every candidate has been tried",
+    "stopped": "; stopped",
     "interrupted": "; interrupted, so this is the best so far",
 }
 
@@ -32,9 +34,26 @@ def table(rows: Mapping[str, str]) -> str:
     return "\n".join(f"{name:<{width}}{text}" for name, text in rows.items())
 
 
+def columns(rows: Sequence[Sequence[object]], right: Container[int] = ()) -> str:
+    """The first row is the header. The columns with these numbers are aligned to the right."""
+    texts = [["" if cell is None else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    padded = (
+        [(cell.rjust if n in right else cell.ljust)(widths[n]) for n, cell in enumerate(row)]
+        for row in texts
+    )
+    return "\n".join("  ".join(row).rstrip() for row in padded)
+
+
+def moment(seconds: float | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds)) if seconds else ""
+
+
 def match_line(answer: Answer) -> str:
     if answer.is_stale:
         return "exact, but stale: tuned with another code generator; tune again to refresh it"
+    if answer.match == "exact" and answer.origin:
+        return f"exact, but not the best: in that one {answer.origin['passed_over']}"
     if answer.match == "exact":
         return "exact: tuned for this workload and target, and checked against the reference"
     origin = answer.origin or {}

@@ -90,9 +90,9 @@ class Kernel(ABC):
     def loop_nest(self) -> str:
         return self._answer.loop_nest
 
-    def export(self, format: str) -> str:
-        """The kernel as text: "json", and "llvm" for a CPU or "cuda" for a GPU."""
-        return self._answer.export(format)
+    def export(self, format: str, prefix: str | None = None) -> str:
+        """This very schedule as text. `prefix` starts its symbols; by default it comes from the name."""
+        return self._answer.export(format, prefix)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Machine code and addresses stay behind; a copy compiles again on first use."""

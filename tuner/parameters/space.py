@@ -6,6 +6,9 @@ import random
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
+from cost_model.boosting import Floats
 from cost_model.features import Features
 from search_space.errors import InputError, shown
 from search_space.fields import listed
@@ -102,6 +105,9 @@ class ParameterSpace:
         """There is no estimate. Trees only need the order of the values."""
         return Features(1.0, point)
 
+    def coordinates(self) -> list[Floats]:
+        return [_coordinates(values) for values in self.values.values()]
+
     def _holds(self, point: Point) -> bool:
         if self._listed is not None:
             return point in self._listed
@@ -133,6 +139,18 @@ class ParameterSpace:
                 del point[rng.choice([0, *sorted(map(names.index, broken.names))]) :]
                 failures = 0
         return None
+
+
+def _coordinates(values: list[Any]) -> Floats:
+    """A number's place in the order, and its factors of two, as hardware favours round sizes."""
+    columns = []
+    if all(isinstance(value, numbers.Real) for value in values):
+        columns.append(list(range(len(values))))
+    if all(isinstance(value, int) for value in values):
+        twos = [max((value & -value).bit_length(), 1) for value in values]
+        columns += [twos] if len(set(twos)) < len(twos) else []
+    scaled = [(np.array(c) - min(c)) / (max(c) - min(c)) for c in columns if min(c) < max(c)]
+    return np.array(scaled).reshape(len(scaled), len(values)).T
 
 
 def _rows(configs: object) -> list[Mapping[str, Any]]:

@@ -12,10 +12,11 @@ from search_space.host import host_target
 from search_space.task import Task
 from search_space.trial import Status
 from search_space.workload import Workload
+from tuner.exemplars import exemplars
 from tuner.spaces import schedule_search, space_for
 
 _BATCH = 24
-_FIRST_EFFORT, _EFFORT = 250, 90  # less than in tuning: here poor candidates teach as much as good
+_FIRST_EFFORT, _EFFORT = 160, 70  # less than in tuning: here poor candidates teach as much as good
 _BATCH_TIMEOUT_S = 120
 
 
@@ -36,7 +37,8 @@ def _collect_one(task: Task, results: Results, wanted: int) -> int:
     if count >= wanted:
         return count
     space = space_for(task.workload.program, task.target)
-    search = schedule_search(space, shipped_prior(task.target.kind), seed=len(earlier))
+    starts = exemplars(task.workload.program, task.target, space)
+    search = schedule_search(space, shipped_prior(task.target.kind), len(earlier), starts)
     for trial in earlier:
         search.skip(trial.schedule)
     with Measurer(task.workload.program, task.target) as measurer:
@@ -52,7 +54,7 @@ def _collect_one(task: Task, results: Results, wanted: int) -> int:
                 if not batch:
                     break
                 for trial in measurer.measure(batch, time.monotonic() + _BATCH_TIMEOUT_S):
-                    results.add_trial(task, trial)
+                    results.add_trials(task, [trial])
                     if trial.status is not Status.DUPLICATE:
                         search.tell(trial.schedule, trial.latency_s)
                         count += 1

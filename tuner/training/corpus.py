@@ -15,6 +15,7 @@ from search_space.workload import Workload
 _Description: TypeAlias = dict[str, Any]
 
 _MAX_FLOPS, _MAX_BYTES = 1.2e9, 96 * 2**20  # so that a trial stays quick
+_MIXED = 240  # later ones are about as large as a last-level cache, where streaming starts to pay
 
 
 def corpus(count: int) -> list[tuple[Workload, int]]:
@@ -25,6 +26,9 @@ def corpus(count: int) -> list[tuple[Workload, int]]:
     for number in range(count):
         rng, (kind, points) = random.Random(number), kinds[number % len(kinds)]
         workload, points = None, points * rng.choice([0.003, 0.2, 1, 1, 2, 3])
+        if number >= _MIXED:
+            late = _LARGE_KINDS if number < _MIXED + 30 else _IMAGE_KINDS
+            kind, points = late[number % len(late)], rng.choice([1.5e6, 3e6, 7e6])
         while workload is None:
             workload = _if_suitable({"name": f"{kind.__name__[1:]}_{number}"} | kind(rng), points)
         entries.append((workload, 1 if rng.random() < 0.08 else 2))
@@ -102,6 +106,30 @@ def _first_layer(rng: random.Random) -> _Description:
     window = {"r": size, "s": size, "pad": size // 2, "stride": rng.choice([1, 2, 2])}
     image = {"c": rng.choice([1, 3, 3, 4]), "h": side, "w": side, "k": _size(rng, 16, 96)}
     return {"op": "conv2d"} | image | window | _layer(rng)
+
+
+def _large_image(rng: random.Random) -> _Description:
+    """Few channels, so that moving the image takes as long as the arithmetic."""
+    side, size = _size(rng, 90, 420), rng.choice([1, 1, 2, 3])
+    window = {
+        "r": size,
+        "s": size,
+        "pad": size // 3,
+        "stride": 2 if size == 2 else rng.choice([1, 1, 2]),
+    }
+    image = {"c": _size(rng, 8, 100), "h": side, "w": side, "k": _size(rng, 8, 130)}
+    return {"op": "conv2d"} | image | window | (_layer(rng) if rng.random() < 0.4 else {})
+
+
+def _plain_depthwise(rng: random.Random) -> _Description:
+    side = _size(rng, 14, 160)
+    return _depthwise(rng) | {
+        "h": side,
+        "w": side,
+        "bias": False,
+        "activation": None,
+        "layout": "nchw",
+    }
 
 
 def _depthwise(rng: random.Random) -> _Description:
@@ -202,3 +230,12 @@ _KINDS: list[tuple[Callable[[random.Random], _Description], int, float]] = [
     (_attention, 3, 3e6), (_elementwise, 2, 2e6), (_reduction, 3, 3e6), (_transpose, 2, 2e6),
     (_stencils, 2, 1e6), (_other, 2, 1e6),
 ]  # fmt: skip
+_LARGE_KINDS = [_transpose, _rows, _transpose, _rows, _elementwise, _reduction]
+_IMAGE_KINDS = [
+    _large_image,
+    _plain_depthwise,
+    _large_image,
+    _stencils,
+    _large_image,
+    _plain_depthwise,
+]

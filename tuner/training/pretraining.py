@@ -7,6 +7,7 @@ change to the generator does; that takes about half an hour, and goes on where i
 import argparse
 import json
 import lzma
+import math
 from pathlib import Path
 
 from codegen import GENERATOR_VERSION
@@ -19,12 +20,13 @@ from search_space.schedule import Schedule
 from search_space.task import Task, resolve_target
 from search_space.trial import Status, Trial
 from search_space.workload import Workload
+from tuner.exemplars import exemplars_text, file_name
 from tuner.training.collecting import collect
 from tuner.training.corpus import corpus
 from tuner.training.refreshing import Examples, extended, load_examples
 
 ARCHIVE = Path("training/cpu-trials.jsonl.xz")
-WORKLOADS, TRIALS = 240, 130
+WORKLOADS, TRIALS = 306, 130
 _MODEL = Path("cost_model/pretrained/cpu")
 
 
@@ -70,18 +72,20 @@ def write_archive(path: Path, results: Results, examples: list[Examples]) -> Non
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--db", default="build/corpus.db", help="where trials go as they finish")
-    parser.add_argument("--workloads", type=int, default=WORKLOADS)
+    parser.add_argument(
+        "--workloads", type=int, default=WORKLOADS, help="measure only the last so many"
+    )
     parser.add_argument("--trials", type=int, default=TRIALS, help="for each workload")
     parser.add_argument("--here", action="store_true", help="also measure what other hardware has")
     options = parser.parse_args()
-    wanted = corpus(options.workloads)
+    wanted = corpus(WORKLOADS)
     with Database(options.db) as database:
         results, archived = Results(database), read_archive(ARCHIVE)
         for task, trials in archived:
             results.register(task)
             results.add_trials(task, trials)
-        done = {t.workload.key for t, trials in archived if len(trials) >= options.trials}
-        missing = [entry for entry in wanted if options.here or entry[0].key not in done]
+        done = set() if options.here else {task.workload.key for task, _ in archived}
+        missing = [entry for entry in wanted[::-1][: options.workloads] if entry[0].key not in done]
         for number, (task, count) in enumerate(collect(results, missing, options.trials), 1):
             print(f"{number} of {len(missing)}: {task.workload.name}, {count} trials", flush=True)
         keys = {workload.key for workload, _ in wanted}
@@ -92,6 +96,11 @@ def main() -> None:
     (layer,) = extended(ANALYTICAL, "pretrained", examples, host_target().cores).layers
     _MODEL.parent.mkdir(exist_ok=True)
     _MODEL.with_suffix(".ubj").write_bytes(layer.ubjson)
+    winners = (
+        (task, min(trials, key=lambda trial: trial.latency_s or math.inf).schedule)
+        for task, trials in read_archive(ARCHIVE)
+    )
+    _MODEL.with_name(file_name("cpu")).write_text(exemplars_text(winners))
     description = describe_layer(layer, ANALYTICAL.footing)
     _MODEL.with_suffix(".json").write_text(json.dumps(description, indent=2) + "\n")
     print(f"{layer.trials:,} trials of {len(examples)} tasks gave {len(layer.ubjson):,} bytes")

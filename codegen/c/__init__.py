@@ -1,0 +1,1 @@
+"""The loop IR as C with vector extensions, for gcc and clang."""

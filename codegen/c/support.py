@@ -1,0 +1,239 @@
+"""The types and small functions that a kernel's C needs, each written once and only if it is used.
+
+Each function has a form in plain C, so that the source builds anywhere. Where the target has an
+instruction that compilers would not find, `TW_NATIVE` selects an intrinsic.
+"""
+
+from codegen.c.syntax import element, held_as, short, size_bytes
+from codegen.ir import Type
+from search_space.target import Target
+
+_LIBRARY = {"abs": "fabs", "round": "rint"}
+_ROUNDING = {"floor": 9, "round": 8}  # the mode, with exceptions off
+_NEON = {"sqrt": "vsqrtq", "floor": "vrndmq", "round": "vrndnq"}
+_FROM_HALF = """\
+union { uint32_t bits; float value; } made = {(uint32_t)(x & 0x7fff) << 13};
+  if ((x & 0x7c00) == 0x7c00) made.bits |= 0x7f800000; else made.value *= 0x1p112f;
+  return x < 0 ? -made.value : made.value;"""
+_TO_HALF = """\
+union { float value; uint32_t bits; } made = {x};
+  uint32_t sign = made.bits >> 16 & 0x8000, size = made.bits &= 0x7fffffff;
+  if (size >= 0x47800000) return (int16_t)(sign | (size > 0x7f800000 ? 0x7e00 : 0x7c00));
+  if (size >= 0x38800000) return (int16_t)(sign | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13);
+  made.value += 0.5f;
+  return (int16_t)(sign | (made.bits - 0x3f000000));"""
+
+
+class Support:
+    def __init__(self, target: Target) -> None:
+        self._target, self._features = target, frozenset(target.features)
+        self._texts: dict[str, str] = {}
+
+    def text(self) -> str:
+        return "\n".join(self._texts.values())
+
+    def type(self, kind: Type, is_unsigned: bool = False) -> str:
+        scalar = "u" * is_unsigned + element(kind)
+        if kind.lanes == 1:
+            return scalar
+        name = f"u{short(kind)[1:]}" if is_unsigned else short(kind)
+        self._texts.setdefault(
+            name, f"typedef {scalar} {name} __attribute__((vector_size({size_bytes(kind)})));"
+        )
+        return name
+
+    def loose(self, kind: Type) -> str:
+        """The type at any address."""
+        name = f"{short(kind)}_loose"
+        self._texts.setdefault(
+            name, f"typedef {self.type(kind)} {name} __attribute__((aligned(1), may_alias));"
+        )
+        return name
+
+    def arithmetic(self, op: str, kind: Type) -> str:
+        """A function of the C library, or `fma`, on each lane."""
+        own, operands = self.type(kind), "abc" if op == "fma" else "a"
+        builtin = f"__builtin_{_LIBRARY.get(op, op)}{'f' * (kind.bits == 32)}"
+        if kind.lanes == 1 and op != "fma":
+            return builtin
+        plain = (
+            "return a * b + c;"
+            if op == "fma"
+            else f"{_each(kind)} a[n] = {builtin}(a[n]);\n  return a;"
+        )
+        native, x86 = "", self._x86(kind)
+        is_neon = self._target.architecture == "aarch64" and size_bytes(kind) == 16
+        if op == "fma" and kind.lanes == 1 and "fma" in self._features:
+            native = f"return {builtin}(a, b, c);"
+        elif x86 and (op == "sqrt" or (op == "fma" and "fma" in self._features)):
+            native = f"return {x86.format(op.replace('fma', 'fmadd'))}({', '.join(operands)});"
+        elif x86 and op in _ROUNDING and "sse4.2" in self._features:
+            native = (
+                f"return {x86.format('roundscale' if size_bytes(kind) == 64 else 'round')}(a,"
+                f" {_ROUNDING[op]});"
+            )
+        elif is_neon and op in (*_NEON, "fma"):
+            arguments = ", ".join(
+                f"(float{kind.bits}x{kind.lanes}_t){x}" for x in ("cab" if op == "fma" else "a")
+            )
+            native = f"return ({own}){_NEON.get(op, 'vfmaq')}_f{kind.bits}({arguments});"
+        return self._function(
+            f"{op}_{short(kind)}", own, [f"{own} {x}" for x in operands], plain, native
+        )
+
+    def half(self, is_widening: bool, lanes: int) -> str:
+        """Converts between float32 and the bits of float16."""
+        narrow, wide = Type("float16", lanes), Type("float32", lanes)
+        source, result = (narrow, wide) if is_widening else (wide, narrow)
+        plain, native = _FROM_HALF if is_widening else _TO_HALF, ""
+        if lanes > 1:
+            plain = (
+                f"{self.type(result)} r = {{0}};\n  {_each(wide)} r[n] = "
+                f"{self.half(is_widening, 1)}(x[n]);\n  return r;"
+            )
+        if lanes >= 8 and "f16c" in self._features and (x86 := self._x86(wide)):
+            widened = f"{x86.format('cvtph')}((__m{16 * lanes}i)x)"
+            native = (
+                "return "
+                f"{widened if is_widening else f'({self.type(narrow)})_mm{32 * lanes}_cvtps_ph(x, 0)'};"
+            )
+        name = f"{'from' if is_widening else 'to'}_half_{lanes}"
+        return self._function(name, self.type(result), [f"{self.type(source)} x"], plain, native)
+
+    def select(self, kind: Type) -> str:
+        own, bits = self.type(kind), self.type(Type(f"int{held_as(kind).bits}", kind.lanes))
+        plain = (
+            f"{bits} m = __builtin_convertvector(mask, {bits});\n  return "
+            f"({own})((m & ({bits})a) | (~m & ({bits})b));"
+        )
+        return self._function(
+            f"select_{short(kind)}", own, [self._mask(kind), f"{own} a", f"{own} b"], plain
+        )
+
+    def splat(self, kind: Type) -> str:
+        plain = f"return ({self.type(kind)}){{{', '.join('x' * kind.lanes)}}};"
+        return self._function(
+            f"splat_{short(kind)}", self.type(kind), [f"{element(kind)} x"], plain
+        )
+
+    def any(self, kind: Type) -> str:
+        plain = f"int32_t r = 0;\n  {_each(kind)} r |= mask[n];\n  return r != 0;"
+        return self._function(f"any_{kind.lanes}", "int32_t", [self._mask(kind)], plain)
+
+    def masked(self, is_load: bool, kind: Type, spread: Type | None = None) -> str:
+        """It takes the address, the mask, the lanes' distances if they are spread, and a value to store."""
+        own, place = self.type(kind), f"p[{'spread[n]' if spread else 'n'}]"
+        parameters = [f"{'const ' * is_load}{self.loose(Type(kind.scalar))} *p", self._mask(kind)]
+        parameters += [f"{self.type(spread)} spread"] if spread else []
+        plain = f"{_each(kind)} if (mask[n]) {place} = x[n];"
+        if is_load:
+            plain = f"{own} x = {{0}};\n  {_each(kind)} if (mask[n]) x[n] = {place};\n  return x;"
+        name = f"{'load' if is_load else 'store'}_{short(kind)}" + (
+            f"_by_{short(spread)}" if spread else ""
+        )
+        native = "" if spread else self._native_masked(is_load, kind)
+        return self._function(
+            name,
+            own if is_load else "void",
+            parameters + [f"{own} x"] * (not is_load),
+            plain,
+            native,
+        )
+
+    def first_lanes(self, is_load: bool, kind: Type, count: int) -> str:
+        """A masked load or store of a fixed count of lanes."""
+        own, size = self.type(kind), count * size_bytes(Type(kind.scalar))
+        parameters = [
+            f"{'const ' * is_load}{self.loose(Type(kind.scalar))} *p",
+            *[f"{own} x"] * (not is_load),
+        ]
+        plain = f"__builtin_memcpy(p, &x, {size});"
+        if is_load:
+            plain = f"{own} x = {{0}};\n  __builtin_memcpy(&x, p, {size});\n  return x;"
+        native = (
+            self._native_masked(is_load, kind, count) if is_load or self._target.has_masks else ""
+        )
+        name = f"{'load' if is_load else 'store'}_{count}_of_{short(kind)}"
+        return self._function(name, own if is_load else "void", parameters, plain, native)
+
+    def stream(self, kind: Type) -> str:
+        plain, native = f"*({self.loose(kind)} *)p = x;", ""
+        if self._x86(kind, floats_only=False):
+            pieces = self.type(Type("int64", size_bytes(kind) // 8))
+            stores = "".join(
+                f"\n  _mm_stream_si128((__m128i *)p + {n}, "
+                f"(__m128i)__builtin_shufflevector(w, w, {2 * n}, {2 * n + 1}));"
+                for n in range(size_bytes(kind) // 16)
+            )
+            native = (
+                f"if ((uintptr_t)p % 16) {{ {plain} return; }}\n  {pieces} w = ({pieces})x;{stores}"
+            )
+        return self._function(
+            f"stream_{short(kind)}", "void", ["void *p", f"{self.type(kind)} x"], plain, native
+        )
+
+    def _mask(self, kind: Type) -> str:
+        return f"{self.type(Type('bool', kind.lanes))} mask"
+
+    def _x86(self, kind: Type, floats_only: bool = True) -> str:
+        """The pattern of the intrinsics' names, if a register has this size."""
+        size, is_float = size_bytes(kind), held_as(kind).is_float
+        if self._target.architecture != "x86_64" or not 16 <= size <= self._target.vector_bytes:
+            return ""
+        ending = f"p{'sd'[kind.bits // 64]}" if is_float else f"epi{held_as(kind).bits}"
+        return (
+            f"_mm{8 * size if size > 16 else ''}_{{}}_{ending}"
+            if is_float or not floats_only
+            else ""
+        )
+
+    def _native_masked(self, is_load: bool, kind: Type, count: int | None = None) -> str:
+        if not (x86 := self._x86(kind, floats_only=False)):
+            return ""
+        own, is_float, bits = self.type(kind), held_as(kind).is_float, 8 * size_bytes(kind)
+        value = "x" if is_float else f"(__m{bits}i)x"
+        if {"avx512vl", "avx512bw", "avx512dq"} <= self._features and (
+            count or 4 <= kind.lanes <= 16
+        ):
+            to_bits = (
+                self._x86(Type("int32", kind.lanes), floats_only=False)
+                .removesuffix("_epi32")
+                .format("movepi32_mask")
+            )
+            mask = hex(2**count - 1) if count else f"{to_bits}((__m{32 * kind.lanes}i)mask)"
+            if is_load:
+                return f"return ({own}){x86.format('maskz_loadu')}({mask}, p);"
+            return f"{x86.format('mask_storeu')}(p, {mask}, {value});"
+        if "avx2" not in self._features or bits > 256 or not (is_float or kind.scalar == "int32"):
+            return ""
+        lanes = self.type(Type(f"int{kind.bits}", kind.lanes))
+        wide = (
+            f"({lanes}){{{', '.join(['-1'] * count)}}}"
+            if count
+            else f"__builtin_convertvector(mask, {lanes})"
+        )
+        if is_load:
+            return f"return ({own}){x86.format('maskload')}((const void *)p, (__m{bits}i){wide});"
+        return f"{x86.format('maskstore')}((void *)p, (__m{bits}i){wide}, {value});"
+
+    def _function(
+        self, name: str, returned: str, parameters: list[str], plain: str, native: str = ""
+    ) -> str:
+        """A macro passes vectors by address. By value, gcc prints a note that no pragma stops."""
+        body = f"#if TW_NATIVE\n  {native}\n#else\n  {plain}\n#endif" if native else f"  {plain}"
+        declared, given, copies = [], [], ""
+        for kind, _, own in (parameter.rpartition(" ") for parameter in parameters):
+            is_vector = kind in self._texts and not own.startswith("*")
+            declared.append(f"const {kind} *{own}_at" if is_vector else f"{kind} {own}")
+            given.append(f"(const {kind}[]){{{own}}}" if is_vector else own.lstrip("*"))
+            copies += f"  {kind} {own} = *{own}_at;\n" * is_vector
+        text = f"TW_INLINE {returned} {name}({', '.join(declared)}) {{\n{copies}{body}\n}}"
+        names = ", ".join(parameter.rpartition(" ")[2].lstrip("*") for parameter in parameters)
+        self._texts.setdefault(
+            name, text + f"\n#define {name}({names}) {name}({', '.join(given)})" * bool(copies)
+        )
+        return name
+
+
+def _each(kind: Type) -> str:
+    return f"for (int n = 0; n < {kind.lanes}; n++)"

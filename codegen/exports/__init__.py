@@ -1,0 +1,69 @@
+"""A plan as text for other programs. The same plan always gives the same bytes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from codegen.exports import c, cuda, halide, mlir, numba, plain, triton, tvm
+from codegen.exports.definitions import declarative_obstacle
+from codegen.exports.subject import Subject
+from search_space.errors import InputError
+from search_space.fields import choice
+from search_space.task import AnyPlan
+
+
+class Format(NamedTuple):
+    write: Callable[[Subject], str]
+    suffix: str
+    kinds: tuple[str, ...]  # of hardware
+    obstacle: Callable[[AnyPlan], str | None] = lambda plan: None
+
+
+FORMATS = {
+    "json": Format(plain.as_json, ".json", ("cpu", "cuda")),
+    "c": Format(c.as_one_file, ".c", ("cpu",)),
+    "cuda": Format(cuda.as_one_file, ".cu", ("cuda",)),
+    "llvm": Format(plain.as_llvm, ".ll", ("cpu",)),
+    "numba": Format(numba.as_module, ".py", ("cpu",)),
+    "tvm": Format(tvm.as_module, ".py", ("cpu",), declarative_obstacle),
+    "halide": Format(halide.as_module, ".py", ("cpu",), declarative_obstacle),
+    "mlir": Format(mlir.as_module, ".mlir", ("cpu",), declarative_obstacle),
+    "triton": Format(triton.as_module, ".py", ("cuda",), triton.obstacle),
+}
+_PAIRS = {"c": c.as_header_and_source, "cuda": cuda.as_header_and_source}
+
+
+def check_format(name: object) -> str:
+    return choice("export format", name, FORMATS, InputError)
+
+
+def formats_for(kind: str) -> list[str]:
+    return [name for name, format in FORMATS.items() if kind in format.kinds]
+
+
+def require_kind(name: str, kind: str) -> None:
+    if kind not in FORMATS[check_format(name)].kinds:
+        other = "GPU targets, such as cuda:h100" if kind == "cpu" else "CPU targets"
+        raise InputError(
+            f"the {name} format is for {other}; for this one use {', '.join(formats_for(kind))}"
+        )
+
+
+def obstacle(name: str, plan: AnyPlan) -> str | None:
+    """Why the format cannot express this plan at all, if it cannot."""
+    require_kind(name, plan.target.kind)
+    return FORMATS[name].obstacle(plan)
+
+
+def export(subject: Subject, name: str) -> str:
+    if reason := obstacle(name, subject.plan):
+        raise InputError(f"the {name} format cannot express this kernel: {reason}")
+    return FORMATS[name].write(subject)
+
+
+def export_files(subject: Subject, name: str) -> dict[str, str]:
+    """By file name. C and CUDA come as a header and a source."""
+    require_kind(name, subject.plan.target.kind)
+    if name in _PAIRS:
+        header, source = _PAIRS[name](subject)
+        return {f"{subject.prefix}.h": header, subject.prefix + FORMATS[name].suffix: source}
+    return {subject.prefix + FORMATS[name].suffix: export(subject, name)}

@@ -1,0 +1,89 @@
+"""Self-contained C: the kernel, its interface, and a `main` that checks and times it."""
+
+from codegen.c.printer import print_c
+from codegen.exports import interface
+from codegen.exports.c_main import main_text
+from codegen.exports.subject import Subject, filled
+from codegen.lowering.nests import lower
+from search_space.plan.nest import Plan
+from search_space.target import CACHE_LINE_BYTES
+
+_USAGE = """
+  cc -O2 -fopenmp -c {prefix}.c                   with gcc 12 or clang 14, or newer; link with -lm
+  cc -O2 -fopenmp -DTW_MAIN {prefix}.c -lm        a program that checks and times it
+
+Call {prefix}_pack once for each set of constants, and {prefix}_run for each result.
+- The caller owns all memory, and any of it may have any alignment. Nothing is allocated or kept.
+- packed has {macro}_PACKED_BYTES. Calls may share it, but it must stay where it was filled.
+- scratch has {macro}_SCRATCH_BYTES, and serves one call at a time. Either may be null if its size is 0.
+- Tensors are row-major, and no output may overlap another tensor. The 16-bit floats are given as bits.
+- It is safe inside a parallel region. There, and without -fopenmp, it uses the calling thread alone.
+- {prefix}_supported tells whether this processor has the instructions. With -DTW_PORTABLE, any will do.
+"""
+_CHECKED_FEATURES = (
+    "sse4.2",
+    "avx",
+    "avx2",
+    "fma",
+    "bmi2",
+    "avx512f",
+    "avx512vl",
+    "avx512bw",
+    "avx512dq",
+)
+
+
+def as_one_file(subject: Subject) -> str:
+    """It is its own header too."""
+    header, source = _header(subject), _source(subject)
+    return (
+        f"{header}\n// To include only the declarations above, define "
+        f"this first.\n#ifndef TW_HEADER_ONLY\n{source}#endif\n"
+    )
+
+
+def as_header_and_source(subject: Subject) -> tuple[str, str]:
+    return _header(subject), f'#include "{subject.prefix}.h"\n\n{_source(subject)}'
+
+
+def _header(subject: Subject) -> str:
+    sizes = (
+        size and size + CACHE_LINE_BYTES
+        for size in (subject.plan.memory.packed_bytes, subject.plan.scratch_bytes)
+    )
+    functions = [
+        f"int {subject.prefix}_supported(void)",
+        *(interface.signature(subject, f) for f in ("pack", "run")),
+    ]
+    usage = _USAGE.format(prefix=subject.prefix, macro=subject.prefix.upper())
+    return (
+        subject.heading("//", usage)
+        + "\n"
+        + interface.header(subject, next(sizes), next(sizes), functions)
+    )
+
+
+def _source(subject: Subject) -> str:
+    plan = subject.plan
+    assert isinstance(plan, Plan)
+    target, printed = plan.target, print_c(lower(plan), plan.target)
+    checked = [feature for feature in target.features if feature in _CHECKED_FEATURES]
+    prelude = filled(
+        "prelude.c.txt",
+        architecture=target.architecture,
+        intrinsics="immintrin.h" if target.architecture == "x86_64" else "arm_neon.h",
+        features=",".join(["sse2", *checked, *["f16c"] * ("f16c" in target.features)]),
+        vector_bits=8 * target.vector_bytes,
+        threads=plan.schedule.threads,
+    )
+    tests = "".join(f'\n    && __builtin_cpu_supports("{feature}")' for feature in checked)
+    parts = [prelude, printed.functions]
+    parts.append(
+        f"int {subject.prefix}_supported(void) {{\n  return 1\n#if TW_NATIVE{tests}\n#endif\n  ;\n}}"
+    )
+    for function, calls in (("pack", printed.bind), ("run", printed.run)):
+        table = interface.table(subject, function, "aligned(packed)", "aligned(scratch)")
+        parts.append(
+            "\n  ".join([f"{interface.signature(subject, function)} {{", table, *calls]) + "\n}"
+        )
+    return "\n\n".join([*parts, f"#ifdef TW_MAIN\n{main_text(subject)}#endif\n"])

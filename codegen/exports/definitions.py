@@ -1,0 +1,117 @@
+"""What the exports for scheduling languages share: a plan's nests, each with where it runs."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from codegen.exports.subject import Subject
+from search_space.expression import CASTS
+from search_space.plan.formula import Apply
+from search_space.plan.nest import Nest, Plan, Storage
+from search_space.task import AnyPlan
+
+
+class Definition(NamedTuple):
+    nest: Nest
+    shape: tuple[int, ...]  # of all that it writes
+    host: Nest | None  # it runs inside the first `depth` loops of this
+    depth: int
+    is_constant: bool
+
+    @property
+    def axes(self) -> list[str]:
+        """In the order of what it writes."""
+        return self.nest.write.variables()
+
+    @property
+    def reduced(self) -> list[str]:
+        return [axis for axis in self.nest.space.ranges if axis not in self.axes]
+
+
+def declarative_obstacle(plan: AnyPlan) -> str | None:
+    if any(stage.dependences for stage in plan.graph.stages):
+        return "a stage reads its own earlier elements"
+    formulas = (
+        f
+        for launch in plan.bind + plan.run
+        for n in launch.walk()
+        for f in (n.formula, n.epilogue)
+        if f
+    )
+    casts = {
+        step.function
+        for f in formulas
+        for step in f.steps
+        if isinstance(step, Apply) and step.function in CASTS
+    }
+    if others := sorted({*plan.graph.dtypes.values(), *casts} - {plan.graph.dtype}):
+        return f"it has {others[0]} values, and this export has only those of one float32 or float64 dtype"
+    return None
+
+
+def reducing_from(nest: Nest) -> int:
+    """How many of a reduction's loops lie outside all of its reducing ones."""
+    return next(
+        n for n, loop in enumerate(nest.space.loops) if n == nest.space.tile_depth or loop.reduces
+    )
+
+
+def definitions(plan: Plan) -> list[Definition]:
+    """Producers first. A sibling writes a whole tensor, so it counts as a nest at the root."""
+
+    def below(nest: Nest, host: Nest | None, depth: int, is_constant: bool) -> Iterator[Definition]:
+        late = {read.tensor for read in nest.epilogue.reads} if nest.epilogue else set()
+        # These languages run an epilogue after the reduction's loops, so what it reads cannot be inside them.
+        is_needed_late = any(child.write.tensor in late for _, child in nest.children)
+        for child_depth, child in nest.children:
+            if is_needed_late and not child.is_pack:
+                child_depth = min(child_depth, reducing_from(nest))
+            is_guest = plan.buffers[child.write.tensor].storage is Storage.LOCAL
+            yield from below(child, nest if is_guest else None, child_depth, is_constant)
+        shape = tuple(nest.extents[axis] for axis in nest.write.variables())
+        yield Definition(nest, shape, host, depth, is_constant)
+
+    found = [d for nest in plan.bind + plan.run for d in below(nest, None, 0, nest in plan.bind)]
+    by_tensor, ordered = {d.nest.write.tensor: d for d in found}, dict[str, Definition]()
+
+    def add(definition: Definition) -> None:
+        for read in definition.nest.reads:
+            if read.tensor in by_tensor and read.tensor not in ordered:
+                add(by_tensor[read.tensor])
+        ordered.setdefault(definition.nest.write.tensor, definition)
+
+    for definition in found:
+        add(definition)
+    return list(ordered.values())
+
+
+def shapes_of(plan: Plan) -> dict[str, tuple[int, ...]]:
+    return plan.graph.shapes | {d.nest.write.tensor: d.shape for d in definitions(plan)}
+
+
+def lost_everywhere(plan: Plan) -> Iterator[str]:
+    for launch in plan.bind + plan.run:
+        for nest in launch.walk():
+            choices = zip(
+                nest.memory,
+                ("rolling buffers", "padded rows", "prefetching", "streaming stores"),
+                strict=True,
+            )
+            yield from (what for is_chosen, what in choices if is_chosen)
+            if nest is not launch and plan.buffers[nest.write.tensor].storage is not Storage.LOCAL:
+                yield "one pass for sibling stages"
+    yield "the number of threads, and our math functions and their handling of NaN"
+
+
+def reshaped(subject: Subject) -> str:
+    """A note, where the plan sees a tensor in another shape than the caller does."""
+    shapes = subject.plan.graph.shapes
+    changed = [
+        f"{n} as {list(shapes[t.name])}"
+        for n, t in subject.parameters.items()
+        if shapes[t.name] != t.shape
+    ]
+    return (
+        f"The definition sees {', '.join(changed)}: the same elements in the same order.\n"
+        if changed
+        else ""
+    )

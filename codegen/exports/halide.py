@@ -1,0 +1,181 @@
+"""A Python module for Halide: a Func for each nest, and a second that accumulates for a reduction."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from codegen.exports.definitions import (
+    Definition,
+    definitions,
+    lost_everywhere,
+    reducing_from,
+    reshaped,
+    shapes_of,
+)
+from codegen.exports.formulas import INFIX, Dialect, identifier, python_number, result_of
+from codegen.exports.subject import Subject, filled
+from search_space.plan.formula import Formula
+from search_space.plan.nest import Nest, Plan, PlannedLoop
+
+_USAGE = """
+For Halide's Python bindings. define() gives the scheduled Pipeline and its ImageParams.
+
+  run = build()    compiles it for this machine
+  run({inputs})    takes NumPy arrays, and gives the outputs
+
+"""
+_HALIDE = Dialect(
+    INFIX
+    | {name: f"hl.{name}({{0}})" for name in ("log", "sqrt", "tanh", "abs", "floor", "sin", "cos")}
+    | {
+        "rsqrt": "number(1) / hl.sqrt({0})", "sigmoid": "number(1) / (number(1) + exp(-{0}))",
+        "relu": "hl.max({0}, number(0))", "maximum": "hl.max({0}, {1})", "minimum": "hl.min({0}, {1})",
+        "pow": "hl.pow({0}, {1})", "where": "hl.select({0}, {1}, {2})", "and": "({0} & {1})",
+        "or": "({0} | {1})",
+        "not": "hl.logical_not({0})", "index": "hl.cast(TYPE, hl.i32({0}))", "integer": "hl.i32({0})",
+        "within": "(({0} >= 0) & ({0} < {1}))", "index_div": "(({0}) / {1})", "index_mod": "(({0}) % {1})",
+        "index_clamp": "hl.clamp({0}, 0, {2})", "float32": "{0}", "float64": "{0}",
+        "exp": "exp({0})", "erf": "hl.cast(TYPE, hl.erf(hl.f32({0})))",
+    },
+    lambda value: f"number({python_number(value)})",
+    "{} = {}",
+)  # fmt: skip
+_STARTS = {"sum": 0.0, "max": -float("inf"), "min": float("inf")}
+_COMBINED = {"sum": "{0} + {1}", "max": "hl.max({0}, {1})", "min": "hl.min({0}, {1})"}
+
+
+def _at(tensor: str, indices: Sequence[str]) -> str:
+    """Halide lists dimensions innermost first."""
+    return f"{identifier(tensor)}[{', '.join(reversed(indices)) or '()'}]"
+
+
+def _tile(nest: Nest, axis: str) -> int:
+    copies = math.prod(loop.trips for loop in nest.space.unrolled if loop.axis == axis)
+    return copies * (
+        nest.space.lanes if nest.space.vector and nest.space.vector.axis == axis else 1
+    )
+
+
+def _shifting(definition: Definition) -> list[str]:
+    """Along these a tile at the edge moves back inside, which keeps it whole and does some work twice."""
+    nest = definition.nest
+    return [
+        a
+        for a in definition.axes
+        if definition.host is None and 1 < _tile(nest, a) <= nest.extents[a]
+    ]
+
+
+def _stays_rolled(definition: Definition) -> bool:
+    """Halide 21 gives wrong results, or crashes, where a guarded vector is also unrolled."""
+    space = definition.nest.space
+    if not (space.vector and space.unrolled) or space.vector.axis in _shifting(definition):
+        return False
+    lengths, tile = space.tile_lengths[space.vector.axis], _tile(definition.nest, space.vector.axis)
+    return definition.host is not None or any(length != tile for length in lengths)
+
+
+def _listed(definition: Definition, loops: list[PlannedLoop]) -> str:
+    space, items = definition.nest.space, []
+    for loop in loops:
+        kind = "rolled" if loop in space.unrolled and _stays_rolled(definition) else loop.kind
+        items.append(
+            f'({identifier(loop.axis)}, {space.lanes if loop is space.vector else loop.trips}, "{kind}")'
+        )
+    return f"[{', '.join(items)}]"
+
+
+class _Writer:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._shapes = plan, shapes_of(plan)
+
+    def _lines(self, formula: Formula, own: str = "") -> list[str]:
+        return _HALIDE.lines(
+            formula, self._shapes, lambda t, indices: _at(t + "_total" * (t == own), indices)
+        )
+
+    def define(self, definition: Definition) -> Iterator[str]:
+        nest, axes = definition.nest, list(map(identifier, definition.axes))
+        yield from (f'{axis} = hl.Var("{axis}")' for axis in axes)
+        name, result = identifier(nest.write.tensor), result_of(nest.formula)
+        if nest.reducer:
+            total = f"{identifier(nest.name)}_total"
+            element = _at(
+                total, [identifier(axis.name) for axis in self._plan.graph.stage[nest.name].axes]
+            )
+            ranges = ", ".join(
+                f"(0, {nest.extents[axis]})" for axis in reversed(definition.reduced)
+            )
+            yield f'{total}, {total}_over = hl.Func("{total}"), hl.RDom([{ranges}])'
+            yield from (
+                f"{identifier(a)} = {total}_over[{n}]"
+                for n, a in enumerate(reversed(definition.reduced))
+            )
+            yield f"{element} = {_HALIDE.number(_STARTS[nest.reducer])}"
+            yield from self._lines(nest.formula)
+            yield f"{element} = {_COMBINED[nest.reducer].format(element, result)}"
+            yield from self._lines(nest.epilogue, nest.name) if nest.epilogue else ()
+            result = result_of(nest.epilogue) if nest.epilogue else element
+        else:
+            yield from self._lines(nest.formula)
+        yield f'{name} = hl.Func("{name}")'
+        yield f"{_at(name, axes)} = {result}"
+        yield from self._schedule(definition)
+
+    def _schedule(self, definition: Definition) -> Iterator[str]:
+        nest, name = definition.nest, identifier(definition.nest.write.tensor)
+        loops = [loop for loop in nest.space.loops if not loop.reduces]
+        if definition.host is None:
+            yield from (
+                f"{name}.bound({identifier(a)}, 0, {nest.extents[a]})" for a in definition.axes
+            )
+        shifting = ", ".join(map(identifier, _shifting(definition)))
+        yield f"{name}_loops = tile({name}, {_listed(definition, loops)}, [{shifting}])"
+        if nest.reducer:
+            total, depth = f"{identifier(nest.name)}_total", reducing_from(nest)
+            inner = list(nest.space.loops[depth:])
+            yield f"place({total}, {name}, {name}_loops[:{depth}])"
+            yield f"tile({total}, {_listed(definition, [loop for loop in inner if not loop.reduces])})"
+            yield f"{total}_loops = tile({total}.update(), {_listed(definition, inner)})"
+
+    def place(self, definition: Definition) -> str:
+        name, host = identifier(definition.nest.write.tensor), definition.host
+        if host is None:
+            return f"{name}.compute_root()"
+        outer = identifier(host.write.tensor)
+        if host.reducer and definition.depth > reducing_from(host):
+            total = f"{identifier(host.name)}_total"
+            return (
+                f"place({name}, {total}, {total}_loops[:{definition.depth - reducing_from(host)}])"
+            )
+        return f"place({name}, {outer}, {outer}_loops[:{definition.depth}])"
+
+
+def as_module(subject: Subject) -> str:
+    plan = subject.plan
+    assert isinstance(plan, Plan)
+    writer, graph, defined = _Writer(plan), plan.graph, definitions(plan)
+    inputs, outputs = (
+        [subject.parameters[name] for name in subject.names(role)] for role in ("in", "out")
+    )
+    lines = [f'{t.name} = image("{t.name}", {graph.shapes[t.name]})' for t in inputs]
+    lines += [line for definition in defined for line in ("", *writer.define(definition))]
+    lines += ["", *map(writer.place, defined)]
+    lost = list(lost_everywhere(plan))
+    lost.append("infinities, which Halide assumes away; the largest finite numbers stand in")
+    lost += ["unrolling a tile whose vectors may be cut at an edge"] * any(
+        map(_stays_rolled, defined)
+    )
+    lost += ["packing the constants only once; each call does it"] * bool(plan.bind)
+    lost += ["the layout of panels; they are row-major"] * any(d.nest.is_pack for d in defined)
+    usage = _USAGE.format(inputs=", ".join(subject.names("in"))) + reshaped(subject)
+    return subject.heading("#", usage, lost) + filled(
+        "halide.py.txt",
+        dtype=graph.dtype,
+        bits=graph.dtype.removeprefix("float"),
+        define="\n".join(f"    {line}".rstrip() for line in lines),
+        images=", ".join(tensor.name for tensor in inputs),
+        funcs=", ".join(tensor.name for tensor in outputs),
+        inputs=", ".join(subject.names("in")),
+        input_shapes=repr([graph.shapes[tensor.name] for tensor in inputs]),
+        output_shapes=repr([(graph.shapes[tensor.name], tensor.shape) for tensor in outputs]),
+    )

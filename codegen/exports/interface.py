@@ -1,0 +1,55 @@
+"""The C interface that the `c` and `cuda` exports share."""
+
+from collections.abc import Sequence
+
+from codegen.exports.subject import Subject
+
+ELEMENTS = {
+    "float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t",
+    "int8": "int8_t", "int32": "int32_t",
+}  # fmt: skip
+
+
+def signature(
+    subject: Subject, function: str, returned: str = "void", more: Sequence[str] = ()
+) -> str:
+    """`function` is "pack" or "run"."""
+    names = subject.packed_from if function == "pack" else list(subject.parameters)
+    tensors = [
+        f"{'const ' * name.startswith('in')}{ELEMENTS[subject.parameters[name].dtype]} *{name}"
+        for name in names
+    ]
+    memory = [f"{'const ' * (function == 'run')}void *packed", "void *scratch"]
+    return f"{returned} {subject.prefix}_{function}({', '.join([*tensors, *memory, *more])})"
+
+
+def table(subject: Subject, function: str, packed: str, scratch: str) -> str:
+    """The declaration of the kernel's table, inside that function."""
+    given = subject.packed_from if function == "pack" else subject.parameters
+    slots = [f"(char *){name}" if name in given else "0" for name in subject.slots()]
+    return f"char *const table[] = {{{', '.join([*slots, packed, scratch])}}};"
+
+
+def header(
+    subject: Subject, packed_bytes: int, scratch_bytes: int, declarations: Sequence[str]
+) -> str:
+    macro = subject.prefix.upper()
+    return f"""\
+#ifndef {macro}_H
+#define {macro}_H
+
+#include <stdint.h>
+
+#define {macro}_PACKED_BYTES {packed_bytes}ull
+#define {macro}_SCRATCH_BYTES {scratch_bytes}ull
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+{chr(10).join(f"{declaration};" for declaration in declarations)}
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""

@@ -1,0 +1,153 @@
+"""An MLIR module: the computation in linalg on tensors, and the schedule as a transform script."""
+
+import itertools
+from dataclasses import replace
+
+from codegen.exports.definitions import (
+    Definition,
+    definitions,
+    lost_everywhere,
+    reducing_from,
+    reshaped,
+    shapes_of,
+)
+from codegen.exports.formulas import identifier
+from codegen.exports.linalg import Function, is_mapped
+from codegen.exports.subject import Subject
+from search_space.plan.nest import Plan, PlannedLoop, Storage
+from search_space.plan.planner import plan_graph
+
+_USAGE = """
+@{prefix} takes the inputs and gives the outputs. @__transform_main tiles and fuses it, down to
+operations of the size of a register tile, which a consumer's own pipeline then vectorizes.
+
+  iree-opt --transform-interpreter {prefix}.mlir
+
+"""
+_ANY = "!transform.any_op"
+_MERGE_SLICES = (  # so that a tile of a shifted operand is a slice of its producer
+    "transform.apply_patterns to %function "
+    f"{{ transform.apply_patterns.tensor.merge_consecutive_insert_extract_slice }} : {_ANY}"
+)
+
+
+class _Script:
+    def __init__(self) -> None:
+        self.lines = [
+            f'%function = transform.structured.match ops{{["func.func"]}} in %module : ({_ANY}) -> {_ANY}'
+        ]
+        self._numbers = itertools.count()
+        self.loops: dict[str, list[str]] = {}  # by nest: the handle of the loop at each depth
+
+    def _emit(self, operation: str, results: int, operands: int = 1) -> list[str]:
+        handles = [f"%{next(self._numbers)}" for _ in range(results)]
+        kinds = f"({', '.join([_ANY] * operands)}) -> ({', '.join([_ANY] * results)})"
+        self.lines.append(f"{', '.join(handles)} = transform.{operation} : {kinds}")
+        return handles
+
+    def match(self, name: str) -> str:
+        return self._emit(
+            f'structured.match attributes {{stage = "{identifier(name)}"}} in %module', 1
+        )[0]
+
+    def fuse(self, producer: str, around: list[str]) -> str:
+        """One loop at a time, since each takes only what a slice in that very loop reads."""
+        for loop in dict.fromkeys(around):
+            self.lines.append(_MERGE_SLICES)
+            producer = self._emit(
+                f"structured.fuse_into_containing_op {producer} into {loop}", 2, 2
+            )[0]
+        return producer
+
+    def tile(
+        self, operation: str, axes: list[str], loops: list[PlannedLoop], parallel: int
+    ) -> tuple[str, list[str]]:
+        """Gives the innermost operation, and the loops."""
+        handles: list[str] = []
+        for group in filter(None, [loops[:parallel], *([loop] for loop in loops[parallel:])]):
+            steps = {loop.axis: loop.step for loop in group if loop.trips > 1}
+            if steps:
+                kind = "forall" if parallel and not handles else "for"
+                sizes = [steps.get(axis, 0) for axis in axes]
+                operation, handle = self._emit(
+                    f"structured.tile_using_{kind} {operation} tile_sizes {sizes}", 2
+                )
+            handles += [handle if steps else ""] * len(group)
+        return operation, handles
+
+    def schedule(self, definition: Definition, order: list[str]) -> None:
+        nest, space = definition.nest, definition.nest.space
+        operation, walking = self.match(nest.write.tensor), list(space.walking)
+        around = self.loops[definition.host.name][: definition.depth] if definition.host else []
+        outer = self.loops[f"around {definition.host.name}"] if definition.host else []
+        self.loops[f"around {nest.name}"] = outer = list(filter(None, outer + around))
+        operation = self.fuse(operation, outer)
+        depth = reducing_from(nest) if nest.epilogue else len(walking)
+        axes = definition.axes if nest.epilogue else order
+        operation, handles = self.tile(operation, axes, walking[:depth], len(space.parallel))
+        if nest.epilogue:
+            operation = self.fuse(self.match(nest.name), outer + list(filter(None, handles)))
+            handles += self.tile(operation, order, walking[depth:], 0)[1]
+        self.loops[nest.name] = handles
+
+
+def as_module(subject: Subject) -> str:
+    plan = subject.plan
+    assert isinstance(plan, Plan)
+    lost = [*lost_everywhere(plan), "the choice of the vector axis"]
+    if any(stage.packs for stage in plan.schedule.stages):
+        lost.append("packing")
+        unpacked = tuple(replace(stage, packs=()) for stage in plan.schedule.stages)
+        plan = plan_graph(plan.graph, replace(plan.schedule, stages=unpacked), plan.target)
+    lost += ["working constants out only once; each call does it"] * bool(plan.bind)
+    function, script, defined = (
+        Function(plan.graph.dtype, shapes_of(plan)),
+        _Script(),
+        definitions(plan),
+    )
+    for definition in defined:
+        _define(function, plan, definition)
+    unfused: set[str] = set()  # what a nest at the root reads, or a body fetches, must exist whole
+    for definition in reversed(defined):
+        nest = definition.nest
+        if definition.host and nest.write.tensor in unfused:
+            lost.append("the fusion of a stage that is read through padding or division")
+            definition = definition._replace(host=None)
+        is_stray = (
+            definition.host is None and plan.buffers[nest.write.tensor].storage is Storage.LOCAL
+        )
+        unfused.update(read.tensor for read in nest.reads if is_stray or not is_mapped(read))
+        script.schedule(definition, list(definition.nest.extents))
+    inputs, outputs = (
+        [subject.parameters[name].name for name in subject.names(role)] for role in ("in", "out")
+    )
+    parameters = ", ".join(f"%{name}: {function.type(function.shapes[name])}" for name in inputs)
+    results = ", ".join(function.type(function.shapes[name]) for name in outputs)
+    lines = [
+        "module attributes {transform.with_named_sequence} {",
+        f"  func.func @{subject.prefix}({parameters}) -> ({results}) {{",
+        *(f"    {line}" for line in function.lines),
+        f"    return {', '.join(f'%{name}' for name in outputs)} : {results}",
+        "  }",
+        "",
+        f"  transform.named_sequence @__transform_main(%module: {_ANY} {{transform.readonly}}) {{",
+        *(f"    {line}" for line in script.lines),
+        "    transform.yield",
+        "  }",
+        "}",
+    ]
+    return subject.heading(
+        "//", _USAGE.format(prefix=subject.prefix) + reshaped(subject), lost
+    ) + "\n".join(["", *lines, ""])
+
+
+def _define(function: Function, plan: Plan, definition: Definition) -> None:
+    nest = definition.nest
+    if not nest.epilogue:
+        return function.generic(
+            nest.write.tensor, nest.extents, definition.axes, nest.formula, nest.reducer
+        )
+    own = [axis.name for axis in plan.graph.stage[nest.name].axes]
+    function.generic(nest.name, nest.extents, own, nest.formula, nest.reducer)
+    extents = {axis: nest.extents[axis] for axis in definition.axes}
+    return function.generic(nest.write.tensor, extents, definition.axes, nest.epilogue)

@@ -1,0 +1,77 @@
+"""A Python module that holds the kernel's LLVM text, and calls it from Numba's compiled code."""
+
+from codegen.binary import llvm_text
+from codegen.exports.subject import Subject, filled
+from search_space.plan.nest import Plan
+
+_USAGE = """
+Each function works in Python and inside @njit code, on C-contiguous arrays. It needs only Numba.
+
+  {results} = kernel({inputs})
+
+For repeated calls, pack the constants once and keep the scratch. Concurrent calls need their own scratch.
+
+  packed, scratch = pack({constants}), new_scratch()
+  run({parameters}, packed, scratch)
+
+A scalar is an array with no dimensions. float16 and bfloat16 arrays are passed as .view(np.uint16).
+"""
+_LOST = ["threads take equal runs of tasks, and do not help each other"]
+_ELEMENTS = {"float16": "uint16", "bfloat16": "uint16"}
+
+
+def as_module(subject: Subject) -> str:
+    plan, parameters = subject.plan, subject.parameters
+    assert isinstance(plan, Plan)
+    dtypes = {
+        name: _ELEMENTS.get(tensor.dtype, tensor.dtype) for name, tensor in parameters.items()
+    }
+
+    def types(names: list[str]) -> str:
+        arrays = (
+            f"_array(types.{dtypes[n]}, {len(parameters[n].shape)}, {n.startswith('in')})"
+            for n in names
+        )
+        return "".join(f"{array}, " for array in arrays)
+
+    def checks(names: list[str]) -> str:
+        return "".join(
+            f"    if {n}.shape != {parameters[n].shape}:\n        raise "
+            f'ValueError("expected {subject.described(n)}")\n'
+            for n in names
+            if parameters[n].shape
+        )
+
+    def addresses(names: list[str]) -> str:
+        return "".join(
+            f"_address({name}), " if name in names else "0, " for name in subject.slots()
+        )
+
+    words = {
+        "inputs": ", ".join(subject.names("in")),
+        "results": ", ".join(subject.names("out")),
+        "constants": ", ".join(subject.packed_from),
+        "parameters": ", ".join(parameters),
+    }
+    outputs = (
+        f"    {n} = np.empty({parameters[n].shape}, np.{dtypes[n]})\n" for n in subject.names("out")
+    )
+    return subject.heading(
+        "#", _USAGE.format(**words), _LOST if plan.schedule.threads > 1 else []
+    ) + filled(
+        "numba.py.txt",
+        **words,
+        llvm=llvm_text(plan),
+        architecture=repr(plan.target.architecture),
+        features=repr(plan.target.features[1:]),
+        packed_bytes=plan.memory.packed_bytes,
+        scratch_bytes=plan.scratch_bytes,
+        constants_comma="".join(f"{name}, " for name in subject.packed_from),
+        pack_types=types(subject.packed_from),
+        run_types=types(list(parameters)),
+        pack_checks=checks(subject.packed_from),
+        run_checks=checks(list(parameters)),
+        pack_addresses=addresses(subject.packed_from),
+        run_addresses=addresses(list(parameters)),
+        outputs="".join(outputs),
+    )

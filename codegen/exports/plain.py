@@ -1,0 +1,43 @@
+"""The schedule as JSON, and the LLVM module that Tilewright itself runs."""
+
+import json
+
+from codegen.binary import llvm_text
+from codegen.exports.subject import Subject
+from search_space.plan.nest import Plan
+
+_LLVM_ABI = """
+  void tw_bind(void **table, parallel_for *run_tasks);  once for each set of constants
+  void tw_run(void **table, parallel_for *run_tasks);   for each call
+
+  typedef void tasks(void **table, int64_t thread, int64_t first, int64_t end);
+  typedef void parallel_for(tasks *body, void **table, int64_t count, int64_t threads);
+
+run_tasks must call body on ranges that cover 0 to count once. Calls that overlap in time need
+different values of thread, below threads. The simplest one is body(table, 0, 0, count).
+Tensors are row-major, and no output may overlap another tensor.
+
+"""
+
+
+def as_json(subject: Subject) -> str:
+    workload, plan = subject.workload, subject.plan
+    document = {
+        "workload": workload.to_json(),
+        "target": plan.target.to_json(),
+        "schedule": plan.schedule.to_json(),
+        "names": {"tensors": workload.labels.tensors, "axes": workload.labels.axes},
+    }
+    return json.dumps(document, indent=2) + "\n"
+
+
+def table_text(subject: Subject) -> str:
+    plan, slots = subject.plan, subject.slots()
+    slots.append(f"{plan.memory.packed_bytes} bytes that tw_bind fills and tw_run reads")
+    slots.append(f"{plan.scratch_bytes} bytes of scratch, for one call at a time")
+    return "".join(f"table[{number}]: {slot}\n" for number, slot in enumerate(slots))
+
+
+def as_llvm(subject: Subject) -> str:
+    assert isinstance(subject.plan, Plan)
+    return subject.heading(";", _LLVM_ABI + table_text(subject)) + "\n" + llvm_text(subject.plan)

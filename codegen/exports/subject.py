@@ -1,0 +1,114 @@
+"""What is being exported, and the notes that head every export. A user's names are escaped here."""
+
+import json
+import re
+import string
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import resources
+
+from search_space.errors import InputError, shown
+from search_space.program import Tensor
+from search_space.task import AnyPlan
+from search_space.workload import Workload
+
+
+def default_prefix(workload: Workload) -> str:
+    return "_".join(["tw", *re.findall("[a-z0-9]+", workload.name.lower())])[:48].rstrip("_")
+
+
+def filled(template: str, /, **values: object) -> str:
+    """One of this package's `.txt` files, with values for its `$names`."""
+    return "\n" + string.Template(
+        resources.files(__package__).joinpath(template).read_text()
+    ).substitute(values)
+
+
+@dataclass(frozen=True)
+class Subject:
+    workload: Workload
+    plan: AnyPlan
+    latency_s: float | None = None
+    chosen_prefix: str | None = None
+
+    def __post_init__(self) -> None:
+        prefix = self.chosen_prefix
+        if prefix is not None and not (
+            isinstance(prefix, str) and re.fullmatch(r"[A-Za-z]\w{0,63}", prefix, re.ASCII)
+        ):
+            raise InputError(f"a prefix must be a short C identifier, not {shown(prefix)}")
+
+    @property
+    def prefix(self) -> str:
+        """Of its symbols and its files."""
+        return self.chosen_prefix or default_prefix(self.workload)
+
+    @cached_property
+    def parameters(self) -> dict[str, Tensor]:
+        """Inputs and then outputs, in the caller's order, by a name that is safe in any language.
+
+        Each tensor has its canonical id as its name.
+        """
+        program, labels = self.workload.program, self.workload.labels
+        canonical = {
+            labels.tensor(tensor.name): tensor for tensor in program.inputs + program.outputs
+        }
+        found: dict[str, Tensor] = {}
+        for role, tensors in (("in", self.workload.inputs), ("out", self.workload.outputs)):
+            for number, tensor in enumerate(tensors):
+                is_plain = re.fullmatch(r"[A-Za-z]\w{0,40}", tensor.name, re.ASCII)
+                found[f"{role}_{tensor.name if is_plain else number}"] = canonical[tensor.name]
+        return found
+
+    def names(self, role: str) -> list[str]:
+        """The parameters that are "in" or "out"."""
+        return [name for name in self.parameters if name.startswith(role)]
+
+    @cached_property
+    def packed_from(self) -> list[str]:
+        """All the constants, whichever are packed, so that no interface depends on the schedule."""
+        return [name for name, tensor in self.parameters.items() if tensor.constant]
+
+    def slots(self) -> list[str]:
+        """The parameters in the order of a kernel's table."""
+        names, program = (
+            {tensor.name: name for name, tensor in self.parameters.items()},
+            self.workload.program,
+        )
+        return [names[tensor.name] for tensor in program.inputs + program.outputs]
+
+    def described(self, name: str) -> str:
+        tensor = self.parameters[name]
+        return f"{name}: {tensor.dtype}{list(tensor.shape)}" + ", constant" * tensor.constant
+
+    def heading(self, comment: str, usage: str, lost: Iterable[str] = ()) -> str:
+        """`lost` is what the format could not express."""
+        timing = "This schedule has not been measured."
+        if self.latency_s:
+            timing = (
+                f"Its stored latency, {self.latency_s * 1e3:.4g} ms, was measured with Tilewright's own "
+                f"code generator, and not with this export."
+            )
+        opening = (
+            f"{json.dumps(self.workload.name)}, scheduled by Tilewright "
+            f"for {json.dumps(str(self.plan.target))}."
+        )
+        lines = [
+            *textwrap.wrap(f"{opening} {timing}", 105, break_long_words=False),
+            "",
+            *usage.strip("\n").split("\n"),
+            "",
+        ]
+        lines += [f"  {self.described(name)}" for name in self.parameters]
+        missing = [f"  - {item}" for item in dict.fromkeys(lost)]
+        lines += (
+            ["", "Not expressed:", *missing]
+            if missing
+            else ["", "The whole schedule is expressed."]
+        )
+        # A wrapped name must not end a line with a backslash, which would continue a comment in C.
+        return "".join(
+            f"{comment} {line}".rstrip(" \\/") + "\n" if line else f"{comment}\n" for line in lines
+        )

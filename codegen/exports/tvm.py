@@ -1,0 +1,320 @@
+"""A Python module for TVM: the computation in tensor expressions, and its schedule in S-TIR.
+
+TVM guards every element of a loop that does not divide, which undoes vectors. So a reduction is
+computed over whole tiles, from clamped reads, and only the stage that takes its result is cut to size.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from codegen.exports.definitions import (
+    Definition,
+    definitions,
+    lost_everywhere,
+    reducing_from,
+    reshaped,
+    shapes_of,
+)
+from codegen.exports.formulas import INFIX, Dialect, identifier, python_number, result_of
+from codegen.exports.subject import Subject, filled
+from search_space.expression import UNARY_FUNCTIONS
+from search_space.plan.formula import Formula
+from search_space.plan.nest import Nest, Plan, PlannedLoop
+from search_space.schedule import LoopKind
+
+_USAGE = """
+For TVM 0.27. define() gives an IRModule, and schedule(define()) our schedule of it. Its function "pack"
+lays the constants out, if there is any to do, and "main" takes the inputs, what was packed, and the outputs.
+
+  run = build({constants})    compiles and packs
+  run({free})    takes NumPy arrays, and gives the outputs
+
+"""
+_TE = Dialect(
+    INFIX
+    | {name: f"te.{name}({{0}})" for name in UNARY_FUNCTIONS}
+    | {
+        "rsqrt": "number(1) / te.sqrt({0})", "relu": "tirx.max({0}, number(0))",
+        "maximum": "tirx.max({0}, {1})",
+        "minimum": "tirx.min({0}, {1})", "pow": "te.power({0}, {1})", "where": "tirx.Select({0}, {1}, {2})",
+        "eq": "tirx.EQ({0}, {1})", "ne": "tirx.NE({0}, {1})", "and": "te.all({0}, {1})",
+        "or": "te.any({0}, {1})",
+        "not": "tirx.Not({0})", "index": "integer({0}).astype(DTYPE)", "integer": "integer({0})",
+        "within": "te.all({0} >= 0, {0} < {1})", "index_div": "(({0}) // {1})", "index_mod": "(({0}) % {1})",
+        "index_clamp": "tirx.max(tirx.min({0}, {2}), 0)", "float32": "{0}", "float64": "{0}",
+    },
+    lambda value: f"number({python_number(value)})",
+    "{} = {}",
+)  # fmt: skip
+_WASTE = 1.04  # the most that rounding an axis up to whole outer tiles may add
+
+
+class _Tiling(NamedTuple):
+    """A nest's loops, with steps that divide. `extents` are what its definition covers."""
+
+    loops: list[PlannedLoop]
+    extents: dict[str, int]
+    is_adjusted: bool
+
+
+def _distance(wanted: int, trips: int) -> float:
+    return abs(math.log(trips / wanted))
+
+
+def _tiling(definition: Definition) -> _Tiling:
+    nest, is_root = definition.nest, definition.host is None
+    loops, extents, is_adjusted = list(nest.space.loops), dict(nest.extents), False
+    for axis, covered in nest.space.ranges.items():
+        places = [n for n, loop in enumerate(loops) if loop.axis == axis]
+        may_grow = is_root and bool(nest.reducer) and axis in definition.axes
+        tile = math.prod(loops[n].trips if loops[n].kind is LoopKind.UNROLL else 1 for n in places)
+        tile *= nest.space.lanes if nest.space.vector and nest.space.vector.axis == axis else 1
+        if not may_grow and covered.size % tile and axis in definition.reduced:
+            tile = 1
+        count, step = -(-covered.size // tile), 1
+        for n in reversed(places):
+            wanted = nest.space.lanes if loops[n] is nest.space.vector else loops[n].trips
+            if loops[n].kind in (LoopKind.UNROLL, LoopKind.VECTOR):
+                trips = wanted if tile > 1 else 1
+            elif n == places[0]:
+                trips = count
+            else:
+                slack = _WASTE if may_grow else 1
+                dividing = (
+                    d
+                    for d in range(1, min(count, 4 * wanted) + 1)
+                    if -(-count // d) * d <= slack * count
+                )
+                trips = min(dividing, key=partial(_distance, wanted))
+                count = -(-count // trips)
+            is_adjusted |= trips != wanted and n != places[0]
+            loops[n], step = loops[n]._replace(step=step, trips=trips), step * trips
+        extents[axis] = step if may_grow else extents[axis]
+    return _Tiling(loops, extents, is_adjusted)
+
+
+class _Writer:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._shapes, self.definitions = plan, shapes_of(plan), definitions(plan)
+        self.tilings = {d.nest.name: _tiling(d) for d in self.definitions if not d.nest.is_pack}
+        # A panel has a dimension for each loop of its host that walks it.
+        self._panels = {
+            d.nest.name: [
+                loop for loop in self._owner(d.nest).loops if loop.axis in d.axes and loop.trips > 1
+            ]
+            for d in self.definitions
+            if d.nest.is_pack
+        }
+
+    def _owner(self, pack: Nest) -> _Tiling:
+        return self.tilings[pack.name.rpartition(".")[0]]
+
+    def _is_laid_out(self, definition: Definition) -> bool:
+        """Below a guest, tiles do not start at multiples of their size."""
+        (owner,) = (
+            d for d in self.definitions if d.nest.name == definition.nest.name.rpartition(".")[0]
+        )
+        return owner.host is None and bool(self._panels[definition.nest.name])
+
+    def _function(
+        self, name: str, axes: list[str], formula: Formula, first: list[str], own: str = ""
+    ) -> Iterator[str]:
+        panels = {
+            d.nest.name: d for d in self.definitions if d.nest.is_pack and self._is_laid_out(d)
+        }
+
+        def load(tensor: str, indices: list[str]) -> str:
+            if tensor in panels:
+                indices = [
+                    f"at_{identifier(p.axis)} // {p.step} % {p.trips}" for p in self._panels[tensor]
+                ]
+            return f"{identifier(tensor)}{'_whole' * (tensor == own)}({', '.join(indices)})"
+
+        yield f"def {name}({', '.join(axes)}):"
+        yield from (f"    {line}" for line in (*first, *_TE.lines(formula, self._shapes, load)))
+
+    def define(self, definition: Definition) -> Iterator[str]:
+        nest, name = definition.nest, identifier(definition.nest.write.tensor)
+        axes, shape, first = list(map(identifier, definition.axes)), definition.shape, []
+        formula: Formula | None = nest.formula
+        if nest.is_pack and self._is_laid_out(definition):
+            levels = self._panels[nest.name]
+            axes, shape = (
+                [f"level{n}" for n in range(len(levels))],
+                tuple(loop.trips for loop in levels),
+            )
+            for axis in definition.axes:
+                place = (
+                    " + ".join(
+                        f"level{n} * {p.step}" for n, p in enumerate(levels) if p.axis == axis
+                    )
+                    or "0"
+                )
+                is_cut = math.prod(p.trips for p in levels if p.axis == axis) > nest.extents[axis]
+                first.append(
+                    f"{identifier(axis)} = "
+                    + (f"tirx.min({place}, {nest.extents[axis] - 1})" if is_cut else place)
+                )
+        elif not nest.is_pack:
+            first = [f"at_{axis} = {axis}" for axis in axes]
+        if nest.reducer:
+            yield from self._reduction(definition)
+            formula = nest.epilogue
+        if formula:
+            yield from self._function(
+                f"{name}_element", axes, formula, first, nest.name * bool(nest.reducer)
+            )
+            yield f"    return {result_of(formula)}"
+            yield f'{name} = te.compute({shape}, {name}_element, "{name}")'
+        else:
+            listed = ", ".join(axes)
+            yield (
+                f"{name} = te.compute({shape}, lambda {listed}: "
+                f'{identifier(nest.name)}_whole({listed}), "{name}")'
+            )
+
+    def _reduction(self, definition: Definition) -> Iterator[str]:
+        nest, extents = definition.nest, self.tilings[definition.nest.name].extents
+        name, axes = (
+            f"{identifier(nest.name)}_whole",
+            [axis.name for axis in self._plan.graph.stage[nest.name].axes],
+        )
+        first = [
+            f'{identifier(a)} = at_{identifier(a)} = te.reduce_axis((0, {extents[a]}), "{identifier(a)}")'
+            for a in definition.reduced
+        ]
+        for axis in axes:
+            own, last = identifier(axis), nest.extents[axis] - 1
+            first.append(
+                f"{own} = "
+                + (f"tirx.min(at_{own}, {last})" if extents[axis] > last + 1 else f"at_{own}")
+            )
+        yield from self._function(
+            f"{name}_element", [f"at_{identifier(a)}" for a in axes], nest.formula, first
+        )
+        yield (
+            f"    return te.{nest.reducer}({result_of(nest.formula)}, "
+            f"[{', '.join(map(identifier, definition.reduced))}])"
+        )
+        yield f'{name} = te.compute({tuple(extents[a] for a in axes)}, {name}_element, "{name}")'
+
+    def schedule(self, definition: Definition) -> Iterator[str]:
+        """Hosts come before their guests."""
+        nest, name = definition.nest, identifier(definition.nest.write.tensor)
+        block = f"{identifier(nest.name)}_whole" if nest.reducer else name
+        if definition.host and not definition.host.is_pack:
+            host = identifier(definition.host.name)
+            yield from (
+                f'place(sch, "{own}", {host}_loops[:{definition.depth}])'
+                for own in dict.fromkeys([name, block])
+            )
+        if nest.is_pack:
+            yield (
+                f'copy_loops(sch, "{name}", '
+                f"is_parallel={definition.host is None and self._plan.schedule.threads > 1})"
+            )
+            return
+        loops, order = (
+            self.tilings[nest.name].loops,
+            list(self._plan.graph.stage[nest.name].extents),
+        )
+        listed = ", ".join(f"({order.index(loop.axis)}, {loop.trips})" for loop in loops)
+        yield f'{identifier(nest.name)}_loops = tile(sch, "{block}", {len(order)}, [{listed}])'
+        if nest.reducer:
+            depth = reducing_from(nest) if definition.host is None else 0
+            yield (
+                f'take_result(sch, "{name}", {identifier(nest.name)}_loops[:{depth}],'
+                f" {self._plan.target.lanes(self._plan.graph.dtype)})"
+            )
+
+    def finish(self, definition: Definition) -> Iterator[str]:
+        nest = definition.nest
+        if not nest.is_pack:
+            loops = self.tilings[nest.name].loops
+            kinds = [
+                "reduce"
+                if p.reduces and p.kind is not LoopKind.UNROLL
+                else "reduce unroll"
+                if p.reduces
+                else p.kind.value
+                for p in loops
+            ]
+            block = (
+                f"{identifier(nest.name)}_whole" if nest.reducer else identifier(nest.write.tensor)
+            )
+            yield f'reductions += annotate(sch, "{block}", {identifier(nest.name)}_loops, {kinds})'
+
+
+def as_module(subject: Subject) -> str:
+    plan = subject.plan
+    assert isinstance(plan, Plan)
+    writer, graph = _Writer(plan), plan.graph
+    parts = {
+        "pack": [d for d in writer.definitions if d.is_constant],
+        "main": [d for d in writer.definitions if not d.is_constant],
+    }
+    used = {read.tensor for d in parts["main"] for read in d.nest.reads}
+    packed = [identifier(d.nest.write.tensor) for d in parts["pack"] if d.nest.write.tensor in used]
+    inputs, outputs = (
+        [subject.parameters[name].name for name in subject.names(role)] for role in ("in", "out")
+    )
+    define = [f'{n} = te.placeholder({graph.shapes[n]}, DTYPE, "{n}")' for n in inputs] + [
+        "functions = {}"
+    ]
+    schedule = []
+    for function, own in parts.items():
+        define += [line for definition in own for line in writer.define(definition)]
+        if function == "pack" and own:
+            constants = [subject.parameters[name].name for name in subject.packed_from]
+            define.append(
+                f'functions["pack"] = function("pack", [{", ".join(constants + packed)}])'
+            )
+            define += [f'{name} = te.placeholder({name}.shape, DTYPE, "{name}")' for name in packed]
+        schedule += [f'sch.work_on("{function}")'] * bool(own)
+        schedule += [line for definition in reversed(own) for line in writer.schedule(definition)]
+        schedule += [line for definition in own for line in writer.finish(definition)]
+        schedule += ["start_reductions(sch, reductions)"] * bool(own)
+    define.append(f'functions["main"] = function("main", [{", ".join(inputs + packed + outputs)}])')
+    constants = [name for name in subject.names("in") if subject.parameters[name].constant]
+    free = [name for name in subject.names("in") if name not in constants]
+    lost = list(lost_everywhere(plan))
+    if any(tiling.is_adjusted for tiling in writer.tilings.values()):
+        lost.append("steps that do not divide; they are the nearest that do")
+    if any(d.nest.space.vector and d.nest.space.vector.reduces for d in writer.definitions):
+        lost.append("vectors along a reduced axis")
+    usage = _USAGE.format(constants=", ".join(constants), free=", ".join(free)) + reshaped(subject)
+    return subject.heading("#", usage, lost) + filled(
+        "tvm.py.txt",
+        dtype=graph.dtype,
+        target=repr(_target(plan)),
+        define="\n    ".join(define),
+        schedule="\n    ".join(schedule),
+        constants=", ".join(constants),
+        free=", ".join(free),
+        packed_from=", ".join(
+            f"tensor({n}, {graph.shapes[subject.parameters[n].name]})" for n in subject.packed_from
+        ),
+        packed_count=len(packed),
+        inputs=", ".join(
+            f"tensor({n}, {graph.shapes[subject.parameters[n].name]})" for n in subject.names("in")
+        ),
+        output_shapes=repr(
+            [
+                (graph.shapes[t.name], t.shape)
+                for t in map(subject.parameters.__getitem__, subject.names("out"))
+            ]
+        ),
+    )
+
+
+def _target(plan: Plan) -> dict[str, object]:
+    target = plan.target
+    features = [f"+{feature}" for feature in target.features]
+    return {
+        "kind": "llvm",
+        "mtriple": f"{target.architecture}-linux-gnu",
+        "mcpu": target.cpu,
+        "mattr": features,
+    }

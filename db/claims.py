@@ -1,0 +1,131 @@
+"""Jobs as runners see them. A runner holds a job by a lease, and every write checks that it still does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import sqlalchemy as sa
+
+from db.connection import Database
+from db.jobs import JobState, add_event, read_items, read_jobs, set_state
+from db.tables import job_workloads, jobs
+from search_space.matching import Wanted, wanted_from_json
+from search_space.task import AnyTarget
+
+LEASE_S = 15.0
+MAX_ATTEMPTS = 3  # in a row that store no trial
+
+# Gives the hardware that a job would get from this runner now, or None if it has none for it.
+Finder = Callable[[Wanted], AnyTarget | None]
+
+_QUEUED, _RUNNING = (jobs.c.state == state.value for state in (JobState.QUEUED, JobState.RUNNING))
+
+
+class ClaimLostError(Exception):
+    """Another runner has taken the job over."""
+
+
+def claim_next(database: Database, find: Finder, lease_s: float = LEASE_S) -> Claim | None:
+    """The most urgent job that is queued, or whose runner has let its lease run out."""
+    query = sa.select(jobs).where(_QUEUED | (_RUNNING & (jobs.c.lease_until < database.now)))
+    query = query.order_by(jobs.c.priority.desc(), jobs.c.created_at)
+    with database.reading() as connection:  # an idle runner takes no write lock
+        rows = connection.execute(query).all()
+    if not any(row.state == JobState.RUNNING or find(wanted_from_json(row.target)) for row in rows):
+        return None
+    with database.writing() as connection:
+        for row in connection.execute(query).all():
+            if row.state == JobState.RUNNING and not _requeued(connection, database, row):
+                continue
+            if target := find(wanted_from_json(row.target)):
+                lease = {"epoch": row.epoch + 1, "lease_until": database.now + lease_s}
+                set_state(connection, row.id, JobState.RUNNING, target=target.to_json(), **lease)
+                return Claim(database, connection, row.id, row.epoch + 1, target, lease_s)
+    return None
+
+
+def _requeued(connection: sa.Connection, database: Database, abandoned: sa.Row[Any]) -> bool:
+    """False if it ends instead."""
+    job_id, deaths = abandoned.id, abandoned.deaths + 1
+    if abandoned.is_cancelling:
+        set_state(connection, job_id, JobState.CANCELLED, finished_at=database.now)
+    elif deaths >= MAX_ATTEMPTS:
+        error = f"its runner died {deaths} times in a row"
+        set_state(connection, job_id, JobState.FAILED, finished_at=database.now, error=error)
+    else:
+        set_state(connection, job_id, JobState.QUEUED, deaths=deaths)
+        return True
+    return False
+
+
+class Claim:
+    """Its writes raise ClaimLostError, and change nothing, once the job is another runner's."""
+
+    def __init__(
+        self,
+        database: Database,
+        connection: sa.Connection,
+        job_id: str,
+        epoch: int,
+        target: AnyTarget,
+        lease_s: float,
+    ) -> None:
+        self._database, self.job_id, self.target, self.lease_s = database, job_id, target, lease_s
+        self._held = sa.update(jobs).filter_by(id=job_id, epoch=epoch).where(_RUNNING)
+        (self.job,) = read_jobs(connection, jobs.c.id == job_id)
+        self.items = read_items(connection, job_id)
+
+    @contextmanager
+    def writing(self, **changes: Any) -> Iterator[sa.Connection]:
+        """It also renews the lease."""
+        renewal = self._held.values(lease_until=self._database.now + self.lease_s, **changes)
+        with self._database.writing() as connection:
+            if connection.execute(renewal).rowcount != 1:
+                raise ClaimLostError(self.job_id)
+            yield connection
+
+    def renew(self, spent_s: float) -> None:
+        with self.writing(spent_s=spent_s):
+            pass
+
+    def forgive(self, connection: sa.Connection) -> None:
+        """A job that stores trials is not what kills its runners, so its attempts start anew."""
+        connection.execute(self._held.where(jobs.c.deaths > 0).values(deaths=0))
+
+    def report(self, kind: str, data: dict[str, Any], spent_s: float) -> None:
+        with self.writing(spent_s=spent_s) as connection:
+            add_event(connection, self.job_id, kind, data)
+
+    def set_results(self, results: Mapping[int, dict[str, Any]]) -> None:
+        """By position."""
+        with self.writing() as connection:
+            for position, result in results.items():
+                item = sa.update(job_workloads).filter_by(job_id=self.job_id, position=position)
+                connection.execute(item.values(result=result))
+                summary = {key: result.get(key) for key in ("name", "match", "latency_s", "error")}
+                add_event(connection, self.job_id, "result", {"position": position} | summary)
+
+    def must_pause(self, competes: Callable[[Wanted], bool]) -> bool:
+        """Whether it is being cancelled, or a more urgent job waits for the same hardware."""
+        with self._database.reading() as connection:
+            own = connection.execute(sa.select(jobs).filter_by(id=self.job_id)).one()
+            urgent = sa.select(jobs.c.target).where(_QUEUED, jobs.c.priority > own.priority)
+            rivals = connection.scalars(urgent).all()
+        return own.is_cancelling or any(competes(wanted_from_json(rival)) for rival in rivals)
+
+    def release(self, spent_s: float) -> None:
+        """Back into the queue, with what is left of its budget, unless it is being cancelled."""
+        self._leave(JobState.QUEUED, spent_s)
+
+    def finish(self, spent_s: float, error: str | None) -> None:
+        self._leave(JobState.FAILED if error else JobState.SUCCEEDED, spent_s, error)
+
+    def _leave(self, state: JobState, spent_s: float, error: str | None = None) -> None:
+        with self.writing(spent_s=spent_s) as connection:
+            if connection.scalar(sa.select(jobs.c.is_cancelling).filter_by(id=self.job_id)):
+                state = JobState.CANCELLED
+            finished_at = None if state is JobState.QUEUED else self._database.now
+            error = error and error.replace("\0", " ")
+            set_state(connection, self.job_id, state, finished_at=finished_at, error=error)

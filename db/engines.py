@@ -1,0 +1,105 @@
+"""What differs between SQLite and PostgreSQL: connecting, starting a transaction, and the clock."""
+
+import os
+import sqlite3
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from search_space.errors import DatabaseError, shown
+
+BUSY_TIMEOUT_S = 120
+_WRITE_LOCK = int.from_bytes(b"tilewrt", "big")
+_FIXED_WAL = ((3, 44, 6), (3, 50, 7), (3, 51, 3))  # before these, a checkpoint could lose writes
+
+
+class Dialect(NamedTuple):
+    begin_reading: str
+    begin_writing: tuple[str, ...]
+    now: str  # seconds since 1970
+
+
+# Writers take turns on both. So a check and the write that depends on it are atomic, and ids become
+# visible in order, which a cursor relies on.
+SQLITE = Dialect("BEGIN", ("BEGIN IMMEDIATE",), "(julianday('now') - 2440587.5) * 86400")
+POSTGRESQL = Dialect(
+    "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY",
+    (f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})",),
+    "CAST(extract(epoch FROM clock_timestamp()) AS double precision)",
+)
+
+
+def database_url(location: str | os.PathLike[str]) -> sa.URL:
+    if (
+        not isinstance(location, str | os.PathLike)
+        or "\0" in (text := os.fspath(location))
+        or not text
+    ):
+        raise DatabaseError(f"db must be a file path or an SQLAlchemy URL, not {shown(location)}")
+    if "://" not in text:
+        return sa.URL.create(
+            "sqlite",
+            database=text if text == ":memory:" else str(Path(text).expanduser().absolute()),
+        )
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        raise DatabaseError("db is neither a file path nor a well-formed SQLAlchemy URL") from None
+    return url.set(drivername="postgresql") if url.drivername == "postgres" else url
+
+
+def sqlite_file(url: sa.URL) -> Path | None:
+    is_file = url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:")
+    return Path(str(url.database)).absolute() if is_file else None
+
+
+def has_safe_wal(version: tuple[int, ...] = sqlite3.sqlite_version_info) -> bool:
+    return version >= _FIXED_WAL[-1] or any(
+        version[:2] == v[:2] and version >= v for v in _FIXED_WAL
+    )
+
+
+def sqlite_engine(path: Path) -> sa.Engine:
+    try:
+        if path.is_dir():
+            raise DatabaseError(
+                f"{path} is a folder; name a database file, like {path / 'tilewright.db'}"
+            )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # SQLite takes a file shorter than two bytes for an empty database, and would overwrite it.
+        if path.exists() and path.stat().st_size == 1:
+            raise DatabaseError(f"{path} is not a Tilewright database; name another file")
+    except OSError as error:
+        raise DatabaseError(f"cannot create the database {path}: {error.strerror}") from None
+    arguments = {"timeout": BUSY_TIMEOUT_S, "isolation_level": None}  # `Database` says BEGIN itself
+    engine = sa.create_engine(
+        sa.URL.create("sqlite", database=str(path)), connect_args=arguments, max_overflow=-1
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def enforce_foreign_keys(connection: Any, _: object) -> None:
+        connection.execute("PRAGMA foreign_keys = ON")
+
+    return engine
+
+
+def postgresql_engine(url: sa.URL) -> sa.Engine:
+    try:
+        engine = sa.create_engine(
+            url.set(drivername="postgresql+psycopg"),
+            connect_args={"connect_timeout": url.query.get("connect_timeout", 10)},
+            max_overflow=20,
+        )
+    except ImportError:
+        raise DatabaseError(
+            "PostgreSQL needs a driver: pip install 'tilewright[postgres]'"
+        ) from None
+
+    @sa.event.listens_for(engine, "connect")
+    def limit_stalls(connection: Any, _: object) -> None:
+        """A writer whose machine has frozen must not hold up the others for ever."""
+        connection.execute(f"SET idle_in_transaction_session_timeout = '{BUSY_TIMEOUT_S}s'")
+        connection.commit()
+
+    return engine

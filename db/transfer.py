@@ -1,0 +1,242 @@
+"""Exports what was learned as JSON Lines, and merges such a file or another database in.
+
+The first line names the format and the last counts the others, so a cut file is noticed. Between
+them, a task comes with its best schedule and its trials; then rooflines and studies' trials.
+"""
+
+import gzip
+import json
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from db import tables
+from db.connection import Database
+from db.results import trial_row
+from db.rows import count_change, insert_new, insert_task, stored_tasks, target_of
+from search_space.canonical import digest
+from search_space.errors import InputError, shown
+from search_space.fields import whole_number
+from search_space.schedule import Schedule
+from search_space.task import Task, target_from_json
+from search_space.trial import Status, Trial
+from search_space.workload import Workload
+
+FORMAT, FORMAT_VERSION = "tilewright-export", 1
+
+_BEST = ("generator_version", "schedule", "latency_s", "measured_at")
+_TRIAL = (
+    "generator_version",
+    "schedule",
+    "status",
+    "latency_s",
+    "code_key",
+    "detail",
+    "created_at",
+)
+_STUDY_TRIAL = ("study", "device", "config", "latency_s", "created_at")
+_Record = dict[str, Any]
+_Merge = Callable[[sa.Connection], None]
+
+
+def records(database: Database, with_trials: bool = True) -> Iterator[_Record]:
+    """Task by task, each in a transaction of its own, so that tuning goes on meanwhile."""
+
+    def rows(table: sa.Table, fields: Iterable[str], **key: str) -> list[_Record]:
+        query = sa.select(*(table.c[field] for field in fields)).filter_by(**key)
+        with database.reading() as connection:
+            return [
+                dict(row)
+                for row in connection.execute(query.order_by(*table.primary_key)).mappings()
+            ]
+
+    with database.reading() as connection:
+        tasks = connection.execute(stored_tasks().order_by(tables.tasks.c.key)).all()
+    for row in tasks:
+        best = rows(tables.best_schedules, _BEST, task_key=row.key)
+        trials = rows(tables.trials, _TRIAL, task_key=row.key) if with_trials else []
+        if best or trials:
+            described = {
+                "name": row.name,
+                "definition": row.definition,
+                "target": target_of(row).to_json(),
+            }
+            yield {"kind": "task", **described, "best": best[0] if best else None, "trials": trials}
+    targets = {
+        row["key"]: row["description"] for row in rows(tables.targets, ["key", "description"])
+    }
+    for roofline in rows(tables.rooflines, tables.rooflines.c.keys()):
+        yield {"kind": "roofline", "target": targets[roofline.pop("target_key")], **roofline}
+    for trial in rows(tables.study_trials, _STUDY_TRIAL):
+        yield {"kind": "study_trial", **trial}
+
+
+def write_export(found: Iterable[_Record], path: Path, is_compressed: bool) -> None:
+    with (gzip.open if is_compressed else open)(path, "wt", encoding="utf-8") as file:
+        print(json.dumps({"format": FORMAT, "version": FORMAT_VERSION}), file=file)
+        count = 0
+        for record in found:
+            print(json.dumps(record, separators=(",", ":")), file=file)
+            count += 1
+        print(json.dumps({"kind": "end", "records": count}), file=file)
+
+
+def read_export(path: Path) -> Iterator[_Record]:
+    count, number = 0, 1
+    try:
+        with path.open("rb") as raw:
+            is_compressed = raw.read(2) == b"\x1f\x8b"
+        with (gzip.open if is_compressed else open)(path, "rt", encoding="utf-8-sig") as file:
+            _require_format(json.loads(file.readline() or "null"), path)
+            for number, line in enumerate(file, 2):  # noqa: B007 (the error below names it)
+                if line.strip() and (record := json.loads(line)) != {
+                    "kind": "end",
+                    "records": count,
+                }:
+                    count += 1
+                    yield record
+                elif line.strip():
+                    if file.read().strip():
+                        raise InputError(
+                            f"{path} goes on after its last line; import each export alone"
+                        )
+                    return
+    except InputError:
+        raise
+    except (ValueError, EOFError, RecursionError, gzip.BadGzipFile, zlib.error):
+        raise InputError(f"{path} is damaged at line {number}, or is not an export") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    raise InputError(f"{path} is cut short: its last line is missing")
+
+
+def _require_format(header: Any, path: Path) -> None:
+    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        raise InputError(f"{path} is not a Tilewright export or database")
+    if header.get("version") != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {shown(header.get('version'))}, and this release reads "
+            f"{FORMAT_VERSION}; upgrade Tilewright"
+        )
+
+
+def merge(database: Database, source: Callable[[], Iterable[_Record]]) -> Counter[str]:
+    """Gives how many rows were new. The source is read twice, so that a bad one changes nothing."""
+    database.require_writable()
+    added: Counter[str] = Counter()
+    for number, record in enumerate(source(), 1):
+        try:
+            _parsed(record, added)
+        except (InputError, KeyError, TypeError, ValueError, AttributeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(
+                f"nothing was imported, as record {number} is malformed: {cause}"
+            ) from None
+    before = _sizes(database)
+    for record in source():
+        store = _parsed(record, added)
+        with database.writing() as connection:
+            store(connection)
+    return added + (_sizes(database) - before)
+
+
+def _sizes(database: Database) -> Counter[str]:
+    counted = {"trials": tables.trials, "study trials": tables.study_trials}
+    with database.reading() as connection:
+        count = sa.select(sa.func.count()).select_from
+        return Counter(
+            {name: connection.scalar(count(table)) or 0 for name, table in counted.items()}
+        )
+
+
+def _positive(value: Any) -> float:
+    if isinstance(value, bool) or not 0 < value < float("inf"):
+        raise ValueError(f"{shown(value)} is not a positive number")
+    return float(value)
+
+
+def _parsed(record: _Record, added: Counter[str]) -> _Merge:
+    if record["kind"] == "task":
+        return _task(record, added)
+    if record["kind"] == "roofline":
+        target = target_from_json(record["target"])
+        limits = {key: _positive(record[key]) for key in ("float32_flops", "memory_bytes_per_s")}
+        identity = {
+            "target_key": target.key,
+            "threads": whole_number("threads", record["threads"], 1, 2**20),
+        }
+        rows: dict[sa.Table, _Record] = {
+            tables.targets: {"key": target.key, "description": target.to_json()},
+            tables.rooflines: identity | limits,
+        }
+    elif record["kind"] == "study_trial":
+        latency_s = None if record["latency_s"] is None else _positive(record["latency_s"])
+        row = {key: str(record[key]) for key in ("study", "device")} | {
+            "config": dict(record["config"])
+        }
+        known = {"config_key": digest(row["config"]), "created_at": float(record["created_at"])}
+        rows = {tables.study_trials: {**row, **known, "latency_s": latency_s}}
+    else:
+        raise ValueError(f"its kind is {shown(record['kind'])}")
+
+    def store(connection: sa.Connection) -> None:
+        for table, values in rows.items():
+            insert_new(connection, table, [values])
+
+    return store
+
+
+def _task(record: _Record, added: Counter[str]) -> _Merge:
+    workload = Workload.from_definition(record["name"], record["definition"])
+    task = Task(workload, target_from_json(record["target"]))
+
+    def generator(fields: Mapping[str, Any]) -> _Record:
+        return {
+            "generator_version": whole_number(
+                "the generator", fields["generator_version"], 0, 2**30
+            )
+        }
+
+    trials = []
+    for fields in record["trials"]:
+        latency_s = None if fields["latency_s"] is None else _positive(fields["latency_s"])
+        schedule, status = Schedule.from_json(fields["schedule"]), Status(fields["status"])
+        trial = Trial(schedule, status, latency_s, fields["code_key"][:32], fields["detail"])
+        trials.append(
+            trial_row(task, trial) | generator(fields) | {"created_at": float(fields["created_at"])}
+        )
+    best: _Record = {}
+    if fields := record["best"]:
+        schedule = Schedule.from_json(fields["schedule"])
+        task.plan(schedule)
+        best = {"task_key": task.key, "schedule": schedule.to_json(), **generator(fields)}
+        best |= {
+            "latency_s": _positive(fields["latency_s"]),
+            "measured_at": float(fields["measured_at"]),
+        }
+
+    def store(connection: sa.Connection) -> None:
+        insert_task(connection, task)
+        insert_new(connection, tables.trials, trials)
+        added["schedules"] += bool(best) and _replaces_best(connection, best)
+
+    return store
+
+
+def _replaces_best(connection: sa.Connection, best: _Record) -> bool:
+    """A newer generator's wins, and then the faster one."""
+    table, key = tables.best_schedules, {"task_key": best["task_key"]}
+    old = connection.execute(sa.select(table).filter_by(**key)).first()
+    if old and (old.generator_version, -old.latency_s) >= (
+        best["generator_version"],
+        -best["latency_s"],
+    ):
+        return False
+    connection.execute(sa.delete(table).filter_by(**key))
+    connection.execute(sa.insert(table), best)
+    count_change(connection)
+    return True

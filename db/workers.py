@@ -1,0 +1,38 @@
+"""The workers that runners have seen lately. The service reads them here, and never asks a cluster."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from db.connection import Database
+from db.tables import workers
+from search_space.task import AnyTarget, target_from_json
+
+
+class SeenWorker(NamedTuple):
+    name: str
+    target: AnyTarget
+    job_id: str | None = None
+
+
+def announce(
+    database: Database, seen: Sequence[SeenWorker], gone: Iterable[str], lasting_s: float
+) -> None:
+    is_replaced = workers.c.name.in_([*gone, *(worker.name for worker in seen)])
+    with database.writing() as connection:
+        connection.execute(
+            sa.delete(workers).where(is_replaced | (workers.c.expires_at < database.now))
+        )
+        for name, target, job_id in seen:
+            row = {"name": name, "target": target.to_json(), "job_id": job_id}
+            connection.execute(
+                sa.insert(workers).values(**row, expires_at=database.now + lasting_s)
+            )
+
+
+def live_workers(database: Database) -> list[SeenWorker]:
+    query = sa.select(workers).where(workers.c.expires_at >= database.now).order_by(workers.c.name)
+    with database.reading() as connection:
+        rows = connection.execute(query).all()
+    return [SeenWorker(row.name, target_from_json(row.target), row.job_id) for row in rows]

@@ -1,0 +1,105 @@
+"""What a tuning run needs from whatever measures for it: this machine, or a fleet."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol, Self
+
+from search_space.program import Program
+from search_space.schedule import Schedule
+from search_space.task import AnyTarget, Task
+from search_space.trial import Comparison, Roofline, Trial
+
+
+class Measuring(ABC):
+    """Use it in a `with` block, and hold a `turn` around each call.
+
+    A deadline is a `time.monotonic()` value. Work that it cuts short yields no result at all.
+    """
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def width(self) -> int:
+        """How many candidates it can time at once."""
+        return 1
+
+    @property
+    def outstanding(self) -> int:
+        """Schedules that it was given, and whose trials a later `heats` will yield."""
+        return 0
+
+    @property
+    @abstractmethod
+    def head_start(self) -> int:
+        """How many schedules `begin` can take."""
+
+    def turn(self, timeout_s: float | None = None) -> AbstractContextManager[bool]:
+        """Yields whether the hardware became ours in time. With no timeout it does, or this raises."""
+        return nullcontext(True)
+
+    @abstractmethod
+    def load(self, program: Program) -> None:
+        """Forgets all earlier trials, and turns to this program. It needs no turn."""
+
+    @abstractmethod
+    def remember(self, trials: Iterable[Trial]) -> None:
+        """Takes in earlier trials. Their code is not measured again, and new figures get their scale."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Lets the reference be computed while the caller works on."""
+
+    @abstractmethod
+    def begin(self, schedules: Sequence[Schedule]) -> None:
+        """Starts on schedules that the next `heats` will be given, and returns at once."""
+
+    @abstractmethod
+    def heats(
+        self, schedules: Sequence[Schedule], deadline: float, enough: float = math.inf
+    ) -> Iterator[list[Trial]]:
+        """Trials that were timed together. With no schedules, all that are outstanding.
+
+        Past the time `enough`, it starts no more trials if there is a result at all.
+        """
+
+    def measure(
+        self, schedules: Sequence[Schedule], deadline: float, enough: float = math.inf
+    ) -> Iterator[Trial]:
+        return (trial for heat in self.heats(schedules, deadline, enough) for trial in heat)
+
+    @abstractmethod
+    def race(
+        self, schedules: Sequence[Schedule], seconds: float, deadline: float
+    ) -> dict[Schedule, list[float]]:
+        """Fresh latencies from alternating rounds, for those schedules that still pass the check."""
+
+    @abstractmethod
+    def roofline(self, deadline: float) -> Roofline | None: ...
+
+    def beside_numpy(
+        self, schedule: Schedule, seconds: float, deadline: float
+    ) -> Comparison | None:
+        """For a schedule that has just raced."""
+        return None
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Drops all work under way. A later call starts anew."""
+
+
+class Site(Protocol):
+    """Where workers are."""
+
+    is_one_machine: bool  # then two jobs at once would disturb each other
+
+    def workers(self) -> dict[str, AnyTarget]:
+        """Each one's hardware, by name."""
+
+    def measurer(self, task: Task, hardware: AnyTarget) -> Measuring:
+        """It uses the workers that have this hardware."""

@@ -1,0 +1,21 @@
+"""`cached_property` without the lock that Python 3.11 takes, which planning would pay thousands of times."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["cached_property"]
+
+if TYPE_CHECKING:
+    from functools import cached_property
+else:
+
+    class cached_property:
+        def __init__(self, compute: Callable[[Any], Any]) -> None:
+            self._compute, self._name = compute, compute.__name__
+            self.__doc__ = compute.__doc__
+
+        def __get__(self, instance: Any, owner: type | None = None) -> Any:
+            if instance is None:
+                return self
+            value = instance.__dict__[self._name] = self._compute(instance)
+            return value

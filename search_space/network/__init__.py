@@ -1,0 +1,1 @@
+"""A model as a graph of operators, whichever framework it came from, and its fused workloads."""

@@ -1,0 +1,131 @@
+"""Writes a group of nodes as a program."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from search_space.index import Index
+from search_space.network.grouping import Group
+from search_space.network.nodes import At, Kind, Node, Value
+from search_space.workload import Workload
+
+
+class Fused(NamedTuple):
+    workload: Workload
+    inputs: list[Value]  # in the workload's order
+    outputs: list[Value]
+    origins: list[Hashable]  # the framework's operators that it does the work of
+
+
+def write_group(group: Group, name: str) -> Fused:
+    """Raises WorkloadError if the program is past one of the language's limits."""
+    writer = _Writer(group)
+    outputs = {writer.stage(value): value.dtype for value in group.outputs}
+    inputs = writer.inputs
+    workload = Workload.parse({
+        "name": name,
+        "program": writer.lines,
+        "inputs": {key: {"shape": value.shape, "dtype": value.dtype} for value, key in inputs.items()},
+        "constants": [key for value, key in inputs.items() if value.is_constant],
+        "outputs": outputs,
+    })  # fmt: skip
+    return Fused(
+        workload, list(inputs), group.outputs, list(dict.fromkeys(n.origin for n in group.nodes))
+    )
+
+
+class _Writer:
+    def __init__(self, group: Group) -> None:
+        self._group, self._members = group, set(group.nodes)
+        self._uses = Counter(
+            _underneath(operand) for node in group.nodes for operand in node.operands
+        )
+        self._extents: dict[str, int] = {}
+        self._stages: dict[Value, str] = {}
+        self._readers: list[Node] = []  # whose element is being written
+        self.inputs: dict[Value, str] = {}
+        self.lines: list[str] = []
+
+    def stage(self, value: Value) -> str:
+        if value not in self._stages:
+            assert value.producer
+            outer, self._extents = self._extents, {}
+            declared, axes = self._declare("i", value.shape)
+            body = self._element(value.producer, axes)
+            self._extents = outer
+            self._stages[value] = name = (
+                f"{'Y' if value in self._group.outputs else 'T'}{len(self.lines)}"
+            )
+            self.lines.append(f"{name}[{declared}] = {body}" if axes else f"{name} = {body}")
+        return self._stages[value]
+
+    def bind(self, extents: Sequence[int]) -> tuple[str, list[Index]]:
+        return self._declare("k", extents)
+
+    def simplified(self, index: Index) -> Index:
+        return index.simplified(self._extents)
+
+    def read(self, value: Value, at: At, fill: str | None = None) -> str:
+        node = value.producer
+        if value.literal is not None and not math.isnan(value.literal) and fill is None:
+            return repr(value.literal) if value.literal >= 0 else f"({value.literal!r})"
+        if node is None or not self._is_ours(node):
+            prefix = "W" if value.is_constant else "X"
+            name = self.inputs.setdefault(value, f"{prefix}{len(self.inputs)}")
+        elif fill is None and self._is_inlined(node):
+            text = self._element(node, at)
+            return text if node.kind in (Kind.VIEW, Kind.RESHAPE, Kind.REDUCE) else f"({text})"
+        else:
+            name = self.stage(value)
+        element = f"{name}[{','.join(map(str, at))}]" if at else name
+        return element if fill is None else f"pad({element}, {fill})"
+
+    def _declare(self, letter: str, extents: Sequence[int]) -> tuple[str, list[Index]]:
+        first = sum(name.startswith(letter) for name in self._extents)
+        axes = {f"{letter}{number}": extent for number, extent in enumerate(extents, first)}
+        self._extents |= axes
+        return ",".join(f"{name}:{extent}" for name, extent in axes.items()), list(
+            map(Index.of, axes)
+        )
+
+    def _element(self, node: Node, at: At) -> str:
+        is_view = node.kind in (Kind.VIEW, Kind.RESHAPE) and node not in self._members
+        self._readers.append(self._readers[-1] if is_view and self._readers else node)
+        text = node.element(self, at)
+        self._readers.pop()
+        return text
+
+    def _is_ours(self, node: Node) -> bool:
+        """A reshape of what is stored elsewhere is the same memory, so it is an input by itself."""
+        if node in self._members:
+            return True
+        if node.kind is Kind.RESHAPE:
+            source = node.operands[0]
+            is_unnamed = not node.output.name and _squeezed(source) == _squeezed(node.output)
+            return (
+                is_unnamed
+                or source.literal is not None
+                or bool(source.producer and self._is_ours(source.producer))
+            )
+        return node.is_unstored
+
+    def _is_inlined(self, node: Node) -> bool:
+        if node.kind in (Kind.VIEW, Kind.RESHAPE) and node not in self._members:
+            return True
+        reader, value = self._readers[-1], node.output
+        if value.is_constant or self._uses[value] > 1 or value in self._group.outputs:
+            return False
+        if reader.kind is Kind.REDUCE:
+            return node.kind is Kind.MAP
+        return reader.kind in (Kind.MAP, Kind.VIEW) and reader.output.size == value.size
+
+
+def _squeezed(value: Value) -> list[int]:
+    return [size for size in value.shape if size > 1]
+
+
+def _underneath(value: Value) -> Value:
+    while (node := value.producer) and node.kind in (Kind.VIEW, Kind.RESHAPE) and node.is_unstored:
+        value = node.operands[0]
+    return value

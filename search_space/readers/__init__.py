@@ -1,0 +1,1 @@
+"""Files that list the workloads of a batch."""

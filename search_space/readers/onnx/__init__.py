@@ -1,0 +1,8 @@
+"""ONNX models. Only the file's own bytes are read: no path inside it is ever opened."""
+
+import importlib.util
+
+from search_space.errors import InputError
+
+if not importlib.util.find_spec("onnx"):
+    raise InputError("reading a model needs ONNX: pip install 'tilewright[onnx]'")

@@ -1,0 +1,68 @@
+"""From bytes to text, and from text to values."""
+
+import json
+import re
+from typing import Any
+
+from search_space.errors import InputError, shown
+
+TEXT_PARAMETERS = ("name", "equation", "program")
+
+
+def decode(data: bytes, what: str) -> str:
+    """UTF-8, -16 or -32, with or without a byte-order mark. Lines then end in a line feed."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{what} is not {error.encoding.upper()} text at line {line}; save it as UTF-8 "
+            f"(a spreadsheet as CSV UTF-8)"
+        ) from None
+    if "\0" in text:
+        raise InputError(f"{what} is not a text file")
+    return re.sub("\r\n?", "\n", text).lstrip("\ufeff")
+
+
+def parse_json(data: bytes | str, what: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for key, value in pairs:
+            if fields.setdefault(key, value) != value:
+                raise InputError(f"{what} gives {shown(key)} twice, with different values")
+        return fields
+
+    try:
+        return json.loads(data, object_pairs_hook=unique)
+    except InputError:
+        raise
+    except json.JSONDecodeError as error:
+        cause = (
+            f"{error.msg} at line {error.lineno}, column {error.colno}"
+            if error.doc.strip()
+            else "it is empty"
+        )
+    except UnicodeDecodeError as error:
+        cause = f"byte {error.start} is not {error.encoding.upper()} text; save the file as UTF-8"
+    except (ValueError, RecursionError):
+        cause = "it nests too deeply, or has a number with thousands of digits"
+    raise InputError(f"{what} is not valid JSON: {cause}")
+
+
+def parse_value(name: str, text: str) -> Any:
+    """`512`, `true`, `relu`, `1,2` (a list), `i:64,j:32` (an object), or any JSON."""
+    if text.startswith(("[", "{")):
+        return parse_json(text, f"the value of {name}")
+    pairs = [re.split("[:=]", part, maxsplit=1) for part in text.split(",")]
+    if all(len(pair) == 2 for pair in pairs):
+        return {key.strip(): _scalar(value) for key, value in pairs}
+    return [_scalar(part) for part in text.split(",")] if "," in text else _scalar(text)
+
+
+def _scalar(text: str) -> Any:
+    for parse in (int, float):
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    return {"true": True, "false": False, "none": None, "null": None}.get(text.lower(), text)

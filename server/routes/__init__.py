@@ -1,0 +1,1 @@
+"""The routes. Each module adds those of one resource."""

@@ -1,0 +1,227 @@
+"""Jobs."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Sequence
+from operator import itemgetter
+from typing import Annotated, Any, Literal
+
+from fastapi import FastAPI, Header, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.concurrency import run_in_threadpool
+
+from db.jobs import ACTIVE, Job, JobOrder, JobState
+from measure.measurer import require_memory
+from search_space.canonical import digest
+from search_space.entries import Entry, parse_entries
+from search_space.errors import DatabaseError, InputError, WorkloadError
+from search_space.host import host_target
+from search_space.matching import Wanted, served_as, waiting_for, wanted_to_json
+from search_space.task import AnyTarget
+from server.access import token_of
+from server.replies import (
+    Cursor,
+    Limit,
+    after_number,
+    before_moment,
+    checked_id,
+    found,
+    page,
+    reply,
+    tagged,
+)
+from server.service import Service
+from server.settings import MAX_JOB_TRIALS
+from tuner.budget import Budget, check_seed
+from tuner.messages import (
+    BatchListing,
+    JobRequest,
+    JobStatus,
+    JobSummary,
+    Page,
+    Summary,
+    TrialRecord,
+)
+from tuner.summary import as_csv, summarize
+
+_POLL_S, _POLLS_TO_A_HEARTBEAT, _EVENTS_AT_ONCE = 0.25, 40, 500
+_BINARY = {
+    "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+}
+_EventNumber = Annotated[int, Query(ge=0, lt=2**31, description="The last event that was seen.")]
+
+
+def require_room(service: Service, entries: Sequence[Entry], target: Wanted) -> None:
+    """Refuses at once what this machine would tune, and cannot hold. In a batch, that one only fails."""
+    runner = service.settings.runner
+    if len(entries) == 1 and runner and not runner.cluster and served_as(target, host_target()):
+        require_memory(entries[0].workload.program)
+
+
+def _summary(job: Job, hardware: list[AnyTarget]) -> dict[str, Any]:
+    return {
+        "id": job.id,
+        "state": job.state,
+        "name": job.name,
+        "target": wanted_to_json(job.target),
+        "priority": job.priority,
+        "budget": {"seconds": job.seconds, "trials": job.trials},
+        "workloads": job.workloads,
+        "trials": job.trials_done,
+        "spent_s": job.spent_s,
+        "waiting_for": waiting_for(job.target, hardware) if job.state is JobState.QUEUED else None,
+        "cancelling": job.is_cancelling and job.state is JobState.RUNNING,
+        "error": job.error,
+        "created_at": job.created_at,
+        "finished_at": job.finished_at,
+    }
+
+
+def _order(service: Service, body: JobRequest) -> JobOrder:
+    target, budget = (
+        service.wanted(body.target, body.threads),
+        Budget.parse(body.seconds, body.trials),
+    )
+    most_s = service.settings.max_seconds
+    if (budget.seconds or 0) > most_s or (budget.trials or 0) > MAX_JOB_TRIALS:
+        raise InputError(
+            f"this server allows a job {most_s:,g} seconds and {MAX_JOB_TRIALS:,} trials"
+        )
+    entries = parse_entries(body.workloads)
+    try:
+        require_room(service, entries, target)
+    except WorkloadError as error:
+        raise WorkloadError(f"workloads[0]: {error}") from None
+    return JobOrder(
+        entries, target, budget.seconds, budget.trials, check_seed(body.seed), body.priority
+    )
+
+
+def trial_record(row: dict[str, Any]) -> dict[str, Any]:
+    return {"schedule_id" if key == "task_key" else key: value for key, value in row.items()}
+
+
+async def _event_stream(service: Service, job_id: str, after: int) -> AsyncIterator[str]:
+    """It ends with the job, or if the database is lost; a client then resumes."""
+    idle_polls = 0
+    while True:
+        try:
+            read = await run_in_threadpool(service.queue.events, job_id, after, _EVENTS_AT_ONCE)
+        except DatabaseError:
+            return
+        state, events = read or (JobState.CANCELLED, [])
+        for after, kind, data in events:
+            yield f"id: {after}\nevent: {kind}\ndata: {json.dumps(data)}\n\n"
+        if len(events) < _EVENTS_AT_ONCE:
+            if state not in ACTIVE:
+                return
+            if not events and idle_polls % _POLLS_TO_A_HEARTBEAT == 0:
+                yield ": waiting\n\n"
+            idle_polls += not events
+            await asyncio.sleep(_POLL_S)
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    queue = service.queue
+
+    def status(job_id: str) -> dict[str, Any]:
+        job, items = found(queue.get(checked_id(job_id, "job")), "job")
+        return _summary(job, service.hardware()) | {"results": [item.result for item in items]}
+
+    @app.post("/v1/jobs", status_code=202, response_model=JobSummary, tags=["jobs"])
+    def submit_job(
+        body: JobRequest,
+        request: Request,
+        idempotency_key: Annotated[
+            str | None, Header(max_length=255, description="A repeat with it gets the same job.")
+        ] = None,
+    ) -> Response:
+        """Queues one budget over all the workloads. A request like an active one gets that job."""
+        token = token_of(request)
+        receipt = idempotency_key and digest([token and token.id, idempotency_key])
+        job = service.submit(_order(service, body), receipt)
+        return reply(_summary(job, service.hardware()), 202, {"Location": f"/v1/jobs/{job.id}"})
+
+    @app.get("/v1/jobs", response_model=Page[JobSummary], tags=["jobs"])
+    def list_jobs(
+        request: Request, state: JobState | None = None, cursor: Cursor = None, limit: Limit = 50
+    ) -> Response:
+        """The newest first."""
+        jobs, hardware = queue.latest(state, before_moment(cursor), limit + 1), service.hardware()
+        return page(
+            request, jobs, limit, lambda j: (j.created_at, j.id), lambda j: _summary(j, hardware)
+        )
+
+    @app.get("/v1/jobs/{job_id}", response_model=JobStatus, tags=["jobs"])
+    def get_job(job_id: str, request: Request) -> Response:
+        return tagged(request, reply(status(job_id)))
+
+    @app.post("/v1/jobs/{job_id}/cancel", response_model=JobStatus, tags=["jobs"])
+    def cancel_job(job_id: str) -> Response:
+        """A running job first stores its best so far. One that has ended stays as it is."""
+        queue.cancel(checked_id(job_id, "job"))
+        return reply(status(job_id))
+
+    @app.get(
+        "/v1/jobs/{job_id}/summary",
+        response_model=Summary,
+        responses={200: {"content": {"text/csv": {}}}},
+        tags=["jobs"],
+    )
+    def summarize_job(
+        job_id: str, request: Request, format: Literal["json", "csv"] = "json"
+    ) -> Response:
+        """The job's table: each workload's count, latency and share of the total."""
+        _, items = found(queue.get(checked_id(job_id, "job")), "job")
+        table = summarize((item.workload["name"], item.weight, item.result) for item in items)
+        return tagged(
+            request,
+            reply(table) if format == "json" else Response(as_csv(table), media_type="text/csv"),
+        )
+
+    @app.get("/v1/jobs/{job_id}/trials", response_model=Page[TrialRecord], tags=["jobs"])
+    def list_job_trials(
+        job_id: str, request: Request, cursor: Cursor = None, limit: Limit = 100
+    ) -> Response:
+        """The oldest first."""
+        found(queue.events(checked_id(job_id, "job"), 0, 0), "job")
+        trials = service.catalog.trials(after_number(cursor), limit + 1, job_id=job_id)
+        return page(request, trials, limit, itemgetter("id"), trial_record)
+
+    @app.get(
+        "/v1/jobs/{job_id}/events",
+        response_class=StreamingResponse,
+        responses={200: {"content": {"text/event-stream": {}}}},
+        tags=["jobs"],
+    )
+    def follow_job(
+        job_id: str,
+        after: _EventNumber = 0,
+        last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0,
+    ) -> Response:
+        """Server-sent `state`, `progress` and `result` events, until the job has ended."""
+        found(queue.events(checked_id(job_id, "job"), 0, 0), "job")
+        events = _event_stream(service, job_id, max(after, last_event_id))
+        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+        return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+
+    @app.post(
+        "/v1/workloads",
+        response_model=BatchListing,
+        openapi_extra={"requestBody": _BINARY},
+        tags=["jobs"],
+    )
+    async def read_workloads(
+        request: Request,
+        name: Annotated[
+            str, Query(max_length=255, description="Its suffix tells the kind.")
+        ] = "the upload",
+        op: Annotated[str | None, Query(description="For rows that have none.")] = None,
+        dim: Annotated[
+            list[str] | None, Query(description="A model's symbolic size, like batch=1.")
+        ] = None,
+    ) -> Response:
+        """Reads the batch file or ONNX model that is the body, and lists its workloads. It queues nothing."""
+        return reply(
+            await service.clerk.call("read_file", await request.body(), name, op, dim or [])
+        )

@@ -1,0 +1,72 @@
+"""What those who run the service need: the fleet, tokens, health and metrics."""
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from db.tokens import Tokens
+from db.workers import live_workers
+from search_space.errors import DatabaseError
+from search_space.gpu.target import GPU_PRESETS
+from search_space.host import host_target
+from search_space.matching import served_as
+from search_space.target import PRESETS
+from search_space.task import AnyTarget
+from server.replies import checked_id, found, reply, tagged
+from server.service import Service
+from tuner.messages import NewToken, Page, TargetStatus, TokenRequest, TokenStatus, WorkerStatus
+
+
+def _whole(request: Request, items: list[dict[str, object]]) -> Response:
+    """These lists are short, so they have one page."""
+    return tagged(request, reply({"items": items, "next_cursor": None}))
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    tokens = Tokens(service.database)
+
+    @app.get("/v1/workers", response_model=Page[WorkerStatus], tags=["fleet"])
+    def list_workers(request: Request) -> Response:
+        workers = live_workers(service.database)
+        return _whole(request, [w._asdict() | {"target": w.target.to_json()} for w in workers])
+
+    @app.get("/v1/targets", response_model=Page[TargetStatus], tags=["fleet"])
+    def list_targets(request: Request) -> Response:
+        """The server's CPU, the workers' hardware, all that has results, and the presets."""
+        known: list[AnyTarget] = [host_target(), *service.catalog.targets(), *PRESETS.values()]
+        present, items = service.hardware(), list[dict[str, object]]()
+        for key, target in {
+            target.key: target for target in (*known, *GPU_PRESETS.values())
+        }.items():
+            least = target.with_threads(1) if target.kind == "cpu" else target
+            able = sum(served_as(least, hardware) is not None for hardware in present)
+            items.append(
+                {"id": key, "name": target.name, "workers": able, "target": target.to_json()}
+            )
+        return _whole(request, items)
+
+    @app.get("/v1/tokens", response_model=Page[TokenStatus], tags=["tokens"])
+    def list_tokens(request: Request) -> Response:
+        return _whole(request, [token._asdict() for token in tokens.all()])
+
+    @app.post("/v1/tokens", status_code=201, response_model=NewToken, tags=["tokens"])
+    def create_token(body: TokenRequest) -> Response:
+        token, secret = tokens.create(body.name, body.scope)
+        return reply(token._asdict() | {"token": secret}, 201, {"Cache-Control": "no-store"})
+
+    @app.delete("/v1/tokens/{token_id}", status_code=204, tags=["tokens"])
+    def revoke_token(token_id: str) -> None:
+        found(tokens.revoke(checked_id(token_id, "token")) or None, "token")
+
+    @app.get("/healthz", tags=["operations"])
+    def health() -> dict[str, str]:
+        """503 while the database does not answer."""
+        try:
+            service.catalog.changes()
+        except DatabaseError:  # anyone may ask, so this does not name it
+            raise HTTPException(503, "the database does not answer") from None
+        return {"status": "ok"}
+
+    @app.get("/metrics", response_class=PlainTextResponse, tags=["operations"])
+    def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,92 @@
+"""Stored results."""
+
+from operator import itemgetter
+from typing import Annotated, Any
+
+from fastapi import FastAPI, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from codegen import GENERATOR_VERSION
+from codegen.exports import check_format
+from db.catalog import Listed
+from server.replies import (
+    Cursor,
+    Limit,
+    after_number,
+    before_moment,
+    checked_id,
+    found,
+    page,
+    reply,
+    tagged,
+)
+from server.routes.jobs import trial_record
+from server.service import Service
+from tuner.messages import Page, ScheduleDetail, ScheduleSummary, TrialRecord
+
+
+def _summary(result: Listed) -> dict[str, Any]:
+    is_stale = result.generator_version != GENERATOR_VERSION
+    return {
+        "id": result.id,
+        "name": result.name,
+        "input_shapes": [shape for _, shape, *_ in result.definition["inputs"]],
+        "target": result.target.to_json(),
+        "latency_s": None if is_stale else result.latency_s,
+        "stale": is_stale,
+        "measured_at": result.measured_at,
+    }
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    catalog = service.catalog
+
+    @app.get("/v1/schedules", response_model=Page[ScheduleSummary], tags=["schedules"])
+    def list_schedules(
+        request: Request,
+        name: Annotated[
+            str, Query(max_length=200, pattern=r"^[^\x00]*$", description="A part of it.")
+        ] = "",
+        target: Annotated[
+            str, Query(pattern="^([0-9a-f]{32})?$", description="Hardware's id.")
+        ] = "",
+        cursor: Cursor = None,
+        limit: Limit = 50,
+    ) -> Response:
+        """The latest first."""
+        results = catalog.latest(before_moment(cursor), limit + 1, name, target)
+        return page(request, results, limit, lambda r: (r.measured_at, r.id), _summary)
+
+    @app.get("/v1/schedules/{schedule_id}", response_model=ScheduleDetail, tags=["schedules"])
+    async def get_schedule(schedule_id: str, request: Request) -> Response:
+        """With all that `tilewright explain` shows."""
+        described = await service.predictors.call("describe", checked_id(schedule_id, "schedule"))
+        return tagged(request, reply(found(described, "schedule")))
+
+    @app.get(
+        "/v1/schedules/{schedule_id}/export/{format}",
+        response_class=PlainTextResponse,
+        tags=["schedules"],
+    )
+    async def export_schedule(schedule_id: str, format: str, request: Request) -> Response:
+        """With canonical names. For your own, give a lookup a `format`."""
+        text = await service.predictors.call(
+            "export", checked_id(schedule_id, "schedule"), check_format(format)
+        )
+        return tagged(request, PlainTextResponse(found(text, "schedule")))
+
+    @app.get(
+        "/v1/schedules/{schedule_id}/trials", response_model=Page[TrialRecord], tags=["schedules"]
+    )
+    def list_schedule_trials(
+        schedule_id: str, request: Request, cursor: Cursor = None, limit: Limit = 100
+    ) -> Response:
+        """All that competed for it, the oldest first."""
+        found(catalog.stored([checked_id(schedule_id, "schedule")]).get(schedule_id), "schedule")
+        trials = catalog.trials(after_number(cursor), limit + 1, task_key=schedule_id)
+        return page(request, trials, limit, itemgetter("id"), trial_record)
+
+    @app.delete("/v1/schedules/{schedule_id}", status_code=204, tags=["schedules"])
+    def delete_schedule(schedule_id: str) -> None:
+        """Drops it with its trials, so that the next job starts afresh."""
+        found(catalog.forget(checked_id(schedule_id, "schedule")) or None, "schedule")

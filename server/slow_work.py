@@ -1,0 +1,85 @@
+"""Work that would hold the interpreter for long. It runs in children, so exact lookups never wait for it."""
+
+import os
+from typing import Any
+
+from codegen.exports import formats_for
+from db.catalog import Catalog
+from db.connection import Database
+from db.results import Results
+from db.studies import Studies
+from search_space.readers.batch_file import read_batch
+from search_space.task import Task
+from tuner.budget import check_seed
+from tuner.explain import explanation
+from tuner.exporting import lookup_for
+from tuner.lookup import stored_answer
+from tuner.parameters.space import ParameterSpace
+from tuner.parameters.study import ParameterSearch
+
+_OPEN_STUDIES = 32
+
+
+class SlowWork:
+    def open(self, location: str) -> None:
+        os.nice(5)
+        self._database = Database(location)
+        self._results, self._studies = Results(self._database), Studies(self._database)
+        self._searches: dict[str, ParameterSearch] = {}
+
+    def look_up(self, task: Task, may_predict: bool, format: str | None) -> dict[str, Any]:
+        return lookup_for(format, task, self._results, may_predict).to_json(format)
+
+    def describe(self, key: str) -> dict[str, Any] | None:
+        task = Catalog(self._database).task(key)
+        if not (task and (answer := stored_answer(task, self._results))):
+            return None
+        about = {"workload": task.workload.to_json(), "formats": formats_for(task.target.kind)}
+        return answer.to_json() | about | explanation(answer, self._results.roofline(task.target))
+
+    def export(self, key: str, format: str) -> str | None:
+        task = Catalog(self._database).task(key)
+        if not (task and self._results.best(task)):
+            return None
+        return lookup_for(format, task, self._results).export(format)
+
+    def read_file(self, data: bytes, name: str, op: str | None, sizes: list[str]) -> dict[str, Any]:
+        return read_batch(data, name, op, sizes).to_json()
+
+    def define_study(self, definition: dict[str, Any]) -> dict[str, Any] | None:
+        ParameterSpace(definition["configs"], definition["constraints"])
+        check_seed(definition["seed"])
+        return self.study(self._studies.define(definition))
+
+    def study(self, study_id: str) -> dict[str, Any] | None:
+        if not (opened := self._opened(study_id)):
+            return None
+        definition, search = opened
+        status = {"trials": search.trials, "best": search.best and search.best._asdict()}
+        return {"id": study_id, "key": definition["key"], "device": definition["device"]} | status
+
+    def ask(self, study_id: str, count: int) -> dict[str, Any] | None:
+        opened = self._opened(study_id)
+        return {"configs": opened[1].ask(count)} if opened else None
+
+    def tell(self, study_id: str, results: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """If one result is bad, none is taken."""
+        if opened := self._opened(study_id):
+            definition, search = opened
+            for config, latency_s in [search.understood(**result) for result in results]:
+                self._studies.add(definition["key"], definition["device"], config, latency_s)
+        return self.study(study_id)
+
+    def _opened(self, study_id: str) -> tuple[dict[str, Any], ParameterSearch] | None:
+        """With every stored trial, whichever replica was told of it."""
+        if not (definition := self._studies.definition(study_id)):
+            return None
+        trials = self._studies.trials(definition["key"])
+        if (search := self._searches.pop(study_id, None)) is None:
+            space = ParameterSpace(definition["configs"], definition["constraints"])
+            search = ParameterSearch(space, definition["seed"], trials, definition["device"])
+        search.catch_up(trials)
+        self._searches[study_id] = search
+        if len(self._searches) > _OPEN_STUDIES:
+            del self._searches[next(iter(self._searches))]
+        return definition, search

@@ -1,0 +1,59 @@
+"""Reads a batch file, and says what is in it."""
+
+import sys
+
+from search_space.errors import InputError, TuningError
+from search_space.graph import build_graph
+from search_space.readers.batch_file import is_model, parse_sizes, read_batch
+from search_space.readers.listing import Listing
+from tilewright.cli import inputs, reports
+
+_MAX_MODEL_BYTES = 2**31  # of any protocol buffer
+
+
+def read(file: str, op: str | None, sizes: list[str], must_check: bool) -> Listing:
+    data, name = inputs.read_bytes(file, _MAX_MODEL_BYTES), inputs.file_label(file)
+    listing = read_batch(data, name, op, sizes)
+    if listing.ignored_columns:
+        _say(f"Ignored columns: {', '.join(listing.ignored_columns)}")
+    for skipped in listing.skipped:
+        times = f" ({len(skipped['nodes'])} node(s))" if "nodes" in skipped else ""
+        _say(f"Skipped {skipped['name']}{times}: {skipped['reason']}")
+    if is_model(data, name):
+        share = (
+            "an unknown share" if listing.covered_flops is None else f"{listing.covered_flops:.2%}"
+        )
+        _say(f"{len(listing.entries)} workload(s) cover {share} of the model's FLOPs.")
+    if must_check:
+        _check(data, name, sizes)
+    return listing
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def _check(data: bytes, name: str, sizes: list[str]) -> None:
+    if not is_model(data, name):
+        raise InputError(f"--check is for ONNX models, and {name} is none")
+    from search_space.readers.onnx.importing import Import
+    from tuner.onnx_check import check_import
+
+    for fused, problem in check_import(Import(data, name, parse_sizes(sizes))):
+        if problem:
+            raise TuningError(f"{fused.workload.name} does not match ONNX Runtime: {problem}")
+    _say("Each matches ONNX Runtime on random weights.")
+
+
+def report(listing: Listing, as_json: bool) -> str:
+    if as_json:
+        return reports.as_json(listing.to_json())
+    rows: list[list[object]] = [["name", "count", "MFLOP", "inputs"]]
+    for workload, count in listing.entries:
+        shapes = ", ".join(
+            "x".join(map(str, tensor.shape)) or "scalar" for tensor in workload.inputs
+        )
+        rows.append(
+            [workload.name, count, f"{build_graph(workload.program).flops / 1e6:,.1f}", shapes]
+        )
+    return reports.columns(rows, right=(1, 2))

@@ -1,0 +1,74 @@
+"""The fastest schedules of the shipped model's corpus. Adapted, they give a search a head start.
+
+They are filed by the structure of their graphs, so any program with the same stages, axes and
+pattern of reads can use them, whatever it computes.
+"""
+
+import functools
+import json
+import math
+from collections.abc import Iterable
+from importlib import resources
+from typing import Any
+
+from search_space.canonical import describe, digest
+from search_space.plan.planner import graph_for
+from search_space.program import Program
+from search_space.schedule import Schedule
+from search_space.task import AnyTarget, Task, target_from_json
+from search_space.workload import Workload
+from tuner.nearest import adapted, hardware_point
+from tuner.spaces import AnySpace
+
+_EXEMPLARS = 4
+
+
+def file_name(kind: str) -> str:
+    return f"{kind}-exemplars.json"
+
+
+def _structure(program: Program) -> str:
+    stages = []
+    for stage in graph_for(program, ()).stages:
+        patterns = {(tuple(read.variables()), read.border or "") for read in stage.reads}
+        # Operands that only scale or shift a result have no say in its loops.
+        deciding = [p for p in patterns if stage.reducer or len(p[0]) == len(stage.axes)]
+        stages.append([stage.name, list(stage.extents), sorted(deciding)])
+    return digest(stages)
+
+
+def _point(program: Program, target: AnyTarget) -> list[float]:
+    main = max(graph_for(program, ()).stages, key=lambda stage: len(stage.extents))
+    moved = sum(tensor.size_bytes for tensor in program.inputs + program.outputs)
+    return [*map(math.log2, [*main.extents.values(), moved]), *hardware_point(target)]
+
+
+def exemplars_text(winners: Iterable[tuple[Task, Schedule]]) -> str:
+    filed: dict[str, list[dict[str, Any]]] = {}
+    for task, schedule in winners:
+        program = task.workload.program
+        filed.setdefault(_structure(program), []).append({
+            "point": [round(value, 2) for value in _point(program, task.target)],
+            "definition": describe(program),
+            "target": task.target.to_json(),
+            "schedule": schedule.to_json(),
+        })  # fmt: skip
+    return json.dumps(filed, separators=(",", ":")) + "\n"
+
+
+@functools.cache
+def _shipped(kind: str) -> dict[str, list[dict[str, Any]]]:
+    file = resources.files("cost_model") / "pretrained" / file_name(kind)
+    return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+
+
+def exemplars(program: Program, target: AnyTarget, space: AnySpace) -> list[Schedule]:
+    """Legal schedules for the program, from those of the most similar sizes and hardware."""
+    entries = _shipped(target.kind).get(_structure(program), [])
+    own, count = _point(program, target), math.ceil(_EXEMPLARS / space.effort)
+    found: list[Schedule] = []
+    for entry in sorted(entries, key=lambda entry: math.dist(entry["point"], own))[:count]:
+        workload = Workload.from_definition("exemplar", entry["definition"])
+        source = Task(workload, target_from_json(entry["target"]))
+        found += adapted(space, source, Schedule.from_json(entry["schedule"]))
+    return list(dict.fromkeys(found))

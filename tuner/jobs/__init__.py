@@ -1,0 +1,1 @@
+"""Running the queue's jobs, in a process that answers no requests."""

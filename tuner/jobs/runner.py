@@ -1,0 +1,92 @@
+"""Takes jobs from the queue: one at a time for each group of equal workers."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+
+from db.claims import LEASE_S, ClaimLostError, claim_next
+from db.connection import Database
+from db.results import Results
+from db.workers import SeenWorker, announce
+from measure.measuring import Site
+from search_space.errors import DatabaseError
+from search_space.matching import Wanted, first_served, served_as
+from search_space.task import AnyTarget
+from tuner.jobs.execution import Execution
+from tuner.training.refreshing import refresh_if_due
+
+logger = logging.getLogger("tilewright")
+
+_POLL_S = 0.15
+
+
+def by_size(workers: dict[str, AnyTarget]) -> list[AnyTarget]:
+    """Each kind of hardware, that with the most workers first."""
+    return [hardware for hardware, _ in Counter(workers.values()).most_common()]
+
+
+class Runner:
+    def __init__(self, database: Database, site: Site, lease_s: float = LEASE_S) -> None:
+        self._database, self._site, self._lease_s = database, site, lease_s
+        self._running: dict[AnyTarget, tuple[Execution, threading.Thread]] = {}
+        self._announced: list[SeenWorker] = []
+        self._announced_at = 0.0
+        self._is_leaving = threading.Event()
+
+    def run(self) -> None:
+        """Until `leave` is called."""
+        while not self._is_leaving.is_set():
+            try:
+                if not self.start_next_job():
+                    self._is_leaving.wait(_POLL_S)
+                self._announce()
+            except DatabaseError as error:
+                logger.warning("The job runner waits for its database: %s", error)
+                self._is_leaving.wait(2)
+
+    def start_next_job(self) -> threading.Thread | None:
+        self._running = {key: own for key, own in self._running.items() if own[1].is_alive()}
+        present = by_size(self._site.workers())
+        free = [hardware for hardware in present if hardware not in self._running]
+        if self._site.is_one_machine and self._running:
+            free = []
+        claim = claim_next(self._database, partial(first_served, hardware=free), self._lease_s)
+        if claim is None:
+            return None
+        hardware = next(one for one in free if served_as(claim.target, one))
+        held = present if self._site.is_one_machine else [hardware]
+
+        def competes(wanted: Wanted) -> bool:
+            return first_served(wanted, held) is not None
+
+        new_measurer = partial(self._site.measurer, hardware=hardware)
+        execution = Execution(self._database, claim, new_measurer, competes)
+        thread = threading.Thread(target=self._execute, args=[execution], daemon=True)
+        self._running[hardware] = execution, thread
+        thread.start()
+        return thread
+
+    def leave(self) -> None:
+        """Hands its jobs back, so that they need not wait for their leases. End the process next."""
+        self._is_leaving.set()
+        for execution, _ in list(self._running.values()):
+            with suppress(ClaimLostError, DatabaseError):
+                execution.claim.release(execution.spent_s)
+
+    def _execute(self, execution: Execution) -> None:
+        execution.run()
+        with suppress(DatabaseError):
+            refresh_if_due(Results(self._database).learning, execution.claim.target.kind)
+
+    def _announce(self) -> None:
+        jobs = {hardware: own[0].claim.job_id for hardware, own in self._running.items()}
+        workers = self._site.workers().items()
+        seen = [SeenWorker(name, hardware, jobs.get(hardware)) for name, hardware in workers]
+        if seen != self._announced or time.monotonic() > self._announced_at + self._lease_s / 3:
+            announce(
+                self._database, seen, [worker.name for worker in self._announced], self._lease_s
+            )
+            self._announced, self._announced_at = seen, time.monotonic()

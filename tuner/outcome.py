@@ -1,0 +1,33 @@
+"""What a tuning run reports, as it goes and at its end."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from search_space.trial import Comparison, Roofline, Status
+from tuner.answer import Answer
+
+Ending = Literal["budget", "plateau", "exhausted", "stopped", "interrupted"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: str  # "ranking", "evolution", "descent" or "finals"
+    elapsed_s: float
+    remaining_s: float | None  # None under a budget in trials alone
+    fraction: float  # of the budget
+    trials: int
+    failures: int
+    best_s: float | None  # the search's quick figure, which is biased low
+    peak_share: float | None  # of the machine's measured arithmetic peak, at `best_s`
+
+
+@dataclass(frozen=True)
+class Outcome:
+    answer: Answer
+    statuses: Counter[Status]  # of this run's trials
+    earlier_trials: int
+    elapsed_s: float
+    ending: Ending
+    roofline: Roofline | None
+    comparison: Comparison | None
