@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from search_space.workload import Workload
     from tilewright.api import compile, lookup, tune, tune_parameters
     from tilewright.client import Client
+    from tilewright.pytorch.report import torch_reports
     from tilewright.study import Study
     from tuner.kernels import Kernel
     from tuner.outcome import Progress
@@ -38,8 +39,8 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError", "BestConfig", "Client", "DatabaseError", "GpuTarget", "InputError", "Kernel",
     "Progress", "Schedule", "ScheduleError", "ServerError", "Study", "Target", "TargetError",
-    "TilewrightError", "TuningError", "Workload", "WorkloadError", "compile", "lookup", "tune",
-    "tune_parameters",
+    "TilewrightError", "TuningError", "Workload", "WorkloadError", "compile", "lookup",
+    "torch_reports", "tune", "tune_parameters",
 ]  # fmt: skip
 
 # Names load on first use, so that `tilewright --help` does not wait for NumPy and LLVM.
@@ -55,6 +56,7 @@ _MODULES = {
     "Workload": "search_space.workload",
     "compile": "tilewright.api",
     "lookup": "tilewright.api",
+    "torch_reports": "tilewright.pytorch.report",
     "tune": "tilewright.api",
     "tune_parameters": "tilewright.api",
 } | {name: "search_space.errors" for name in __all__ if name.endswith("Error")}

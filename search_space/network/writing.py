@@ -2,13 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Hashable, Sequence
+from typing import NamedTuple, TypeVar
 
 from search_space.index import Index
 from search_space.network.grouping import Group
 from search_space.network.nodes import At, Kind, Node, Value
 from search_space.workload import Workload
+
+
+T = TypeVar("T")
 
 
 class Fused(NamedTuple):
@@ -18,15 +21,22 @@ class Fused(NamedTuple):
     origins: list[Hashable]  # the framework's operators that it does the work of
 
 
-def write_group(group: Group, name: str) -> Fused:
-    """Raises WorkloadError if the program is past one of the language's limits."""
-    writer = _Writer(group)
+def channels_last(items: Sequence[T]) -> list[T]:
+    return [items[0], *items[2:], items[1]]
+
+
+def write_group(group: Group, name: str, turned: Container[Value] = ()) -> Fused:
+    """The `turned` values lie in memory with their channels last.
+
+    Raises WorkloadError if the program is past one of the language's limits.
+    """
+    writer = _Writer(group, turned)
     outputs = {writer.stage(value): value.dtype for value in group.outputs}
     inputs = writer.inputs
     workload = Workload.parse({
         "name": name,
         "program": writer.lines,
-        "inputs": {key: {"shape": value.shape, "dtype": value.dtype} for value, key in inputs.items()},
+        "inputs": {key: {"shape": writer.laid_out(value, value.shape), "dtype": value.dtype} for value, key in inputs.items()},
         "constants": [key for value, key in inputs.items() if value.is_constant],
         "outputs": outputs,
     })  # fmt: skip
@@ -36,7 +46,8 @@ def write_group(group: Group, name: str) -> Fused:
 
 
 class _Writer:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, turned: Container[Value]) -> None:
+        self._turned = turned
         self._group, self._members = group, set(group.nodes)
         self._uses = Counter(
             _underneath(operand) for node in group.nodes for operand in node.operands
@@ -51,14 +62,17 @@ class _Writer:
         if value not in self._stages:
             assert value.producer
             outer, self._extents = self._extents, {}
-            declared, axes = self._declare("i", value.shape)
-            body = self._element(value.producer, axes)
+            declared, axes = self._declare("i", self.laid_out(value, value.shape))
+            body = self._element(value.producer, [axes[0], axes[-1], *axes[1:-1]] if value in self._turned else axes)
             self._extents = outer
             self._stages[value] = name = (
                 f"{'Y' if value in self._group.outputs else 'T'}{len(self.lines)}"
             )
             self.lines.append(f"{name}[{declared}] = {body}" if axes else f"{name} = {body}")
         return self._stages[value]
+
+    def laid_out(self, value: Value, items: Sequence[T]) -> Sequence[T]:
+        return channels_last(items) if value in self._turned else items
 
     def bind(self, extents: Sequence[int]) -> tuple[str, list[Index]]:
         return self._declare("k", extents)
@@ -78,7 +92,7 @@ class _Writer:
             return text if node.kind in (Kind.VIEW, Kind.RESHAPE, Kind.REDUCE) else f"({text})"
         else:
             name = self.stage(value)
-        element = f"{name}[{','.join(map(str, at))}]" if at else name
+        element = f"{name}[{','.join(map(str, self.laid_out(value, at)))}]" if at else name
         return element if fill is None else f"pad({element}, {fill})"
 
     def _declare(self, letter: str, extents: Sequence[int]) -> tuple[str, list[Index]]:

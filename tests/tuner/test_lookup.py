@@ -5,6 +5,7 @@ import pytest
 
 import tilewright as tw
 from codegen.llvm.compiler import compile_object
+from cost_model.estimate import estimate
 from db.results import Best
 from search_space.host import host_target
 from search_space.task import Task
@@ -80,3 +81,12 @@ def test_explain_lists_buffers_and_the_gain_from_fusion():
     details = explanation(answer, None)
     assert details["estimated"]["gain_over_unfused"] > 1.3
     assert details["buffers"] and all(buffer["bytes"] < 2**20 for buffer in details["buffers"])
+
+
+def test_prime_sizes_get_whole_vectors_and_the_estimated_speed_of_round_ones():
+    def estimated_flops(m, n, k):
+        answer = lookups.lookup(Task.parse(matmul(m, n, k), "cpu:avx2"), None)
+        assert answer.plan.run[-1].space.lanes == 8
+        return m * n * k / estimate(answer.plan).latency_s
+
+    assert estimated_flops(229, 197, 509) > 0.85 * estimated_flops(240, 192, 512)

@@ -35,6 +35,10 @@ class Kernel(ABC):
     def bind(self, /, **inputs: Any) -> Kernel:
         """A kernel with these inputs fixed. They are copied now, and constants are packed once."""
 
+    def borrow(self, /, **inputs: Any) -> Kernel:
+        """Like `bind`, but it need not copy. The inputs must then not change while the result is in use."""
+        return self.bind(**inputs)
+
     def _unbound(self, name: str) -> Tensor:
         if name not in self._names:
             raise ArgumentError(

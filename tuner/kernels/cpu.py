@@ -66,15 +66,17 @@ class CpuKernel(Kernel):
             destination[...] = result
 
     def bind(self, /, **inputs: Any) -> Kernel:
-        fixed = dict(self._fixed)
+        copies = {}
         for name, value in inputs.items():
             tensor = self._unbound(name)
             given = as_input(tensor, value)
-            fixed[name] = (
-                aligned_bytes(tensor.size_bytes).view(tensor.array_dtype).reshape(tensor.shape)
-            )
-            fixed[name][...] = given
-        bound = CpuKernel(self._answer, fixed)
+            copies[name] = aligned_bytes(tensor.size_bytes).view(tensor.array_dtype).reshape(tensor.shape)
+            copies[name][...] = given
+        return self.borrow(**copies)
+
+    def borrow(self, /, **inputs: Any) -> Kernel:
+        arrays = {name: as_input(self._unbound(name), value) for name, value in inputs.items()}
+        bound = CpuKernel(self._answer, self._fixed | arrays)
         bound._executable = self._executable
         bound._idle_frames.append(bound._caller.new_frame())
         return bound

@@ -215,8 +215,8 @@ def _attention(c: Call) -> Value:
     plain = ("scale", "is_causal", "q_num_heads", "kv_num_heads")
     if any(c.given[4:]) or any(value for name, value in c.attributes.items() if name not in plain):
         raise UnsupportedError("it has a cache, a cap or a window")
-    if mask and (mask.shape[-1] != k.shape[-2] or "float" not in mask.dtype):
-        raise UnsupportedError("its mask is short, or may hide a whole row")
+    if mask and mask.shape[-1] != k.shape[-2]:
+        raise UnsupportedError("its mask is shorter than its keys")
 
     def by_heads(x: Value, heads: int) -> Value:
         return c.net.transpose(

@@ -1,0 +1,23 @@
+"""Times calls that may queue work on a GPU."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from measure.timing import seconds_for
+
+_ROUNDS = 5
+
+
+def latencies_s(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """Medians of a few alternating rounds."""
+
+    def finish(call: Callable[[], object]) -> None:
+        call()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    rounds = [[seconds_for(partial(finish, call)) for call in calls] for _ in range(1 + _ROUNDS)]
+    return [statistics.median(own[1:]) for own in zip(*rounds, strict=True)]
