@@ -26,12 +26,12 @@ class Dialect(NamedTuple):
     number: Callable[[float], str]
     assignment: str
 
-    def index(self, index: Index) -> str:
+    def position(self, index: Index) -> str:
         def term(atom: str | Wrapped, factor: int) -> str:
             text = identifier(atom) if isinstance(atom, str) else ""
             if isinstance(atom, Wrapped):
                 text = self.functions[f"index_{atom.op}"].format(
-                    self.index(atom.inner), atom.by, atom.by - 1
+                    self.position(atom.inner), atom.by, atom.by - 1
                 )
             return text if factor == 1 else f"{text} * {factor}"
 
@@ -53,10 +53,10 @@ class Dialect(NamedTuple):
                 case Const(value):
                     text = self.number(value)
                 case IndexValue(index):
-                    text = self.functions["index"].format(self.index(index))
+                    text = self.functions["index"].format(self.position(index))
                 case IndexTest(comparison, index):
                     text = self.functions[comparison].format(
-                        self.functions["integer"].format(self.index(index)), 0
+                        self.functions["integer"].format(self.position(index)), 0
                     )
                 case Read():
                     text = self._read(step, shapes.get(step.tensor, ()), load)
@@ -75,11 +75,11 @@ class Dialect(NamedTuple):
         self, read: Read, shape: tuple[int, ...], load: Callable[[str, list[str]], str]
     ) -> str:
         if not read.border:
-            return load(read.tensor, [self.index(index) for index in read.indices])
+            return load(read.tensor, [self.position(index) for index in read.indices])
         pairs = list(zip(read.indices, shape, strict=True))
-        inside = load(read.tensor, [self.index(index.clamped(size)) for index, size in pairs])
+        inside = load(read.tensor, [self.position(index.clamped(size)) for index, size in pairs])
         tests = [
-            self.functions["within"].format(self.functions["integer"].format(self.index(i)), n)
+            self.functions["within"].format(self.functions["integer"].format(self.position(i)), n)
             for i, n in pairs
         ]
         test = tests[0]

@@ -338,11 +338,17 @@ class Network:
         keys = self.transpose(k, [*range(len(k.shape) - 2), -1, -2])
         scores = self.map(f"{{0}} * {scale!r}", self.matmul(q, keys))
         if mask:
-            scores = self.map("{0} + {1}" if "float" in mask.dtype else "where({1} != 0, {0}, -inf)", scores, mask)
+            scores = self.map(
+                "{0} + {1}" if "float" in mask.dtype else "where({1} != 0, {0}, -inf)", scores, mask
+            )
         scores = self.mask_later(scores) if is_causal else scores
         top = self.reduce("max", scores, [-1])
         # A query that may see no key gives zeros. Any other total is at least 1.
-        weights = self.map("exp({0} - {1})", scores, self.map("maximum({0}, -3.4028234663852886e38)", top) if mask else top)
+        weights = self.map(
+            "exp({0} - {1})",
+            scores,
+            self.map("maximum({0}, -3.4028234663852886e38)", top) if mask else top,
+        )
         total = self.reduce("sum", weights, [-1])
         total = self.map("maximum({0}, 1e-30)", total) if mask else total
         return self.map("{0} / {1}", self.matmul(weights, v), total)

@@ -10,7 +10,6 @@ from search_space.network.grouping import Group
 from search_space.network.nodes import At, Kind, Node, Value
 from search_space.workload import Workload
 
-
 T = TypeVar("T")
 
 
@@ -36,7 +35,10 @@ def write_group(group: Group, name: str, turned: Container[Value] = ()) -> Fused
     workload = Workload.parse({
         "name": name,
         "program": writer.lines,
-        "inputs": {key: {"shape": writer.laid_out(value, value.shape), "dtype": value.dtype} for value, key in inputs.items()},
+        "inputs": {
+            key: {"shape": writer.laid_out(value, value.shape), "dtype": value.dtype}
+            for value, key in inputs.items()
+        },
         "constants": [key for value, key in inputs.items() if value.is_constant],
         "outputs": outputs,
     })  # fmt: skip
@@ -63,7 +65,9 @@ class _Writer:
             assert value.producer
             outer, self._extents = self._extents, {}
             declared, axes = self._declare("i", self.laid_out(value, value.shape))
-            body = self._element(value.producer, [axes[0], axes[-1], *axes[1:-1]] if value in self._turned else axes)
+            body = self._element(
+                value.producer, [axes[0], axes[-1], *axes[1:-1]] if value in self._turned else axes
+            )
             self._extents = outer
             self._stages[value] = name = (
                 f"{'Y' if value in self._group.outputs else 'T'}{len(self.lines)}"

@@ -49,7 +49,9 @@ def convolutions(torch):
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
-            self.stem = nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU(inplace=True), nn.MaxPool2d(2))
+            self.stem = nn.Sequential(
+                nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU(inplace=True), nn.MaxPool2d(2)
+            )
             self.conv, self.norm = nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16)
             self.norm.running_mean.normal_()
             self.head = nn.Linear(16, 5)
@@ -64,11 +66,19 @@ def convolutions(torch):
 
 
 @pytest.mark.parametrize("is_turned", [False, True])
-def test_a_convolutional_model_in_either_layout_and_with_changing_weights(torch, monkeypatch, is_turned):
-    monkeypatch.setattr("tilewright.pytorch.layouts.latencies_s", lambda calls: [1 + is_turned, 1.5])
+def test_a_convolutional_model_in_either_layout_and_with_changing_weights(
+    torch, monkeypatch, is_turned
+):
+    monkeypatch.setattr(
+        "tilewright.pytorch.layouts.latencies_s", lambda calls: [1 + is_turned, 1.5]
+    )
     model, x = convolutions(torch), torch.randn(2, 3, 20, 24)
     agree(torch, fast := compiled(torch, model), model, x)
-    assert replaced()[0] == "convolution+relu" and replaced()[2].endswith("+add+relu") and len(replaced()) == 5
+    assert (
+        replaced()[0] == "convolution+relu"
+        and replaced()[2].endswith("+add+relu")
+        and len(replaced()) == 5
+    )
     first = fast(x)
     for change in (
         lambda: model.conv.weight.mul_(2),
@@ -92,9 +102,16 @@ def test_an_encoder_layer_is_five_kinds_of_kernel_and_a_hidden_row_gives_zeros(t
         y = functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).reshape(2, 7, 16)
         return functional.gelu(linears[4](norm(linears[3](y) + x)))
 
-    x, mask, fast = torch.randn(2, 7, 16), torch.ones(2, 1, 7, 7, dtype=torch.bool), compiled(torch, model)
+    x, mask, fast = (
+        torch.randn(2, 7, 16),
+        torch.ones(2, 1, 7, 7, dtype=torch.bool),
+        compiled(torch, model),
+    )
     agree(torch, fast, model, x, mask)
-    assert replaced()[-3:] == ["addmm+add", "native_layer_norm", "addmm+gelu"] and "attention" in replaced()[-4]
+    assert (
+        replaced()[-3:] == ["addmm+add", "native_layer_norm", "addmm+gelu"]
+        and "attention" in replaced()[-4]
+    )
     mask[0, 0, 3] = False
     agree(torch, fast, model, x, mask)
 
@@ -150,7 +167,9 @@ def test_a_wrong_or_a_slower_kernel_is_not_used(torch, monkeypatch):
     assert [row.reason[:13] for row in rows() if row.match] == ["it differs by", "it is slower"]
 
 
-def test_a_budget_tunes_the_first_shape_and_later_ones_are_adapted_and_forgotten(torch, monkeypatch):
+def test_a_budget_tunes_the_first_shape_and_later_ones_are_adapted_and_forgotten(
+    torch, monkeypatch
+):
     monkeypatch.setattr("tuner.lookup._TRUST", float("inf"))
     model = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.ReLU())
     fast = compiled(torch, model, seconds=1, max_shapes=2)
@@ -162,7 +181,12 @@ def test_a_budget_tunes_the_first_shape_and_later_ones_are_adapted_and_forgotten
 def test_a_server_gives_the_kernels_and_gets_a_job_for_the_misses(torch):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8), torch.nn.Linear(8, 3))
     with Daemon("serve", "--port", 0, "--no-runner") as server, tw.Client(server.address) as client:
-        agree(torch, compiled(torch, model, server=server.address, tune_on_miss=True), model, torch.randn(4, 8))
+        agree(
+            torch,
+            compiled(torch, model, server=server.address, tune_on_miss=True),
+            model,
+            torch.randn(4, 8),
+        )
         (job,) = client.jobs()
         assert [row["count"] for row in client.summary(job)["rows"]] == [2, 1]
 

@@ -25,7 +25,9 @@ from tuner.kernels import Kernel
 _shared: dict[int, tuple[object, Options]] = {}
 
 
-def backend(module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+def backend(
+    module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
     parsed = _shared.setdefault(id(options), (options, Options.parse(options)))[1]
     return _Graph(module, parsed).__call__
 
@@ -33,11 +35,17 @@ def backend(module: Any, example_inputs: Sequence[Any], options: Mapping[str, An
 class _Graph:
     def __init__(self, module: Any, options: Options) -> None:
         self._module, self._options = module, options
-        examples = [n.meta.get("example_value") for n in module.graph.nodes if n.op == "placeholder"]
+        examples = [
+            n.meta.get("example_value") for n in module.graph.nodes if n.op == "placeholder"
+        ]
         # Dynamo's guards have fixed all else, such as dtypes, devices and the need for gradients.
         self._varying = [place for place, example in enumerate(examples) if _is_symbolic(example)]
-        self._tensors = [place for place, example in enumerate(examples) if isinstance(example, torch.Tensor)]
-        self._programs: dict[object, Program | None] = {}  # the last used last; None leaves it to PyTorch
+        self._tensors = [
+            place for place, example in enumerate(examples) if isinstance(example, torch.Tensor)
+        ]
+        self._programs: dict[
+            object, Program | None
+        ] = {}  # the last used last; None leaves it to PyTorch
         self._updated: list[int] = []
         self._lock = threading.Lock()
 
@@ -64,29 +72,47 @@ class _Graph:
             assert program
             result, rows = program.first_call(tensors), program.rows
         except UnsupportedError as error:
-            program, result, rows = None, self._module(*arguments), [report.Row("the whole graph", str(error))]
+            program, result, rows = (
+                None,
+                self._module(*arguments),
+                [report.Row("the whole graph", str(error))],
+            )
         self._programs[key] = program
         if len(self._programs) > self._options.max_shapes:
             del self._programs[next(iter(self._programs))]
-        report.latest.append(report.GraphReport([tuple(t.shape) for t in tensors if not _is_weight(t)], rows))
+        report.latest.append(
+            report.GraphReport([tuple(t.shape) for t in tensors if not _is_weight(t)], rows)
+        )
         if self._options.report:
             print(report.latest[-1], file=sys.stderr)
         return result
 
     def _compiled(self, arguments: Sequence[Any], tensors: Sequence[Any]) -> Program:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            raise UnsupportedError("it needs gradients; for inference, call it under torch.no_grad()")
+            raise UnsupportedError(
+                "it needs gradients; for inference, call it under torch.no_grad()"
+            )
         target, traced = self._target(tensors), capture(self._module, arguments)
         placeholders = [node for node in traced.graph.nodes if node.op == "placeholder"]
-        self._updated = [placeholders.index(node.args[0]) for node in traced.graph.nodes if is_update(node)]
+        self._updated = [
+            placeholders.index(node.args[0]) for node in traced.graph.nodes if is_update(node)
+        ]
         if self._updates_an_alias(tensors):
             raise UnsupportedError("it updates an input that shares its memory with another")
-        weights = {node for n, node in enumerate(placeholders) if _is_weight(tensors[n]) and n not in self._updated}
+        weights = {
+            node
+            for n, node in enumerate(placeholders)
+            if _is_weight(tensors[n]) and n not in self._updated
+        }
         translation, known = Translation(traced.graph, weights), dict[str, Kernel]()
 
         def kernels_for(workloads: list[Workload]) -> list[Kernel]:
-            missing = {workload.key: workload for workload in workloads if workload.key not in known}
-            known.update(zip(missing, self._options.look_up(list(missing.values()), target), strict=True))
+            missing = {
+                workload.key: workload for workload in workloads if workload.key not in known
+            }
+            known.update(
+                zip(missing, self._options.look_up(list(missing.values()), target), strict=True)
+            )
             return [known[workload.key] for workload in workloads]
 
         turned = choose_turned(translation.regions, kernels_for)
@@ -94,28 +120,42 @@ class _Graph:
         if not self._programs and self._options.tune(entries, target):
             known.clear()
         kernels = kernels_for([entry.workload for entry in entries])
-        self._options.queue([e for e, kernel in zip(entries, kernels, strict=True) if not kernel.checked], target)
-        steps = [KernelStep(region, turned, k) for region, k in zip(translation.regions, kernels, strict=True)]
+        self._options.queue(
+            [e for e, kernel in zip(entries, kernels, strict=True) if not kernel.checked], target
+        )
+        steps = [
+            KernelStep(region, turned, k)
+            for region, k in zip(translation.regions, kernels, strict=True)
+        ]
         return Program(traced, steps, translation.reasons)
 
     def _target(self, tensors: Sequence[Any]) -> AnyTarget:
         devices = {tensor.device.type for tensor in tensors}
         if devices not in ({"cpu"}, {"cuda"}):
-            raise UnsupportedError(f"its tensors are on {' and '.join(sorted(devices)) or 'no device'}")
+            raise UnsupportedError(
+                f"its tensors are on {' and '.join(sorted(devices)) or 'no device'}"
+            )
         (kind,) = devices
-        if any(type(t) not in (torch.Tensor, torch.nn.Parameter) or t.layout != torch.strided for t in tensors):
+        if any(
+            type(t) not in (torch.Tensor, torch.nn.Parameter) or t.layout != torch.strided
+            for t in tensors
+        ):
             raise UnsupportedError("it has tensors that are not plain and dense")
         if torch.is_autocast_enabled(kind):
             raise UnsupportedError("autocast is on; convert the model instead")
         try:
-            return resolve_target(kind, self._options.threads or torch.get_num_threads() if kind == "cpu" else None)
+            return resolve_target(
+                kind, self._options.threads or torch.get_num_threads() if kind == "cpu" else None
+            )
         except TargetError as error:
             raise UnsupportedError(str(error)) from None
 
 
 def _is_weight(tensor: Any) -> bool:
     """A parameter, or a buffer, which Dynamo marks."""
-    return isinstance(tensor, torch.nn.Parameter) or bool(getattr(tensor, "_dynamo_static_input_type", None))
+    return isinstance(tensor, torch.nn.Parameter) or bool(
+        getattr(tensor, "_dynamo_static_input_type", None)
+    )
 
 
 def _is_symbolic(example: Any) -> bool:

@@ -25,15 +25,23 @@ def capture(module: Any, arguments: Sequence[Any]) -> Any:
 
     try:
         with torch.no_grad():
-            traced = make_fx(torch.func.functionalize(call), tracing_mode="fake")(*map(torch.Tensor.detach, tensors))
-    except Exception as error:  # tracing raises all kinds, and eager will say so if it is the model's fault
-        raise UnsupportedError(f"it cannot be traced: {str(error).strip().splitlines()[0][:200]}") from None
+            traced = make_fx(torch.func.functionalize(call), tracing_mode="fake")(
+                *map(torch.Tensor.detach, tensors)
+            )
+    except (
+        Exception
+    ) as error:  # tracing raises all kinds, and eager will say so if it is the model's fault
+        raise UnsupportedError(
+            f"it cannot be traced: {str(error).strip().splitlines()[0][:200]}"
+        ) from None
     traced.graph.eliminate_dead_code()
     for node in traced.graph.nodes:
         if node.op == "call_function":
             _check(node)
             if node.target in (aten.view.default, aten._unsafe_view.default):
-                node.target = aten.reshape.default  # our results may have other strides than PyTorch's
+                node.target = (
+                    aten.reshape.default
+                )  # our results may have other strides than PyTorch's
     return traced
 
 

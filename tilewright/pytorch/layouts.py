@@ -17,7 +17,9 @@ from tuner.kernels import Kernel
 _TUNED_CREDIT = 0.9  # so that noise does not turn a model away from the layout that it was tuned in
 
 
-def choose_turned(regions: Sequence[Region], kernels_for: Callable[[list[Workload]], list[Kernel]]) -> set[Value]:
+def choose_turned(
+    regions: Sequence[Region], kernels_for: Callable[[list[Workload]], list[Kernel]]
+) -> set[Value]:
     classes: dict[tuple[int, ...], set[Value]] = defaultdict(set)
     for value in _free_images(regions):
         classes[value.shape[2:]].add(value)
@@ -27,12 +29,18 @@ def choose_turned(regions: Sequence[Region], kernels_for: Callable[[list[Workloa
         for region in regions:
             first, last = (region.written(choice).workload for choice in (turned, turned | images))
             if first.key != last.key:
-                pairs[first.key] = first, last, 1 + (pairs[first.key][2] if first.key in pairs else 0)
+                pairs[first.key] = (
+                    first,
+                    last,
+                    1 + (pairs[first.key][2] if first.key in pairs else 0),
+                )
         gain_s = 0.0
         for first, last, count in pairs.values():
             kernels = kernels_for([first, last])
             credits = (_TUNED_CREDIT if kernel.match == "exact" else 1 for kernel in kernels)
-            before_s, after_s = (c * s for c, s in zip(credits, latencies_s(list(map(_trial, kernels))), strict=True))
+            before_s, after_s = (
+                c * s for c, s in zip(credits, latencies_s(list(map(_trial, kernels))), strict=True)
+            )
             gain_s += count * (before_s - after_s)
         turned |= images if gain_s > 0 else set()
     return turned
@@ -46,13 +54,17 @@ def _free_images(regions: Sequence[Region]) -> list[Value]:
         for region in regions
         if _slides(region.group.nodes[0])
         for value, holder in zip(region.group.outputs, region.outputs, strict=True)
-        if len(value.shape) == 4 and value.size > value.shape[0] * value.shape[1] and members.issuperset(holder.users)
+        if len(value.shape) == 4
+        and value.size > value.shape[0] * value.shape[1]
+        and members.issuperset(holder.users)
     ]
 
 
 def _slides(node: Node) -> bool:
     weights = node.operands[-1]
-    return node.kind is Kind.WINDOW or (node.kind is Kind.PRODUCT and weights.is_constant and len(weights.shape) == 4)
+    return node.kind is Kind.WINDOW or (
+        node.kind is Kind.PRODUCT and weights.is_constant and len(weights.shape) == 4
+    )
 
 
 def _trial(kernel: Kernel) -> Callable[[], object]:
@@ -62,5 +74,8 @@ def _trial(kernel: Kernel) -> Callable[[], object]:
         for t in workload.inputs + workload.outputs
     }
     bound = kernel.borrow(**{t.name: ones[t.name] for t in workload.inputs if t.constant})
-    inputs, outputs = [ones[t.name] for t in workload.inputs if not t.constant], [ones[t.name] for t in workload.outputs]
+    inputs, outputs = (
+        [ones[t.name] for t in workload.inputs if not t.constant],
+        [ones[t.name] for t in workload.outputs],
+    )
     return lambda: bound(*inputs, out=outputs)

@@ -74,10 +74,16 @@ def _reduce(reducer: str, c: Call) -> Value:
 def _linear(x: Value, weights: Value, bias: Value | None, c: Call) -> Value:
     """PyTorch flattens the rows first and unflattens them after, which would hide the neighbours."""
     whole = x
-    while (node := whole.producer) and node.kind is Kind.RESHAPE and node.operands[0].shape[-1:] == x.shape[-1:]:
+    while (
+        (node := whole.producer)
+        and node.kind is Kind.RESHAPE
+        and node.operands[0].shape[-1:] == x.shape[-1:]
+    ):
         whole = node.operands[0]
     is_row_bias = bias is None or len(bias.shape) <= 1
-    return c.net.scale_and_shift(c.net.matmul(whole if is_row_bias and len(whole.shape) > 1 else x, weights), None, bias)
+    return c.net.scale_and_shift(
+        c.net.matmul(whole if is_row_bias and len(whole.shape) > 1 else x, weights), None, bias
+    )
 
 
 def _addmm(c: Call) -> Value:
@@ -102,7 +108,9 @@ def _pool(reducer: str, rank: int, c: Call) -> Value:
 
 def _batch_norm(c: Call) -> Value:
     scale, shift = c.given["weight"] or c.net.number(1), c.given["bias"] or c.net.number(0)
-    return c.net.batch_norm(c.x, scale, shift, c.given["running_mean"], c.given["running_var"], c.given["eps"])
+    return c.net.batch_norm(
+        c.x, scale, shift, c.given["running_mean"], c.given["running_var"], c.given["eps"]
+    )
 
 
 def _layer_norm(c: Call) -> Value:
@@ -136,7 +144,12 @@ def _pad(c: Call) -> Value:
 
 
 _RESHAPES = ("reshape", "clone", "squeeze", "unsqueeze", "alias", "detach")
-_ATTENTIONS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+_ATTENTIONS = (
+    "flash_attention_for_cpu",
+    "flash_attention",
+    "efficient_attention",
+    "cudnn_attention",
+)
 OPERATORS: dict[str, Callable[[Call], Value]] = {
     **{name: _map(f"{name}({{0}})") for name in UNARY_FUNCTIONS},
     **{name: _map(ACTIVATIONS[name]) for name in ("silu", "mish")},
@@ -151,7 +164,9 @@ OPERATORS: dict[str, Callable[[Call], Value]] = {
     "minimum": _map("minimum({0}, {1})", "other"),
     "masked_fill": _map("where({1} != 0, {2}, {0})", "mask", "value"),
     "where": _map("where({0} != 0, {1}, {2})", "self", "other"),
-    "gelu": lambda c: c.net.map(ACTIVATIONS["gelu_tanh" if c.given["approximate"] == "tanh" else "gelu"], c.x),
+    "gelu": lambda c: c.net.map(
+        ACTIVATIONS["gelu_tanh" if c.given["approximate"] == "tanh" else "gelu"], c.x
+    ),
     "add": partial(_sum, "{0} + {1}"),
     "sub": partial(_sum, "{0} - {1}"),
     "rsub": partial(_sum, "{1} - {0}"),
@@ -174,14 +189,18 @@ OPERATORS: dict[str, Callable[[Call], Value]] = {
     "avg_pool3d": partial(_pool, "mean", 3),
     "native_batch_norm": _batch_norm,
     "_native_batch_norm_legit_no_training": _batch_norm,
-    "cudnn_batch_norm": lambda c: _batch_norm(c._replace(given=c.given | {"eps": c.given["epsilon"]})),
+    "cudnn_batch_norm": lambda c: _batch_norm(
+        c._replace(given=c.given | {"eps": c.given["epsilon"]})
+    ),
     "native_layer_norm": _layer_norm,
     "_softmax": lambda c: c.net.softmax(c.x, [c.given["dim"]]),
     "_log_softmax": lambda c: c.net.softmax(c.x, [c.given["dim"]], is_logarithm=True),
     "t": _swap,
     "transpose": _swap,
     "permute": lambda c: c.net.transpose(c.x, c.given["dims"]),
-    "expand": lambda c: _reshape(c) if math.prod(c.shape) == c.x.size else c.net.repeat(c.x, c.shape),
+    "expand": lambda c: (
+        _reshape(c) if math.prod(c.shape) == c.x.size else c.net.repeat(c.x, c.shape)
+    ),
     "slice": _slice,
     "constant_pad_nd": _pad,
 }

@@ -40,12 +40,16 @@ class Options:
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None) -> "Options":
-        options = Options(**record("options", given or {}, [], [f.name for f in fields(Options)], InputError))
+        options = Options(
+            **record("options", given or {}, [], [f.name for f in fields(Options)], InputError)
+        )
         options.seconds = None if options.seconds is None else Budget.parse(options.seconds).seconds
         whole_number("max_shapes", options.max_shapes, error=InputError)
         flag("report", options.report, InputError)
         if flag("tune_on_miss", options.tune_on_miss, InputError) and not options.server:
-            raise InputError("tune_on_miss queues a job, so it needs a server; to tune here, give seconds")
+            raise InputError(
+                "tune_on_miss queues a job, so it needs a server; to tune here, give seconds"
+            )
         if options.server and options.db:
             raise InputError("server and db exclude each other: the server has its own database")
         return options
@@ -60,7 +64,9 @@ class Options:
             except ServerError as error:
                 logger.warning("Kernels are looked up on this machine instead: %s", error)
         pairs = zip(found, workloads, strict=True)
-        return [k if isinstance(k, Kernel) else lookup(w, target=target, db=self.db) for k, w in pairs]
+        return [
+            k if isinstance(k, Kernel) else lookup(w, target=target, db=self.db) for k, w in pairs
+        ]
 
     def tune(self, entries: Sequence[Entry], target: AnyTarget) -> bool:
         """With what is left of the budget. False if nothing is."""
@@ -77,7 +83,9 @@ class Options:
             require_tuning_hardware(target)
             with Database(database_location(self.db)) as database:
                 new_measurer = partial(LocalSite().measurer, hardware=target)
-                batch = Batch(merged(entries), target, Results(database), new_measurer, _Unwatched())
+                batch = Batch(
+                    merged(entries), target, Results(database), new_measurer, _Unwatched()
+                )
                 if batch.run(budget, started) == "interrupted":
                     raise KeyboardInterrupt
         self.seconds -= time.monotonic() - started

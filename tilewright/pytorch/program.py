@@ -24,8 +24,13 @@ class Program:
     def __init__(self, module: Any, kernels: Sequence[KernelStep], reasons: dict[Any, str]) -> None:
         nodes, self._reasons = list(module.graph.nodes), reasons
         self._placeholders = [node for node in nodes if node.op == "placeholder"]
-        self._attributes = {node: attrgetter(node.target)(module) for node in nodes if node.op == "get_attr"}
-        self._output, self._updates = nodes[-1], [NodeStep(node) for node in nodes if is_update(node)]
+        self._attributes = {
+            node: attrgetter(node.target)(module) for node in nodes if node.op == "get_attr"
+        }
+        self._output, self._updates = (
+            nodes[-1],
+            [NodeStep(node) for node in nodes if is_update(node)],
+        )
         self._arrange(kernels)
         self.rows: list[Row] = []
 
@@ -41,7 +46,9 @@ class Program:
                 step.run(tensors)
                 if step.node in self._reasons and step not in self._updates:
                     (eager_s,) = latencies_s([partial(step.run, tensors)])
-                    self.rows.append(Row(operator_name(step.node), self._reasons[step.node], None, eager_s))
+                    self.rows.append(
+                        Row(operator_name(step.node), self._reasons[step.node], None, eager_s)
+                    )
             for node in dead:
                 del tensors[node]
         self._arrange(kept)
@@ -73,7 +80,11 @@ class Program:
 
         def result(node: Any) -> Any:
             tensor, example = tensors[node], node.meta.get("val")
-            if not isinstance(example, torch.Tensor) or tensor.stride() == example.stride() or 0 in example.stride():
+            if (
+                not isinstance(example, torch.Tensor)
+                or tensor.stride() == example.stride()
+                or 0 in example.stride()
+            ):
                 return tensor
             return tensor.new_empty_strided(example.shape, example.stride()).copy_(tensor)
 
@@ -83,16 +94,24 @@ class Program:
         """The steps that the results need, in order, and after each the tensors that are then dead."""
         makers: dict[Any, Step] = {node: kernel for kernel in kernels for node in kernel.outputs}
         needs: dict[Step, list[Step]] = {}
-        pending = [*self._output.all_input_nodes, *(node for update in self._updates for node in update.inputs)]
+        pending = [
+            *self._output.all_input_nodes,
+            *(node for update in self._updates for node in update.inputs),
+        ]
         while pending:
             node = pending.pop()
-            if node.op == "call_function" and (step := makers.setdefault(node, NodeStep(node))) not in needs:
+            if (
+                node.op == "call_function"
+                and (step := makers.setdefault(node, NodeStep(node))) not in needs
+            ):
                 needs[step] = []
                 pending += step.inputs
         for step, sources in needs.items():
             sources += [makers[node] for node in step.inputs if node in makers]
         self._steps = [*_in_graph_order(needs), *self._updates]
-        last_use = {node: n for n, step in enumerate(self._steps) for node in (*step.outputs, *step.inputs)}
+        last_use = {
+            node: n for n, step in enumerate(self._steps) for node in (*step.outputs, *step.inputs)
+        }
         self._dead: list[list[Any]] = [[] for _ in self._steps]
         for node, number in last_use.items():
             if node.op == "call_function" and self._output not in node.users:
@@ -107,10 +126,18 @@ class Program:
         seen.update(self._output.all_input_nodes)
         rooms, spare, held = [], list[Any](), dict[Any, Any]()
         for step, dead in zip(self._steps, self._dead, strict=True):
-            for node, size in zip(step.outputs, step.output_bytes(), strict=True) if isinstance(step, KernelStep) else ():
-                if node not in seen and device.type == "cpu":  # PyTorch's own allocator does this for a GPU
+            for node, size in (
+                zip(step.outputs, step.output_bytes(), strict=True)
+                if isinstance(step, KernelStep)
+                else ()
+            ):
+                if (
+                    node not in seen and device.type == "cpu"
+                ):  # PyTorch's own allocator does this for a GPU
                     fitting = [place for place, room in enumerate(spare) if len(room) >= size]
-                    held[node] = spare.pop(fitting[-1]) if fitting else torch.empty(size, dtype=torch.uint8)
+                    held[node] = (
+                        spare.pop(fitting[-1]) if fitting else torch.empty(size, dtype=torch.uint8)
+                    )
             rooms.append([held.get(node) for node in step.outputs])
             spare += [held.pop(node) for node in dead if node in held]
         return rooms
@@ -121,7 +148,9 @@ def _in_graph_order(needs: dict[Step, list[Step]]) -> list[Step]:
     sorter, ordered, ready = graphlib.TopologicalSorter(needs), list[Step](), list[Step]()
     sorter.prepare()
     while sorter.is_active():
-        ready = sorted([*ready, *sorter.get_ready()], key=lambda step: max(step.outputs), reverse=True)
+        ready = sorted(
+            [*ready, *sorter.get_ready()], key=lambda step: max(step.outputs), reverse=True
+        )
         ordered.append(ready.pop())
         sorter.done(ordered[-1])
     return ordered
@@ -135,9 +164,17 @@ def _judged(step: KernelStep, tensors: Tensors, timings: dict[str, list[float]])
         step.run(own)
     except TilewrightError as error:
         return row._replace(reason=str(error))
-    if problem := next(filter(None, (difference(own[node], tensors[node]) for node in step.outputs)), None):
+    if problem := next(
+        filter(None, (difference(own[node], tensors[node]) for node in step.outputs)), None
+    ):
         return row._replace(reason=problem)
     if (key := step.kernel.workload.key) not in timings:
-        timings[key] = latencies_s([partial(step.run_eagerly, dict(tensors)), partial(step.run, step.ready(tensors))])
+        timings[key] = latencies_s(
+            [partial(step.run_eagerly, dict(tensors)), partial(step.run, step.ready(tensors))]
+        )
     eager_s, kernel_s = timings[key]
-    return row._replace(reason="it is slower" if kernel_s > _NOISE * eager_s else None, eager_s=eager_s, kernel_s=kernel_s)
+    return row._replace(
+        reason="it is slower" if kernel_s > _NOISE * eager_s else None,
+        eager_s=eager_s,
+        kernel_s=kernel_s,
+    )

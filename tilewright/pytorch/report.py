@@ -24,12 +24,24 @@ class GraphReport(NamedTuple):
     def __str__(self) -> str:
         alike: dict[tuple[object, ...], list[Row]] = {}
         for row in self.rows:
-            alike.setdefault((row.name.partition(" ")[2] or row.name, *row[1:3], row.kernel_s), []).append(row)
+            alike.setdefault(
+                (row.name.partition(" ")[2] or row.name, *row[1:3], row.kernel_s), []
+            ).append(row)
         table: list[list[object]] = [["what", "count", "eager", "ours", ""]]
         for first, *others in alike.values():
-            totals = (sum(getattr(row, field) or 0 for row in (first, *others)) for field in ("eager_s", "kernel_s"))
+            totals = (
+                sum(getattr(row, field) or 0 for row in (first, *others))
+                for field in ("eager_s", "kernel_s")
+            )
             verdict = f"left: {first.reason}" if first.reason else f"replaced ({first.match})"
-            table.append([first.name, 1 + len(others), *(format_seconds(s) if s else "" for s in totals), verdict])
+            table.append(
+                [
+                    first.name,
+                    1 + len(others),
+                    *(format_seconds(s) if s else "" for s in totals),
+                    verdict,
+                ]
+            )
         return f"A graph with inputs {self.shapes}\n{columns(table, right=(1, 2, 3))}"
 
 

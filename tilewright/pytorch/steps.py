@@ -30,7 +30,12 @@ class NodeStep:
 
 class KernelStep:
     def __init__(self, region: Region, turned: Container[Value], kernel: Kernel) -> None:
-        self.region, self.kernel, self.inputs, self.outputs = region, kernel, region.inputs, region.outputs
+        self.region, self.kernel, self.inputs, self.outputs = (
+            region,
+            kernel,
+            region.inputs,
+            region.outputs,
+        )
         own, values, *_ = region.written(turned)
         # The kernel may be that of another region, whose tensors are declared in another order.
         ids = {label: key for key, label in own.labels.tensors.items()}
@@ -40,7 +45,10 @@ class KernelStep:
         }
         self._constants = {t.name: given[t.name] for t in kernel.workload.inputs if t.constant}
         self._free = [given[t.name] for t in kernel.workload.inputs if not t.constant]
-        self._results = [(holder, v, v in turned) for holder, v in zip(region.outputs, region.group.outputs, strict=True)]
+        self._results = [
+            (holder, v, v in turned)
+            for holder, v in zip(region.outputs, region.group.outputs, strict=True)
+        ]
         self.eager = [NodeStep(node) for node in _between(region.inputs, region.outputs)]
         self._bound: Kernel | None = None
 
@@ -57,24 +65,38 @@ class KernelStep:
     def run(self, tensors: Tensors, room: Sequence[Any] | None = None) -> None:
         """`room` has, for each output, bytes that may hold it, or None."""
         if (bound := self._bound) is None:
-            constants = {name: _argument(tensors[holder], *rest) for name, (holder, *rest) in self._constants.items()}
+            constants = {
+                name: _argument(tensors[holder], value, is_turned)
+                for name, (holder, value, is_turned) in self._constants.items()
+            }
             bound = self._bound = self.kernel.borrow(**constants)
-        inputs = [_argument(tensors[holder], value, is_turned) for holder, value, is_turned in self._free]
+        inputs = [
+            _argument(tensors[holder], value, is_turned) for holder, value, is_turned in self._free
+        ]
         outputs = []
         for number, (holder, value, is_turned) in enumerate(self._results):
-            example, shape = holder.meta["val"], channels_last(value.shape) if is_turned else value.shape
+            example, shape = (
+                holder.meta["val"],
+                channels_last(value.shape) if is_turned else value.shape,
+            )
             if room and room[number] is not None:
-                result = room[number][: value.size * example.itemsize].view(example.dtype).view(shape)
+                result = (
+                    room[number][: value.size * example.itemsize].view(example.dtype).view(shape)
+                )
             else:
                 result = torch.empty(shape, dtype=example.dtype, device=example.device)
             outputs.append(_array(result))
-            tensors[holder] = result.permute(_TURN_BACK) if is_turned else result.view(example.shape)
+            tensors[holder] = (
+                result.permute(_TURN_BACK) if is_turned else result.view(example.shape)
+            )
         bound(*inputs, out=outputs)
 
     def ready(self, tensors: Tensors) -> Tensors:
         """With its images laid out as the kernels before it would leave them."""
         turned = (holder for holder, _, is_turned in self._free if is_turned)
-        return tensors | {node: tensors[node].contiguous(memory_format=torch.channels_last) for node in turned}
+        return tensors | {
+            node: tensors[node].contiguous(memory_format=torch.channels_last) for node in turned
+        }
 
     def run_eagerly(self, tensors: Tensors) -> None:
         own = {holder: tensors[holder] for holder in self.inputs}
@@ -93,13 +115,19 @@ def _between(inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
 
 
 def _argument(tensor: Any, value: Value, is_turned: bool) -> Any:
-    return _array((tensor.permute(_TURN) if is_turned else tensor.reshape(value.shape)).contiguous())
+    return _array(
+        (tensor.permute(_TURN) if is_turned else tensor.reshape(value.shape)).contiguous()
+    )
 
 
 def _array(tensor: Any) -> Any:
     """In the form that a kernel takes fastest."""
     tensor = tensor.view(torch.int8) if tensor.dtype is torch.bool else tensor
-    return tensor.numpy(force=True) if tensor.is_cpu and tensor.dtype is not torch.bfloat16 else tensor.detach()
+    return (
+        tensor.numpy(force=True)
+        if tensor.is_cpu and tensor.dtype is not torch.bfloat16
+        else tensor.detach()
+    )
 
 
 def difference(found: Any, expected: Any) -> str | None:

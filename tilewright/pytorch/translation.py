@@ -37,7 +37,11 @@ def stored(value: Value) -> Value:
 
 class Translation:
     def __init__(self, graph: Any, constants: Container[Any]) -> None:
-        self._network, self._values, self._holders = Network(), dict[Any, Value](), dict[Value, Any]()
+        self._network, self._values, self._holders = (
+            Network(),
+            dict[Any, Value](),
+            dict[Value, Any](),
+        )
         self.reasons: dict[Any, str] = {}  # why a node is left to PyTorch
         for node in graph.nodes:
             self._network.origin = node
@@ -67,14 +71,21 @@ class Translation:
             del self._network.nodes[kept:]
             self.reasons[node] = str(error)
             self._hold(node, _value_like(node, False))
-            self._network.opaque([self._values[source] for source in node.all_input_nodes], self._values[node])
+            self._network.opaque(
+                [self._values[source] for source in node.all_input_nodes], self._values[node]
+            )
 
     def _add(self, node: Any) -> None:
         if (build := OPERATORS.get(operator_name(node))) is None or node.target.namespace != "aten":
             raise UnsupportedError("there is no program for it")
+        if _is_returned_view(node) and node.target is not torch.ops.aten.reshape.default:
+            raise UnsupportedError("it is returned, and must share its source's memory")
         if any(user.target is operator.getitem and user.args[1] for user in node.users):
             raise UnsupportedError("its further outputs are used")
-        given = {k: self._values[v] if isinstance(v, torch.fx.Node) else v for k, v in arguments_of(node).items()}
+        given = {
+            k: self._values[v] if isinstance(v, torch.fx.Node) else v
+            for k, v in arguments_of(node).items()
+        }
         wanted = _value_like(node, False)
         try:
             made = build(Call(self._network, given, wanted.shape))
@@ -89,18 +100,29 @@ class Translation:
 
     def _region(self, group: Group) -> Region | None:
         origins: list[Any] = list(dict.fromkeys(node.origin for node in group.nodes))
-        name = f"{origins[0].name} ({'+'.join(dict.fromkeys(operator_name(o).strip('_') for o in origins))})"[:200]
+        name = f"{origins[0].name} ({'+'.join(dict.fromkeys(operator_name(o).strip('_') for o in origins))})"[
+            :200
+        ]
         with suppress(KeyError, WorkloadError):
             inputs = [self._holders[stored(value)] for value in write_group(group, name).inputs]
             return Region(group, name, inputs, [self._holders[value] for value in group.outputs])
-        self.reasons |= dict.fromkeys(origins, "its program would be too large, or only a part of an operator")
+        self.reasons |= dict.fromkeys(
+            origins, "its program would be too large, or only a part of an operator"
+        )
         return None
+
+
+def _is_returned_view(node: Any) -> bool:
+    is_view = getattr(node.target, "is_view", False)
+    return is_view and any(user.op == "output" or _is_returned_view(user) for user in node.users)
 
 
 def _value_like(node: Any, is_constant: bool) -> Value:
     example = node.meta.get("val")
     example = example[0] if isinstance(example, tuple | list) and example else example
-    if not isinstance(example, torch.Tensor) or not all(isinstance(size, int) for size in example.shape):
+    if not isinstance(example, torch.Tensor) or not all(
+        isinstance(size, int) for size in example.shape
+    ):
         return Value("", (), "something other than a tensor of known shape")
     dtype = str(example.dtype).removeprefix("torch.")
     return Value("", tuple(example.shape), "int8" if dtype == "bool" else dtype, is_constant)

@@ -17,7 +17,10 @@ class Watch:
         for weight in self._weights:
             if weight.is_cpu and weight.numel():
                 data = torch.empty(0, dtype=torch.uint8).set_(weight.untyped_storage()).numpy().data
-                first, middle = (weight.itemsize * (weight.storage_offset() + n) for n in (0, weight.numel() // 2))
+                first, middle = (
+                    weight.itemsize * (weight.storage_offset() + n)
+                    for n in (0, weight.numel() // 2)
+                )
                 self._samples += [data[start : start + _SAMPLE_BYTES] for start in (first, middle)]
         self._sampled = b"".join(self._samples)
 
@@ -26,4 +29,6 @@ class Watch:
 
 
 def _marks(weights: Sequence[Any]) -> list[tuple[int, int]]:
-    return [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+    return [
+        (weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights
+    ]

@@ -70,7 +70,9 @@ class CpuKernel(Kernel):
         for name, value in inputs.items():
             tensor = self._unbound(name)
             given = as_input(tensor, value)
-            copies[name] = aligned_bytes(tensor.size_bytes).view(tensor.array_dtype).reshape(tensor.shape)
+            copies[name] = (
+                aligned_bytes(tensor.size_bytes).view(tensor.array_dtype).reshape(tensor.shape)
+            )
             copies[name][...] = given
         return self.borrow(**copies)
 
