@@ -1,16 +1,28 @@
-"""Layers of real networks at batch 1, from oneDNN's benchdnn tables."""
+"""Seeded samples of what users tune: layers of real networks at batch 1, from oneDNN's benchdnn tables.
 
+python -m benchmarks.layers FOLDER --seed 1 > sample.json
+python -m benchmarks.libraries sample.json --seconds 10
+"""
+
+import argparse
 import csv
+import itertools
+import json
+import math
 import random
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from search_space.graph import build_graph
 from search_space.workload import Workload
 from tuner.training.corpus import corpus
 from tuner.training.pretraining import WORKLOADS
 
+_Description: TypeAlias = dict[str, Any]
+
 _MAX_FLOPS, _MAX_BYTES = 5e9, 256 * 2**20
+_LAYERS, _CONTRACTIONS, _DOUBLES = 60, 10, 5
 
 
 def main_shape(workload: Workload) -> list[int]:
@@ -20,19 +32,62 @@ def main_shape(workload: Workload) -> list[int]:
 
 
 def unseen_layers(folder: Path, count: int, seed: int) -> list[Workload]:
-    """A sample with no shape twice, and none that the shipped model was trained on."""
-    descriptions = [_convolution(row) for row in _rows(folder / "benchdnn_conv.csv")]
-    descriptions += [_product(row) for row in _rows(folder / "benchdnn_matmul.csv")]
+    descriptions = _layers(folder)
     random.Random(seed).shuffle(descriptions)
+    return list(map(Workload.parse, itertools.islice(_unseen(descriptions), count)))
+
+
+def wide_sample(folder: Path, seed: int) -> list[_Description]:
+    """Layers that go round all networks, then contractions of high rank, then float64 products."""
+    rng, layers = random.Random(seed), _layers(folder)
+    rng.shuffle(layers)
+    networks: dict[str, list[_Description]] = {}
+    for layer in layers:
+        layout = {"layout": rng.choice(["nchw", "nhwc"])} if layer["op"] == "conv2d" else {}
+        networks.setdefault(layer["name"].partition(":")[0], []).append(layer | layout)
+    in_turn = (one for turn in itertools.zip_longest(*networks.values()) for one in turn if one)
+    doubles = (
+        layer | {"name": f"{layer['name']}:float64", "dtype": "float64"}
+        for layer in layers
+        if layer["op"] == "matmul"
+    )
+    contractions = (_contraction(rng) for _ in itertools.count())
+    kinds = ((in_turn, _LAYERS), (contractions, _CONTRACTIONS), (doubles, _DOUBLES))
+    return [one for kind, count in kinds for one in itertools.islice(_unseen(kind), count)]
+
+
+def _unseen(descriptions: Iterable[_Description]) -> Iterator[_Description]:
+    """Those that are small enough, with no shape twice, and none that the shipped model was trained on."""
     seen = [main_shape(workload) for workload, _ in corpus(WORKLOADS)]
-    layers: list[Workload] = []
-    for workload in map(Workload.parse, descriptions):
+    for description in descriptions:
+        workload = Workload.parse(description)
         size_bytes = sum(tensor.size_bytes for tensor in workload.inputs + workload.outputs)
         is_small = build_graph(workload.program).flops < _MAX_FLOPS and size_bytes < _MAX_BYTES
-        if len(layers) < count and is_small and main_shape(workload) not in seen:
+        if is_small and main_shape(workload) not in seen:
             seen.append(main_shape(workload))
-            layers.append(workload)
-    return layers
+            yield description
+
+
+def _contraction(rng: random.Random) -> _Description:
+    """Two tensors of rank 3 to 6, with their axes in any order, as in tensor networks."""
+    letters = iter("abcdefghij")
+    left, right, summed = ("".join(itertools.islice(letters, rng.randint(1, 3))) for _ in range(3))
+    left, right = (own + next(letters, "") * (len(own + summed) < 3) for own in (left, right))
+    first, second, result = (
+        "".join(rng.sample(axes, len(axes)))
+        for axes in (left + summed, right + summed, left + right)
+    )
+    sizes = {}
+    for axes in (left, right, summed):
+        typical = math.exp(rng.uniform(math.log(64), math.log(1500)) / len(axes))
+        sizes |= {axis: round(typical * rng.uniform(0.7, 1.4)) for axis in axes}
+    equation = f"{first},{second}->{result}"
+    return {"op": "einsum", "name": equation, "equation": equation, "sizes": sizes}
+
+
+def _layers(folder: Path) -> list[_Description]:
+    convolutions = map(_convolution, _rows(folder / "benchdnn_conv.csv"))
+    return [*convolutions, *map(_product, _rows(folder / "benchdnn_matmul.csv"))]
 
 
 def _rows(path: Path) -> list[dict[str, str]]:
@@ -54,3 +109,15 @@ def _convolution(row: dict[str, str]) -> dict[str, Any]:
 def _product(row: dict[str, str]) -> dict[str, Any]:
     sizes = {key: int(row[key]) for key in ("batch", "m", "n", "k")}
     return sizes | {"op": "matmul", "name": f"{row['set']}:{row['name']}"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="with benchdnn_conv.csv and benchdnn_matmul.csv")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    print(json.dumps(wide_sample(options.folder, options.seed), indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -66,6 +66,8 @@ class Builder:
             self.splat(operand, kind.lanes) if isinstance(operand, Var | Literal) else Literal(kind, operand)
             for operand in operands
         ])  # fmt: skip
+        if op == "select" and isinstance(known := getattr(arguments[0], "value", None), bool):
+            return arguments[1 if known else 2]
         result = Type("bool", kind.lanes) if op in _COMPARISONS else kind
         if kind == INDEX and op in _FOLDED:
             left, right = arguments

@@ -41,10 +41,20 @@ class _Work(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _operations(formula: Formula) -> tuple[tuple[frozenset[str], float], ...]:
-    """The formula's arithmetic, summed by the axes that it depends on."""
+def _operations(
+    formula: Formula, whole: frozenset[str]
+) -> tuple[tuple[frozenset[str], float], ...]:
+    """The formula's arithmetic, summed by the axes that it depends on.
+
+    A test of axes that the tile has `whole` is decided by the compiler, and so is a choice by it.
+    """
     costs: dict[frozenset[str], float] = {}
-    for step, axes in zip(formula.steps, formula.axes, strict=True):
+    decided = set()
+    for number, (step, axes) in enumerate(zip(formula.steps, formula.axes, strict=True)):
+        if isinstance(step, IndexTest) and axes <= whole:
+            decided.add(number)
+        if number in decided or (isinstance(step, Apply) and step.arguments[0] in decided):
+            continue
         cost = 2.0 if isinstance(step, IndexValue | IndexTest) else 0.0
         if isinstance(step, Apply):
             cost = machine.FUNCTION_COSTS.get(step.function, 1)
@@ -82,6 +92,8 @@ class _Tile:
                 self.copies[axis] = units / self.counts[axis]
             if axis == self.vector:
                 self.lane_use = size / (units * self.lanes)
+        cases = () if nest.is_pack else plan.graph.stage[nest.name].cases
+        self._whole = frozenset(a for a in cases if self.counts[a] == 1 and a != self.vector)
 
     def times(self, axes: frozenset[str] | list[str], copies: Mapping[str, float]) -> float:
         return math.prod([count for axis, count in copies.items() if axis in axes])
@@ -89,7 +101,8 @@ class _Tile:
     def evaluating(
         self, formula: Formula, copies: Mapping[str, float], vector: str, skipped: str = ""
     ) -> _Work:
-        operations = sum([cost * self.times(axes, copies) for axes, cost in _operations(formula)])
+        costs = _operations(formula, self._whole)
+        operations = sum([cost * self.times(axes, copies) for axes, cost in costs])
         memory = shuffles = 0.0
         for read, axes in _loads(formula):
             if read.tensor != skipped:

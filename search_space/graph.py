@@ -16,9 +16,11 @@ from search_space.expression import (
     Axis,
     Call,
     Expr,
+    IndexTest,
     Read,
     Reduce,
     extents_of,
+    indices_of,
     map_indices,
     map_reads,
     read_at,
@@ -30,6 +32,8 @@ from search_space.expression import (
 )
 from search_space.index import Index
 from search_space.program import Program, Stage, Tensor
+
+_MOST_CASES = 8
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,33 @@ class FlatStage:
     def carried_axes(self) -> frozenset[str]:
         gaps = (item for dependence in self.dependences for item in dependence.distances.items())
         return frozenset(axis for axis, distance in gaps if distance != (0, 0))
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        """Of its body. One that is built into several places is listed once."""
+        found, pending = {}, [self.body]
+        while pending:
+            if id(node := pending.pop()) not in found:
+                found[id(node)] = node
+                pending += node.arguments if isinstance(node, Call) else ()
+        return list(found.values())
+
+    @cached_property
+    def cases(self) -> dict[str, int]:
+        """Short axes that only choose between expressions. Unrolled, all of them share their work."""
+        used = {
+            name
+            for node in self.nodes
+            for index in indices_of(node)
+            for name in index.variables()
+            if not (
+                isinstance(node, IndexTest) and node.comparison == "eq" and len(index.terms) == 1
+            )
+        }
+        tested = {n for node in self.nodes for index in indices_of(node) for n in index.variables()}
+        short = (a for a in self.axes if a.extent <= _MOST_CASES and not self.dependences)
+        cases = {axis.name: axis.extent for axis in short if axis.name in tested - used}
+        return cases if math.prod(cases.values()) <= _MOST_CASES**2 and not self.reducer else {}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -125,8 +156,10 @@ class Graph:
         total = 0
         for stage in self.stages:
             if stage.name not in self.constants:
-                calls = {node for node in walk(stage.body) if isinstance(node, Call)}
-                total += stage.points * (len(calls) + bool(stage.reducer))
+                calls = {node for node in stage.nodes if isinstance(node, Call)}
+                calls -= {call for call in calls if stage.cases and call.function == "where"}
+                shared = stage.points // math.prod(stage.cases.values())
+                total += shared * (len(calls) + bool(stage.reducer))
         return total
 
     def slope(self, read: Read, axis: str) -> int | None:

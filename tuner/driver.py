@@ -103,7 +103,7 @@ class Driver:
         """It starts from what a lookup would choose from."""
         prior = current_prior(self._results.learning, self._task.target.kind)
         starts = list(adapted_winners(self._task, self._space, self._results))
-        starts += exemplars(self._task.workload.program, self._task.target, self._space)
+        starts = starts or exemplars(self._task.workload.program, self._task.target, self._space)
         return schedule_search(self._space, prior, seed, starts)
 
     def _resume(self) -> None:
@@ -210,15 +210,20 @@ class Driver:
 
     def _update_roofline(self, deadline: float) -> None:
         """A peak that a kernel beats was measured in a slow moment, so it gets a few more tries."""
-        old, graph = self._roofline, self._space.graph
-        if self._peak_tries and (
-            old is None or graph.flops / self._best_s > old.flops(graph.dtype)
-        ):
+        old = self._roofline
+        if self._peak_tries and (old is None or (self._peak_share() or 0) > 1):
             self._peak_tries -= 1
             new = self._measurer.roofline(deadline)
             if new and (old is None or new.float32_flops > old.float32_flops):
                 self._roofline = new
                 self._results.set_roofline(self._task.target, new)
+
+    def _peak_share(self) -> float | None:
+        """Of the operations that the best kernel really does, which a rewrite can make fewer."""
+        if not (self._roofline and (best := self._search.fastest(1))):
+            return None
+        graph = self._space.plan(best[0]).graph
+        return graph.flops / self._best_s / self._roofline.flops(graph.dtype)
 
     def _is_hopeless(self) -> bool:
         timeouts = sum(trial.status is Status.TIMEOUT for trial in self._trials)
@@ -282,9 +287,8 @@ class Driver:
     def _report(self, phase: str) -> None:
         if self._progress is None:
             return
-        now, graph = time.monotonic(), self._space.graph
+        now = time.monotonic()
         best_s = self._best_s if self._best_s < math.inf else None
-        peak = self._roofline.flops(graph.dtype) if self._roofline else None
         failures = sum(trial.status not in _HARMLESS for trial in self._trials)
         progress = Progress(
             phase=phase,
@@ -294,6 +298,6 @@ class Driver:
             trials=len(self._trials),
             failures=failures,
             best_s=best_s,
-            peak_share=graph.flops / best_s / peak if best_s and peak else None,
+            peak_share=self._peak_share(),
         )
         self._progress(progress)

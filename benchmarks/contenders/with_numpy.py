@@ -62,6 +62,9 @@ def _transpose(peer: Any, out: Array, a: Array) -> Array:
 _FORMS: dict[str, Callable[..., Any]] = {
     "matmul": _matmul,
     "dense": _dense,
+    "einsum": lambda peer, out, *inputs: np.einsum(
+        peer["equation"], *inputs, out=out, optimize=True
+    ),
     "softmax": _softmax,
     "add_scale": _add_scale,
     "transpose": _transpose,

@@ -85,7 +85,8 @@ class Dialect(NamedTuple):
         test = tests[0]
         for other in tests[1:]:
             test = self.functions["and"].format(test, other)
-        return self.functions["where"].format(test, inside, self.number(read.fill))
+        choice = self.functions.get("pad", self.functions["where"])
+        return choice.format(test, inside, self.number(read.fill))
 
 
 def python_number(value: float) -> str:

@@ -39,6 +39,7 @@ _TE = Dialect(
         "rsqrt": "number(1) / te.sqrt({0})", "relu": "tirx.max({0}, number(0))",
         "maximum": "tirx.max({0}, {1})",
         "minimum": "tirx.min({0}, {1})", "pow": "te.power({0}, {1})", "where": "tirx.Select({0}, {1}, {2})",
+        "pad": "tirx.if_then_else({0}, {1}, {2})",  # in a Select, TVM would drop the clamps and read outside
         "eq": "tirx.EQ({0}, {1})", "ne": "tirx.NE({0}, {1})", "and": "te.all({0}, {1})",
         "or": "te.any({0}, {1})",
         "not": "tirx.Not({0})", "index": "integer({0}).astype(DTYPE)", "integer": "integer({0})",
@@ -111,6 +112,19 @@ class _Writer:
     def _owner(self, pack: Nest) -> _Tiling:
         return self.tilings[pack.name.rpartition(".")[0]]
 
+    def _order(self, stage: str) -> list[str]:
+        """Of a stage's axes. A reduction's vector axis comes last, so that its totals stay in registers."""
+        own, loops = self._plan.graph.stage[stage], self.tilings[stage].loops
+        vector = [loop.axis for loop in loops if loop.kind is LoopKind.VECTOR and own.reducer]
+        spatial = sorted((axis.name for axis in own.axes), key=lambda axis: axis in vector)
+        return [*spatial, *(axis.name for axis in own.reduced)]
+
+    def _total(self, stage: str, indices: list[str]) -> str:
+        at = dict(zip(self._plan.graph.stage[stage].extents, indices, strict=False))
+        return (
+            f"{identifier(stage)}_whole({', '.join(at[a] for a in self._order(stage) if a in at)})"
+        )
+
     def _is_laid_out(self, definition: Definition) -> bool:
         """Below a guest, tiles do not start at multiples of their size."""
         (owner,) = (
@@ -130,7 +144,9 @@ class _Writer:
                 indices = [
                     f"at_{identifier(p.axis)} // {p.step} % {p.trips}" for p in self._panels[tensor]
                 ]
-            return f"{identifier(tensor)}{'_whole' * (tensor == own)}({', '.join(indices)})"
+            if tensor == own:
+                return self._total(own, indices)
+            return f"{identifier(tensor)}({', '.join(indices)})"
 
         yield f"def {name}({', '.join(axes)}):"
         yield from (f"    {line}" for line in (*first, *_TE.lines(formula, self._shapes, load)))
@@ -169,17 +185,14 @@ class _Writer:
             yield f"    return {result_of(formula)}"
             yield f'{name} = te.compute({shape}, {name}_element, "{name}")'
         else:
-            listed = ", ".join(axes)
-            yield (
-                f"{name} = te.compute({shape}, lambda {listed}: "
-                f'{identifier(nest.name)}_whole({listed}), "{name}")'
-            )
+            total = self._total(nest.name, axes)
+            yield f'{name} = te.compute({shape}, lambda {", ".join(axes)}: {total}, "{name}")'
 
     def _reduction(self, definition: Definition) -> Iterator[str]:
         nest, extents = definition.nest, self.tilings[definition.nest.name].extents
         name, axes = (
             f"{identifier(nest.name)}_whole",
-            [axis.name for axis in self._plan.graph.stage[nest.name].axes],
+            self._order(nest.name)[: len(definition.axes)],
         )
         first = [
             f'{identifier(a)} = at_{identifier(a)} = te.reduce_axis((0, {extents[a]}), "{identifier(a)}")'
@@ -216,10 +229,7 @@ class _Writer:
                 f"is_parallel={definition.host is None and self._plan.schedule.threads > 1})"
             )
             return
-        loops, order = (
-            self.tilings[nest.name].loops,
-            list(self._plan.graph.stage[nest.name].extents),
-        )
+        loops, order = self.tilings[nest.name].loops, self._order(nest.name)
         listed = ", ".join(f"({order.index(loop.axis)}, {loop.trips})" for loop in loops)
         yield f'{identifier(nest.name)}_loops = tile(sch, "{block}", {len(order)}, [{listed}])'
         if nest.reducer:

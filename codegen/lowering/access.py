@@ -91,17 +91,17 @@ class TileMemory:
         slope = access.address.slope(self.integers.lane_counter)
         counter = (
             self._contiguous_counter(access)
-            if slope not in (0, 1) and not access.is_ordered
+            if slope not in (0, 1, None) and not access.is_ordered
             else None
         )
 
         def vector_at(point: Point) -> Value:
-            return b.splat(value_at(point), lanes if slope else 1)
+            return b.splat(value_at(point), 1 if slope == 0 else lanes)
 
         for point in points:
             parts, active = self.integers.parts(access.address, point), self.active_lanes(point)
             if counter is None:
-                mask = lane_mask(lanes, active) if slope else None
+                mask = None if slope == 0 else lane_mask(lanes, active)
                 self._prefetch(access, parts, for_write=True)
                 self._store(access, self._lanes_address(access, parts), vector_at(point), mask)
             elif point[counter] % lanes == 0:

@@ -18,6 +18,7 @@ from search_space.expression import CASTS, COMPARISONS
 EXACT = np.zeros(())
 _FUNCTION_ULPS = 4
 _TF32_EPS = 2.0**-10
+WINOGRAD_ULPS = 16  # of the largest sum of magnitudes
 _UNROUNDED = ("neg", "abs", "relu", "maximum", "minimum")
 
 
@@ -43,7 +44,9 @@ class Arithmetic:
         worst_case_sums: bool = False,
         has_integers: bool = False,
         tf32: bool = False,
+        winograd: bool = False,
     ) -> None:
+        self._may_use_winograd = winograd
         self._may_use_tf32 = tf32 and dtype == "float32"
         info = np.finfo(dtype)
         self._dtype, self._worst_case_sums = np.dtype(dtype), worst_case_sums
@@ -152,6 +155,8 @@ class Arithmetic:
         is_rounded = self._may_use_tf32 and len(terms) > 1
         if is_rounded and not (integral and all(size.max() <= 2 / _TF32_EPS for size in sizes)):
             error, integral = error + _TF32_EPS * magnitude, False  # half of it from each factor
+        if self._may_use_winograd and len(terms) > 1:  # an output's error comes from its whole tile
+            error, integral = error + WINOGRAD_ULPS * self._eps * magnitude.max(), False
         return Sums(value * repeats, error * repeats, magnitude * repeats, integral)
 
     def finished(self, sums: Sums, count: int) -> Bounded:

@@ -23,7 +23,9 @@ from search_space.expression import (
     variables,
     walk,
 )
+from search_space.graph import build_graph
 from search_space.program import Program, Stage
+from search_space.rewrites import WINOGRAD, rewrite_choices
 
 _PROBE = 2.0**40  # so large that what is added to its multiple hardly disturbs it
 _CHUNK_POINTS = 1 << 16  # small enough that temporaries stay in cache
@@ -50,7 +52,10 @@ def evaluate(
     has_integers = not set(INTEGERS).isdisjoint(
         [*calls, *(tensor.dtype for tensor in program.inputs)]
     )
-    arithmetic = Arithmetic(program.dtype, integral, has_integers, program.numerics.tf32)
+    choices = rewrite_choices(build_graph(program), WINOGRAD)
+    arithmetic = Arithmetic(
+        program.dtype, integral, has_integers, program.numerics.tf32, len(choices) > 1
+    )
     evaluator = _Evaluator(program, arithmetic)
     for name, array in inputs.items():
         evaluator.held[name] = Held(

@@ -92,10 +92,10 @@ def bind_axes(
         declared[name.id] = name, stated
     if len(scope) + len(declared) > limits.AXES:
         raise line.error(binder, f"more than {limits.AXES} axes are in use here")
-    axes = []
+    axes, elements = [], tensor_elements(body)
     for name, stated in declared.values():
         if stated is None:
-            axes.append(Axis(name.id, _inferred_extent(line, name, body, shapes)))
+            axes.append(Axis(name.id, _inferred_extent(line, name, elements, shapes)))
             continue
         extent = as_index(line, stated, {})
         if extent is None or extent.offset < 1:
@@ -109,12 +109,24 @@ def bind_axes(
     return tuple(axes)
 
 
-def _inferred_extent(line: Line, axis: ast.Name, body: ast.expr, shapes: Shapes) -> int:
-    binders = {id(node.func) for node in ast.walk(body) if isinstance(node, ast.Call)}
+def tensor_elements(body: ast.expr) -> list[ast.Subscript]:
+    """Every `A[i,j]`, outer ones first, but no `sum[k]`."""
+    nodes = [body]
+    for node in nodes:
+        if isinstance(node, ast.Call):
+            nodes += node.args
+        elif isinstance(node, ast.Subscript):
+            nodes += [index for index in subscripts(node) if not isinstance(index, ast.Name)]
+        else:
+            nodes += [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+    return [node for node in nodes if isinstance(node, ast.Subscript)]
+
+
+def _inferred_extent(
+    line: Line, axis: ast.Name, elements: list[ast.Subscript], shapes: Shapes
+) -> int:
     found: tuple[int, str] | None = None
-    for node in ast.walk(body):
-        if not isinstance(node, ast.Subscript) or id(node) in binders:
-            continue
+    for node in elements:
         tensor = getattr(node.value, "id", "")
         for extent, index in zip(shapes.get(tensor, ()), subscripts(node), strict=False):
             if not (isinstance(index, ast.Name) and index.id == axis.id):

@@ -35,6 +35,7 @@ from search_space.language.indices import (
     parse_index,
     reach,
     subscripts,
+    tensor_elements,
 )
 from search_space.language.source import Line, split_lines
 from search_space.program import Stage
@@ -87,10 +88,7 @@ def _parse_stage(line: Line, shapes: Shapes) -> Stage:
 
 def _check_tensors(line: Line, stage: str, rank: int, body: ast.expr, shapes: Shapes) -> None:
     """Finds unknown tensors and wrong ranks first, as they would surface as unknown extents."""
-    binders = {id(node.func) for node in ast.walk(body) if isinstance(node, ast.Call)}
-    for node in ast.walk(body):
-        if not isinstance(node, ast.Subscript) or id(node) in binders:
-            continue
+    for node in tensor_elements(body):
         if not isinstance(node.value, ast.Name):
             raise line.error(node, "only a tensor can be indexed; write A[i,j], not A[i][j]")
         name, count = node.value.id, len(subscripts(node))

@@ -14,12 +14,13 @@ _FUNCTIONS: tuple[Callable[..., dict[str, Any]], ...] = (
     rows.softmax, rows.layer_norm, rows.rms_norm, rows.attention,
 )  # fmt: skip
 OPS = {op.__name__: op for op in _FUNCTIONS}
+_SIGNATURES = {op: inspect.signature(op).parameters.values() for op in _FUNCTIONS}
 
 
 def expand_op(name: object, parameters: Mapping[str, object]) -> dict[str, Any]:
     """The `program`, `inputs` and `constants` that a named op stands for."""
     op = OPS[choice("op", name, OPS)]
-    signature = inspect.signature(op).parameters.values()
+    signature = _SIGNATURES[op]
     required = [p.name for p in signature if p.default is p.empty]
     optional = [p.name for p in signature if p.default is not p.empty]
     return op(**record(op.__name__, parameters, required, optional))

@@ -85,9 +85,15 @@ def rolled(window: Range, counter: str) -> Range | None:
 
 
 def _window(read: Read, dimension: int, boxes: Mapping[str, Box]) -> Box | None:
-    index = read.indices[dimension]
-    if not index.is_affine:
+    index, sizes = read.indices[dimension], {axis: box.size for axis, box in boxes.items()}
+    if index.is_affine:
+        low, high = index.bounds(sizes)
+        moving = index.substitute({axis: box.origin for axis, box in boxes.items()})
+        return Box(moving + (low - index.offset), high - low + 1)
+    # Under // and %, there is a window only if the boxes move by whole multiples.
+    index = index.substitute({axis: box.origin + Index.of(axis) for axis, box in boxes.items()})
+    moving = Index(tuple(t for t in index.terms if isinstance(t[0], str) and t[0] not in boxes))
+    if not boxes.keys() >= set((index - moving).variables()):
         return None
-    low, high = index.bounds({axis: box.size for axis, box in boxes.items()})
-    moving = index.substitute({axis: box.origin for axis, box in boxes.items()})
-    return Box(moving + (low - index.offset), high - low + 1)
+    low, high = (index - moving).bounds(sizes)
+    return Box(moving + low, high - low + 1)

@@ -69,6 +69,8 @@ class _Builder:
         self._graph, self._stage, self._inlined = graph, stage, inlined
         self.positions: dict[Step, int] = {}
         self._expanded: dict[Read, int] = {}
+        # By identity, for a body that shares its parts. The values are kept so that theirs stays unique.
+        self._calls: dict[tuple[int, int], tuple[int, object]] = {}
 
     def add(self, expr: Expr, values: Mapping[str, Index], guarded: bool, depth: int) -> int:
         """Adds `expr` at `values`. Under a padded read (`guarded`) those may lie outside."""
@@ -78,8 +80,10 @@ class _Builder:
                 f"{self._stage.name}: inlining makes the body too large; place a producer at the root"
             )
         if isinstance(expr, Call):
-            arguments = [self.add(part, values, guarded, depth + 1) for part in expr.arguments]
-            return self._step(Apply(expr.function, tuple(arguments)))
+            if (key := (id(expr), id(values))) not in self._calls:
+                arguments = [self.add(part, values, guarded, depth + 1) for part in expr.arguments]
+                self._calls[key] = self._step(Apply(expr.function, tuple(arguments))), values
+            return self._calls[key][0]
         if isinstance(expr, Const):
             return self._step(expr)
         if not isinstance(expr, Read):

@@ -7,7 +7,7 @@ from search_space.caching import cached_property
 from search_space.errors import ScheduleError
 from search_space.expression import Read, substitute
 from search_space.graph import FlatStage, Graph
-from search_space.index import Index
+from search_space.index import Index, Wrapped
 from search_space.plan.formula import Formula, build_formula
 
 
@@ -28,6 +28,13 @@ class Group:
     def reads(self) -> tuple[Read, ...]:
         late = self.epilogue.reads if self.epilogue else ()
         return self.formula.reads + tuple(r for r in late if r.tensor != self.stage.name)
+
+    @cached_property
+    def grains(self) -> dict[str, int]:
+        """The axes that it reads under `//`. What feeds it can follow only whole multiples of these."""
+        atoms = (atom for read in self.reads for index in read.indices for atom, _ in index.terms)
+        divided = (atom for atom in atoms if isinstance(atom, Wrapped) and atom.op == "div")
+        return {atom.inner.variable: atom.by for atom in divided if atom.inner.variable}
 
 
 def can_inline(graph: Graph, stage: FlatStage) -> bool:

@@ -80,7 +80,9 @@ def plan_pack(
     panel = Buffer(write.tensor, storage, dtype, origin, _levels(host, depth, axes))
 
     slopes = {axis: sources[0].slope(formula.reads[0], axis) if sources else None for axis in axes}
-    loops = _copy_loops(axes, panel.levels, slopes, lanes)
+    cases = _whole_cases(graph, graph.stage[stage].reads[number], inlined, axes, panel.levels)
+    levels = tuple(level for level in panel.levels if axes[level.dimension] not in cases)
+    loops = _copy_loops(axes, levels, slopes, lanes, cases)
     if storage is not Storage.LOCAL and threads > 1 and panel.size_bytes >= _PARALLEL_BYTES:
         loops = _in_parallel(loops, ranges, threads)
     space = count_loops(write.tensor, ranges, loops)
@@ -100,8 +102,25 @@ def _levels(host: Loops, depth: int, axes: list[str]) -> tuple[Level, ...]:
     return tuple(levels)
 
 
+def _whole_cases(
+    graph: Graph, read: Read, inlined: frozenset[str], axes: list[str], levels: tuple[Level, ...]
+) -> list[str]:
+    """The axes that choose between an inlined stage's cases, and that are one level of the panel."""
+    if read.tensor not in inlined:
+        return []
+    source = graph.stage[read.tensor]
+    pairs = zip(source.axes, read.indices, strict=True)
+    choosing = {index.variable for axis, index in pairs if axis.name in source.cases}
+    walked = [axes[level.dimension] for level in levels]
+    return [axis for axis in walked[:-1] if axis in choosing and walked.count(axis) == 1]
+
+
 def _copy_loops(
-    axes: list[str], levels: tuple[Level, ...], slopes: Mapping[str, int | None], lanes: int
+    axes: list[str],
+    levels: tuple[Level, ...],
+    slopes: Mapping[str, int | None],
+    lanes: int,
+    cases: list[str],
 ) -> list[Loop]:
     """Walks the source in address order. Where the contiguous axes differ, tiles are transposed."""
     if not levels:
@@ -109,12 +128,12 @@ def _copy_loops(
     run = {axes[level.dimension]: level.tiles for level in levels}  # the finest level wins
     written = axes[levels[-1].dimension]
     near = [axis for axis in run if slopes[axis] == 1 and run[axis] >= min(4, lanes)]
-    if near and slopes[written] not in (1, 2):
+    if near and slopes[written] not in (1, 2) and not cases:
         read = max(near, key=run.__getitem__)
         widths = {written: min(run[written], lanes), read: min(run[read], lanes)}
         tile = [Loop(written, 1, LoopKind.UNROLL), Loop(read, 1, LoopKind.VECTOR)]
     else:
-        few = run[written] <= _UNROLLED_VECTORS * lanes
+        few = run[written] <= (1 if cases else _UNROLLED_VECTORS) * lanes
         widths = {written: run[written] if few else lanes}
         tile = [Loop(written, lanes, LoopKind.UNROLL), Loop(written, 1, LoopKind.VECTOR)]
     walking = []
@@ -123,7 +142,7 @@ def _copy_loops(
         if width < tiles:
             walking.append(Loop(axes[dimension], step * width))
     walking.sort(key=lambda loop: -abs(slopes[loop.axis] or 1) * loop.step)
-    return walking + tile
+    return walking + [Loop(axis, 1, LoopKind.UNROLL) for axis in cases] + tile
 
 
 def _in_parallel(loops: list[Loop], ranges: Mapping[str, Range], threads: int) -> list[Loop]:

@@ -14,6 +14,7 @@ from search_space.schedule import LoopKind
 
 _UPDATES = {"sum": "+=", "max": "max=", "min": "min="}
 _MAX_NESTED_STEPS = 16  # a longer expression is broken up with temporaries
+_MAX_PRINTED_STEPS = 64
 
 
 def format_plan(plan: BasePlan, labels: Labels) -> str:
@@ -133,6 +134,9 @@ def _formula_lines(
     formula: Formula, label: Callable[[str], str], accumulated: str = ""
 ) -> list[str]:
     """Lines that name the shared steps, and then the result's expression."""
+    if len(formula.steps) > _MAX_PRINTED_STEPS:
+        sources = ", ".join(dict.fromkeys(label(read.tensor) for read in formula.reads))
+        return [f"<{len(formula.steps)} steps on {len(formula.reads)} elements of {sources}>"]
     uses = Counter(n for step in formula.steps if isinstance(step, Apply) for n in step.arguments)
     lines: list[str] = []
     values: list[tuple[Expr, int]] = []  # with the number of steps in each

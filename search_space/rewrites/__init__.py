@@ -17,6 +17,8 @@ from search_space.rewrites.reciprocals import reciprocals
 from search_space.rewrites.share_stages import share_stages
 from search_space.rewrites.split_axes import split_axes
 from search_space.rewrites.split_reductions import split_for_blocks, split_reductions
+from search_space.rewrites.toom_cook import SIZES
+from search_space.rewrites.winograd import winograd
 
 _Rewrite = Callable[[Graph], Graph]
 _ALWAYS: tuple[_Rewrite, ...] = (reciprocals, share_stages, pad_stages, split_axes, merge_axes)
@@ -25,10 +27,11 @@ REWRITES: dict[str, _Rewrite] = {
 }
 _SPLITS = {f"split_in_{n}": partial(split_for_blocks, parts=n) for n in (4, 16, 64, 512)}
 _SMALL_BLOCKS = {f"online_softmax_{n}": partial(online_softmax, largest_block=n) for n in (64, 128)}
-REWRITES |= {**_SPLITS, **_SMALL_BLOCKS}
+WINOGRAD = {f"winograd_{size}": partial(winograd, size=size) for size in SIZES}
+REWRITES |= {**_SPLITS, **_SMALL_BLOCKS, **WINOGRAD}
 
 # These may or may not pay.
-CPU_SEARCHED = ("split_reductions", "online_softmax")
+CPU_SEARCHED = ("split_reductions", "online_softmax", *WINOGRAD)
 GPU_SEARCHED = (*_SPLITS, *_SMALL_BLOCKS)
 
 

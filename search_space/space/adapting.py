@@ -34,7 +34,7 @@ def _within(draft: Draft, stage: FlatStage, old: Target, new: Target, dtype: str
     if tile.vector and tile.vector in axes:
         lanes = max(2, tile.lanes * new.lanes(dtype) // old.lanes(dtype))
         fitted = replace(fitted, vector=tile.vector, lanes=min(lanes, new.lanes(dtype)))
-    if fitted.unroll and new.vector_registers < old.vector_registers:
+    if fitted.unroll and not stage.cases and new.vector_registers < old.vector_registers:
         axis, copies = max(fitted.unroll, key=lambda item: item[1])
         fitted = fitted.with_copies(
             axis, max(1, copies * new.vector_registers // old.vector_registers)

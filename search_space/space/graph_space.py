@@ -27,7 +27,7 @@ from search_space.space.sampling import MAX_CHAIN, sample_draft, step_choices, w
 from search_space.space.tiles import Setting
 from search_space.target import MIB, Target
 
-_PACKED_GROWTH = 4  # packing constants is free at run time, so only this limit holds it back
+_PACKED_GROWTH = 5  # packing constants is free at run time, so only this limit holds it back
 
 
 def _new_setting(
@@ -199,9 +199,16 @@ class GraphSpace:
 
         with suppress(ScheduleError):
             size, spans = held(sketch)
-            for axis in (axis.name for axis in self.graph.stage[host].axes):
+            (group,) = (
+                g
+                for g in fuse(self.graph, sketch.inlined, sketch.epilogues)
+                if g.stage.name == host
+            )
+            axes = [axis.name for axis in group.stage.axes]
+            for axis in [a for a in axes if a in group.grains] or axes:
                 draft = sketch.drafts[host]
-                steps = step_choices(spans[axis], draft.tile.size(axis))
+                unit = math.lcm(draft.tile.size(axis), group.grains.get(axis, 1))
+                steps = step_choices(spans[axis], unit)
                 if size <= room_bytes or not steps:
                     continue
                 step = max(

@@ -44,9 +44,7 @@ def resize_tile(draft: Draft, setting: Setting) -> Iterator[Draft]:
             replace(tile, lanes=n) for n in (tile.lanes // 2, tile.lanes * 2) if 4 <= n <= widest
         ]
     for changed in tiles:
-        held = [
-            n for axis, n in changed.unroll if axis not in setting.reduced or axis == tile.vector
-        ]
+        held = [n for axis, n in changed.unroll if axis in setting.spatial or axis == tile.vector]
         if math.prod(held) <= setting.max_copies:
             yield replace(draft, tile=changed)
 
@@ -78,7 +76,7 @@ def reorder_reduction(draft: Draft, setting: Setting) -> Iterator[Draft]:
 
 def resize_step(draft: Draft, setting: Setting) -> Iterator[Draft]:
     for position, loop in _loops(draft):
-        choices = step_choices(setting.sizes[loop.axis], draft.tile.size(loop.axis))
+        choices = step_choices(setting.sizes[loop.axis], setting.unit(loop.axis, draft.tile))
         smaller = [step for step in choices if step < loop.step]
         larger = [step for step in choices if step > loop.step]
         is_last = loop.axis not in setting.reduced and _is_innermost(draft, position, loop.axis)

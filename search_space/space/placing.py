@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from search_space.errors import ScheduleError
 from search_space.expression import Call, walk
-from search_space.graph import Graph
+from search_space.graph import FlatStage, Graph
 from search_space.plan.fusion import Group, can_inline, fuse
 from search_space.schedule import PlaceKind
 from search_space.space.draft import GuestMark, Sketch
@@ -22,20 +22,34 @@ def sample_inlined(graph: Graph, rng: random.Random, daring: float) -> frozenset
     inlined = set()
     flip = 0.3 * daring / math.sqrt(len(graph.stages))
     for stage in reversed(graph.stages):
-        evaluations: float = stage.points
+        evaluations = stage.points / math.prod(stage.cases.values())
         if can_inline(graph, stage):
-            calls = [node.function for node in walk(stage.body) if isinstance(node, Call)]
-            cost = sum(1 if function in _CHEAP_FUNCTIONS else 8 for function in calls)
-            cost += len(stage.reads) - 1 + sum(4 for read in stage.reads if read.border)
-            added = (uses[stage.name] / stage.points - 1) * cost
-            if (added <= _CHEAP_STEPS and stage.name not in graph.constants) != (
-                rng.random() < flip
-            ):
+            is_constant = stage.name in graph.constants
+            if _stays_put(stage):  # a constant one is computed into its reader's panel
+                is_inlined = is_constant
+            else:
+                added = (uses[stage.name] / stage.points - 1) * _steps(graph, stage)
+                is_inlined = (added <= _CHEAP_STEPS and not is_constant) != (rng.random() < flip)
+            if is_inlined:
                 inlined.add(stage.name)
                 evaluations = uses[stage.name]
         for read in stage.reads:
             uses[read.tensor] = uses.get(read.tensor, 0) + evaluations
     return frozenset(inlined)
+
+
+def _stays_put(stage: FlatStage) -> bool:
+    """Inlined, a stage with cases would work all of them out for each element."""
+    return bool(stage.cases) and len(stage.nodes) > 3 * _CHEAP_STEPS
+
+
+def _steps(graph: Graph, stage: FlatStage) -> int:
+    calls = [node.function for node in walk(stage.body) if isinstance(node, Call)]
+    steps = sum(1 if function in _CHEAP_FUNCTIONS else 8 for function in calls)
+    for read in stage.reads:
+        is_across = bool(stage.axes) and graph.slope(read, stage.axes[-1].name) not in (0, 1)
+        steps += 1 + 4 * bool(read.border) + 8 * is_across
+    return steps - 1
 
 
 def possible_epilogues(graph: Graph, inlined: frozenset[str]) -> frozenset[tuple[str, str]]:
@@ -103,7 +117,7 @@ def placement_changes(sketch: Sketch, graph: Graph) -> Iterator[Sketch]:
     groups = fuse(graph, sketch.inlined, sketch.epilogues)
     hosts = sketch.hosts
     for stage in graph.stages:
-        if can_inline(graph, stage):
+        if can_inline(graph, stage) and not _stays_put(stage):
             toggled = replace(sketch, inlined=sketch.inlined ^ {stage.name})
             yield toggled
             for host, draft in sketch.drafts.items() if stage.name in sketch.inlined else ():

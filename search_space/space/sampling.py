@@ -73,6 +73,7 @@ def _outer_loops(
 
     def order() -> list[str]:
         axes = [axis for axis in setting.spatial if spans[axis] > tile.size(axis)]
+        axes.sort(key=lambda axis: axis not in setting.group.grains)
         if rng.random() < (0.6 if setting.reduced else 0.15) * daring:
             rng.shuffle(axes)
         if setting.is_partly_covered:  # in a small tile, each step of a recurrence covers all of it
@@ -81,7 +82,8 @@ def _outer_loops(
         return axes
 
     def add(axis: str, wanted: float, kind: LoopKind = LoopKind.SERIAL) -> None:
-        if choices := step_choices(spans[axis], tile.size(axis)):
+        unit = tile.size(axis) if wanted == tile.size(axis) else setting.unit(axis, tile)
+        if choices := step_choices(spans[axis], unit):
             spans[axis] = min(choices, key=lambda step: abs(math.log(step / wanted)))
             loops.append(Loop(axis, spans[axis], kind))
 

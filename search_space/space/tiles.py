@@ -9,7 +9,8 @@ from search_space.caching import cached_property
 from search_space.dtypes import DTYPE_BYTES
 from search_space.expression import Read
 from search_space.graph import Graph
-from search_space.plan.fusion import Group
+from search_space.plan.formula import Formula
+from search_space.plan.fusion import Group, stage_formula
 from search_space.plan.nest import MAX_SHUFFLED_STRIDE
 from search_space.space.draft import Tile
 from search_space.target import Target
@@ -32,17 +33,34 @@ class Setting:
 
     @cached_property
     def spatial(self) -> list[str]:
-        return [axis.name for axis in self.group.stage.axes if self.sizes[axis.name] > 1]
+        """Without the axes of its cases, which every tile has whole."""
+        stage = self.group.stage
+        return [a.name for a in stage.axes if self.sizes[a.name] > 1 and a.name not in stage.cases]
 
     @cached_property
     def reduced(self) -> list[str]:
         return [axis.name for axis in self.group.stage.reduced]
 
     @cached_property
+    def _formula(self) -> Formula:
+        """Constants that are inlined are there to be computed into a panel, so they count as reads."""
+        computed = {read.tensor for read in self.group.stage.reads} - {
+            r.tensor for r in self.group.reads
+        }
+        if computed and computed <= self.graph.constants:
+            return stage_formula(self.graph, self.group.stage.name, frozenset())
+        return self.group.formula
+
+    @cached_property
     def max_copies(self) -> int:
-        formula, epilogue = self.group.formula, self.group.epilogue
+        formula, epilogue = self._formula, self.group.epilogue
         steps = len(formula.steps) + (len(epilogue.steps) if epilogue else 0)
+        steps *= math.prod(self.group.stage.cases.values())
         return max(1, min(self.target.vector_registers - 2, _UNROLLED_STEPS // steps))
+
+    def unit(self, axis: str, tile: Tile) -> int:
+        """What the steps of all loops but an axis's innermost are multiples of."""
+        return math.lcm(tile.size(axis), self.group.grains.get(axis, 1))
 
     def repays_packing(self, read: Read) -> bool:
         used = read.variables() if read.tensor != self.group.stage.name else []
@@ -112,7 +130,10 @@ class Setting:
             rankings.append(
                 [(6.0, Tile().with_copies(self.group.stage.axes[-1].name, n)) for n in steps]
             )
-        return sorted(rankings, key=lambda ranking: ranking[0][0]) or [[(1.0, Tile())]]
+        rankings = sorted(rankings, key=lambda ranking: ranking[0][0]) or [[(1.0, Tile())]]
+        for axis, count in self.group.stage.cases.items():
+            rankings = [[(c, tile.with_copies(axis, count)) for c, tile in r] for r in rankings]
+        return rankings
 
     def sample_tile(self, rng: random.Random, daring: float) -> Tile:
         """With `daring` 0 the best tile by these rules; larger values reach further down."""
@@ -132,7 +153,7 @@ class Setting:
             partners = [
                 a
                 for a in partners
-                if a in self.spatial[-2:] or any(s.get(a) == 1 for s, _ in self._slopes)
+                if a in self.spatial[-2:] or any(s.get(a) == 1 for s, *_ in self._slopes)
             ]
         # A tile runs inside all other loops, which a carrier of a backward dependence must enclose.
         backward = [d for d in self.group.stage.dependences if min(d.distances.values())[0] < 0]
@@ -169,10 +190,15 @@ class Setting:
         )
 
     @cached_property
-    def _slopes(self) -> list[tuple[dict[str, int | None], bool]]:
-        accesses = (*self.group.formula.reads, self.group.write)
+    def _slopes(self) -> list[tuple[dict[str, int | None], bool, bool]]:
+        """For each access, with whether it could be packed, and whether it is masked."""
+        accesses = (*self._formula.reads, self.group.write)
         return [
-            ({a: self.graph.slope(r, a) for a in r.variables()}, self.repays_packing(r))
+            (
+                {a: self.graph.slope(r, a) for a in r.variables()},
+                self.repays_packing(r),
+                bool(r.border),
+            )
             for r in accesses
         ]
 
@@ -187,11 +213,15 @@ class Setting:
             return
         reducer = bool(self.group.stage.reducer)
 
-        def moves(slopes: dict[str, int | None], packable: bool) -> tuple[float, float]:
+        def moves(
+            slopes: dict[str, int | None], packable: bool, is_masked: bool
+        ) -> tuple[float, float]:
             """Those that all copies share, and those of each."""
             count, slope = vectors if vector in slopes else 1, slopes.get(vector, 0)
             if slope not in (0, 1) and not packable:
-                if slope is not None and 0 < slope <= MAX_SHUFFLED_STRIDE:
+                if is_masked or slope is None:
+                    count *= 3 * lanes
+                elif 0 < slope <= MAX_SHUFFLED_STRIDE:
                     count *= 2 * slope
                 elif slopes.get(partner) == 1:  # a transposition
                     return count * 2 * lanes, count * 4
@@ -199,12 +229,12 @@ class Setting:
                     count *= 3 * lanes
             return (0, count) if partner in slopes else (count, 0)
 
-        *reads, (written, _) = self._slopes
+        *reads, (written, *_) = self._slopes
         shared_loads, own_loads = map(
             sum, zip((0, 0), *(moves(*read) for read in reads), strict=True)
         )
-        shared_stores, own_stores = moves(written, False)
-        operations = max(1, len(self.group.formula.steps) - len(reads))
+        shared_stores, own_stores = moves(written, False, False)
+        operations = max(1, len(self._formula.steps) - len(reads))
         tiles = {**self.sizes, vector: -(-self.sizes[vector] // (lanes * vectors)), partner: 1}
         columns = math.prod([tiles[axis] for axis in self.spatial]) / math.prod(self.sizes.values())
         depth, rows = math.prod([tiles[axis] for axis in self.reduced]), self.sizes.get(partner, 1)

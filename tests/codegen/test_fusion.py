@@ -176,3 +176,11 @@ def test_the_search_never_meets_a_schedule_with_needless_gigabytes_of_scratch():
     space, rng = ScheduleSpace(workload.program, host_target().with_threads(2)), random.Random(0)
     drawn = [*space.seeds(), *filter(None, (space.sample(rng) for _ in range(25)))]
     assert len(drawn) > 8 and max(space.plan(s).scratch_bytes for s in drawn) < 68e6
+
+
+def test_a_vector_may_cross_the_seam_of_a_rolling_buffer():
+    work = program("T[x,c] = 2 * X[c,x]", "Y[x:38,c] = T[x,c] + T[x+2,c]", X=[4, 40])
+    rolled = stage("s0", "a0:4 a1:1u a0:1v", place=at("s1", 1), memory=MemoryChoices(rolling=True))
+    plan = planned(work, rolled, stage("s1", "a0:5 a0:1 a1:1v"))
+    assert plan.buffers["s0"].ring == 0
+    Testbench(work.program).check(build(plan))

@@ -200,7 +200,7 @@ def test_many_lookups_etags_and_a_cache_that_follows_the_database(client, served
         body = {"workloads": workloads, "target": "cpu:neon", **options}
         return client.post("/v1/lookups", json=body).json()["results"]
 
-    own = {"dtype": "float16"}  # a family that no other test stores
+    own = {"trans_b": True}  # a family that no other test stores
     assert look_up(matmul(41, 8, 8, **own), match="nearest")[0]["status"] == 404
     task = store(served, 40, target="cpu:neon", name="100%", **own)
     answers = look_up(

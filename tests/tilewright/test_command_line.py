@@ -63,7 +63,7 @@ def test_doctor(db_path):
         (["tune", *WORDS, "--db", __file__], "is not a Tilewright database"),
         (["lookup", *WORDS, "--format", "pdf"], "unknown export format"),
         (["lookup", "missing.json"], "cannot read missing.json"),
-        (["serve", "--host", "0.0.0.0"], "only listens on loopback"),
+        (["serve", "--host", "0.0.0.0"], "takes tokens"),
     ],
 )
 def test_bad_input_is_one_message_and_status_2(words, cause):

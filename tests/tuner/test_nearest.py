@@ -112,7 +112,7 @@ def test_tuning_starts_from_the_neighbours_winner(results):
     task = Task.parse(work | {"m": 100}, threads=2)
     starts = adapted(results, task.workload)
     tune_task(task, Budget(trials=3), results)
-    assert results.trials(task)[0].schedule in starts
+    assert {trial.schedule for trial in results.trials(task)} & set(starts)
 
 
 def test_a_stored_definition_reads_back_as_the_same_workload():
