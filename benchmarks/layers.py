@@ -99,7 +99,7 @@ def _convolution(row: dict[str, str]) -> dict[str, Any]:
     sizes = {key: int(row[key]) for key in ("c", "h", "w", "k", "r", "s", "groups")}
     return sizes | {
         "op": "conv2d",
-        "name": row["name"],
+        "name": row["name"] or row["set"],
         "pad": [int(row[f"pad_{side}"]) for side in ("top", "left", "bottom", "right")],
         "stride": [int(row["stride_h"]), int(row["stride_w"])],
         "dilation": [int(row["dilation_h"]), int(row["dilation_w"])],

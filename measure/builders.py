@@ -7,6 +7,7 @@ from multiprocessing.connection import wait
 
 from measure.building import Built
 from measure.child import Child, ChildDiedError, ChildTimeoutError, RequestFailedError
+from search_space.breakdown import doing
 from search_space.host import host_target
 from search_space.program import Program
 from search_space.schedule import Schedule
@@ -52,6 +53,7 @@ class Builders:
         """Starts on schedules that the next `build` will ask for, and returns at once."""
         self._hand_out(deque(schedules), known, _BACKLOG)
 
+    @doing("compile")
     def build(
         self, schedules: Sequence[Schedule], known: set[str], deadline: float
     ) -> list[tuple[Schedule, Built | str]]:

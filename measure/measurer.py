@@ -15,6 +15,7 @@ from measure.cases import WrongAnswerError, memory_needed_bytes
 from measure.child import Child, ChildDiedError, ChildTimeoutError, RequestFailedError
 from measure.lock import machine_lock
 from measure.measuring import Measuring
+from search_space.breakdown import doing
 from search_space.errors import TuningError, WorkloadError
 from search_space.host import available_memory_bytes
 from search_space.program import Program
@@ -141,6 +142,7 @@ class Measurer(Measuring):
             if binary:
                 self._optional("anchor", binary, known.latency_s, deadline=deadline)
 
+    @doing("time")
     def _timed(self, trials: list[Trial]) -> list[Trial]:
         """With the latencies of their heat. If the child has been lost, their quick figures stand."""
         quick = [trial.latency_s for trial in trials if trial.latency_s]
@@ -195,6 +197,7 @@ class Measurer(Measuring):
             self._runner.send("prepare", self._program)
             self._prepared, self._is_preparing, self._has_scale = self._program, True, False
 
+    @doing("reference")
     def _await_runner(self, deadline: float) -> bool:
         if time.monotonic() >= deadline:
             return False
@@ -218,6 +221,7 @@ class Measurer(Measuring):
         detail = f"it needs {needed:,} bytes of scratch, and {spare:,} are available"
         return (Status.OUT_OF_MEMORY, detail) if needed > spare else None
 
+    @doing("check")
     def _run(
         self, schedule: Schedule, code_key: str, binary: AnyBinary, deadline: float
     ) -> Trial | None:

@@ -31,7 +31,7 @@ def describe_progress(progress: Progress) -> str:
 
 
 def result_line(elapsed_s: float, trials: int, result: Mapping[str, Any]) -> str:
-    """For a batch, each time that a workload's result changes."""
+    """For a batch, after each slice."""
     if result.get("error"):
         what = f"failed: {result['error']}"
     else:

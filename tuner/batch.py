@@ -4,12 +4,13 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
 from db.results import Results
 from measure.measuring import Measuring
+from search_space.breakdown import added
 from search_space.entries import Entry
 from search_space.errors import DatabaseError, NoWorkerError, TilewrightError
 from search_space.plan.planner import graph_for
@@ -48,6 +49,7 @@ class _Share:
     spent_s: float = 0
     last_gain: float = 0  # the share of its latency that its last slice took off
     is_done: bool = False
+    breakdown_s: dict[str, float] = field(default_factory=dict)
 
     def least_s(self, roofline: Roofline) -> float:
         graph = graph_for(self.task.workload.program, ())
@@ -83,7 +85,7 @@ class Batch:
         self._trials = 0
 
     def run(self, budget: Budget, started: float) -> Ending:
-        """Every result goes to the watcher, again each time that it improves.
+        """Every result goes to the watcher, again after each of its slices.
 
         A workload that the budget does not reach gets a lookup's answer.
         """
@@ -160,6 +162,7 @@ class Batch:
         share.last_gain = max(0, 1 - after_s / before_s) if before_s and after_s else 0
         share.spent_s += outcome.elapsed_s
         share.is_done = outcome.ending in ("plateau", "exhausted")
+        share.breakdown_s = added([share.breakdown_s, outcome.breakdown_s])
         self._settle(share, outcome.answer)
 
     def _driver(self, share: _Share) -> Driver:
@@ -179,6 +182,5 @@ class Batch:
         self._watcher.progress(share.position, progress)
 
     def _settle(self, share: _Share, answer: Answer) -> None:
-        if answer != share.answer:
-            share.answer = answer
-            self._watcher.result(share.position, answer.to_json())
+        share.answer = answer
+        self._watcher.result(share.position, answer.to_json() | {"breakdown_s": share.breakdown_s})

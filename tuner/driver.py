@@ -6,11 +6,12 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from cost_model.features import FEATURE_LAYOUT
 from db.results import Best, Note, Results
 from measure.measuring import Measuring
+from search_space.breakdown import added, doing, recording
 from search_space.errors import TuningError
 from search_space.schedule import Schedule
 from search_space.task import Task
@@ -80,24 +81,35 @@ class Driver:
         self._roofline = self._results.roofline(self._task.target)
         self._measurer.load(self._task.workload.program)
         self._measurer.remember(self._earlier)
+        with recording(started) as breakdown:
+            ending, best, comparison = self._search_and_conclude()
+        statuses = Counter(trial.status for trial in self._trials)
+        answer, elapsed_s = Answer.stored(self._task, best), time.monotonic() - started
+        return Outcome(
+            answer,
+            statuses,
+            len(self._earlier),
+            elapsed_s,
+            ending,
+            self._roofline,
+            comparison,
+            added([breakdown]),
+        )
+
+    def _search_and_conclude(self) -> tuple[Ending, Best, Comparison | None]:
         try:
             ending = self._explore()
             if self._measurer.outstanding:
                 self._measure([])
             if ending == "stopped":
                 self._finals_s = min(self._finals_s, _HASTY_FINALS_S)
-            best, comparison = self._conclude(_FINALISTS, compare_numpy)
+            return ending, *self._conclude(_FINALISTS, self._compare_numpy)
         except KeyboardInterrupt:
             if not self._search.fastest(1):
                 raise
             self._measurer.stop()  # a child may be half-way through a message
             self._finals_s, self._last_moment = _HASTY_FINALS_S, math.inf
-            ending, (best, comparison) = "interrupted", self._conclude(_SHORTLIST, False)
-        statuses = Counter(trial.status for trial in self._trials)
-        answer, elapsed_s = Answer.stored(self._task, best), time.monotonic() - started
-        return Outcome(
-            answer, statuses, len(self._earlier), elapsed_s, ending, self._roofline, comparison
-        )
+            return "interrupted", *self._conclude(_SHORTLIST, False)
 
     def _new_search(self, seed: int) -> Search[Schedule]:
         """It starts from what a lookup would choose from."""
@@ -156,6 +168,7 @@ class Driver:
             count = min(count, max(_BATCH // 3, width, self._budget.trials // 4))
         return count
 
+    @doing("search")
     def _ask(self, count: int) -> list[Schedule]:
         # One process searches for all the workers, so with many it considers fewer for each trial.
         effort = max(60, _EFFORT_PER_TRIAL * count / math.sqrt(max(1, self._measurer.width / 2)))
@@ -213,7 +226,8 @@ class Driver:
         old = self._roofline
         if self._peak_tries and (old is None or (self._peak_share() or 0) > 1):
             self._peak_tries -= 1
-            new = self._measurer.roofline(deadline)
+            with doing("start-up"):
+                new = self._measurer.roofline(deadline)
             if new and (old is None or new.float32_flops > old.float32_flops):
                 self._roofline = new
                 self._results.set_roofline(self._task.target, new)
@@ -230,6 +244,7 @@ class Driver:
         many = len(self._trials) >= _HOPELESS_FAILURES or timeouts >= _HOPELESS_TIMEOUTS
         return many and self._best_s == math.inf
 
+    @doing("finals")
     def _conclude(self, finalists: int, compare_numpy: bool) -> tuple[Best, Comparison | None]:
         """Re-times the leaders beside the stored best, since the search's minima are biased low."""
         stored = self._results.best(self._task)
@@ -279,7 +294,9 @@ class Driver:
     def _machine(self, timeout_s: float | None) -> Iterator[bool]:
         """Waiting without a timeout is for work that must be done, and is not held against it."""
         asked = time.monotonic()
-        with self._measurer.turn(timeout_s) as is_ours:
+        with ExitStack() as stack:
+            with doing("waiting"):
+                is_ours = stack.enter_context(self._measurer.turn(timeout_s))
             if timeout_s is None:
                 self._last_moment += time.monotonic() - asked
             yield is_ours

@@ -125,8 +125,12 @@ class JobSummary(BaseModel):
     finished_at: float | None
 
 
+class JobResult(LookupAnswer):
+    breakdown_s: dict[str, float] = Field({}, description="Where this workload's tuning time went.")
+
+
 class JobStatus(JobSummary):
-    results: list[LookupAnswer | FailedWorkload | None] = Field(
+    results: list[JobResult | FailedWorkload | None] = Field(
         description="For each workload, in order: the best so far, or null before its first turn."
     )
 
@@ -145,6 +149,7 @@ class SummaryRow(BaseModel):
 class Summary(BaseModel):
     rows: list[SummaryRow] = Field(description="Workloads that compute the same share one.")
     total_s: float = Field(description="Of the measured latencies, each times its count.")
+    breakdown_s: dict[str, float] = Field(description="Where the tuning time went, by activity.")
 
 
 class TrialRecord(BaseModel):

@@ -31,3 +31,4 @@ class Outcome:
     ending: Ending
     roofline: Roofline | None
     comparison: Comparison | None
+    breakdown_s: dict[str, float]  # where `elapsed_s` went

@@ -15,6 +15,7 @@ from typing import Generic, Protocol, TypeVar
 
 from cost_model.features import Features
 from cost_model.model import CostModel
+from search_space.breakdown import doing
 
 C = TypeVar("C", bound=Hashable)
 
@@ -161,6 +162,7 @@ class Search(Generic[C]):
             self._features[candidate] = self._describe(candidate)
         return self._features[candidate]
 
+    @doing("train")
     def _retrain(self) -> None:
         if len(self._results) >= max(
             self._model.least_results, self._model.regrowth * self._trained_on

@@ -5,21 +5,30 @@ import io
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from search_space.breakdown import added
+
 COLUMNS = ("name", "count", "match", "latency_s", "total_s", "share", "id", "error")
 
 
 def summarize(results: Iterable[tuple[str, int, Mapping[str, Any] | None]]) -> dict[str, Any]:
     """From each workload's name, count and result so far. The total is of those with a latency."""
     rows: dict[object, dict[str, Any]] = {}
+    breakdowns = {}
     for position, (name, count, result) in enumerate(results):
         known = {column: (result or {}).get(column) for column in COLUMNS}
-        row = rows.setdefault((result or {}).get("workload_key", position), known | {"name": name})
+        key = (result or {}).get("workload_key", position)
+        row = rows.setdefault(key, known | {"name": name})
+        breakdowns[key] = (result or {}).get("breakdown_s", {})
         row["count"] = (row["count"] or 0) + count
         row["total_s"] = row["latency_s"] and row["latency_s"] * row["count"]
     total_s = sum(row["total_s"] or 0 for row in rows.values())
     for row in rows.values():
         row["share"] = row["total_s"] and row["total_s"] / total_s
-    return {"rows": list(rows.values()), "total_s": total_s}
+    return {
+        "rows": list(rows.values()),
+        "total_s": total_s,
+        "breakdown_s": added(breakdowns.values()),
+    }
 
 
 def as_csv(summary: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """NumPy, with its OpenBLAS."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,9 @@ def variants(case: Case, threads: int, source: str) -> Variants:
         return
     labels = case.workload.labels.tensors
     by_id = {tensor.name: inputs[labels[tensor.name]] for tensor in case.workload.program.inputs}
-    yield lambda: run_in_numpy(case.workload.program, by_id)[0]  # a convolution goes by im2col
+    with suppress(MemoryError):  # a convolution goes by im2col, which may not fit
+        run_in_numpy(case.workload.program, by_id)
+        yield lambda: run_in_numpy(case.workload.program, by_id)[0]
 
 
 def _matmul(peer: Any, out: Array, a: Array, b: Array) -> Any:

@@ -14,6 +14,7 @@ from distributed import KilledWorker
 
 from measure.fleet.station import Brief
 from measure.measuring import Measuring
+from search_space.breakdown import doing
 from search_space.errors import NoWorkerError, TilewrightError, TuningError
 from search_space.program import Program
 from search_space.schedule import Schedule
@@ -103,7 +104,8 @@ class FleetMeasurer(Measuring):
             if not self._queued and len(self._sent) <= may_stay:
                 return
             self._hand_out()
-            self._news.wait(_POLL_S)
+            with doing("workers"):
+                self._news.wait(_POLL_S)
         if not schedules:
             self.stop()
 

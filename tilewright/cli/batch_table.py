@@ -46,4 +46,5 @@ def report(summary: Mapping[str, Any], chosen: Style, document: Mapping[str, Any
     rows.append(
         ["total", count, None, format_seconds(summary["total_s"]) if count else None, None, None]
     )
-    return reports.columns(rows, right=(1, 2, 3, 4))
+    spent = reports.breakdown_line(summary["breakdown_s"])
+    return reports.columns(rows, right=(1, 2, 3, 4)) + f"\n\ntuning time: {spent}" * bool(spent)

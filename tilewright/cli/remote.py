@@ -52,7 +52,9 @@ def tune(workload: Workload, request: Request, as_json: bool, quiet: bool) -> in
     if job is None:
         return INTERRUPTED
     answer = answer_of(workload, job)
-    print(reports.as_json(answer.to_json()) if as_json else reports.lookup_report(answer))
+    (result,) = job["results"]
+    spent = f"\n\ntuning time: {reports.breakdown_line(result['breakdown_s'])}"
+    print(reports.as_json(result) if as_json else reports.lookup_report(answer) + spent)
     return int(job["state"] != "succeeded")
 
 

@@ -98,7 +98,15 @@ def tuning_report(outcome: Outcome, database: str) -> str:
         f"{outcome.statuses.total()} in {outcome.elapsed_s:.1f} s"
         f"{f' ({counts})' if counts else ''}{earlier}{_ENDINGS[outcome.ending]}"
     )
+    rows["time"] = breakdown_line(outcome.breakdown_s)
     return _headed(answer, rows | {"stored": f"{database} as {answer.task.key}"})
+
+
+def breakdown_line(seconds: Mapping[str, float]) -> str:
+    total_s = sum(seconds.values())
+    return ", ".join(
+        f"{name} {s / total_s:.0%}" for name, s in seconds.items() if s > total_s / 100
+    )
 
 
 def lookup_report(answer: Answer) -> str:

@@ -1,0 +1,62 @@
+"""Where the wall time of a tuning run goes. Any layer may say what it is doing; only a run listens."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal
+
+Activity = Literal[
+    "start-up", "waiting", "reference", "search", "train", "compile", "check", "time", "workers",
+    "finals", "other",
+]  # fmt: skip
+
+
+class Breakdown:
+    """Each moment counts once, for the innermost activity."""
+
+    def __init__(self, started: float) -> None:
+        self.seconds: dict[str, float] = {}
+        self._activity: Activity = "start-up"
+        self._since = started
+
+    def switch(self, activity: Activity) -> Activity:
+        """Gives the one that has just ended."""
+        now, ended = time.monotonic(), self._activity
+        self.seconds[ended] = self.seconds.get(ended, 0) + now - self._since
+        self._activity, self._since = activity, now
+        return ended
+
+
+_current: ContextVar[Breakdown | None] = ContextVar("breakdown", default=None)
+
+
+@contextmanager
+def recording(started: float) -> Iterator[dict[str, float]]:
+    """Gives the seconds of each activity, which are complete once the block ends."""
+    token = _current.set(breakdown := Breakdown(started))
+    try:
+        with doing("other"):
+            yield breakdown.seconds
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
+def doing(activity: Activity) -> Iterator[None]:
+    breakdown = _current.get()
+    outer = breakdown.switch(activity) if breakdown else activity
+    try:
+        yield
+    finally:
+        if breakdown:
+            breakdown.switch(outer)
+
+
+def added(breakdowns: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """The longest first, in whole milliseconds."""
+    total = Counter[str]()
+    for breakdown in breakdowns:
+        total.update(breakdown)
+    return {name: round(seconds, 3) for name, seconds in total.most_common() if seconds >= 1e-3}
