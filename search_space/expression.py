@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, TypeAlias
 
 from search_space.index import Index
@@ -72,6 +72,18 @@ class Read:
             each = [index.slope(axis) for index in self.indices]
             slopes[axis] = None if None in each else tuple((d, s) for d, s in enumerate(each) if s)
         return slopes
+
+    def flat_slope(self, strides: tuple[int, ...], axis: str) -> int | None:
+        """How far its address moves for one step of `axis`; None if that varies."""
+        if (moves := self.slopes.get(axis, ())) is not None:
+            return sum([slope * strides[dimension] for dimension, slope in moves])
+        return _address(self, strides).slope(axis)
+
+
+@lru_cache(maxsize=1024)
+def _address(read: Read, strides: tuple[int, ...]) -> Index:
+    terms = (index * stride for index, stride in zip(read.indices, strides, strict=True))
+    return sum(terms, Index()).rejoined()
 
 
 @dataclass(frozen=True, slots=True)

@@ -164,12 +164,14 @@ class Graph:
 
     def slope(self, read: Read, axis: str) -> int | None:
         """How far a row-major read moves for one step of `axis`; None if that varies."""
-        total = 0
-        for index, extent in zip(read.indices, self.shapes[read.tensor], strict=True):
-            if (slope := index.slope(axis)) is None:
-                return None
-            total = total * extent + slope
-        return total
+        return read.flat_slope(self._strides[read.tensor], axis)
+
+    @cached_property
+    def _strides(self) -> dict[str, tuple[int, ...]]:
+        return {
+            name: tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+            for name, shape in self.shapes.items()
+        }
 
     def size_bytes(self, tensor: str) -> int:
         return math.prod(self.shapes[tensor]) * DTYPE_BYTES[self.dtypes[tensor]]

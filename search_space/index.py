@@ -175,6 +175,16 @@ class Index:
             result += value * coefficient
         return result
 
+    def rejoined(self) -> Index:
+        """With `n * (x // n) + x % n` as `x` again, as in the address of a reshaped element."""
+        for atom, coefficient in self.terms:
+            if isinstance(atom, Wrapped) and atom.op == "mod":
+                quotient = Wrapped("div", atom.inner, atom.by), coefficient * atom.by
+                if quotient in self.terms:
+                    rest = tuple(t for t in self.terms if t not in (quotient, (atom, coefficient)))
+                    return (Index(rest, self.offset) + atom.inner * coefficient).rejoined()
+        return self
+
     def text(self, label: Callable[[str], str] = str) -> str:
         parts = []
         for atom, coefficient in self.terms:

@@ -30,6 +30,7 @@ logger = logging.getLogger("tilewright")
 
 _BATCH, _BATCH_S = 18, 1.3  # for each worker: at most so many trials, and about so long, in a turn
 _QUICK_EFFORT, _FIRST_EFFORT, _EFFORT_PER_TRIAL = 100, 400, 8  # candidates considered
+_SEARCH_SHARE = 0.4  # of the time that a batch takes to measure, the most to spend on choosing it
 _FINALISTS, _SHORTLIST, _FINAL_CALLS = 10, 3, 2.5
 _FINALS_SHARE, _MAX_FINALS_S, _HASTY_FINALS_S = 0.08, 6.0, 0.2
 _DESCENT_FROM = 0.7  # of the budget
@@ -62,6 +63,7 @@ class Driver:
         self._earlier = results.trials(task)
         self._predicted_s: dict[Schedule, float] = {}
         self._best_s, self._trial_s, self._peak_tries = math.inf, 0.0, 3
+        self._candidate_s = 0.0  # to consider one
         self._roofline: Roofline | None = None
         self._resume()
 
@@ -172,9 +174,13 @@ class Driver:
     def _ask(self, count: int) -> list[Schedule]:
         # One process searches for all the workers, so with many it considers fewer for each trial.
         effort = max(60, _EFFORT_PER_TRIAL * count / math.sqrt(max(1, self._measurer.width / 2)))
-        is_first = not self._predicted_s
+        effort /= math.sqrt(self._space.effort)
+        is_first, began = not self._predicted_s, time.monotonic()
         if is_first:  # ranking pays most at the start, as far as the budget allows
-            effort = min(_FIRST_EFFORT, 30 + 20 * (self._end - self._started))
+            effort = min(_FIRST_EFFORT, 30 + 20 * (self._end - self._started)) / self._space.effort
+        elif self._budget.seconds:
+            affordable = _SEARCH_SHARE * count * self._trial_s / self._candidate_s
+            effort = min(effort, max(affordable, 2 * count))
         finishing = (
             self._budget.used(time.monotonic() - self._started, len(self._trials)) > _DESCENT_FROM
         )
@@ -182,8 +188,10 @@ class Driver:
         ahead = min(count // 2, self._measurer.head_start)
         early = self._search.ask(ahead, int(is_first * _QUICK_EFFORT / self._space.effort))
         self._measurer.begin(early)
-        effort = int(effort / math.sqrt(self._space.effort))
-        batch = early + self._search.ask(count - len(early), effort, finishing)
+        batch = early + self._search.ask(count - len(early), math.ceil(effort), finishing)
+        self._candidate_s = (time.monotonic() - began) / (
+            effort + is_first * _QUICK_EFFORT / self._space.effort
+        )
         self._predicted_s.update(zip(batch, self._search.predict_s(batch), strict=True))
         return batch
 

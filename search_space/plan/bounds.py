@@ -16,9 +16,28 @@ class Box(NamedTuple):
     size: int
 
 
+class Extremes(NamedTuple):
+    """Some reads of one tensor. Those that differ only in an offset count as one."""
+
+    dimensions: list[
+        list[tuple[Index, int]]
+    ]  # each index at its least offset, and how far they spread
+    is_padded: bool
+
+    @staticmethod
+    def of(reads: Sequence[Read]) -> "Extremes":
+        dimensions = []
+        for indices in zip(*(read.indices for read in reads), strict=True):
+            offsets: dict[Index, list[int]] = {}
+            for index in indices:
+                offsets.setdefault(index - index.offset, []).append(index.offset)
+            dimensions.append([(bare + min(at), max(at) - min(at)) for bare, at in offsets.items()])
+        return Extremes(dimensions, any(read.border for read in reads))
+
+
 class Reader(NamedTuple):
     boxes: Mapping[str, Box]  # what each of its axes covers in that iteration
-    reads: Sequence[Read]
+    reads: Extremes
 
 
 def host_boxes(space: Loops, depth: int) -> dict[str, Box]:
@@ -48,7 +67,7 @@ def needed_range(
 ) -> Range:
     """The union of all reads along one dimension; all of it, if that is not one moving window."""
     whole = Range(Index(), (extent,))
-    windows = [_window(read, dimension, r.boxes) for r in readers for read in r.reads]
+    windows = [_window(*at, r.boxes) for r in readers for at in r.reads.dimensions[dimension]]
     known = [window for window in windows if window is not None]
     if len(known) < len(windows) or len({window.origin.terms for window in known}) > 1:
         return whole
@@ -57,7 +76,7 @@ def needed_range(
     origin = Index(known[0].origin.terms, start)
     first, last = origin.bounds(trips)
     # Only a padded read can have a window that lies wholly outside, with nothing to compute.
-    is_padded = any(read.border for reader in readers for read in reader.reads)
+    is_padded = any(reader.reads.is_padded for reader in readers)
     if first < 0 or size >= extent or (last if is_padded else first) >= extent:
         return whole
     if not origin.terms:
@@ -84,16 +103,15 @@ def rolled(window: Range, counter: str) -> Range | None:
     return Range(window.origin + skipped, tuple(sorted(lengths, reverse=True)), ends)
 
 
-def _window(read: Read, dimension: int, boxes: Mapping[str, Box]) -> Box | None:
-    index, sizes = read.indices[dimension], {axis: box.size for axis, box in boxes.items()}
-    if index.is_affine:
-        low, high = index.bounds(sizes)
-        moving = index.substitute({axis: box.origin for axis, box in boxes.items()})
-        return Box(moving + (low - index.offset), high - low + 1)
+def _window(index: Index, spread: int, boxes: Mapping[str, Box]) -> Box | None:
+    if axis := index.variable:
+        return Box(boxes[axis].origin, boxes[axis].size + spread)
     # Under // and %, there is a window only if the boxes move by whole multiples.
-    index = index.substitute({axis: box.origin + Index.of(axis) for axis, box in boxes.items()})
-    moving = Index(tuple(t for t in index.terms if isinstance(t[0], str) and t[0] not in boxes))
-    if not boxes.keys() >= set((index - moving).variables()):
+    used = {axis: boxes[axis] for axis in index.variables()}
+    index = index.substitute({axis: box.origin + Index.of(axis) for axis, box in used.items()})
+    moving = Index(tuple(t for t in index.terms if isinstance(t[0], str) and t[0] not in used))
+    within = Index(tuple(term for term in index.terms if term not in moving.terms), index.offset)
+    if not used.keys() >= set(within.variables()):
         return None
-    low, high = (index - moving).bounds(sizes)
-    return Box(moving + low, high - low + 1)
+    low, high = within.bounds({axis: box.size for axis, box in used.items()})
+    return Box(moving + low, high - low + 1 + spread)

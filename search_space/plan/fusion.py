@@ -8,6 +8,7 @@ from search_space.errors import ScheduleError
 from search_space.expression import Read, substitute
 from search_space.graph import FlatStage, Graph
 from search_space.index import Index, Wrapped
+from search_space.plan.bounds import Extremes
 from search_space.plan.formula import Formula, build_formula
 
 
@@ -28,6 +29,12 @@ class Group:
     def reads(self) -> tuple[Read, ...]:
         late = self.epilogue.reads if self.epilogue else ()
         return self.formula.reads + tuple(r for r in late if r.tensor != self.stage.name)
+
+    @cached_property
+    def extremes(self) -> dict[str, Extremes]:
+        """For each tensor that it reads."""
+        tensors = dict.fromkeys(read.tensor for read in self.reads)
+        return {name: Extremes.of([r for r in self.reads if r.tensor == name]) for name in tensors}
 
     @cached_property
     def grains(self) -> dict[str, int]:

@@ -80,12 +80,13 @@ class Buffer:
 
     def slope(self, read: Read, axis: str) -> int | None:
         """How far the address moves for one step of `axis`; None if that varies."""
-        if not (moves := read.slopes.get(axis, ())):
-            return None if moves is None else 0
-        strides, total = self.strides, 0
-        for dimension, slope in moves:
-            total += slope * strides[dimension][0][1] if strides[dimension] else 0
-        return total
+        if self.ring is not None and read.slopes.get(axis, ()) is None:
+            return None
+        return read.flat_slope(self._finest_strides, axis)
+
+    @cached_property
+    def _finest_strides(self) -> tuple[int, ...]:
+        return tuple(strides[0][1] if strides else 0 for strides in self.strides)
 
     def address(self, indices: tuple[Index, ...]) -> Index:
         """The element offset of `indices`, which are given in loop counters.
@@ -104,7 +105,7 @@ class Buffer:
             for counter, moved in local.terms if strides else ():
                 step, stride = max(level for level in strides if level[0] <= moved)
                 address += Index.of(counter, moved // step * stride)
-        return address
+        return address.rejoined()
 
 
 class Range(NamedTuple):

@@ -82,7 +82,7 @@ class Placement:
         outer = frozenset(loop.counter for loop in loops)
         inside, outside = [], []
         for name, other in self.placed.items():
-            reads = [read for read in other.group.reads if read.tensor == tensor]
+            reads = other.group.extremes.get(tensor)
             if reads and name == host:
                 inside.append(Reader(host_boxes(other.space, depth), reads))
             elif reads and dict(other.site).get(host, -1) >= depth:

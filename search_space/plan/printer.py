@@ -14,7 +14,7 @@ from search_space.schedule import LoopKind
 
 _UPDATES = {"sum": "+=", "max": "max=", "min": "min="}
 _MAX_NESTED_STEPS = 16  # a longer expression is broken up with temporaries
-_MAX_PRINTED_STEPS = 64
+_MAX_PRINTED_STEPS = 40
 
 
 def format_plan(plan: BasePlan, labels: Labels) -> str:

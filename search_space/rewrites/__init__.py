@@ -10,6 +10,7 @@ from functools import partial
 from search_space.errors import ScheduleError
 from search_space.fields import choice
 from search_space.graph import Graph
+from search_space.rewrites.flatten_pixels import flatten_pixels
 from search_space.rewrites.merge_axes import merge_axes
 from search_space.rewrites.online_softmax import online_softmax
 from search_space.rewrites.pad_stages import pad_stages
@@ -23,7 +24,8 @@ from search_space.rewrites.winograd import winograd
 _Rewrite = Callable[[Graph], Graph]
 _ALWAYS: tuple[_Rewrite, ...] = (reciprocals, share_stages, pad_stages, split_axes, merge_axes)
 REWRITES: dict[str, _Rewrite] = {
-    rewrite.__name__: rewrite for rewrite in (*_ALWAYS, split_reductions, online_softmax)
+    rewrite.__name__: rewrite
+    for rewrite in (*_ALWAYS, split_reductions, online_softmax, flatten_pixels)
 }
 _SPLITS = {f"split_in_{n}": partial(split_for_blocks, parts=n) for n in (4, 16, 64, 512)}
 _SMALL_BLOCKS = {f"online_softmax_{n}": partial(online_softmax, largest_block=n) for n in (64, 128)}
@@ -31,7 +33,7 @@ WINOGRAD = {f"winograd_{size}": partial(winograd, size=size) for size in SIZES}
 REWRITES |= {**_SPLITS, **_SMALL_BLOCKS, **WINOGRAD}
 
 # These may or may not pay.
-CPU_SEARCHED = ("split_reductions", "online_softmax", *WINOGRAD)
+CPU_SEARCHED = ("split_reductions", "online_softmax", "flatten_pixels", *WINOGRAD)
 GPU_SEARCHED = (*_SPLITS, *_SMALL_BLOCKS)
 
 

@@ -59,7 +59,7 @@ def _memory_choices(setting: Setting, rng: random.Random, daring: float) -> Memo
     prefetches = bool(setting.prefetch_choices) and chance(0.3)
     return MemoryChoices(
         rolling=setting.may_roll and chance(0.7),
-        pad_rows=has_long_rows and chance(0.7),
+        pad_rows=has_long_rows and not setting.is_read_flat and chance(0.7),
         prefetch_bytes=rng.choice(setting.prefetch_choices) if prefetches else 0,
         stream=setting.may_stream and not setting.reduced and chance(0.45),
     )

@@ -1,6 +1,7 @@
 """The space of one workload on one target. Every schedule that it gives out is legal."""
 
 import random
+import statistics
 from collections.abc import Hashable, Iterator
 
 from search_space.graph import build_graph
@@ -21,7 +22,7 @@ class ScheduleSpace(LeanSpace):
         self.parts = {rewrites: GraphSpace(program, rewrites, target) for rewrites in choices}
         self.target, self.graph = target, self.parts[choices[0]].graph
         self.rewrite_choices = choices
-        self.effort = self.parts[choices[0]].effort
+        self.effort = statistics.mean(part.effort for part in self.parts.values())
 
     def sample(self, rng: random.Random) -> Schedule | None:
         return self._lean(rng.choice(list(self.parts.values())).sample(rng))

@@ -92,6 +92,13 @@ class Setting:
         )
 
     @cached_property
+    def is_read_flat(self) -> bool:
+        """Whether a reader runs on from one row of its result into the next."""
+        name = self.group.write.tensor
+        reads = (r for stage in self.graph.stages for r in stage.reads if r.tensor == name)
+        return any(not index.is_affine for read in reads for index in read.indices[-1:])
+
+    @cached_property
     def may_stream(self) -> bool:
         """Only a result too large to stay in the cores' own caches is worth sending past them."""
         is_large = (

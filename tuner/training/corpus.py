@@ -16,6 +16,7 @@ _Description: TypeAlias = dict[str, Any]
 
 _MAX_FLOPS, _MAX_BYTES = 1.2e9, 96 * 2**20  # so that a trial stays quick
 _MIXED = 240  # later ones are about as large as a last-level cache, where streaming starts to pay
+_REWRITTEN = 306  # from here on, another algorithm may pay
 
 
 def corpus(count: int) -> list[tuple[Workload, int]]:
@@ -29,6 +30,8 @@ def corpus(count: int) -> list[tuple[Workload, int]]:
         if number >= _MIXED:
             late = _LARGE_KINDS if number < _MIXED + 30 else _IMAGE_KINDS
             kind, points = late[number % len(late)], rng.choice([1.5e6, 3e6, 7e6])
+        if number >= _REWRITTEN:
+            kind, points = (_small_window, 4e7) if number % 4 else (_narrow_rows, 5e5)
         while workload is None:
             workload = _if_suitable({"name": f"{kind.__name__[1:]}_{number}"} | kind(rng), points)
         entries.append((workload, 1 if rng.random() < 0.08 else 2))
@@ -99,6 +102,26 @@ def _convolution(rng: random.Random) -> _Description:
     pad = [r // 2 * dilation, s // 2 * dilation] if rng.random() < 0.85 else 0
     window = {"r": r, "s": s, "pad": pad, "stride": rng.choice([1, 1, 1, 2]), "dilation": dilation}
     return {"op": "conv2d", "c": c, "k": k, "groups": groups} | window | _image(rng) | _layer(rng)
+
+
+def _small_window(rng: random.Random) -> _Description:
+    r, s = rng.choice([(3, 3)] * 12 + [(5, 5), (3, 1), (1, 3)])
+    groups, side = rng.choice([1] * 7 + [8]), _size(rng, 6, 200)
+    c, k = (groups * _size(rng, 16, 700 // groups) for _ in range(2))
+    window = {
+        "r": r,
+        "s": s,
+        "pad": [r // 2, s // 2] if rng.random() < 0.8 else 0,
+        "groups": groups,
+    }
+    layout = {"layout": rng.choice(["nchw", "nhwc"])}
+    return {"op": "conv2d", "c": c, "k": k, "h": side, "w": side} | window | _layer(rng) | layout
+
+
+def _narrow_rows(rng: random.Random) -> _Description:
+    side, few = rng.choice([5, 6, 8, 9, 10, 17, 18, 20, 33]), {"k": rng.randint(2, 9)}
+    layer = _depthwise(rng) if rng.random() < 0.6 else _small_window(rng) | few | {"groups": 1}
+    return layer | {"h": side, "w": side, "stride": 1, "layout": "nchw"}
 
 
 def _first_layer(rng: random.Random) -> _Description:

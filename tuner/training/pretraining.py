@@ -26,7 +26,7 @@ from tuner.training.corpus import corpus
 from tuner.training.refreshing import Examples, extended, load_examples
 
 ARCHIVE = Path("training/cpu-trials.jsonl.xz")
-WORKLOADS, TRIALS = 306, 130
+WORKLOADS, TRIALS = 350, 130
 _MODEL = Path("cost_model/pretrained/cpu")
 
 
