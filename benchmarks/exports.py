@@ -29,6 +29,7 @@ def main() -> None:
     )
     parser.add_argument("format", choices=["c", "tvm"])
     parser.add_argument("cases", nargs="*")
+    parser.add_argument("--seconds", type=float, default=20, help="of our tune")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--keep", type=Path, default=Path("build/prediction"))
     parser.add_argument("--keep-tvm", type=Path, default=Path("build/metaschedule"))
@@ -44,7 +45,9 @@ def main() -> None:
             task, db = Task.parse(case.workload, threads=options.threads), f"{folder}/tuned.db"
             with Database(db) as database:
                 Results(database).register(task)
-                Results(database).publish(task, Best(kept_tune(task, 20, options.keep), 1), None)
+                Results(database).publish(
+                    task, Best(kept_tune(task, options.seconds, options.keep), 1), None
+                )
             kernel = tw.lookup(case.workload, threads=options.threads, db=db)
             path = Path(folder, f"{case.name}.{'c' if is_c else 'py'}")
             path.write_text(kernel.export(options.format, prefix="kernel"))

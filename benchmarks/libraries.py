@@ -15,7 +15,8 @@ from typing import Any
 import tilewright as tw
 from benchmarks.arena import Arena, speedup
 from benchmarks.cases import Case, select_cases
-from search_space.task import resolve_target
+from benchmarks.schedules import keep
+from search_space.task import Task, resolve_target
 from tilewright.units import format_seconds
 
 PEERS = ("numpy", "torch", "onnxruntime", "halide")
@@ -33,6 +34,8 @@ def run_case(case: Case, arena: Arena, options: argparse.Namespace) -> dict[str,
             progress=reports.append,
         )
         tuning_s = time.monotonic() - started
+        if options.keep:
+            keep(Task(case.workload, kernel.target), options.seconds, options.keep, kernel.schedule)
         rounds = arena.contest(case, db, options.rounds)
     speedups = {
         name: speedup(rounds["tilewright"], rounds[name])
@@ -61,6 +64,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--output", type=Path, help="a JSON file for all figures and schedules")
+    parser.add_argument(
+        "--keep", type=Path, help="a folder for the winners, which other benchmarks take"
+    )
     options = parser.parse_args()
     cases, contenders = select_cases(options.cases), ["tilewright", *options.peers]
 

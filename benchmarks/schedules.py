@@ -26,12 +26,20 @@ def relative_speeds(
     return [statistics.median(first / own for first, own in paired) for paired in pairs]
 
 
-def kept_tune(task: Task, seconds: float, folder: Path) -> Schedule:
+def keep(task: Task, seconds: float, folder: Path, winner: Schedule) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    _kept(task, seconds, folder).write_text(json.dumps(winner.to_json()))
+
+
+def kept_tune(task: Task, seconds: float, folder: Path, seed: int = 0) -> Schedule:
     """The winner of a tune from an empty database. A later call takes it from the folder."""
-    kept = folder / f"{task.key}-{seconds:g}s.json"
-    if not kept.exists():
+    if not (kept := _kept(task, seconds, folder)).exists():
         with tempfile.TemporaryDirectory() as empty:
-            tuned = tw.tune(task.workload, seconds, target=task.target, db=Path(empty) / "tune.db")
-        folder.mkdir(parents=True, exist_ok=True)
-        kept.write_text(json.dumps(tuned.schedule.to_json()))
+            db = Path(empty) / "tune.db"
+            tuned = tw.tune(task.workload, seconds, target=task.target, seed=seed, db=db)
+        keep(task, seconds, folder, tuned.schedule)
     return Schedule.from_json(json.loads(kept.read_text()))
+
+
+def _kept(task: Task, seconds: float, folder: Path) -> Path:
+    return folder / f"{task.key}-{seconds:g}s.json"

@@ -33,7 +33,7 @@ def samples(space, count=150):
 
 
 def test_the_space_holds_each_kind_of_choice():
-    drawn = samples(space_of(CONV))
+    drawn = samples(space_of(CONV | {"numerics": {"rewrites": False}}))
     pads, sums, activations = zip(*(schedule.stages for schedule in drawn), strict=True)
     assert {s.place.kind for s in pads} == {PlaceKind.ROOT, PlaceKind.INLINE, PlaceKind.AT}
     assert {s.place.kind for s in activations} == {PlaceKind.ROOT, PlaceKind.EPILOGUE}
@@ -57,10 +57,8 @@ def test_the_first_seed_fills_the_registers_and_prepacks_constants(preset):
 def test_a_draft_gives_back_the_schedule_that_it_came_from():
     space = space_of(CONV)
     for schedule in samples(space):
-        assert (
-            to_schedule(from_schedule(schedule, space.graph), space.graph, schedule.rewrites)
-            == schedule
-        )
+        graph = space.parts[schedule.rewrites].graph
+        assert to_schedule(from_schedule(schedule, graph), graph, schedule.rewrites) == schedule
 
 
 def test_neighbours_are_legal_and_different():

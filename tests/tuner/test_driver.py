@@ -124,3 +124,16 @@ def test_bad_options_are_refused_before_anything_is_stored(options, cause, db_pa
     with pytest.raises(tw.InputError, match=cause):
         tw.tune(WORK, **options)
     assert not db_path.exists()
+
+
+def test_the_breakdown_accounts_for_the_whole_run(results):
+    outcome = tune_task(TASK, Budget(trials=3), results)
+    assert outcome.breakdown_s.keys() >= {
+        "start-up",
+        "search",
+        "compile",
+        "check",
+        "time",
+        "finals",
+    }
+    assert sum(outcome.breakdown_s.values()) == pytest.approx(outcome.elapsed_s, rel=0.05)
