@@ -6,6 +6,7 @@ pattern of reads can use them, whatever it computes.
 
 import functools
 import json
+import lzma
 import math
 from collections.abc import Iterable
 from importlib import resources
@@ -24,7 +25,7 @@ _EXEMPLARS = 4
 
 
 def file_name(kind: str) -> str:
-    return f"{kind}-exemplars.json"
+    return f"{kind}-exemplars.json.xz"
 
 
 def _structure(program: Program) -> str:
@@ -43,7 +44,7 @@ def _point(program: Program, target: AnyTarget) -> list[float]:
     return [*map(math.log2, [*main.extents.values(), moved]), *hardware_point(target)]
 
 
-def exemplars_text(winners: Iterable[tuple[Task, Schedule]]) -> str:
+def exemplars_file(winners: Iterable[tuple[Task, Schedule]]) -> bytes:
     filed: dict[str, list[dict[str, Any]]] = {}
     for task, schedule in winners:
         program = task.workload.program
@@ -53,13 +54,13 @@ def exemplars_text(winners: Iterable[tuple[Task, Schedule]]) -> str:
             "target": task.target.to_json(),
             "schedule": schedule.to_json(),
         })  # fmt: skip
-    return json.dumps(filed, separators=(",", ":")) + "\n"
+    return lzma.compress(json.dumps(filed, separators=(",", ":")).encode())
 
 
 @functools.cache
 def _shipped(kind: str) -> dict[str, list[dict[str, Any]]]:
     file = resources.files("cost_model") / "pretrained" / file_name(kind)
-    return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+    return dict(json.loads(lzma.decompress(file.read_bytes()))) if file.is_file() else {}
 
 
 def exemplars(program: Program, target: AnyTarget, space: AnySpace) -> list[Schedule]:

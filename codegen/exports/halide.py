@@ -139,8 +139,10 @@ class _Writer:
 
     def place(self, definition: Definition) -> str:
         name, host = identifier(definition.nest.write.tensor), definition.host
-        if host is None:
+        if definition.nest.write.tensor in self._plan.graph.output_names:
             return f"{name}.compute_root()"
+        if host is None:  # with a small one on its stack, Halide 21's code can crash
+            return f"{name}.compute_root().store_in(hl.MemoryType.Heap)"
         outer = identifier(host.write.tensor)
         if host.reducer and definition.depth > reducing_from(host):
             total = f"{identifier(host.name)}_total"

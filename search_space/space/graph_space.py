@@ -27,6 +27,7 @@ from search_space.space.sampling import MAX_CHAIN, sample_draft, step_choices, w
 from search_space.space.tiles import Setting
 from search_space.target import MIB, Target
 
+_SMALL_FLOPS = 2e7
 _PACKED_GROWTH = 5  # packing constants is free at run time, so only this limit holds it back
 
 
@@ -58,8 +59,9 @@ class GraphSpace:
         return max(1.0, len(self.graph.stages) / 2)
 
     def seeds(self) -> list[Schedule]:
-        """What the rules alone would choose: fused and not, on all threads and on one."""
-        choices = [(t, fused) for t in dict.fromkeys([self.target.threads, 1]) for fused in (1, 0)]
+        """What the rules alone would choose: fused and not, on all threads and, if small, on one."""
+        counts = dict.fromkeys([self.target.threads, *[1] * (self.graph.flops < _SMALL_FLOPS)])
+        choices = [(threads, fused) for threads in counts for fused in (1, 0)]
         drawn = [self._sample(random.Random(0), 0, threads, fused) for threads, fused in choices]
         if not any(drawn):  # plain loops are always legal
             drafts = {name: Draft() for name in self.graph.stage}

@@ -87,6 +87,18 @@ def test_any_schedule_of_the_space_runs_in_a_scheduling_language(format, seed, t
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:TVM refused")
+@pytest.mark.parametrize("change", [{"c": 8}, {"k": 3}], ids=["winograd", "flatten_pixels"])
+@pytest.mark.parametrize("format", CONSUMERS)
+def test_a_searched_rewrite_runs_in_every_consumer(format, change, tmp_path):
+    task = Task.parse(CONV | change)
+    space = ScheduleSpace(task.workload.program, task.target)
+    part = space.parts[space.rewrite_choices[1]]
+    subject = Subject(task.workload, part.plan(part.seeds()[0]))
+    check(subject, CONSUMERS[format](subject, export(subject, format), tmp_path))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2 * SEEDS.start, 2 * SEEDS.stop))
 def test_any_schedule_of_any_program_is_right_in_c(seed, tmp_path):
     rng = random.Random(seed)

@@ -151,7 +151,8 @@ def test_the_shipped_model_is_current_small_and_trained_on_the_corpus_alone():
     assert shipped_prior("cpu") is not ANALYTICAL
     (layer,) = shipped_prior("cpu").layers
     assert layer.booster.num_features() == len(feature_names("cpu"))
-    assert len(resources.files("cost_model").joinpath("pretrained/cpu.ubj").read_bytes()) < 3e6
+    shipped = resources.files("cost_model").joinpath("pretrained").iterdir()
+    assert sum(len(file.read_bytes()) for file in shipped) < 3e6
     archived = pretraining.read_archive(ROOT / pretraining.ARCHIVE)
     assert layer.trials == sum(len(trials) for _, trials in archived) >= 30_000
     assert {task.workload.key for task, _ in archived} == {

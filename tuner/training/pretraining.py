@@ -20,7 +20,7 @@ from search_space.schedule import Schedule
 from search_space.task import Task, resolve_target
 from search_space.trial import Status, Trial
 from search_space.workload import Workload
-from tuner.exemplars import exemplars_text, file_name
+from tuner.exemplars import exemplars_file, file_name
 from tuner.training.collecting import collect
 from tuner.training.corpus import corpus
 from tuner.training.refreshing import Examples, extended, load_examples
@@ -100,7 +100,7 @@ def main() -> None:
         (task, min(trials, key=lambda trial: trial.latency_s or math.inf).schedule)
         for task, trials in read_archive(ARCHIVE)
     )
-    _MODEL.with_name(file_name("cpu")).write_text(exemplars_text(winners))
+    _MODEL.with_name(file_name("cpu")).write_bytes(exemplars_file(winners))
     description = describe_layer(layer, ANALYTICAL.footing)
     _MODEL.with_suffix(".json").write_text(json.dumps(description, indent=2) + "\n")
     print(f"{layer.trials:,} trials of {len(examples)} tasks gave {len(layer.ubjson):,} bytes")
