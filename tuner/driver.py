@@ -85,6 +85,7 @@ class Driver:
         self._measurer.remember(self._earlier)
         with recording(started) as breakdown:
             ending, best, comparison = self._search_and_conclude()
+        self._space.forget()
         statuses = Counter(trial.status for trial in self._trials)
         answer, elapsed_s = Answer.stored(self._task, best), time.monotonic() - started
         return Outcome(

@@ -62,11 +62,16 @@ def definitions(plan: Plan) -> list[Definition]:
         late = {read.tensor for read in nest.epilogue.reads} if nest.epilogue else set()
         # These languages run an epilogue after the reduction's loops, so what it reads cannot be inside them.
         is_needed_late = any(child.write.tensor in late for _, child in nest.children)
+        rooted: list[Nest] = []  # siblings, and what they read
+        for _, child in reversed(nest.children):
+            reads = (read for other in rooted for inner in other.walk() for read in inner.reads)
+            is_local = plan.buffers[child.write.tensor].storage is Storage.LOCAL
+            if not is_local or any(read.tensor == child.write.tensor for read in reads):
+                rooted.append(child)
         for child_depth, child in nest.children:
             if is_needed_late and not child.is_pack:
                 child_depth = min(child_depth, reducing_from(nest))
-            is_guest = plan.buffers[child.write.tensor].storage is Storage.LOCAL
-            yield from below(child, nest if is_guest else None, child_depth, is_constant)
+            yield from below(child, None if child in rooted else nest, child_depth, is_constant)
         shape = tuple(nest.extents[axis] for axis in nest.write.variables())
         yield Definition(nest, shape, host, depth, is_constant)
 

@@ -139,10 +139,8 @@ class _Writer:
 
     def place(self, definition: Definition) -> str:
         name, host = identifier(definition.nest.write.tensor), definition.host
-        if definition.nest.write.tensor in self._plan.graph.output_names:
+        if host is None:
             return f"{name}.compute_root()"
-        if host is None:  # with a small one on its stack, Halide 21's code can crash
-            return f"{name}.compute_root().store_in(hl.MemoryType.Heap)"
         outer = identifier(host.write.tensor)
         if host.reducer and definition.depth > reducing_from(host):
             total = f"{identifier(host.name)}_total"
@@ -162,6 +160,8 @@ def as_module(subject: Subject) -> str:
     lines = [f'{t.name} = image("{t.name}", {graph.shapes[t.name]})' for t in inputs]
     lines += [line for definition in defined for line in ("", *writer.define(definition))]
     lines += ["", *map(writer.place, defined)]
+    read = {read.tensor for definition in defined for read in definition.nest.reads}
+    funcs = [f"copy({t.name})" if t.name in read else t.name for t in outputs]
     lost = list(lost_everywhere(plan))
     lost.append("infinities, which Halide assumes away; the largest finite numbers stand in")
     lost += ["unrolling a tile whose vectors may be cut at an edge"] * any(
@@ -176,7 +176,7 @@ def as_module(subject: Subject) -> str:
         bits=graph.dtype.removeprefix("float"),
         define="\n".join(f"    {line}".rstrip() for line in lines),
         images=", ".join(tensor.name for tensor in inputs),
-        funcs=", ".join(tensor.name for tensor in outputs),
+        funcs=", ".join(funcs),
         inputs=", ".join(subject.names("in")),
         input_shapes=repr([graph.shapes[tensor.name] for tensor in inputs]),
         output_shapes=repr([(graph.shapes[tensor.name], tensor.shape) for tensor in outputs]),

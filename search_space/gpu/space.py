@@ -47,6 +47,9 @@ class GpuSpace(LeanSpace):
         self._planned = functools.lru_cache(maxsize=512)(self._plan)
         self._epilogues = functools.lru_cache(maxsize=256)(possible_epilogues)
 
+    def forget(self) -> None:
+        self._planned.cache_clear()
+
     def _all_seeds(self) -> list[Schedule]:
         """A few draws for each choice of rewrites, and plain loops, which are always legal."""
         rng = random.Random(0)

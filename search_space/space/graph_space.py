@@ -53,6 +53,10 @@ class GraphSpace:
         halvings = {target.threads >> n for n in range(target.threads.bit_length())}
         self._thread_counts = sorted(halvings, reverse=True)
 
+    def forget(self) -> None:
+        self.plan.cache_clear()
+        self._setting.cache_clear()
+
     @property
     def effort(self) -> float:
         """How much work a candidate is to plan, relative to a single nest."""

@@ -22,6 +22,10 @@ class LeanSpace(ABC):
     @abstractmethod
     def _all_seeds(self) -> list[Schedule]: ...
 
+    @abstractmethod
+    def forget(self) -> None:
+        """Frees its caches, which hold tens of megabytes after a search."""
+
     def seeds(self) -> list[Schedule]:
         return [seed for seed in self._seeds if self._lean(seed)]
 

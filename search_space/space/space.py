@@ -38,6 +38,10 @@ class ScheduleSpace(LeanSpace):
         found = (schedule for part in self.parts.values() for schedule in part.adapted(source))
         return filter(self._lean, found)
 
+    def forget(self) -> None:
+        for part in self.parts.values():
+            part.forget()
+
     def _all_seeds(self) -> list[Schedule]:
         return [seed for part in self.parts.values() for seed in part.seeds()]
 

@@ -57,7 +57,7 @@ def test_a_good_neighbour_is_preferred_and_a_poor_one_is_not(results):
 def test_tuned_for_two_sizes_every_size_gets_a_legal_and_correct_kernel(results):
     for m in (128, 256):
         store(results, matmul(m, 40, 24))
-    assert all(adapted(results, matmul(m, 40, 24)) for m in range(1, 513, 7))
+    assert all(adapted(results, matmul(m, 40, 24)) for m in range(1, 513))
     for m in (1, 2, 5, 127, 129, 512):
         a, b = random_inputs(work := matmul(m, 40, 24))
         for chosen in list(adapted(results, work))[:2]:
