@@ -1,20 +1,24 @@
 """Whether the images between neighbouring kernels have their channels first or last.
 
-All images of one height and width get one layout: the one in which their kernels run faster.
+All images of one height and width get one layout: the one in which their heaviest kernels run faster.
 """
 
+import heapq
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
 
 from search_space.network.nodes import Kind, Node, Value
+from search_space.plan.planner import graph_for
 from search_space.workload import Workload
 from tilewright.pytorch.timing import latencies_s
 from tilewright.pytorch.translation import Region
 from tuner.kernels import Kernel
 
 _TUNED_CREDIT = 0.9  # so that noise does not turn a model away from the layout that it was tuned in
+_TIMED = 3  # kernels for each size; each costs two lookups
+_FLOPS_PER_BYTE = 10
 
 
 def choose_turned(
@@ -35,7 +39,7 @@ def choose_turned(
                     1 + (pairs[first.key][2] if first.key in pairs else 0),
                 )
         gain_s = 0.0
-        for first, last, count in pairs.values():
+        for first, last, count in heapq.nlargest(_TIMED, pairs.values(), key=_weight):
             kernels = kernels_for([first, last])
             credits = (_TUNED_CREDIT if kernel.match == "exact" else 1 for kernel in kernels)
             before_s, after_s = (
@@ -44,6 +48,12 @@ def choose_turned(
             gain_s += count * (before_s - after_s)
         turned |= images if gain_s > 0 else set()
     return turned
+
+
+def _weight(pair: tuple[Workload, Workload, int]) -> float:
+    workload, _, count = pair
+    moved = sum(tensor.size_bytes for tensor in workload.inputs + workload.outputs)
+    return count * (graph_for(workload.program, ()).flops + _FLOPS_PER_BYTE * moved)
 
 
 def _free_images(regions: Sequence[Region]) -> list[Value]:
