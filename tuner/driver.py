@@ -32,7 +32,7 @@ _BATCH, _BATCH_S = 18, 1.3  # for each worker: at most so many trials, and about
 _QUICK_EFFORT, _FIRST_EFFORT, _EFFORT_PER_TRIAL = 100, 400, 8  # candidates considered
 _SEARCH_SHARE = 0.4  # of the time that a batch takes to measure, the most to spend on choosing it
 _FINALISTS, _SHORTLIST, _FINAL_CALLS = 10, 3, 2.5
-_FINALS_SHARE, _MAX_FINALS_S, _HASTY_FINALS_S = 0.08, 6.0, 0.2
+_FINALS_SHARE, _MAX_FINALS_S, _HASTY_FINALS_S = 0.16, 6.0, 0.2
 _DESCENT_FROM = 0.7  # of the budget
 _NUMPY_S = 0.5
 _HOPELESS_FAILURES, _HOPELESS_TIMEOUTS = 16, 2
@@ -258,9 +258,9 @@ class Driver:
         """Re-times the leaders beside the stored best, since the search's minima are biased low."""
         stored = self._results.best(self._task)
         incumbent = stored.schedule if stored else None
-        self._finals_s = min(self._finals_s, 0.05 + 0.015 * len(self._trials))
+        self._finals_s = min(self._finals_s, 0.05 + 0.025 * len(self._trials))
         affordable = max(1, int(self._finals_s / (12 * self._best_s)))
-        field = self._search.fastest(min(finalists, affordable))
+        field = self._search.finalists(min(finalists, affordable))
         if not field and not stored:
             raise TuningError(self._failure_summary())
         with self._machine(None):

@@ -154,6 +154,14 @@ class Search(Generic[C]):
         measured = {c: latency for c, latency in self._results.items() if latency is not None}
         return sorted(measured, key=measured.__getitem__)[:count]
 
+    def finalists(self, count: int) -> list[C]:
+        """In turn the fastest, who were also lucky, and those that the model ranks first among the fast."""
+        self._retrain()
+        fast = self.fastest(4 * count)
+        expected = dict(zip(fast, self.predict_s(fast), strict=True))
+        pairs = zip(fast, sorted(fast, key=expected.__getitem__), strict=True)
+        return list(dict.fromkeys(itertools.chain.from_iterable(pairs)))[:count]
+
     def predict_s(self, candidates: Sequence[C]) -> list[float]:
         return self._model.predict_s([self.features_of(candidate) for candidate in candidates])
 

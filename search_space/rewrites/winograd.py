@@ -18,6 +18,7 @@ from search_space.expression import Axis, Call, Expr, IndexTest, Read, count_of,
 from search_space.graph import FlatStage, Graph
 from search_space.index import Index
 from search_space.rewrites import toom_cook
+from search_space.rewrites.phases import in_phases
 
 _LEAST_CHANNELS = 8  # on either side; with fewer, the transforms cost more than they save
 _LEAST_TAPS, _MOST_SLIDES = 3, 2
@@ -52,6 +53,10 @@ def _rewritten(graph: Graph, stage: FlatStage, size: int) -> list[FlatStage] | N
     image, weights = sorted(stage.reads, key=lambda read: read.tensor in graph.constants)
     if image.border or image.tensor in graph.constants or weights.tensor not in graph.constants:
         return None
+    if not weights.border and (phased := in_phases(stage, image, weights, _LEAST_TAPS)):
+        stages = (new for old in graph.stages for new in (phased if old is stage else [old]))
+        if rest := _rewritten(replace(graph, stages=tuple(stages)), phased[-1], size):
+            return [*phased[:-1], *rest]
     slides = _slides(stage, image, weights, size)[-_MOST_SLIDES:]
     channels = tuple(axis for axis in stage.reduced if all(axis != s.tap for s in slides))
     filters = tuple(axis for axis in stage.axes if axis.name not in image.variables())

@@ -35,6 +35,8 @@ WORKS = [
     conv(c=16, k=18, groups=2, pad=[3, 0, 1, 2]),
     conv(r=5, s=4, pad=2, dtype="float16"),
     conv(stride=[2, 1], dilation=[2, 1]),
+    conv(c=3, h=29, w=24, r=7, s=7, stride=2, pad=3),
+    conv(c=2, k=16, groups=2, h=40, w=33, r=11, s=9, stride=[4, 3], layout="nhwc"),
     {"op": "conv1d", "c": 8, "w": 37, "k": 8, "s": 3},
     {"op": "conv3d", "c": 3, "d": 4, "h": 6, "w": 7, "k": 8, "t": 3, "r": 3, "s": 3, "pad": 1},
     {
