@@ -77,7 +77,7 @@ def _contraction(rng: random.Random) -> _Description:
         "".join(rng.sample(axes, len(axes)))
         for axes in (left + summed, right + summed, left + right)
     )
-    sizes = {}
+    sizes: dict[str, int] = {}
     for axes in (left, right, summed):
         typical = math.exp(rng.uniform(math.log(64), math.log(1500)) / len(axes))
         sizes |= {axis: round(typical * rng.uniform(0.7, 1.4)) for axis in axes}

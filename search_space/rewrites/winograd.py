@@ -151,7 +151,7 @@ def _output_stages(
         ),
     )
     axes = (*others, *(axis for s in slides for axis in (s.tile, s.output)), *filters)
-    blocks, places = FlatStage(f"{stage.name}.blocks", axes, body), {}
+    blocks, places = FlatStage(f"{stage.name}.blocks", axes, body), dict[str, Index]()
     for s in slides:
         place = Index.of(s.place.name)
         places |= {s.tile.name: place // s.output.extent, s.output.name: place % s.output.extent}

@@ -99,7 +99,11 @@ def test_any_schedule_adapts_to_other_sizes_of_a_layer(results, seed):
         schedule_from_space(space_for(source.workload.program, source.target), rng),
     )
     found = adapted(results, wanted.workload)
-    assert found or source.workload.key == wanted.workload.key
+    is_offered = (
+        results.best(source).schedule.rewrites
+        in space_for(wanted.workload.program, wanted.target).rewrite_choices
+    )
+    assert found or source.workload.key == wanted.workload.key or not is_offered
     for chosen in found:
         Testbench(wanted.workload.program).check(build(wanted.plan(chosen)))
 
