@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from search_space.errors import TargetError
 from search_space.gpu.target import GPU_PRESETS, GpuTarget
+from search_space.host import host_target
 from search_space.target import PRESETS, Target
 from search_space.task import AnyTarget, resolve_target, target_from_json
 
@@ -26,12 +27,18 @@ def is_hardware_id(description: object) -> bool:
     return isinstance(description, str) and re.fullmatch("[0-9a-f]{32}", description) is not None
 
 
+def known_hardware(others: Iterable[AnyTarget]) -> dict[str, AnyTarget]:
+    """By id: this machine's CPU, the others, and the presets."""
+    everything = host_target(), *others, *PRESETS.values(), *GPU_PRESETS.values()
+    return {hardware.key: hardware for hardware in everything}
+
+
 def resolve_among(
-    description: object, threads: object, known: Callable[[], Iterable[AnyTarget]]
+    description: object, threads: object, others: Callable[[], Iterable[AnyTarget]]
 ) -> AnyTarget:
     """Like `resolve_target`, and it also takes the id of known hardware."""
     if is_hardware_id(description):
-        found = next((hardware for hardware in known() if hardware.key == description), None)
+        found = known_hardware(others()).get(str(description))
         if found is None:
             raise TargetError(f"no worker or stored result has hardware with the id {description}")
         description = replace(found, threads=found.cores) if isinstance(found, Target) else found

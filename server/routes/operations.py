@@ -7,11 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from db.tokens import Tokens
 from db.workers import live_workers
 from search_space.errors import DatabaseError
-from search_space.gpu.target import GPU_PRESETS
-from search_space.host import host_target
-from search_space.matching import served_as
-from search_space.target import PRESETS
-from search_space.task import AnyTarget
+from search_space.matching import known_hardware, served_as
 from server.replies import checked_id, found, reply, tagged
 from server.service import Service
 from tuner.messages import NewToken, Page, TargetStatus, TokenRequest, TokenStatus, WorkerStatus
@@ -33,11 +29,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/targets", response_model=Page[TargetStatus], tags=["fleet"])
     def list_targets(request: Request) -> Response:
         """The server's CPU, the workers' hardware, all that has results, and the presets."""
-        known: list[AnyTarget] = [host_target(), *service.catalog.targets(), *PRESETS.values()]
         present, items = service.hardware(), list[dict[str, object]]()
-        for key, target in {
-            target.key: target for target in (*known, *GPU_PRESETS.values())
-        }.items():
+        for key, target in known_hardware(service.catalog.targets()).items():
             least = target.with_threads(1) if target.kind == "cpu" else target
             able = sum(served_as(least, hardware) is not None for hardware in present)
             items.append(

@@ -88,3 +88,10 @@ def test_the_token_commands(db_path, monkeypatch):
             trust_env=False,
         )
         assert (answer.status_code, answer.headers["WWW-Authenticate"]) == (401, "Bearer")
+
+
+def test_every_listed_target_can_be_asked_for_before_a_worker_has_joined(database):
+    with serving(database) as client:
+        for target in client.get("/v1/targets").json()["items"]:
+            answer = client.post("/v1/jobs", json=JOB | {"target": target["id"]})
+            assert answer.status_code == 202, answer.text
