@@ -78,7 +78,7 @@ def _tiling(definition: Definition) -> _Tiling:
         for n in reversed(places):
             wanted = nest.space.lanes if loops[n] is nest.space.vector else loops[n].trips
             if loops[n].kind in (LoopKind.UNROLL, LoopKind.VECTOR):
-                trips = wanted if tile > 1 else 1
+                trips = (wanted if tile > 1 else 1) * (count if n == places[0] else 1)
             elif n == places[0]:
                 trips = count
             else:

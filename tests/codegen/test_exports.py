@@ -20,7 +20,7 @@ from search_space.space.space import ScheduleSpace
 from search_space.task import Task
 from search_space.trial import Status, Trial
 from search_space.workload import Workload
-from tests.building import matmul, require_module, require_program
+from tests.building import matmul, planned, program, require_module, require_program, stage
 from tests.codegen.consumers import CONSUMERS, STRICT, check_call, in_c
 from tests.codegen.test_any_schedule import LAYERS, RUNNABLE
 from tests.processes import run
@@ -83,6 +83,15 @@ def test_any_schedule_of_the_space_runs_in_a_scheduling_language(format, seed, t
     task, rng = Task.parse(works[seed * 7 % len(works)]), random.Random(seed)
     space = ScheduleSpace(task.workload.program, task.target)
     subject = Subject(task.workload, space.plan(schedule_from_space(space, rng)))
+    check(subject, CONSUMERS[format](subject, export(subject, format), tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:TVM refused")
+@pytest.mark.parametrize("format", ["tvm", "halide", "mlir"])
+def test_a_reduction_shorter_than_its_one_vector_keeps_its_panel_whole(format, tmp_path):
+    dense = program("Y[i,j] = sum[k](X[i,k] * W[k,j])", constants=["W"], X=[5, 3], W=[3, 6])
+    subject = Subject(dense, planned(dense, stage("s0", "a0:1 a1:1 | r0:1v", [Pack(1, 0)])))
     check(subject, CONSUMERS[format](subject, export(subject, format), tmp_path))
 
 
