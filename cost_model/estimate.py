@@ -145,7 +145,7 @@ def read_streams(plan: Plan, nest: Nest) -> int:
         buffer = plan.buffers[read.tensor]
         if buffer.size_bytes > plan.target.l2_bytes:
             slopes = ((loop, buffer.slope(read, loop.axis) or 0) for loop in nest.space.unrolled)
-            streams += math.prod(
+            streams += buffer.streams * math.prod(
                 [loop.trips for loop, slope in slopes if slope * loop.step >= 1024]
             )
     return min(max(streams, 1), 4)

@@ -101,6 +101,13 @@ def _footprint(reach: Reach, levels: tuple[Level, ...], dtype: str, *spans: int)
     return Footprint(rows * (lines + _PREFETCH_RAMP_BYTES * (rows > 1)), rows * blocked)
 
 
+@functools.lru_cache(maxsize=4096)
+def _streamed_footprint(dtype: str, *spans: int) -> Footprint:
+    """Of a narrow panel. Each of its runs goes on where it stopped, so they cost what one does."""
+    size = -(-math.prod(spans) * DTYPE_BYTES[dtype] // CACHE_LINE_BYTES) * CACHE_LINE_BYTES
+    return Footprint(size, size)
+
+
 class Traffic:
     """The footprints of one nest, with its children, at each depth."""
 
@@ -143,7 +150,10 @@ class Traffic:
         for name, reach in self._reaches.items():
             if not outer or axis in reach.axes:
                 buffer, sizes = buffers[name], map(spans.__getitem__, reach.axes)
-                found[name] = _footprint(reach, buffer.levels, buffer.dtype, *sizes)
+                if buffer.streams > 1:
+                    found[name] = _streamed_footprint(buffer.dtype, *sizes)
+                else:
+                    found[name] = _footprint(reach, buffer.levels, buffer.dtype, *sizes)
         return found
 
     def _of_child(self, child: "Traffic", depth: int, child_depth: int) -> dict[str, Footprint]:

@@ -86,6 +86,7 @@ class MemoryChoices(NamedTuple):
     pad_rows: bool = False  # to an odd number of cache lines: aligned, and spread over the sets
     prefetch_bytes: int = 0  # how far ahead of each contiguous access
     stream: bool = False  # write past the caches
+    narrow_panels: bool = False  # those of constants are one vector wide, so a tile reads several
 
 
 PLAIN_MEMORY = MemoryChoices()
@@ -140,6 +141,7 @@ class StageSchedule:
                 _flag(fields, "pad_rows"),
                 _count(fields, "prefetch_bytes"),
                 _flag(fields, "stream"),
+                _flag(fields, "narrow_panels"),
             ),
         )
 

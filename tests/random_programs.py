@@ -211,6 +211,7 @@ def wild_schedule(space, rng):
             {"pad_rows": True},
             {"prefetch_bytes": 200},
             {"stream": True},
+            {"narrow_panels": True},
         ):
             if rng.random() < 0.5:
                 attempt(

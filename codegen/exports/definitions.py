@@ -98,7 +98,13 @@ def lost_everywhere(plan: Plan) -> Iterator[str]:
         for nest in launch.walk():
             choices = zip(
                 nest.memory,
-                ("rolling buffers", "padded rows", "prefetching", "streaming stores"),
+                (
+                    "rolling buffers",
+                    "padded rows",
+                    "prefetching",
+                    "streaming stores",
+                    "narrow panels",
+                ),
                 strict=True,
             )
             yield from (what for is_chosen, what in choices if is_chosen)

@@ -48,6 +48,7 @@ class Buffer:
     origin: tuple[Index, ...]  # in the counters of the loops around it
     levels: tuple[Level, ...]
     ring: int | None = None  # a dimension that wraps around, so that its window can roll
+    streams: int = 1  # how many places of a narrow panel a register tile reads side by side
     copies: int = 1  # of a GPU panel, which take turns
     swizzle: int = 0  # elements: the n-th run of this many has its 16-byte pieces XORed with n % 8
 

@@ -15,7 +15,7 @@ from search_space.graph import Graph
 from search_space.index import Index
 from search_space.plan.formula import Formula, build_formula
 from search_space.plan.loops import count_loops
-from search_space.plan.nest import Buffer, Level, Loops, Nest, Range, Storage
+from search_space.plan.nest import Buffer, Level, Loops, Nest, PlannedLoop, Range, Storage
 from search_space.schedule import Loop, LoopKind
 
 _UNROLLED_VECTORS = 4
@@ -57,6 +57,7 @@ def plan_pack(
     buffers: Mapping[str, Buffer],
     lanes: int,
     threads: int,
+    narrow_panels: bool,
 ) -> tuple[Nest, Buffer]:
     """The copying nest and its panel. One that needs no outer loop runs as a launch of its own."""
     write = panel_read(graph, stage, number)
@@ -77,7 +78,10 @@ def plan_pack(
     reuse = math.prod(size for axis, size in host.spans[0].items() if axis not in axes)
     if reuse >= _WIDENING_REUSE or formula.reads != formula.steps or formula.reads[0].fill:
         dtype = arithmetic_dtype(dtype, graph.dtype)
-    panel = Buffer(write.tensor, storage, dtype, origin, _levels(host, depth, axes))
+    order, streams = host.loops[depth:], 1
+    if narrow_panels and storage is Storage.PACKED and host.vector and host.vector.axis in axes:
+        order, streams = _with_vectors_apart(order, axes)
+    panel = Buffer(write.tensor, storage, dtype, origin, _levels(order, axes), streams=streams)
 
     slopes = {axis: sources[0].slope(formula.reads[0], axis) if sources else None for axis in axes}
     cases = _whole_cases(graph, graph.stage[stage].reads[number], inlined, axes, panel.levels)
@@ -91,9 +95,25 @@ def plan_pack(
     ), panel
 
 
-def _levels(host: Loops, depth: int, axes: list[str]) -> tuple[Level, ...]:
+def _with_vectors_apart(
+    loops: tuple[PlannedLoop, ...], axes: list[str]
+) -> tuple[tuple[PlannedLoop, ...], int]:
+    """Lifts the loop over a tile's vectors up to the previous loop on its axis, or to the top.
+
+    It also gives how many streams that makes. A core's prefetchers run only so far ahead in each,
+    so several bring in a third more than one.
+    """
+    walking = [(n, loop) for n, loop in enumerate(loops) if loop.axis in axes and loop.trips > 1]
+    for old, lifted in reversed(walking):
+        if lifted.kind is LoopKind.UNROLL and not lifted.reduces:
+            new = max([0, *(n + 1 for n, loop in walking if loop.axis == lifted.axis and n < old)])
+            return (*loops[:new], lifted, *loops[new:old], *loops[old + 1 :]), lifted.trips
+    return loops, 1
+
+
+def _levels(loops: tuple[PlannedLoop, ...], axes: list[str]) -> tuple[Level, ...]:
     levels: list[Level] = []
-    for loop in host.loops[depth:]:
+    for loop in loops:
         if loop.axis in axes and loop.trips > 1:
             level = Level(axes.index(loop.axis), loop.step, loop.trips)
             if levels and levels[-1].dimension == level.dimension:

@@ -78,4 +78,5 @@ class _Planner(Assembler):
         return plan_pack(
             self._graph, stage, pack.read, pack.depth, self._placed[stage].space, inlined,
             self._buffers, self._target.lanes(self._graph.dtype), self._schedule.threads,
+            self._of[stage].memory.narrow_panels,
         )  # fmt: skip

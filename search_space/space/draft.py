@@ -152,6 +152,7 @@ def _placed(schedule: StageSchedule, place: Place, is_output: bool) -> StageSche
         memory.pad_rows and not is_output,
         memory.prefetch_bytes,
         memory.stream and not is_local,
+        memory.narrow_panels,
     )
     loops, packs = schedule.loops, schedule.packs
     return StageSchedule(schedule.stage, place, loops, packs, schedule.accumulate_at, memory)

@@ -259,7 +259,7 @@ class GraphSpace:
         return self._legal(sketch)
 
     def _legal(self, sketch: Sketch) -> Schedule | None:
-        schedule = to_schedule(sketch, self.graph, self.rewrites)
+        schedule = to_schedule(self._with_panel_widths(sketch), self.graph, self.rewrites)
         try:
             plan = self.plan(schedule)
         except ScheduleError:
@@ -277,6 +277,17 @@ class GraphSpace:
             for s in schedule.stages
         )
         return replace(schedule, stages=tuple(stages)) if idle else schedule
+
+    def _with_panel_widths(self, sketch: Sketch) -> Sketch:
+        """Narrow panels are as fast as wide ones or faster, once they come from beyond L2."""
+        graph, room_bytes = self.graph, self.target.l2_bytes * sketch.threads
+        for name, draft in sketch.drafts.items():
+            packed = (graph.stage[name].reads[number].tensor for number in draft.root_packs)
+            is_far = any(t in graph.constants and graph.size_bytes(t) > room_bytes for t in packed)
+            if is_far != draft.memory.narrow_panels:
+                memory = draft.memory._replace(narrow_panels=is_far)
+                sketch = sketch.with_draft(name, replace(draft, memory=memory))
+        return sketch
 
     def _sums_accurately(self, nest: Nest) -> bool:
         if nest.reducer != "sum":

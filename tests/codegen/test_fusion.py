@@ -11,7 +11,7 @@ from codegen.binary import build, llvm_text
 from measure.testbench import Testbench
 from search_space.host import host_target
 from search_space.plan.nest import Storage
-from search_space.schedule import MemoryChoices, PlaceKind
+from search_space.schedule import MemoryChoices, Pack, PlaceKind
 from search_space.space.space import ScheduleSpace
 from search_space.task import Task
 from search_space.workload import Workload
@@ -110,6 +110,30 @@ def test_memory_choices_reach_the_code():
         word in llvm_text(plan) for word in ("llvm.prefetch", "!nontemporal", "fence seq_cst")
     )
     Testbench(BLUR.program).check(build(plan))
+
+
+def test_a_tile_reads_one_stream_for_each_vector_of_a_narrow_panel():
+    lanes = host_target().lanes("float32")
+    dense = program(
+        "Y[i,j] = sum[k](X[i,k] * W[k,j])", constants=["W"], X=[2, 9], W=[9, 7 * lanes + 3]
+    )
+    loops = f"a1:{3 * lanes} | r0:1 a0:1u a1:{lanes}u a1:1v"
+    for is_narrow, streams in ((False, 1), (True, 3)):
+        memory = MemoryChoices(narrow_panels=is_narrow)
+        plan = planned(dense, stage("s0", loops, [Pack(1, 0)], memory=memory))
+        assert plan.buffers["s0.pack1"].streams == streams
+        Testbench(dense.program).check(build(plan))
+
+
+@pytest.mark.parametrize(("size", "is_narrow"), [(128, False), (4096, True)])
+def test_panels_are_narrow_where_a_constant_outgrows_the_caches(size, is_narrow):
+    dense = program(
+        "Y[i,j] = sum[k](X[i,k] * W[k,j])", constants=["W"], X=[4, size], W=[size, size]
+    )
+    packing = [
+        s for seed in space_with(dense).seeds() for s in seed.stages if Pack(1, 0) in s.packs
+    ]
+    assert {s.memory.narrow_panels for s in packing} == {is_narrow}
 
 
 ATTENTION = {
