@@ -6,8 +6,6 @@ computed over whole tiles, from clamped reads, and only the stage that takes its
 
 import math
 from collections.abc import Iterator
-from functools import partial
-from typing import NamedTuple
 
 from codegen.exports.definitions import (
     Definition,
@@ -17,11 +15,12 @@ from codegen.exports.definitions import (
     reshaped,
     shapes_of,
 )
+from codegen.exports.even_tiling import Tiling, even_tiling
 from codegen.exports.formulas import INFIX, Dialect, identifier, python_number, result_of
 from codegen.exports.subject import Subject, filled
 from search_space.expression import UNARY_FUNCTIONS
 from search_space.plan.formula import Formula
-from search_space.plan.nest import Nest, Plan, PlannedLoop
+from search_space.plan.nest import Nest, Plan
 from search_space.schedule import LoopKind
 
 _USAGE = """
@@ -49,57 +48,12 @@ _TE = Dialect(
     lambda value: f"number({python_number(value)})",
     "{} = {}",
 )  # fmt: skip
-_WASTE = 1.04  # the most that rounding an axis up to whole outer tiles may add
-
-
-class _Tiling(NamedTuple):
-    """A nest's loops, with steps that divide. `extents` are what its definition covers."""
-
-    loops: list[PlannedLoop]
-    extents: dict[str, int]
-    is_adjusted: bool
-
-
-def _distance(wanted: int, trips: int) -> float:
-    return abs(math.log(trips / wanted))
-
-
-def _tiling(definition: Definition) -> _Tiling:
-    nest, is_root = definition.nest, definition.host is None
-    loops, extents, is_adjusted = list(nest.space.loops), dict(nest.extents), False
-    for axis, covered in nest.space.ranges.items():
-        places = [n for n, loop in enumerate(loops) if loop.axis == axis]
-        may_grow = is_root and bool(nest.reducer) and axis in definition.axes
-        tile = math.prod(loops[n].trips if loops[n].kind is LoopKind.UNROLL else 1 for n in places)
-        tile *= nest.space.lanes if nest.space.vector and nest.space.vector.axis == axis else 1
-        if not may_grow and covered.size % tile and axis in definition.reduced:
-            tile = 1
-        count, step = -(-covered.size // tile), 1
-        for n in reversed(places):
-            wanted = nest.space.lanes if loops[n] is nest.space.vector else loops[n].trips
-            if loops[n].kind in (LoopKind.UNROLL, LoopKind.VECTOR):
-                trips = (wanted if tile > 1 else 1) * (count if n == places[0] else 1)
-            elif n == places[0]:
-                trips = count
-            else:
-                slack = _WASTE if may_grow else 1
-                dividing = (
-                    d
-                    for d in range(1, min(count, 4 * wanted) + 1)
-                    if -(-count // d) * d <= slack * count
-                )
-                trips = min(dividing, key=partial(_distance, wanted))
-                count = -(-count // trips)
-            is_adjusted |= trips != wanted and n != places[0]
-            loops[n], step = loops[n]._replace(step=step, trips=trips), step * trips
-        extents[axis] = step if may_grow else extents[axis]
-    return _Tiling(loops, extents, is_adjusted)
 
 
 class _Writer:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._shapes, self.definitions = plan, shapes_of(plan), definitions(plan)
-        self.tilings = {d.nest.name: _tiling(d) for d in self.definitions if not d.nest.is_pack}
+        self.tilings = {d.nest.name: even_tiling(d) for d in self.definitions if not d.nest.is_pack}
         # A panel has a dimension for each loop of its host that walks it.
         self._panels = {
             d.nest.name: [
@@ -109,7 +63,7 @@ class _Writer:
             if d.nest.is_pack
         }
 
-    def _owner(self, pack: Nest) -> _Tiling:
+    def _owner(self, pack: Nest) -> Tiling:
         return self.tilings[pack.name.rpartition(".")[0]]
 
     def _order(self, stage: str) -> list[str]:

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from search_space.expression import UNARY_FUNCTIONS
-from search_space.network.builder import ACTIVATIONS, Network, Side
+from search_space.network.builder import ACTIVATIONS, Network
 from search_space.network.nodes import Kind, UnsupportedError, Value
+from search_space.network.primitives import Side
 
 
 class Call(NamedTuple):

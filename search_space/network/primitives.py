@@ -1,0 +1,303 @@
+"""The operators that become one node of a network each. Shapes follow NumPy's rules."""
+
+import math
+import re
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from search_space.dtypes import DTYPE_BYTES, INTEGERS
+from search_space.index import Index
+from search_space.network.nodes import At, Element, Kind, Node, Scope, UnsupportedError, Value
+
+
+class Side(NamedTuple):
+    """How a window moves along one dimension of an image."""
+
+    window: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    def source(self, place: Index, tap: Index) -> Index:
+        return place * self.stride + tap * self.dilation - self.before
+
+
+def broadcast(at: At, whole: Sequence[int], shape: Sequence[int]) -> list[Index]:
+    """From a place in the `whole` to that in a shape which is stretched to it."""
+    places = zip(at[::-1], whole[::-1], shape[::-1], strict=False)
+    return [index if size == full else Index() for index, full, size in places][::-1]
+
+
+def _joint_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    rank = max(map(len, shapes))
+    padded = ((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes)
+    return tuple(max(sizes) for sizes in zip(*padded, strict=True))
+
+
+class Primitives:
+    """Set `origin` before adding an operator's nodes."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.outputs: list[Value] = []
+        self.origin: Hashable = None
+
+    def opaque(self, operands: Sequence[Value], output: Value) -> None:
+        output.producer = Node(Kind.OPAQUE, tuple(operands), output, lambda *_: "", 0, self.origin)
+        self.nodes.append(output.producer)
+
+    def _add(
+        self,
+        kind: Kind,
+        operands: Sequence[Value],
+        shape: Sequence[int],
+        element: Element,
+        work: int,
+    ) -> Value:
+        """`work` is the operations for each element."""
+        for operand in operands:
+            if operand.dtype not in DTYPE_BYTES and operand.literal is None:
+                raise UnsupportedError(f"it works on {operand.dtype}")
+        if not (math.prod(shape) and all(operand.size for operand in operands)):
+            raise UnsupportedError("a tensor is empty")
+        floats = [
+            o for o in operands if "float" in o.dtype and (o.literal is None or len(operands) == 1)
+        ]
+        floats = floats or [operand for operand in operands if "float" in operand.dtype]
+        if not floats and (
+            kind not in (Kind.VIEW, Kind.RESHAPE) or operands[0].dtype not in INTEGERS
+        ):
+            raise UnsupportedError(f"it works on {operands[0].dtype}")
+        dtype = max(floats or operands, key=lambda operand: DTYPE_BYTES[operand.dtype]).dtype
+        output = Value("", tuple(shape), dtype, all(operand.is_constant for operand in operands))
+        output.producer = Node(
+            kind, tuple(operands), output, element, work * output.size, self.origin
+        )
+        self.nodes.append(output.producer)
+        return output
+
+    def number(self, value: float) -> Value:
+        return Value("", (), "float32", True, float(value))
+
+    def map(self, template: str, *operands: Value) -> Value:
+        """`template` is an expression, with `{0}` for the first operand."""
+        uses = [operands[int(number)] for number in re.findall(r"\{(\d+)\}", template)]
+
+        def element(scope: Scope, at: At) -> str:
+            return template.format(
+                *(scope.read(o, broadcast(at, shape, o.shape)) for o in operands)
+            )
+
+        shape = _joint_shape([operand.shape for operand in operands])
+        return self._add(
+            Kind.MAP, uses, shape, element, max(1, len(re.findall(r" [-+*/] |\w\(", template)))
+        )
+
+    def reduce(
+        self, reducer: str, x: Value, dimensions: Sequence[int], keeps: bool = True
+    ) -> Value:
+        gone = sorted({dimension % len(x.shape) for dimension in dimensions})
+        kept = [d for d in range(len(x.shape)) if keeps or d not in gone]
+        if not gone:
+            return self.reshape(x, x.shape)
+
+        def element(scope: Scope, at: At) -> str:
+            declared, axes = scope.bind([x.shape[d] for d in gone])
+            places = dict(zip(kept, at, strict=True)) | dict(zip(gone, axes, strict=True))
+            return (
+                f"{reducer}[{declared}]({scope.read(x, [places[d] for d in range(len(x.shape))])})"
+            )
+
+        shape = [1 if d in gone else x.shape[d] for d in kept]
+        output = self._add(Kind.REDUCE, [x], shape, element, math.prod(x.shape[d] for d in gone))
+        self.nodes[-1].reduced = tuple(gone)
+        return output
+
+    def einsum(
+        self, subscripts: Sequence[Sequence[Hashable]], result: Sequence[Hashable], *operands: Value
+    ) -> Value:
+        """A dimension of size 1 is broadcast."""
+        sizes: dict[Hashable, int] = {}
+        for letters, operand in zip(subscripts, operands, strict=True):
+            for letter, size in zip(letters, operand.shape, strict=True):
+                sizes[letter] = max(size, sizes.get(letter, 1))
+        summed = [letter for letter in sizes if letter not in result]
+
+        def element(scope: Scope, at: At) -> str:
+            declared, axes = scope.bind([sizes[letter] for letter in summed])
+            places = dict(zip([*result, *summed], [*at, *axes], strict=True))
+            product = " * ".join(
+                scope.read(
+                    operand,
+                    broadcast(
+                        [places[x] for x in letters], [sizes[x] for x in letters], operand.shape
+                    ),
+                )
+                for letters, operand in zip(subscripts, operands, strict=True)
+            )
+            return f"sum[{declared}]({product})" if summed else product
+
+        work = len(operands) * math.prod(sizes[letter] for letter in summed)
+        return self._add(
+            Kind.PRODUCT, operands, [sizes[letter] for letter in result], element, work
+        )
+
+    def matmul(self, a: Value, b: Value) -> Value:
+        def batch(rank: int) -> list[Hashable]:
+            return list(range(2 - rank, 0))
+
+        rows, columns = ["i"] * (len(a.shape) > 1), ["j"] * (len(b.shape) > 1)
+        left, right = [*batch(len(a.shape)), *rows, "k"], [*batch(len(b.shape)), "k", *columns]
+        return self.einsum(
+            [left, right], [*batch(max(len(a.shape), len(b.shape))), *rows, *columns], a, b
+        )
+
+    def convolve(
+        self, x: Value, weights: Value, sides: Sequence[Side], groups: int, shape: Sequence[int]
+    ) -> Value:
+        """Channels come first. `shape` is the output's."""
+        filters, per_group = weights.shape[:2]
+
+        def element(scope: Scope, at: At) -> str:
+            declared, (channel, *taps) = scope.bind(weights.shape[1:])
+            first = at[1] // (filters // groups) * per_group if groups > 1 else Index()
+            pixel = _windowed(
+                scope, x, [at[0], first + channel], sides, at[2:], taps, shape[2:], "0"
+            )
+            return f"sum[{declared}]({pixel} * {scope.read(weights, [at[1], channel, *taps])})"
+
+        return self._add(Kind.PRODUCT, [x, weights], shape, element, 2 * weights.size // filters)
+
+    def convolve_transposed(
+        self, x: Value, weights: Value, sides: Sequence[Side], groups: int, shape: Sequence[int]
+    ) -> Value:
+        """An output sees only every `stride`-th tap, so the sum runs over those and not over zeros."""
+        if any(side.dilation > 1 and side.stride > 1 for side in sides):
+            raise UnsupportedError("it has both a stride and a dilation")
+        extents = [weights.shape[0] // groups, *(-(-side.window // side.stride) for side in sides)]
+
+        def element(scope: Scope, at: At) -> str:
+            declared, (channel, *taps) = scope.bind(extents)
+            channel += at[1] // weights.shape[1] * extents[0] if groups > 1 else 0
+            moved = [
+                (s, place + s.before, tap)
+                for s, place, tap in zip(sides, at[2:], taps, strict=True)
+            ]
+            pixel = [at[0], channel, *(p // s.stride - tap * s.dilation for s, p, tap in moved)]
+            weight = [
+                channel,
+                at[1] % weights.shape[1],
+                *(tap * s.stride + p % s.stride for s, p, tap in moved),
+            ]
+            return (
+                f"sum[{declared}]({scope.read(x, pixel, '0')} * {scope.read(weights, weight, '0')})"
+            )
+
+        return self._add(Kind.PRODUCT, [x, weights], shape, element, 2 * math.prod(extents))
+
+    def pool(
+        self,
+        reducer: str,
+        x: Value,
+        sides: Sequence[Side],
+        shape: Sequence[int],
+        counts_padding: bool = True,
+    ) -> Value:
+        """Over the last dimensions. A mean never counts places beyond the padding."""
+        lead = len(x.shape) - len(sides)
+
+        def element(scope: Scope, at: At) -> str:
+            declared, taps = scope.bind([side.window for side in sides])
+            fill = "-inf" if reducer == "max" else "0"
+            pixel = _windowed(scope, x, at[:lead], sides, at[lead:], taps, shape[lead:], fill)
+            tests = []
+            for side, place, tap, size, count in zip(
+                sides, at[lead:], taps, x.shape[lead:], shape[lead:], strict=True
+            ):
+                low, high = (-side.before, size + side.after) if counts_padding else (0, size)
+                if (
+                    -side.before < low
+                    or side.source(Index((), count - 1), Index((), side.window - 1)).offset >= high
+                ):
+                    tests.append(
+                        f"{low} <= {side.source(place, tap)} and {side.source(place, tap)} < {high}"
+                    )
+            if reducer != "mean" or not tests:
+                return f"{reducer}[{declared}]({pixel})"
+            return f"sum[{declared}]({pixel}) / sum[{declared}](where({' and '.join(tests)}, 1, 0))"
+
+        return self._add(Kind.WINDOW, [x], shape, element, math.prod(side.window for side in sides))
+
+    def pad(self, x: Value, before: Sequence[int], shape: Sequence[int], fill: float) -> Value:
+        def element(scope: Scope, at: At) -> str:
+            return scope.read(
+                x, [index - n for index, n in zip(at, before, strict=True)], repr(fill)
+            )
+
+        return self._add(Kind.WINDOW, [x], shape, element, 1)
+
+    def mask_later(self, scores: Value, lead: int = 0) -> Value:
+        """A query sees the keys up to `lead` places after its own."""
+
+        def element(scope: Scope, at: At) -> str:
+            return f"where({at[-1]} <= {at[-2] + lead}, {scope.read(scores, at)}, -inf)"
+
+        return self._add(Kind.MAP, [scores], scores.shape, element, 1)
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        order = [dimension % len(x.shape) for dimension in order]
+
+        def element(scope: Scope, at: At) -> str:
+            return scope.read(x, [at[order.index(dimension)] for dimension in range(len(order))])
+
+        return self._add(Kind.VIEW, [x], [x.shape[dimension] for dimension in order], element, 0)
+
+    def slice(self, x: Value, ranges: Sequence[range]) -> Value:
+        def element(scope: Scope, at: At) -> str:
+            return scope.read(
+                x, [index * r.step + r.start for index, r in zip(at, ranges, strict=True)]
+            )
+
+        return self._add(Kind.VIEW, [x], list(map(len, ranges)), element, 0)
+
+    def repeat(self, x: Value, shape: Sequence[int]) -> Value:
+        """Each element a whole number of times in a row, which includes broadcasting."""
+
+        def element(scope: Scope, at: At) -> str:
+            own = zip(at[::-1], shape[::-1], x.shape[::-1], strict=False)
+            return scope.read(
+                x, [scope.simplified(index // (new // old)) for index, new, old in own][::-1]
+            )
+
+        return self._add(Kind.VIEW, [x], shape, element, 0)
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        def element(scope: Scope, at: At) -> str:
+            flat, places = Index(), []
+            for index, size in zip(at, shape, strict=True):
+                flat = flat * size + index
+            for size in reversed(x.shape):
+                places.append(scope.simplified(flat % size))
+                flat = scope.simplified(flat // size)
+            return scope.read(x, places[::-1])
+
+        return self._add(Kind.RESHAPE, [x], shape, element, 0)
+
+
+def _windowed(
+    scope: Scope,
+    x: Value,
+    lead: At,
+    sides: Sequence[Side],
+    at: At,
+    taps: At,
+    counts: Sequence[int],
+    fill: str,
+) -> str:
+    places = [side.source(place, tap) for side, place, tap in zip(sides, at, taps, strict=True)]
+    is_padded = any(
+        side.before or side.source(Index((), count - 1), Index((), side.window - 1)).offset >= size
+        for side, count, size in zip(sides, counts, x.shape[len(lead) :], strict=True)
+    )
+    return scope.read(x, [*lead, *places], fill if is_padded else None)
