@@ -15,6 +15,8 @@ from tests.gpu.emulation import EmulatorFault, check_emulated
 from tests.gpu.random_schedules import wild_gpu_schedule
 from tests.random_programs import random_workload, schedule_from_space
 
+pytestmark = pytest.mark.slow
+
 # For a longer hunt: SEEDS=1000:2000 pytest tests/gpu/test_any_schedule.py
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:14").split(":")))
 

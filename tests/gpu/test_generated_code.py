@@ -47,6 +47,7 @@ def check(work, plan, edit=str):
     check_emulated(plan, draw_cases(Task.parse(work).workload.program), edit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", select_cases([]), ids=lambda case: case.name)
 def test_the_suite_is_predicted_for_an_h100_without_spills_and_is_right_at_a_smaller_size(case):
     plan = predicted(case.workload)
