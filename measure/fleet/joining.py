@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import dask
 from distributed import Client
+from distributed.client import AllExit
 from distributed.security import Security
 
 from codegen import GENERATOR_VERSION
@@ -39,9 +40,15 @@ _SETTINGS = {
 }
 
 
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """Giving up on a lost worker's answer leaves a waiter behind in Dask, and it ends with `AllExit`."""
+    return not (record.exc_info and isinstance(record.exc_info[1], AllExit))
+
+
 def configure_dask() -> None:
     dask.config.set(_SETTINGS)
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # we report what matters ourselves
+    logging.getLogger("asyncio").addFilter(_is_a_fault)
 
 
 @functools.cache

@@ -1,11 +1,14 @@
 """A fleet's measurer against workers that answer on cue, and a real cluster on loopback."""
 
+import asyncio
+import gc
 import json
 import math
 from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
+from distributed.client import AllExit
 
 import tilewright as tw
 from db.results import Results
@@ -59,6 +62,20 @@ def test_with_no_worker_left_it_gives_up(fleet, monkeypatch):
     fleet.workers.clear()
     with pytest.raises(NoWorkerError, match="has left"):
         list(fleet.measurer.measure(SCHEDULES, math.inf))
+
+
+@pytest.mark.parametrize(("ending", "is_logged"), [(AllExit, False), (ValueError, True)])
+def test_the_wait_for_a_lost_answer_ends_quietly_and_a_fault_does_not(caplog, ending, is_logged):
+    async def fail():
+        raise ending()
+
+    async def abandon():
+        await asyncio.wait([asyncio.create_task(fail())])
+
+    joining.configure_dask()
+    asyncio.run(abandon())
+    gc.collect()
+    assert ("never retrieved" in caplog.text) == is_logged
 
 
 @pytest.mark.parametrize(
