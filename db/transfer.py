@@ -131,7 +131,14 @@ def merge(database: Database, source: Callable[[], Iterable[_Record]]) -> Counte
     for number, record in enumerate(source(), 1):
         try:
             _parsed(record, added)
-        except (InputError, KeyError, TypeError, ValueError, AttributeError) as error:
+        except (
+            InputError,
+            KeyError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            OverflowError,
+        ) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise InputError(
                 f"nothing was imported, as record {number} is malformed: {cause}"
@@ -154,9 +161,15 @@ def _sizes(database: Database) -> Counter[str]:
 
 
 def _positive(value: Any) -> float:
-    if isinstance(value, bool) or not 0 < value < float("inf"):
+    if type(value) not in (int, float) or not 0 < value < float("inf"):
         raise ValueError(f"{shown(value)} is not a positive number")
     return float(value)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{shown(value)} is not text")
+    return value
 
 
 def _parsed(record: _Record, added: Counter[str]) -> _Merge:
@@ -175,10 +188,10 @@ def _parsed(record: _Record, added: Counter[str]) -> _Merge:
         }
     elif record["kind"] == "study_trial":
         latency_s = None if record["latency_s"] is None else _positive(record["latency_s"])
-        row = {key: str(record[key]) for key in ("study", "device")} | {
+        row = {key: _text(record[key]) for key in ("study", "device")} | {
             "config": dict(record["config"])
         }
-        known = {"config_key": digest(row["config"]), "created_at": float(record["created_at"])}
+        known = {"config_key": digest(row["config"]), "created_at": _positive(record["created_at"])}
         rows = {tables.study_trials: {**row, **known, "latency_s": latency_s}}
     else:
         raise ValueError(f"its kind is {shown(record['kind'])}")
@@ -205,9 +218,12 @@ def _task(record: _Record, added: Counter[str]) -> _Merge:
     for fields in record["trials"]:
         latency_s = None if fields["latency_s"] is None else _positive(fields["latency_s"])
         schedule, status = Schedule.from_json(fields["schedule"]), Status(fields["status"])
-        trial = Trial(schedule, status, latency_s, fields["code_key"][:32], fields["detail"])
+        code_key, detail = _text(fields["code_key"])[:32], _text(fields["detail"])
+        trial = Trial(schedule, status, latency_s, code_key, detail)
         trials.append(
-            trial_row(task, trial) | generator(fields) | {"created_at": float(fields["created_at"])}
+            trial_row(task, trial)
+            | generator(fields)
+            | {"created_at": _positive(fields["created_at"])}
         )
     best: _Record = {}
     if fields := record["best"]:
@@ -216,7 +232,7 @@ def _task(record: _Record, added: Counter[str]) -> _Merge:
         best = {"task_key": task.key, "schedule": schedule.to_json(), **generator(fields)}
         best |= {
             "latency_s": _positive(fields["latency_s"]),
-            "measured_at": float(fields["measured_at"]),
+            "measured_at": _positive(fields["measured_at"]),
         }
 
     def store(connection: sa.Connection) -> None:

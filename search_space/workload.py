@@ -118,8 +118,8 @@ def _as_program(description: object) -> Mapping[str, Any]:
 def _label(name: object) -> str:
     if not isinstance(name, str) or len(name) > limits.NAME_CHARACTERS or not name.isprintable():
         raise WorkloadError(
-            f"name must be one line of at most {limits.NAME_CHARACTERS} characters, "
-            f"not {shown(name)}"
+            f"name must be one line of at most {limits.NAME_CHARACTERS} characters, with no control "
+            f"or invisible ones, not {shown(name)}"
         )
     return name
 

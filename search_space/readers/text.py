@@ -28,8 +28,9 @@ def parse_json(data: bytes | str, what: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for key, value in pairs:
-            if fields.setdefault(key, value) != value:
+            if key in fields and fields[key] != value:
                 raise InputError(f"{what} gives {shown(key)} twice, with different values")
+            fields[key] = value
         return fields
 
     try:

@@ -1,6 +1,7 @@
 """`tilewright db`, called in this process."""
 
 import json
+import re
 
 import pytest
 import sqlalchemy as sa
@@ -42,6 +43,10 @@ def test_an_import_merges_and_a_repeat_changes_nothing(database, tmp_path, capsy
     assert results.roofline(new.target) == Roofline(1e11, 1e10)
 
 
+def with_last(field, value):
+    return lambda text: re.sub(rf'(?s)(.*"{field}":)[^,}}]*', rf"\g<1>{value}", text, count=1)
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -51,6 +56,10 @@ def test_an_import_merges_and_a_repeat_changes_nothing(database, tmp_path, capsy
         (lambda text: text.replace('"version": 1', '"version": 2', 1), "upgrade Tilewright"),
         (lambda text: "-0.002".join(text.rsplit("0.002", 1)), "record 2 is malformed: -0.002"),
         (lambda text: "op,m\n", "not an export"),
+        (with_last("measured_at", "NaN"), "record 2 is malformed: nan is not a positive number"),
+        (with_last("created_at", "null"), "record 2 is malformed: None is not a positive number"),
+        (with_last("created_at", "9" * 400), "record 2 is malformed: int too large"),
+        (with_last("detail", "[]"), r"record 2 is malformed: \[\] is not text"),
     ],
 )
 def test_a_bad_export_changes_nothing(tmp_path, db_path, damage, cause):

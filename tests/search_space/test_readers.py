@@ -106,6 +106,7 @@ def test_what_is_left_out_is_listed():
         (CLEAN.encode("cp1252"), "a.csv", "not UTF-8 text at line 3"),
         (b"PK\x03\x04", "a.xlsx", "save a table as CSV"),
         (" \n", "a.json", "is empty"),
+        ('{"op": "softmax", "m": NaN, "n": 2}', "a.json", "m must be a whole number, not nan"),
         ('[{"op": "matmul", "name": "x"}]', "a.json", r"workload 1 \('x'\): matmul needs m, n, k"),
         ('{"op": "softmax", "m": 2, "n": 2}\n{', "a.jsonl", "line 2 is not valid JSON"),
         ("- op: matmul\n  m: 010", "a.yaml", "line 2: YAML does not read 010"),
@@ -113,7 +114,7 @@ def test_what_is_left_out_is_listed():
         ("- !!python/object/apply:os.getpid []", "a.yaml", "not valid YAML"),
         ("seconds: 3\nworkloads: []", "a.yaml", "seconds, which is an option"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_a_bad_file_names_the_row_and_the_cause(content, name, cause):
     with pytest.raises(InputError, match=cause):
