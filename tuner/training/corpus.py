@@ -17,6 +17,7 @@ _Description: TypeAlias = dict[str, Any]
 _MAX_FLOPS, _MAX_BYTES = 1.2e9, 96 * 2**20  # so that a trial stays quick
 _MIXED = 240  # later ones are about as large as a last-level cache, where streaming starts to pay
 _REWRITTEN = 306  # from here on, another algorithm may pay
+_PHASED = 350  # from here on, windows have strides, or weights outgrow the L2 caches
 
 
 def corpus(count: int) -> list[tuple[Workload, int]]:
@@ -32,6 +33,8 @@ def corpus(count: int) -> list[tuple[Workload, int]]:
             kind, points = late[number % len(late)], rng.choice([1.5e6, 3e6, 7e6])
         if number >= _REWRITTEN:
             kind, points = (_small_window, 4e7) if number % 4 else (_narrow_rows, 5e5)
+        if number >= _PHASED:
+            kind, points = (_strided_window, 4e7) if number % 2 else (_heavy_weights, 1.5e6)
         while workload is None:
             workload = _if_suitable({"name": f"{kind.__name__[1:]}_{number}"} | kind(rng), points)
         entries.append((workload, 1 if rng.random() < 0.08 else 2))
@@ -116,6 +119,20 @@ def _small_window(rng: random.Random) -> _Description:
     }
     layout = {"layout": rng.choice(["nchw", "nhwc"])}
     return {"op": "conv2d", "c": c, "k": k, "h": side, "w": side} | window | _layer(rng) | layout
+
+
+def _strided_window(rng: random.Random) -> _Description:
+    size = rng.choice([5, 5, 7, 7, 9])
+    window = {"r": size, "s": size, "pad": size // 2, "stride": 2, "groups": 1}
+    return _small_window(rng) | window | {"c": _size(rng, 3, 130), "k": _size(rng, 16, 260)}
+
+
+def _heavy_weights(rng: random.Random) -> _Description:
+    if rng.random() < 0.4:
+        side, channels = rng.choice([3, 4, 5, 6, 9]), {axis: _size(rng, 300, 1100) for axis in "ck"}
+        return _convolution(rng) | channels | {"h": side, "w": side, "n": 1, "groups": 1}
+    sizes = {"m": _size(rng, 1, 60), "n": _size(rng, 900, 6000), "k": _size(rng, 900, 6000)}
+    return {"op": "matmul", "constants": ["B"]} | sizes
 
 
 def _narrow_rows(rng: random.Random) -> _Description:

@@ -1,7 +1,7 @@
 """Makes the shipped CPU model. Run it from the root of a checkout, as `make model` does.
 
 The measured trials are kept in an archive, so a change to the features needs no new measuring. A
-change to the generator does; that takes about half an hour, and goes on where it was if stopped.
+change to the generator does; that takes an hour or more, and goes on where it was if stopped.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from tuner.training.corpus import corpus
 from tuner.training.refreshing import Examples, extended, load_examples
 
 ARCHIVE = Path("training/cpu-trials.jsonl.xz")
-WORKLOADS, TRIALS = 350, 130
+WORKLOADS, TRIALS = 390, 130
 _MODEL = Path("cost_model/pretrained/cpu")
 
 
