@@ -1,9 +1,16 @@
+import signal
+
 import pytest
 
 from db.connection import Database
 from db.results import Results
 from measure.measurer import Measurer
 from tests.postgres import Postgres
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and the commands under test would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
