@@ -16,8 +16,8 @@ from cost_model.model import CostModel
 from cost_model.prior import ANALYTICAL, shipped_prior
 from measure.lock import machine_lock
 from measure.measurer import Measurer
-from search_space.schedule import Schedule
-from search_space.task import Task
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import Task
 from tuner.search import Search
 from tuner.spaces import AnySpace, features_of, space_for
 

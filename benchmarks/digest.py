@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from codegen.exports import FORMATS, obstacle
-from search_space.schedule import Schedule
-from search_space.task import Task
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import Task
 from tuner.answer import Answer
 from tuner.spaces import features_of, space_for
 

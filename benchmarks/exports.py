@@ -18,7 +18,7 @@ from benchmarks.metaschedule import tvm_curve
 from benchmarks.schedules import kept_tune
 from db.connection import Database
 from db.results import Best, Results
-from search_space.task import Task
+from tensor_ir.task import Task
 
 _TVM_WORKLOADS, _ROUNDS = ["gemm_1024", "gemm_prime", "conv_3x3"], 6
 

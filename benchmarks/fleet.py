@@ -21,9 +21,9 @@ from measure.fleet.joining import Cluster
 from measure.fleet.site import Fleet
 from measure.fleet.station import Brief, Station
 from measure.fleet.worker import dask_worker
-from search_space.schedule import Schedule
-from search_space.task import Task
-from search_space.trial import Status, Trial
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import Task
+from tensor_ir.trial import Status, Trial
 from tuner.budget import Budget
 from tuner.tuning import tune_task
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from benchmarks import gpu_correctness as correctness
 from benchmarks.gpu_libraries import CONTESTS, Contest, compare, save_trials, tune
 from benchmarks.steps import Run, Step
-from search_space.errors import TargetError
-from search_space.gpu.host import host_gpu
+from tensor_ir.errors import TargetError
+from tensor_ir.targets.host_gpu import host_gpu
 
 DATABASE, TRIALS = "trials.db", "trials.jsonl"
 _DEADLINE_S = 460  # which leaves room to start and to end within eight minutes

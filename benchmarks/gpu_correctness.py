@@ -24,9 +24,9 @@ from codegen.cuda.compiler import import_nvrtc
 from measure.cases import WrongAnswerError
 from measure.gpu.building import GpuBuildService
 from measure.gpu.running import GpuRunService
-from search_space.gpu.host import host_gpu, import_cupy
 from search_space.gpu.space import GpuSpace
-from search_space.workload import Workload
+from tensor_ir.targets.host_gpu import host_gpu, import_cupy
+from tensor_ir.workload import Workload
 
 Work = dict[str, Any]
 

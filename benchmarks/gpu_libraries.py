@@ -10,8 +10,8 @@ import tilewright as tw
 from benchmarks.arena import speedup
 from benchmarks.gpu_correctness import torch_on_gpu
 from benchmarks.steps import SkippedError
-from search_space.gpu.host import host_gpu
-from search_space.task import Task
+from tensor_ir.targets.host_gpu import host_gpu
+from tensor_ir.task import Task
 from tilewright.units import format_seconds
 
 _ROUNDS, _CALLS = 9, 20

@@ -14,8 +14,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from search_space.graph import build_graph
-from search_space.workload import Workload
+from tensor_ir.graph import build_graph
+from tensor_ir.workload import Workload
 from tuner.training.corpus import corpus
 from tuner.training.pretraining import WORKLOADS
 

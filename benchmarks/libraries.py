@@ -16,7 +16,7 @@ import tilewright as tw
 from benchmarks.arena import Arena, speedup
 from benchmarks.cases import Case, select_cases
 from benchmarks.schedules import keep
-from search_space.task import Task, resolve_target
+from tensor_ir.task import Task, resolve_target
 from tilewright.units import format_seconds
 
 PEERS = ("numpy", "torch", "onnxruntime", "halide")

@@ -23,8 +23,8 @@ from db.connection import Database
 from db.results import Results
 from measure.measurer import Measurer
 from measure.timing import race
-from search_space.task import Task
-from search_space.trial import Status
+from tensor_ir.task import Task
+from tensor_ir.trial import Status
 from tuner.budget import Budget
 from tuner.tuning import tune_task
 

@@ -15,8 +15,8 @@ import tilewright as tw
 from benchmarks.cases import select_cases
 from benchmarks.layers import unseen_layers
 from benchmarks.schedules import kept_tune, relative_speeds
-from search_space.task import Task
-from search_space.workload import Workload
+from tensor_ir.task import Task
+from tensor_ir.workload import Workload
 
 
 def speeds(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.cases import select_cases
 from benchmarks.schedules import kept_tune, relative_speeds
-from search_space.task import Task
+from tensor_ir.task import Task
 
 
 def main() -> None:

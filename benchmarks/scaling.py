@@ -14,7 +14,7 @@ import tilewright as tw
 from benchmarks.overheads import tune_and_watch
 from db.connection import Database
 from db.results import Results
-from search_space.task import Task
+from tensor_ir.task import Task
 from tilewright.units import format_seconds
 from tuner.budget import Budget
 from tuner.lookup import lookup

@@ -10,9 +10,9 @@ from pathlib import Path
 import tilewright as tw
 from measure.lock import machine_lock
 from measure.measurer import Measurer
-from search_space.schedule import Schedule
-from search_space.task import AnyTarget, Task
-from search_space.workload import Workload
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import AnyTarget, Task
+from tensor_ir.workload import Workload
 
 
 def relative_speeds(

@@ -19,8 +19,8 @@ from codegen import GENERATOR_VERSION
 from db import tables
 from db.connection import Database
 from db.rows import insert_new, task_rows
-from search_space.canonical import digest
-from search_space.task import Task
+from tensor_ir.canonical import digest
+from tensor_ir.task import Task
 from tuner.spaces import space_for
 
 TARGET, _TRIALS_EACH = "cpu:avx2", 10

@@ -33,8 +33,8 @@ from benchmarks.serving import (
 )
 from benchmarks.worst_workloads import WORST, chain
 from db.connection import Database
-from search_space import limits
 from server.settings import MAX_BODY_BYTES, MAX_UPLOAD_BYTES
+from tensor_ir import limits
 
 _STORED = 2000
 _PAUSE_S = 0.002  # between the measured lookups, so that they meet every phase of the other's work

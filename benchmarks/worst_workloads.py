@@ -6,7 +6,7 @@ Each pushes one thing that could multiply to its limit, on tensors too small to 
 
 from typing import Any
 
-from search_space import limits
+from tensor_ir import limits
 
 _LENGTH = 60  # of the vectors; it has many divisors, so the rewrites find axes to split
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from codegen.llvm.compiler import compile_object
 from codegen.llvm.printer import print_module
 from codegen.lowering.nests import lower
-from search_space.plan.nest import Plan
+from tensor_ir.plan.nest import Plan
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from cost_model import machine
 from cost_model.pricing import priced_as
-from search_space.dtypes import DTYPE_BYTES
-from search_space.expression import Const, IndexTest, IndexValue, Read
-from search_space.plan.formula import Apply, Formula
-from search_space.plan.nest import MAX_SHUFFLED_STRIDE, Nest, Plan, Storage
-from search_space.schedule import LoopKind
+from tensor_ir.dtypes import DTYPE_BYTES
+from tensor_ir.expression import Const, IndexTest, IndexValue, Read
+from tensor_ir.plan.formula import Apply, Formula
+from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE, Nest, Plan, Storage
+from tensor_ir.schedule import LoopKind
 
 
 class Compute(NamedTuple):

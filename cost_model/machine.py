@@ -1,6 +1,6 @@
 """Round figures for a modern core. They only have to rank plans; XGBoost corrects the rest."""
 
-from search_space.target import Target
+from tensor_ir.targets.cpu import Target
 
 CYCLES_PER_S = 3e9
 FMA_LATENCY = 4

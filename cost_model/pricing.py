@@ -1,7 +1,7 @@
 """Which entry of a machine's table of costs applies to a step of a formula."""
 
-from search_space.constants import Divisor
-from search_space.plan.formula import Apply, Formula
+from tensor_ir.constants import Divisor
+from tensor_ir.plan.formula import Apply, Formula
 
 
 def priced_as(formula: Formula, step: Apply) -> str:

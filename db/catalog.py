@@ -32,10 +32,10 @@ from db.rows import (
     whole_task_row,
 )
 from db.workers import live_workers
-from search_space.disturbance import Disturbed
-from search_space.errors import WorkloadError
-from search_space.task import AnyTarget, Task
-from search_space.workload import Workload
+from tensor_ir.disturbance import Disturbed
+from tensor_ir.errors import WorkloadError
+from tensor_ir.task import AnyTarget, Task
+from tensor_ir.workload import Workload
 
 _best, _trials = tables.best_schedules, tables.trials
 _CHANGES = sa.select(tables.properties.c.value).filter_by(name="changes")

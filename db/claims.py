@@ -13,9 +13,9 @@ from db.connection import Database
 from db.damage import DamagedDatabaseError, Row, damaged_error, select_whole
 from db.jobs import JobState, add_event, read_items, read_job, set_state
 from db.tables import job_workloads, jobs
-from search_space.errors import DatabaseUnavailableError
-from search_space.matching import Wanted, wanted_from_json
-from search_space.task import AnyTarget
+from tensor_ir.errors import DatabaseUnavailableError
+from tensor_ir.targets.matching import Wanted, wanted_from_json
+from tensor_ir.task import AnyTarget
 
 LEASE_S = 15.0
 MAX_ATTEMPTS = 3  # in a row that store no trial

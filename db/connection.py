@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from db import engines
 from db.damage import WAY_OUT, DamagedDatabaseError, passing_over_damaged_pages
 from db.tables import REVISION, VERSION_TABLE, properties
-from search_space.errors import DatabaseError, DatabaseUnavailableError, FrozenError
+from tensor_ir.errors import DatabaseError, DatabaseUnavailableError, FrozenError
 
 _MIGRATIONS = Path(__file__).parent / "migrations"
 _migrating = threading.Lock()  # Alembic keeps its context in a global

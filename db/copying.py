@@ -15,7 +15,7 @@ from db.connection import Database
 from db.engines import BUSY_TIMEOUT_S
 from db.rows import insert_new
 from db.soundness import LASTING_TABLES, Sieve, all_rows, reachable_rows, require_whole
-from search_space.errors import DatabaseError
+from tensor_ir.errors import DatabaseError
 
 _ROWS_AT_ONCE = 2000
 # All that a lookup or an explanation reads.

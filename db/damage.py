@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import sqlalchemy as sa
 
-from search_space.errors import DatabaseError, shown
+from tensor_ir.errors import DatabaseError, shown
 
 logger = logging.getLogger("tilewright")
 

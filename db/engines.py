@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from db.damage import load_json
-from search_space.errors import DatabaseError, shown
+from tensor_ir.errors import DatabaseError, shown
 
 BUSY_TIMEOUT_S = 120
 _UNSPILLED_PAGES = 16_384  # 64 MiB, which holds the largest job

@@ -13,11 +13,11 @@ import sqlalchemy as sa
 from db.connection import Database
 from db.damage import MALFORMED, Row, damaged_error, require, select_whole
 from db.tables import job_events, job_receipts, job_workloads, jobs, trials
-from search_space.canonical import digest
-from search_space.entries import Entry
-from search_space.errors import InputError, TilewrightError
-from search_space.matching import Wanted, wanted_from_json, wanted_to_json
-from search_space.workload import Workload
+from tensor_ir.canonical import digest
+from tensor_ir.entries import Entry
+from tensor_ir.errors import InputError, TilewrightError
+from tensor_ir.targets.matching import Wanted, wanted_from_json, wanted_to_json
+from tensor_ir.workload import Workload
 
 
 class JobState(StrEnum):

@@ -11,9 +11,9 @@ from db.connection import Database
 from db.damage import Row, passing_over_damaged_pages, require, select_whole
 from db.readers import read_model_description
 from db.rows import count_change, is_kind, stored_tasks, task_of, whole_task_row
-from search_space.schedule import Schedule
-from search_space.task import Task
-from search_space.trial import Status
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import Task
+from tensor_ir.trial import Status
 
 _trials = tables.trials
 _TEACHES = sa.and_(

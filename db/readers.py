@@ -14,12 +14,12 @@ import sqlalchemy as sa
 from codegen import GENERATOR_VERSION
 from db import tables
 from db.damage import Row, require
-from search_space.canonical import digest
-from search_space.disturbance import Disturbed, disturbed_if
-from search_space.errors import DatabaseError
-from search_space.schedule import SCHEDULE_VERSION, Schedule
-from search_space.task import AnyTarget, Task, target_from_json
-from search_space.trial import Roofline, Status, Trial
+from tensor_ir.canonical import digest
+from tensor_ir.disturbance import Disturbed, disturbed_if
+from tensor_ir.errors import DatabaseError
+from tensor_ir.schedule import SCHEDULE_VERSION, Schedule
+from tensor_ir.task import AnyTarget, Task, target_from_json
+from tensor_ir.trial import Roofline, Status, Trial
 
 _MODEL_FIELDS = {"footing": str, "sha256": str, "hardware": list, "trials": int}
 _MOST_PLANNED = 4096

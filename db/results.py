@@ -34,12 +34,12 @@ from db.rows import (
     task_of,
     whole_task_row,
 )
-from search_space.canonical import describe
-from search_space.disturbance import best_first, is_disturbed
-from search_space.errors import ScheduleError
-from search_space.schedule import Schedule
-from search_space.task import AnyTarget, Task
-from search_space.trial import Roofline, Trial
+from tensor_ir.canonical import describe
+from tensor_ir.disturbance import best_first, is_disturbed
+from tensor_ir.errors import ScheduleError
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import AnyTarget, Task
+from tensor_ir.trial import Roofline, Trial
 
 _RELATIVES = 150  # on each side
 

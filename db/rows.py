@@ -12,10 +12,10 @@ from sqlalchemy.dialects import postgresql, sqlite
 from db import tables
 from db.damage import MALFORMED, Row, require, select_whole
 from db.readers import check_definition, read_target, require_task_key
-from search_space.canonical import describe
-from search_space.errors import WorkloadError
-from search_space.task import AnyTarget, Task
-from search_space.workload import Workload
+from tensor_ir.canonical import describe
+from tensor_ir.errors import WorkloadError
+from tensor_ir.task import AnyTarget, Task
+from tensor_ir.workload import Workload
 
 
 def insert_new(

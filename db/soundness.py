@@ -23,8 +23,8 @@ from db.jobs import JobState, read_event, read_item, read_result
 from db.rows import stored_tasks, task_of
 from db.studies import read_study, read_study_trial
 from db.tokens import read_token
-from search_space.errors import DatabaseError
-from search_space.matching import wanted_from_json
+from tensor_ir.errors import DatabaseError
+from tensor_ir.targets.matching import wanted_from_json
 
 _ROWS_AT_ONCE = 2000
 # A runner's notes about its workers expire in seconds, and a counter mends itself.

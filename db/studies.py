@@ -11,7 +11,7 @@ from db import tables
 from db.connection import Database
 from db.damage import Row, damaged_error, require, select_whole
 from db.rows import insert_new
-from search_space.canonical import digest
+from tensor_ir.canonical import digest
 
 
 class StudyTrial(NamedTuple):

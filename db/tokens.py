@@ -13,9 +13,9 @@ from db.connection import Database
 from db.damage import Row, require, select_whole
 from db.rows import insert_new
 from db.tables import properties, tokens
-from search_space import limits
-from search_space.errors import InputError, shown
-from search_space.fields import choice
+from tensor_ir import limits
+from tensor_ir.errors import InputError, shown
+from tensor_ir.fields import choice
 
 SCOPES = ("read", "tune", "admin")  # each includes those before it
 _FORM = re.compile(r"tw_([0-9a-f]{12})_[\w-]{43}", re.ASCII)

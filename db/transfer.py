@@ -27,14 +27,14 @@ from db.rows import (
     tuned_description,
     whole_task_row,
 )
-from search_space.canonical import digest
-from search_space.disturbance import Disturbed, best_first
-from search_space.errors import InputError, shown
-from search_space.fields import whole_number
-from search_space.schedule import Schedule
-from search_space.task import Task, target_from_json
-from search_space.trial import Status, Trial
-from search_space.workload import Workload
+from tensor_ir.canonical import digest
+from tensor_ir.disturbance import Disturbed, best_first
+from tensor_ir.errors import InputError, shown
+from tensor_ir.fields import whole_number
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import Task, target_from_json
+from tensor_ir.trial import Status, Trial
+from tensor_ir.workload import Workload
 
 FORMAT, FORMAT_VERSION = "tilewright-export", 1
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from db.connection import Database
 from db.damage import Row, passing_over_damaged_pages, select_whole
 from db.tables import workers
-from search_space.task import AnyTarget, target_from_json
+from tensor_ir.task import AnyTarget, target_from_json
 
 
 class SeenWorker(NamedTuple):

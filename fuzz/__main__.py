@@ -42,7 +42,7 @@ class Campaign:
         self._failed_places: set[str] = set()
 
     def run_one(self, data: bytes) -> None:
-        from search_space.errors import TilewrightError  # imported late, to be instrumented
+        from tensor_ir.errors import TilewrightError  # imported late, to be instrumented
 
         before_s = time.process_time()
         if before_s - self._started_s >= self._options.seconds:

@@ -3,7 +3,7 @@
 import random
 
 from fuzz.mutations import with_other_number, with_wrapped_operand
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 from tuner.parameters.constraints import parse_constraint
 from tuner.parameters.space import ParameterSpace
 

@@ -8,15 +8,15 @@ import random
 import re
 
 from fuzz.mutations import with_changed_json, with_other_number, with_wrapped_operand
-from search_space.canonical import describe
-from search_space.errors import TilewrightError
-from search_space.expression import BINARY_FUNCTIONS, CASTS, REDUCTIONS, UNARY_FUNCTIONS
-from search_space.graph import build_graph
-from search_space.ops import OPS
 from search_space.readers.text import parse_json
 from search_space.space.space import ScheduleSpace
-from search_space.target import PRESETS
-from search_space.workload import Workload
+from tensor_ir.canonical import describe
+from tensor_ir.errors import TilewrightError
+from tensor_ir.expression import BINARY_FUNCTIONS, CASTS, REDUCTIONS, UNARY_FUNCTIONS
+from tensor_ir.graph import build_graph
+from tensor_ir.ops import OPS
+from tensor_ir.targets.cpu import PRESETS
+from tensor_ir.workload import Workload
 
 _SHAPES = {
     "X": [60], "A": [6, 8], "B": [8, 6], "T": [2, 6, 8], "U": [1, 6], "c": [],

@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Sequence
 from multiprocessing.connection import wait
 
+from measure.breakdown import doing
 from measure.building import Built
 from measure.child import Child, ChildDiedError, ChildTimeoutError, RequestFailedError
-from search_space.breakdown import doing
-from search_space.host import host_target
-from search_space.program import Program
-from search_space.schedule import Schedule
-from search_space.task import AnyTarget
+from tensor_ir.program import Program
+from tensor_ir.schedule import Schedule
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.task import AnyTarget
 
 _MAX_BUILDERS = 12
 _BUILD_TIMEOUT_S = 20.0

@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeAlias
 
 from codegen.binary import Binary, build, llvm_text
 from codegen.cuda.compiler import GpuBinary
-from search_space.plan.planner import plan
-from search_space.program import Program
-from search_space.schedule import Schedule
-from search_space.target import Target
+from tensor_ir.plan.planner import plan
+from tensor_ir.program import Program
+from tensor_ir.schedule import Schedule
+from tensor_ir.targets.cpu import Target
 
 AnyBinary: TypeAlias = Binary | GpuBinary
 

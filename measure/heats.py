@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from measure.timing import Call, turn_s
-from search_space.disturbance import Disturbed
+from tensor_ir.disturbance import Disturbed
 
 _ROUNDS, _TURN_S = 4, 0.0008
 _WAKING_S = 0.004  # threads that have slept are slow for a while

@@ -6,12 +6,12 @@ import socket
 from codegen.cuda.compiler import import_nvrtc
 from measure.gpu.measurer import GpuMeasurer
 from measure.measurer import Measurer
-from search_space.errors import TargetError
-from search_space.gpu.host import host_gpu
-from search_space.gpu.target import GpuTarget
-from search_space.host import host_target
-from search_space.program import Program
-from search_space.task import AnyTarget, Task
+from tensor_ir.errors import TargetError
+from tensor_ir.program import Program
+from tensor_ir.targets.gpu import GpuTarget
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.targets.host_gpu import host_gpu
+from tensor_ir.task import AnyTarget, Task
 
 
 def local_measurer(program: Program, target: AnyTarget) -> Measurer:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import psutil
 
-from search_space.errors import TuningError
+from tensor_ir.errors import TuningError
 
 logger = logging.getLogger("tilewright")
 

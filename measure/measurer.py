@@ -9,20 +9,20 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
+from measure.breakdown import doing
 from measure.builders import Builders
 from measure.building import AnyBinary, Built
 from measure.cases import WrongAnswerError, memory_needed_bytes, reference_estimate_s
 from measure.child import Child, ChildDiedError, ChildTimeoutError, RequestFailedError
 from measure.lock import KeepWaiting, machine_lock
 from measure.measuring import Measuring
-from search_space.breakdown import doing
-from search_space.disturbance import is_disturbed
-from search_space.errors import TuningError, WorkloadError
-from search_space.host import available_memory_bytes
-from search_space.program import Program
-from search_space.schedule import Schedule
-from search_space.task import AnyTarget
-from search_space.trial import Comparison, Roofline, Status, Trial, leaders
+from tensor_ir.disturbance import is_disturbed
+from tensor_ir.errors import TuningError, WorkloadError
+from tensor_ir.program import Program
+from tensor_ir.schedule import Schedule
+from tensor_ir.targets.host_cpu import available_memory_bytes
+from tensor_ir.task import AnyTarget
+from tensor_ir.trial import Comparison, Roofline, Status, Trial, leaders
 
 _PREPARE_TIMEOUT_S = 600.0
 _SLOWER = 4  # than its estimate, which the reference may be on a slow or busy machine

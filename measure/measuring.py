@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, Self
 
 from measure.lock import KeepWaiting
-from search_space.program import Program
-from search_space.schedule import Schedule
-from search_space.task import AnyTarget, Task
-from search_space.trial import Comparison, Roofline, Trial
+from tensor_ir.program import Program
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import AnyTarget, Task
+from tensor_ir.trial import Comparison, Roofline, Trial
 
 
 class Measuring(ABC):

@@ -8,8 +8,8 @@ import numpy as np
 from measure.reference.functions import EXTREMES, FUNCTIONS, cast, factors
 from measure.reference.grids import Array, Grid, contract, index_on, points, read_on, whole
 from measure.reference.recurrence import dependences_of
-from search_space.expression import Call, Const, Expr, IndexTest, IndexValue, Read, variables
-from search_space.program import Program
+from tensor_ir.expression import Call, Const, Expr, IndexTest, IndexValue, Read, variables
+from tensor_ir.program import Program
 
 MAX_TEMPORARY_POINTS = 1 << 27
 

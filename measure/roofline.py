@@ -12,9 +12,9 @@ from codegen.llvm.compiler import compile_object
 from codegen.llvm.printer import print_module
 from codegen.native.loader import Caller, Executable, aligned_bytes
 from measure.timing import seconds_for
-from search_space.program import Program, Tensor
-from search_space.target import MIB, Target
-from search_space.trial import Roofline
+from tensor_ir.program import Program, Tensor
+from tensor_ir.targets.cpu import MIB, Target
+from tensor_ir.trial import Roofline
 
 _CHAINS = 12  # enough independent FMAs to cover their latency on any core
 _FMA_STEPS = 20_000

@@ -11,9 +11,9 @@ from measure.numpy_form import run_in_numpy
 from measure.roofline import measure_roofline
 from measure.testbench import Testbench
 from measure.timing import race, seconds_for
-from search_space.program import Program
-from search_space.target import Target
-from search_space.trial import Comparison, Roofline
+from tensor_ir.program import Program
+from tensor_ir.targets.cpu import Target
+from tensor_ir.trial import Comparison, Roofline
 
 _THREADS_SETTLE_S = 0.012  # how long idle OpenMP and BLAS threads keep spinning
 _HOPELESS = 3.0  # times the best so far

@@ -7,7 +7,7 @@ from codegen.binary import Binary
 from codegen.native.loader import Array, Caller, Executable
 from measure.cases import NUMPY_OFFSET, Guarded, WrongAnswerError, draw_cases
 from measure.timing import seconds_for
-from search_space.program import Program
+from tensor_ir.program import Program
 
 
 class Testbench:

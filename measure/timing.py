@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from measure.contention import Laps
-from search_space.disturbance import Disturbed
+from tensor_ir.disturbance import Disturbed
 
 Call = Callable[[], object]
 

@@ -9,10 +9,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from db.tokens import Token, Tokens
-from search_space.addresses import is_loopback
-from search_space.errors import DatabaseError, shown
+from measure.addresses import is_loopback
 from server.problems import problem
 from server.settings import MAX_HEAD_BYTES, Settings
+from tensor_ir.errors import DatabaseError, shown
 
 _TRUST_S = 1.0  # how long a token counts as valid without asking the database again
 _READING_POSTS = ("/v1/lookup", "/v1/lookups", "/v1/workloads")

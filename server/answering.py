@@ -16,12 +16,12 @@ from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import Message
 
-from search_space.errors import InputError
 from server.api import create_api
 from server.lookups import Lookups, NotStoredError
 from server.problems import problem, status_for
 from server.service import Service
 from server.wire import Effort, ReplyHead, RequestHead, packed, read_head
+from tensor_ir.errors import InputError
 from tuner.messages import LookupRequest, LookupsRequest
 
 logger = logging.getLogger("tilewright")

@@ -16,8 +16,6 @@ from starlette.datastructures import UploadFile
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from db.connection import Database
-from search_space.errors import DatabaseError
-from search_space.host import host_target
 from server.children import Call, Reply, Template
 from server.lane import Lane, Rules, TooLongError
 from server.metrics import Metrics
@@ -25,6 +23,8 @@ from server.problems import problem
 from server.settings import MAX_BODY_BYTES, MAX_BULK_CPU_S, MAX_CPU_S, MAX_UPLOAD_BYTES, Settings
 from server.turns import ClientLeftError
 from server.wire import Effort
+from tensor_ir.errors import DatabaseError
+from tensor_ir.targets.host_cpu import host_target
 
 _BRIEF_BODY_BYTES = 8192  # a longer one cannot be parsed briefly
 _BRIEF_CPU_S = 1.0  # for a brief attempt that is stuck where it cannot be interrupted

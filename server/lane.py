@@ -14,10 +14,10 @@ from weakref import WeakValueDictionary
 
 from fastapi import HTTPException
 
-from search_space.errors import DatabaseError
 from server.children import AnsweringChild, Call, Reply, Template
 from server.turns import ClientLeftError, Turns
 from server.wire import Effort
+from tensor_ir.errors import DatabaseError
 
 _POLL_S = 0.05  # a request that ends sooner is not worth a child, even if its client has left
 _LONG_NICENESS = 15

@@ -12,14 +12,14 @@ from db.catalog import Stored
 from db.damage import passing_over_damaged_pages
 from db.jobs import JobOrder
 from db.tokens import Token
-from search_space.entries import Entry
-from search_space.errors import InputError
-from search_space.task import AnyTarget, Task
-from search_space.workload import Workload
 from server.access import require_scope
 from server.problems import problem, status_for
 from server.replies import reply
 from server.service import Service
+from tensor_ir.entries import Entry
+from tensor_ir.errors import InputError
+from tensor_ir.task import AnyTarget, Task
+from tensor_ir.workload import Workload
 from tuner.answer import answer_json
 from tuner.budget import DEFAULT_SECONDS
 from tuner.messages import LookupOptions, LookupRequest, LookupsRequest

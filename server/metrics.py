@@ -13,7 +13,7 @@ from db.connection import Database
 from db.jobs import JobQueue
 from db.pruning import count_rows
 from db.workers import live_workers
-from search_space.errors import DatabaseError
+from tensor_ir.errors import DatabaseError
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1, 5)
 

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from db.jobs import QueueFullError
-from search_space.errors import DatabaseError, FrozenError, InputError
+from tensor_ir.errors import DatabaseError, FrozenError, InputError
 
 
 def problem(

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import HTTPException, Query, Request, Response
 
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 
 T = TypeVar("T")
 

@@ -10,15 +10,15 @@ from db.connection import Database
 from db.jobs import Job, JobOrder, JobQueue
 from db.workers import live_workers
 from measure.measurer import require_memory
-from search_space.caching import cached_property
-from search_space.entries import Entry
-from search_space.errors import TargetError
-from search_space.gpu.host import host_gpu
-from search_space.host import host_target
-from search_space.matching import ANY_GPU, Wanted, first_served, resolve_among, served_as
-from search_space.task import AnyTarget
 from server.metrics import Metrics
 from server.settings import Settings
+from tensor_ir.caching import cached_property
+from tensor_ir.entries import Entry
+from tensor_ir.errors import TargetError
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.targets.host_gpu import host_gpu
+from tensor_ir.targets.matching import ANY_GPU, Wanted, first_served, resolve_among, served_as
+from tensor_ir.task import AnyTarget
 
 if TYPE_CHECKING:
     from server.slow_work import SlowWork

@@ -14,10 +14,10 @@ from cost_model.prior import shipped_prior
 from cost_model.xgboost_import import claim_process
 from db.connection import Database
 from measure.child import exit_with_parent
-from search_space.errors import DatabaseError
 from server.answering import Answering
 from server.service import Service
 from server.wire import packed, read_head
+from tensor_ir.errors import DatabaseError
 
 _ORDER_BYTES = 2  # whether the child needs the cost model, and its niceness
 

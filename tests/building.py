@@ -7,11 +7,11 @@ import shutil
 import numpy as np
 import pytest
 
-from search_space.graph import build_graph
-from search_space.host import host_target
-from search_space.plan.planner import plan
-from search_space.rewrites import rewrite_choices
-from search_space.schedule import (
+from search_space.space.space import ScheduleSpace
+from tensor_ir.graph import build_graph
+from tensor_ir.plan.planner import plan
+from tensor_ir.rewrites import rewrite_choices
+from tensor_ir.schedule import (
     ROOT,
     Loop,
     LoopKind,
@@ -21,9 +21,9 @@ from search_space.schedule import (
     Schedule,
     StageSchedule,
 )
-from search_space.space.space import ScheduleSpace
-from search_space.task import Task
-from search_space.workload import Workload
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.task import Task
+from tensor_ir.workload import Workload
 from tuner.answer import Answer
 from tuner.kernels.cpu import CpuKernel
 

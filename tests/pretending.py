@@ -3,8 +3,8 @@
 import math
 
 from measure.measuring import Measuring
-from search_space.host import host_target
-from search_space.trial import Status, Trial
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.trial import Status, Trial
 
 
 class PretendMeasurer(Measuring):

@@ -1,8 +1,8 @@
 """Results to put in a database without tuning."""
 
 from db.results import Best, Results
-from search_space.task import Task
-from search_space.trial import Status, Trial
+from tensor_ir.task import Task
+from tensor_ir.trial import Status, Trial
 from tests.building import matmul, schedule, stage
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tilewright.shadowing import refuse_shadowed_packages
 
 if TYPE_CHECKING:
-    from search_space.errors import (
+    from tensor_ir.errors import (
         ArgumentError,
         DatabaseError,
         InputError,
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
         TuningError,
         WorkloadError,
     )
-    from search_space.gpu.target import GpuTarget
-    from search_space.schedule import Schedule
-    from search_space.target import Target
-    from search_space.workload import Workload
+    from tensor_ir.schedule import Schedule
+    from tensor_ir.targets.cpu import Target
+    from tensor_ir.targets.gpu import GpuTarget
+    from tensor_ir.workload import Workload
     from tilewright.api import compile, lookup, tune, tune_parameters
     from tilewright.client import Client
     from tilewright.pytorch.report import torch_reports
@@ -47,19 +47,19 @@ __all__ = [
 _MODULES = {
     "BestConfig": "tuner.parameters.best",
     "Client": "tilewright.client",
-    "GpuTarget": "search_space.gpu.target",
+    "GpuTarget": "tensor_ir.targets.gpu",
     "Kernel": "tuner.kernels",
     "Progress": "tuner.outcome",
-    "Schedule": "search_space.schedule",
+    "Schedule": "tensor_ir.schedule",
     "Study": "tilewright.study",
-    "Target": "search_space.target",
-    "Workload": "search_space.workload",
+    "Target": "tensor_ir.targets.cpu",
+    "Workload": "tensor_ir.workload",
     "compile": "tilewright.api",
     "lookup": "tilewright.api",
     "torch_reports": "tilewright.pytorch.report",
     "tune": "tilewright.api",
     "tune_parameters": "tilewright.api",
-} | {name: "search_space.errors" for name in __all__ if name.endswith("Error")}
+} | {name: "tensor_ir.errors" for name in __all__ if name.endswith("Error")}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,11 +9,11 @@ from typing import Any
 from codegen.native.forks import postponing_forks
 from db.connection import Database
 from db.results import Results
-from search_space.errors import InputError, ScheduleError, TuningError, shown
-from search_space.fields import whole_number
-from search_space.schedule import Schedule
-from search_space.task import AnyTarget, Task
-from search_space.workload import Workload
+from tensor_ir.errors import InputError, ScheduleError, TuningError, shown
+from tensor_ir.fields import whole_number
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import AnyTarget, Task
+from tensor_ir.workload import Workload
 from tilewright.storage import Location, database_location, existing_results, find_target
 from tilewright.study import Study
 from tuner.answer import Answer

@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
-from search_space.entries import parse_entries
-from search_space.errors import InputError, ServerError, TargetError, TilewrightError, TuningError
-from search_space.matching import ANY_GPU, is_hardware_id
-from search_space.task import AnyTarget, resolve_target
-from search_space.workload import Workload
+from tensor_ir.entries import parse_entries
+from tensor_ir.errors import InputError, ServerError, TargetError, TilewrightError, TuningError
+from tensor_ir.targets.matching import ANY_GPU, is_hardware_id
+from tensor_ir.task import AnyTarget, resolve_target
+from tensor_ir.workload import Workload
 from tilewright.transport import Transport, error_for
 from tuner.answer import Answer
 from tuner.budget import Budget

@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from search_space.task import Task
+from tensor_ir.task import Task
 from tilewright.units import format_seconds
 from tuner.outcome import Progress
 

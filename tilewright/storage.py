@@ -11,8 +11,8 @@ from db.catalog import Catalog
 from db.connection import Database
 from db.engines import database_url, public_name, sqlite_file
 from db.results import Results
-from search_space.matching import resolve_among
-from search_space.task import AnyTarget
+from tensor_ir.targets.matching import resolve_among
+from tensor_ir.task import AnyTarget
 
 Location: TypeAlias = str | os.PathLike[str]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from db.connection import Database
 from db.studies import Studies
-from search_space.errors import InputError, shown
-from search_space.fields import whole_number
+from tensor_ir.errors import InputError, shown
+from tensor_ir.fields import whole_number
 from tilewright.storage import Location, database_location
 from tuner.budget import check_seed
 from tuner.parameters.best import BestConfig

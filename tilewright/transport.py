@@ -9,8 +9,8 @@ from typing import Any
 
 import httpx
 
-from search_space.addresses import is_loopback
-from search_space.errors import InputError, ServerError, shown
+from measure.addresses import is_loopback
+from tensor_ir.errors import InputError, ServerError, shown
 
 _BAD_INPUT, _PASSING = (400, 413, 422), (502, 503, 504)
 _PAUSE_S, _QUICK_PATIENCE_S = 0.5, 1.0

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from codegen.exports import export
 from codegen.exports.subject import Subject
 from db.results import Best
-from search_space.caching import cached_property
-from search_space.disturbance import disturbed_if, is_disturbed
-from search_space.plan.printer import format_plan
-from search_space.schedule import Schedule
-from search_space.task import AnyPlan, Task, target_from_json
-from search_space.workload import Workload
+from tensor_ir.caching import cached_property
+from tensor_ir.disturbance import disturbed_if, is_disturbed
+from tensor_ir.plan.printer import format_plan
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import AnyPlan, Task, target_from_json
+from tensor_ir.workload import Workload
 
 Match = Literal["exact", "nearest", "predicted", "given"]
 

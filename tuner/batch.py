@@ -10,14 +10,14 @@ from functools import partial
 from typing import Any, Protocol
 
 from db.results import Results
+from measure.breakdown import added
 from measure.measuring import Measuring
-from search_space.breakdown import added
-from search_space.caching import cached_property
-from search_space.entries import Entry
-from search_space.errors import DatabaseError, NoWorkerError, TilewrightError
-from search_space.plan.planner import graph_for
-from search_space.task import AnyTarget, Task
-from search_space.trial import Roofline
+from tensor_ir.caching import cached_property
+from tensor_ir.entries import Entry
+from tensor_ir.errors import DatabaseError, NoWorkerError, TilewrightError
+from tensor_ir.plan.planner import graph_for
+from tensor_ir.task import AnyTarget, Task
+from tensor_ir.trial import Roofline
 from tuner.answer import Answer
 from tuner.budget import Budget
 from tuner.driver import Driver, StoppedError

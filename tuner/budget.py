@@ -6,8 +6,8 @@ import math
 import numbers
 from dataclasses import dataclass
 
-from search_space.errors import InputError, shown
-from search_space.fields import whole_number
+from tensor_ir.errors import InputError, shown
+from tensor_ir.fields import whole_number
 
 DEFAULT_SECONDS = 10.0
 GRACE_S = 1.5

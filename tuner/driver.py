@@ -9,13 +9,13 @@ from contextlib import contextmanager
 
 from cost_model.features import FEATURE_LAYOUT
 from db.results import Best, Note, Results
+from measure.breakdown import added, doing, recording
 from measure.measuring import Measuring
-from search_space.breakdown import added, doing, recording
-from search_space.disturbance import Disturbed, best_first, is_disturbed
-from search_space.errors import TuningError
-from search_space.schedule import Schedule
-from search_space.task import Task
-from search_space.trial import Comparison, Roofline, Status, Trial, leaders
+from tensor_ir.disturbance import Disturbed, best_first, is_disturbed
+from tensor_ir.errors import TuningError
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import Task
+from tensor_ir.trial import Comparison, Roofline, Status, Trial, leaders
 from tuner import finals
 from tuner.answer import Answer
 from tuner.budget import GRACE_S, Budget

@@ -12,12 +12,12 @@ from collections.abc import Iterable
 from importlib import resources
 from typing import Any
 
-from search_space.canonical import describe, digest
-from search_space.plan.planner import graph_for
-from search_space.program import Program
-from search_space.schedule import Schedule
-from search_space.task import AnyTarget, Task, target_from_json
-from search_space.workload import Workload
+from tensor_ir.canonical import describe, digest
+from tensor_ir.plan.planner import graph_for
+from tensor_ir.program import Program
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import AnyTarget, Task, target_from_json
+from tensor_ir.workload import Workload
 from tuner.nearest import adapted, hardware_point
 from tuner.spaces import AnySpace
 

@@ -11,8 +11,8 @@ from codegen import GENERATOR_VERSION
 from codegen.exports import export_files, obstacle, require_kind
 from codegen.exports.subject import default_prefix
 from db.results import Results
-from search_space.errors import InputError
-from search_space.task import Task
+from tensor_ir.errors import InputError
+from tensor_ir.task import Task
 from tuner.answer import Answer
 from tuner.lookup import lookup
 from tuner.spaces import schedule_search, space_for

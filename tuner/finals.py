@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from db.results import Best
-from search_space.disturbance import Disturbed, is_disturbed
-from search_space.schedule import Schedule
+from tensor_ir.disturbance import Disturbed, is_disturbed
+from tensor_ir.schedule import Schedule
 
 C = TypeVar("C")
 

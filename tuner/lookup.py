@@ -5,9 +5,9 @@ from typing import Any
 
 from cost_model.prior import Prior
 from db.results import Results
-from search_space.program import Program
-from search_space.schedule import Schedule
-from search_space.task import AnyTarget, Task
+from tensor_ir.program import Program
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import AnyTarget, Task
 from tuner.answer import Answer
 from tuner.exemplars import exemplars
 from tuner.nearest import adapted_winners

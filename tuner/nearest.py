@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from db.results import Results, Winner
-from search_space.errors import ScheduleError
-from search_space.gpu.plan import GpuPlan
 from search_space.gpu.space import GpuSpace
-from search_space.gpu.target import GpuTarget
-from search_space.plan.nest import Plan
-from search_space.schedule import Schedule
-from search_space.task import AnyTarget, Task
+from tensor_ir.errors import ScheduleError
+from tensor_ir.plan.gpu.plan import GpuPlan
+from tensor_ir.plan.nest import Plan
+from tensor_ir.schedule import Schedule
+from tensor_ir.targets.gpu import GpuTarget
+from tensor_ir.task import AnyTarget, Task
 from tuner.spaces import AnySpace
 
 _NEIGHBOURS = 4

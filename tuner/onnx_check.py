@@ -8,15 +8,15 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from search_space.dtypes import numpy_dtype
-from search_space.errors import InputError, TilewrightError
-from search_space.host import available_memory_bytes
 from search_space.network.writing import Fused
 from search_space.readers.onnx.failures import first_line, label, owning_bugs
 from search_space.readers.onnx.importing import Import
 from search_space.readers.onnx.parts import Part, parts_of
-from search_space.task import Task, resolve_target
-from search_space.workload import Workload
+from tensor_ir.dtypes import numpy_dtype
+from tensor_ir.errors import InputError, TilewrightError
+from tensor_ir.targets.host_cpu import available_memory_bytes
+from tensor_ir.task import Task, resolve_target
+from tensor_ir.workload import Workload
 from tuner.kernels import kernel_for
 from tuner.lookup import lookup
 

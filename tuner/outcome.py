@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from search_space.trial import Comparison, Roofline, Status
+from tensor_ir.trial import Comparison, Roofline, Status
 from tuner.answer import Answer
 
 Ending = Literal["budget", "plateau", "exhausted", "stopped", "interrupted"]

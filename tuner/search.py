@@ -15,7 +15,7 @@ from typing import Generic, Protocol, TypeVar
 
 from cost_model.features import Features
 from cost_model.model import CostModel
-from search_space.breakdown import doing
+from measure.breakdown import doing
 
 C = TypeVar("C", bound=Hashable)
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from measure.cases import check_estimate_s, reference_estimate_s
-from search_space.program import Program
-from search_space.trial import Trial
+from tensor_ir.program import Program
+from tensor_ir.trial import Trial
 
 _MARGIN = 2.0  # the estimates are rough, and a figure that fails again is worse than a generous one
 

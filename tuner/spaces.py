@@ -9,13 +9,13 @@ from cost_model.gpu import features as gpu_features
 from cost_model.gpu.estimate import estimate_gpu
 from cost_model.model import CostModel
 from cost_model.prior import Prior
-from search_space.gpu.plan import GpuPlan
 from search_space.gpu.space import GpuSpace
-from search_space.gpu.target import GpuTarget
-from search_space.program import Program
-from search_space.schedule import Schedule
 from search_space.space.space import ScheduleSpace
-from search_space.task import AnyPlan, AnyTarget, Task
+from tensor_ir.plan.gpu.plan import GpuPlan
+from tensor_ir.program import Program
+from tensor_ir.schedule import Schedule
+from tensor_ir.targets.gpu import GpuTarget
+from tensor_ir.task import AnyPlan, AnyTarget, Task
 from tuner.search import Search
 
 AnySpace: TypeAlias = ScheduleSpace | GpuSpace

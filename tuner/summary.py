@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from search_space.breakdown import added
+from measure.breakdown import added
 
 COLUMNS = ("name", "count", "match", "latency_s", "total_s", "share", "id", "error")
 

@@ -9,11 +9,11 @@ from db.results import Results
 from measure.local import local_measurer
 from measure.measurer import require_memory
 from measure.measuring import Measuring
-from search_space.errors import TargetError
-from search_space.gpu.host import host_gpu
-from search_space.gpu.target import GpuTarget
-from search_space.host import host_target
-from search_space.task import AnyTarget, Task, require_hardware
+from tensor_ir.errors import TargetError
+from tensor_ir.targets.gpu import GpuTarget
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.targets.host_gpu import host_gpu
+from tensor_ir.task import AnyTarget, Task, require_hardware
 from tuner.budget import Budget
 from tuner.driver import Driver
 from tuner.outcome import Outcome, Progress

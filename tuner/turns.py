@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from measure.breakdown import doing
 from measure.measuring import Measuring
-from search_space.breakdown import doing
 
 logger = logging.getLogger("tilewright")
 

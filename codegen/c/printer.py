@@ -7,7 +7,7 @@ from typing import NamedTuple
 from codegen import ir
 from codegen.c.support import Support
 from codegen.c.syntax import held_as, numbers, size_bytes
-from search_space.target import Target
+from tensor_ir.targets.cpu import Target
 
 _INFIX = {
     "add": "+",

@@ -6,7 +6,7 @@ instruction that compilers would not find, `TW_NATIVE` selects an intrinsic.
 
 from codegen.c.syntax import element, held_as, short, size_bytes
 from codegen.ir import Type
-from search_space.target import Target
+from tensor_ir.targets.cpu import Target
 
 _LIBRARY = {"abs": "fabs", "round": "rint"}
 _ROUNDING = {"floor": 9, "round": 8}  # the mode, with exceptions off

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from codegen.cuda.lowering import lower_gpu
 from codegen.cuda.printer import Launch, Source, print_cuda
-from search_space.errors import TargetError, TuningError
-from search_space.gpu.host import INSTALL_HINT
-from search_space.gpu.plan import GpuPlan
+from tensor_ir.errors import TargetError, TuningError
+from tensor_ir.plan.gpu.plan import GpuPlan
+from tensor_ir.targets.host_gpu import INSTALL_HINT
 
 _USAGE = re.compile(
     r"Function properties for (tw_\w+).*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL

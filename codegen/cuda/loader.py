@@ -7,7 +7,7 @@ import numpy as np
 
 from codegen.cuda.compiler import GpuBinary
 from codegen.cuda.printer import Launch
-from search_space.gpu.host import import_cupy
+from tensor_ir.targets.host_gpu import import_cupy
 
 _DEFAULT_SHARED_BYTES = 48 * 1024  # more has to be asked for
 

@@ -16,11 +16,11 @@ from codegen.lowering.conversions import in_memory
 from codegen.lowering.evaluator import identity
 from codegen.lowering.integers import Integers
 from codegen.lowering.nests import buffer_references
-from search_space.expression import indices_of
-from search_space.gpu.access import address_of, turn_counter
-from search_space.gpu.plan import GpuPlan, exchange_buffer
-from search_space.index import Index, Wrapped
-from search_space.plan.nest import Nest, Storage
+from tensor_ir.expression import indices_of
+from tensor_ir.index import Index, Wrapped
+from tensor_ir.plan.gpu.access import address_of, turn_counter
+from tensor_ir.plan.gpu.plan import GpuPlan, exchange_buffer
+from tensor_ir.plan.nest import Nest, Storage
 
 _NARROW_LIMIT = 2**30
 _HEAVY = 32  # accumulators in a thread

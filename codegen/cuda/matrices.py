@@ -12,10 +12,10 @@ from collections.abc import Mapping, Sequence
 from codegen.cuda.memory import THREAD, ThreadMemory
 from codegen.ir import Address, Type, Value
 from codegen.lowering.evaluator import Point, points_of
-from search_space.expression import Read
-from search_space.gpu.access import address_of
-from search_space.gpu.tile import Matrix
-from search_space.index import Index
+from tensor_ir.expression import Read
+from tensor_ir.index import Index
+from tensor_ir.plan.gpu.access import address_of
+from tensor_ir.plan.gpu.tile import Matrix
 
 _REGISTER, _FLOAT = Type("int32"), Type("float32")
 _THREAD = Index.of(THREAD)

@@ -10,12 +10,12 @@ from codegen.cuda.memory import THREAD, ThreadEvaluator, ThreadMemory, apply_on_
 from codegen.ir import Address, Literal, Phase, Type, Value
 from codegen.lowering.evaluator import Point, points_of
 from codegen.lowering.multiply_adds import fused_factors
-from search_space.dtypes import DTYPE_BYTES
-from search_space.expression import COMBINERS, Read
-from search_space.gpu.access import asynchronous_width, is_panel, is_plain_copy
-from search_space.gpu.plan import exchange_buffer
-from search_space.gpu.target import WARP_THREADS
-from search_space.plan.loops import crosses_threads
+from tensor_ir.dtypes import DTYPE_BYTES
+from tensor_ir.expression import COMBINERS, Read
+from tensor_ir.plan.gpu.access import asynchronous_width, is_panel, is_plain_copy
+from tensor_ir.plan.gpu.plan import exchange_buffer
+from tensor_ir.plan.loops import crosses_threads
+from tensor_ir.targets.gpu import WARP_THREADS
 
 Values: TypeAlias = Sequence[Value]
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from codegen.exports import c, cuda, halide, mlir, numba, plain, triton, tvm
 from codegen.exports.definitions import declarative_obstacle
 from codegen.exports.subject import Subject
-from search_space.errors import InputError
-from search_space.fields import choice
-from search_space.task import AnyPlan
+from tensor_ir.errors import InputError
+from tensor_ir.fields import choice
+from tensor_ir.task import AnyPlan
 
 
 class Format(NamedTuple):

@@ -5,8 +5,8 @@ from codegen.exports import interface
 from codegen.exports.c_main import main_text
 from codegen.exports.subject import Subject, filled
 from codegen.lowering.nests import lower
-from search_space.plan.nest import Plan
-from search_space.target import CACHE_LINE_BYTES
+from tensor_ir.plan.nest import Plan
+from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 
 _USAGE = """
   cc -O2 -fopenmp -c {prefix}.c                   with gcc 12 or clang 14, or newer; link with -lm

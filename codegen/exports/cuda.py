@@ -8,7 +8,7 @@ from codegen.cuda.printer import Launch
 from codegen.exports import interface
 from codegen.exports.plain import table_text
 from codegen.exports.subject import Subject
-from search_space.gpu.plan import GpuPlan
+from tensor_ir.plan.gpu.plan import GpuPlan
 
 _USAGE = """
   nvcc -std=c++17 -arch={architecture} -c {prefix}.cu

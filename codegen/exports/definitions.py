@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from codegen.exports.subject import Subject
-from search_space.expression import CASTS
-from search_space.plan.formula import Apply
-from search_space.plan.nest import Nest, Plan, Storage
-from search_space.task import AnyPlan
+from tensor_ir.expression import CASTS
+from tensor_ir.plan.formula import Apply
+from tensor_ir.plan.nest import Nest, Plan, Storage
+from tensor_ir.task import AnyPlan
 
 
 class Definition(NamedTuple):

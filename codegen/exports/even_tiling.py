@@ -5,8 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from codegen.exports.definitions import Definition
-from search_space.plan.nest import PlannedLoop
-from search_space.schedule import LoopKind
+from tensor_ir.plan.nest import PlannedLoop
+from tensor_ir.schedule import LoopKind
 
 _WASTE = 1.04  # the most that rounding an axis up to whole outer tiles may add
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from search_space.expression import Const, IndexTest, IndexValue, Read
-from search_space.index import Index, Wrapped
-from search_space.plan.formula import Apply, Formula
+from tensor_ir.expression import Const, IndexTest, IndexValue, Read
+from tensor_ir.index import Index, Wrapped
+from tensor_ir.plan.formula import Apply, Formula
 
 INFIX = {
     "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}", "neg": "-{0}",

@@ -13,8 +13,8 @@ from codegen.exports.definitions import (
 )
 from codegen.exports.formulas import INFIX, Dialect, identifier, python_number, result_of
 from codegen.exports.subject import Subject, filled
-from search_space.plan.formula import Formula
-from search_space.plan.nest import Nest, Plan, PlannedLoop
+from tensor_ir.plan.formula import Formula
+from tensor_ir.plan.nest import Nest, Plan, PlannedLoop
 
 _USAGE = """
 For Halide's Python bindings. define() gives the scheduled Pipeline and its ImageParams.

@@ -5,9 +5,9 @@ import struct
 from collections.abc import Mapping, Sequence
 
 from codegen.exports.formulas import identifier
-from search_space.expression import Const, IndexTest, IndexValue, Read
-from search_space.index import Index, Wrapped
-from search_space.plan.formula import Apply, Formula
+from tensor_ir.expression import Const, IndexTest, IndexValue, Read
+from tensor_ir.index import Index, Wrapped
+from tensor_ir.plan.formula import Apply, Formula
 
 _UNARY = {
     name: f"math.{name}"

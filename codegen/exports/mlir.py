@@ -15,8 +15,8 @@ from codegen.exports.definitions import (
 from codegen.exports.formulas import identifier
 from codegen.exports.linalg import Function, is_mapped
 from codegen.exports.subject import Subject
-from search_space.plan.nest import Plan, PlannedLoop, Storage
-from search_space.plan.planner import plan_graph
+from tensor_ir.plan.nest import Plan, PlannedLoop, Storage
+from tensor_ir.plan.planner import plan_graph
 
 _USAGE = """
   {results} = @{prefix}({inputs})

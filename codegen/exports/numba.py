@@ -2,8 +2,8 @@
 
 from codegen.binary import llvm_text
 from codegen.exports.subject import Subject, filled
-from search_space.canonical import digest
-from search_space.plan.nest import Plan
+from tensor_ir.canonical import digest
+from tensor_ir.plan.nest import Plan
 
 _USAGE = """
 Each function works in Python and inside @njit code, on C-contiguous arrays. It needs only Numba.

@@ -4,7 +4,7 @@ import json
 
 from codegen.binary import llvm_text
 from codegen.exports.subject import Subject
-from search_space.plan.nest import Plan
+from tensor_ir.plan.nest import Plan
 
 _LLVM_ABI = """
   void tw_bind(void **table, parallel_for *run_tasks);  once for each set of constants

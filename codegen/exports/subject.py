@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib import resources
 
-from search_space.caching import cached_property
-from search_space.errors import InputError, shown
-from search_space.expression import text
-from search_space.program import Stage, Tensor
-from search_space.task import AnyPlan
-from search_space.workload import Workload
+from tensor_ir.caching import cached_property
+from tensor_ir.errors import InputError, shown
+from tensor_ir.expression import text
+from tensor_ir.program import Stage, Tensor
+from tensor_ir.task import AnyPlan
+from tensor_ir.workload import Workload
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_]\w{0,59}", re.ASCII)  # every export's language can spell it
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from codegen.exports.subject import Subject
-from search_space.dtypes import DTYPE_BYTES
-from search_space.gpu.plan import GpuPlan
-from search_space.gpu.target import WARP_THREADS
-from search_space.plan.nest import Nest
-from search_space.task import AnyPlan
+from tensor_ir.dtypes import DTYPE_BYTES
+from tensor_ir.plan.gpu.plan import GpuPlan
+from tensor_ir.plan.nest import Nest
+from tensor_ir.targets.gpu import WARP_THREADS
+from tensor_ir.task import AnyPlan
 
 _USAGE = """
 These are HINTS for @triton.autotune(configs=CONFIGS, ...). Triton lays threads and shared memory out

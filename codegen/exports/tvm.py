@@ -18,10 +18,10 @@ from codegen.exports.definitions import (
 from codegen.exports.even_tiling import Tiling, even_tiling
 from codegen.exports.formulas import INFIX, Dialect, identifier, python_number, result_of
 from codegen.exports.subject import Subject, filled
-from search_space.expression import UNARY_FUNCTIONS
-from search_space.plan.formula import Apply, Formula
-from search_space.plan.nest import Nest, Plan
-from search_space.schedule import LoopKind
+from tensor_ir.expression import UNARY_FUNCTIONS
+from tensor_ir.plan.formula import Apply, Formula
+from tensor_ir.plan.nest import Nest, Plan
+from tensor_ir.schedule import LoopKind
 
 _USAGE = """
 For TVM 0.27. define() gives an IRModule, and schedule(define()) our schedule of it. Its function "pack"

@@ -21,7 +21,7 @@ from codegen.llvm.syntax import (
     type_name,
     typed,
 )
-from search_space.target import Target
+from tensor_ir.targets.cpu import Target
 
 BIND_SYMBOL, RUN_SYMBOL = "tw_bind", "tw_run"
 # Only the target's listed features are used. Its processor name guides scheduling, nothing more.

@@ -15,9 +15,9 @@ from codegen.lowering.shuffles import (
     power_of_two_above,
     rows_from_columns,
 )
-from search_space.index import Index
-from search_space.plan.nest import MAX_SHUFFLED_STRIDE, Loops
-from search_space.target import CACHE_LINE_BYTES
+from tensor_ir.index import Index
+from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE, Loops
+from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 
 
 class Access(NamedTuple):

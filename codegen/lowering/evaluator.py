@@ -13,11 +13,11 @@ from codegen.lowering.division import divide_by_constant
 from codegen.lowering.functions import apply_function
 from codegen.lowering.integers import Integers
 from codegen.lowering.multiply_adds import FusedSum, find_fusions
-from search_space.constants import Divisor
-from search_space.expression import CASTS, Const, IndexTest, IndexValue, Read
-from search_space.index import Index
-from search_space.plan.formula import Apply, Formula, Step
-from search_space.plan.nest import Nest
+from tensor_ir.constants import Divisor
+from tensor_ir.expression import CASTS, Const, IndexTest, IndexValue, Read
+from tensor_ir.index import Index
+from tensor_ir.plan.formula import Apply, Formula, Step
+from tensor_ir.plan.nest import Nest
 
 Point: TypeAlias = dict[str, int]  # a value for the counter of each unrolled loop
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from codegen.ir import BufferRef, Value
 from codegen.lowering.access import Access, TileMemory
 from codegen.lowering.evaluator import Evaluator, Point
-from search_space.dtypes import DTYPE_BYTES
-from search_space.expression import IndexTest, Read
-from search_space.index import Index
-from search_space.plan.formula import Formula, border_tests
-from search_space.plan.nest import Nest, Plan, Storage
+from tensor_ir.dtypes import DTYPE_BYTES
+from tensor_ir.expression import IndexTest, Read
+from tensor_ir.index import Index
+from tensor_ir.plan.formula import Formula, border_tests
+from tensor_ir.plan.nest import Nest, Plan, Storage
 
 
 class Operands:

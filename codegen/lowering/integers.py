@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from codegen.builder import Builder, index
 from codegen.ir import Literal, Type, Value, Var
-from search_space.index import Index, Wrapped
+from tensor_ir.index import Index, Wrapped
 
 _INT32_SAFE = 2**30
 

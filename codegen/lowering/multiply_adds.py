@@ -16,11 +16,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from search_space.constants import Coefficient
-from search_space.expression import Read
-from search_space.graph import Graph
-from search_space.plan.formula import Apply, Formula, Step
-from search_space.plan.nest import Nest
+from tensor_ir.constants import Coefficient
+from tensor_ir.expression import Read
+from tensor_ir.graph import Graph
+from tensor_ir.plan.formula import Apply, Formula, Step
+from tensor_ir.plan.nest import Nest
 
 
 class FusedSum(NamedTuple):

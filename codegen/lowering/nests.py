@@ -22,10 +22,10 @@ from codegen.lowering.functions import apply_function
 from codegen.lowering.integers import Integers
 from codegen.lowering.multiply_adds import fused_factors
 from codegen.lowering.shuffles import across_lanes
-from search_space.expression import COMBINERS
-from search_space.plan.nest import BasePlan, Buffer, Nest, Plan, PlannedLoop, Storage
-from search_space.schedule import LoopKind
-from search_space.target import Target
+from tensor_ir.expression import COMBINERS
+from tensor_ir.plan.nest import BasePlan, Buffer, Nest, Plan, PlannedLoop, Storage
+from tensor_ir.schedule import LoopKind
+from tensor_ir.targets.cpu import Target
 
 _Values: TypeAlias = Sequence[Value]
 

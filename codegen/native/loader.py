@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from codegen.binary import Binary
 from codegen.llvm.printer import BIND_SYMBOL, RUN_SYMBOL
 from codegen.native.runtime import LoadedObject, runtime
-from search_space import limits
-from search_space.program import Program, Tensor
+from tensor_ir import limits
+from tensor_ir.program import Program, Tensor
 
 Array: TypeAlias = NDArray[Any]
 

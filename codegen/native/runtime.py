@@ -16,8 +16,8 @@ from llvmlite import binding
 from codegen.llvm.compiler import compile_object, new_machine
 from codegen.native.forks import postponing_forks
 from codegen.native.openmp import find_openmp, function_address
-from search_space import limits
-from search_space.host import host_target
+from tensor_ir import limits
+from tensor_ir.targets.host_cpu import host_target
 
 _METH_FASTCALL = 0x80
 _EXPORTS = (

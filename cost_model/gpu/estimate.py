@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from cost_model.gpu import machine
 from cost_model.gpu.patterns import footprint_bytes
 from cost_model.gpu.work import GlobalUse, NestCounter, Work
-from search_space.dtypes import DTYPE_BYTES
-from search_space.gpu.plan import Geometry, GpuPlan
-from search_space.plan.nest import Nest, Storage
+from tensor_ir.dtypes import DTYPE_BYTES
+from tensor_ir.plan.gpu.plan import Geometry, GpuPlan
+from tensor_ir.plan.nest import Nest, Storage
 
 _BASE_REGISTERS = 22
 _SCATTER = 0.15  # how much memory slows when a block uses only part of each burst

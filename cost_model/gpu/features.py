@@ -4,8 +4,8 @@ import math
 
 from cost_model.features import Features
 from cost_model.gpu.estimate import GpuEstimate, estimate_gpu
-from search_space.gpu.plan import GpuPlan
-from search_space.gpu.target import WARP_THREADS
+from tensor_ir.plan.gpu.plan import GpuPlan
+from tensor_ir.targets.gpu import WARP_THREADS
 
 
 def extract_gpu(plan: GpuPlan) -> Features:

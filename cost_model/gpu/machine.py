@@ -1,6 +1,6 @@
 """Round figures for one multiprocessor. They only have to rank plans; XGBoost corrects the rest."""
 
-from search_space.gpu.target import GpuTarget
+from tensor_ir.targets.gpu import GpuTarget
 
 SCHEDULERS = 4  # each issues one warp's instruction in a cycle
 SECTOR_BYTES, LINE_BYTES, BANKS = 32, 128, 32

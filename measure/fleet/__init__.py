@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 
 if not all(map(importlib.util.find_spec, ("distributed", "cryptography"))):
     raise InputError("a cluster needs Dask: pip install 'tilewright[cluster]'")

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from distributed.security import Security
 
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 
 _AUTHORITY, _MEMBER = "authority.pem", "member.pem"
 _VALID_DAYS = 3650

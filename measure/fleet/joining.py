@@ -15,9 +15,9 @@ from distributed.client import AllExit
 from distributed.security import Security
 
 from codegen import GENERATOR_VERSION
+from measure.addresses import is_loopback
 from measure.fleet.certificates import mutual_tls
-from search_space.addresses import is_loopback
-from search_space.errors import InputError, NoWorkerError, shown
+from tensor_ir.errors import InputError, NoWorkerError, shown
 
 DEFAULT_PORT = 8786
 NO_WEB_PAGES = "127.0.0.1:0"  # Dask always serves HTTP, and by default on every interface

@@ -12,14 +12,14 @@ from typing import Any
 
 from distributed import KilledWorker
 
+from measure.breakdown import doing
 from measure.fleet.station import Brief
 from measure.measuring import Measuring
-from search_space.breakdown import doing
-from search_space.errors import NoWorkerError, TilewrightError, TuningError
-from search_space.program import Program
-from search_space.schedule import Schedule
-from search_space.task import Task
-from search_space.trial import Roofline, Status, Trial, leaders
+from tensor_ir.errors import NoWorkerError, TilewrightError, TuningError
+from tensor_ir.program import Program
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import Task
+from tensor_ir.trial import Roofline, Status, Trial, leaders
 
 _BACKLOG = 2  # orders at one worker, so that it does not idle while the next one travels
 _HALF_BATCH = 9

@@ -7,7 +7,7 @@ from dataclasses import replace
 from distributed import Scheduler
 
 from measure.fleet.joining import METADATA, NO_WEB_PAGES, Cluster, configure_dask, versions
-from search_space.errors import TuningError
+from tensor_ir.errors import TuningError
 
 
 def run_scheduler(cluster: Cluster, started: Callable[[Cluster], object]) -> None:

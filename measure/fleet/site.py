@@ -10,8 +10,8 @@ from typing import Any
 from measure.fleet.joining import METADATA, Cluster, versions
 from measure.fleet.measurer import FleetMeasurer
 from measure.fleet.station import at_station
-from search_space.errors import TilewrightError
-from search_space.task import AnyTarget, Task, target_from_json
+from tensor_ir.errors import TilewrightError
+from tensor_ir.task import AnyTarget, Task, target_from_json
 
 logger = logging.getLogger("tilewright")
 

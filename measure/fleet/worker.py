@@ -12,13 +12,13 @@ from typing import Any
 from distributed import Worker
 
 from codegen.cuda.compiler import import_nvrtc
+from measure.addresses import is_loopback
 from measure.child import Child, ChildDiedError, RequestFailedError
 from measure.fleet.joining import METADATA, NO_WEB_PAGES, Cluster, configure_dask, versions
 from measure.fleet.station import Station
-from search_space.addresses import is_loopback
-from search_space.errors import NoWorkerError, TuningError
-from search_space.gpu.host import host_gpu, import_cupy
-from search_space.host import host_target
+from tensor_ir.errors import NoWorkerError, TuningError
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.targets.host_gpu import host_gpu, import_cupy
 
 logger = logging.getLogger("tilewright")
 

@@ -2,11 +2,11 @@
 
 from codegen.cuda.compiler import build_gpu, cuda_source
 from measure.building import Built, code_key_of
-from search_space.gpu.planner import plan_gpu
-from search_space.gpu.target import GpuTarget
-from search_space.plan.planner import graph_for
-from search_space.program import Program
-from search_space.schedule import Schedule
+from tensor_ir.plan.gpu.planner import plan_gpu
+from tensor_ir.plan.planner import graph_for
+from tensor_ir.program import Program
+from tensor_ir.schedule import Schedule
+from tensor_ir.targets.gpu import GpuTarget
 
 
 class GpuBuildService:

@@ -3,10 +3,10 @@
 from codegen.cuda.compiler import GpuBinary
 from measure.building import AnyBinary
 from measure.measurer import Measurer
-from search_space.gpu.host import gpu_id
-from search_space.gpu.target import WARP_THREADS, GpuTarget
-from search_space.program import Program
-from search_space.trial import Roofline, Status
+from tensor_ir.program import Program
+from tensor_ir.targets.gpu import WARP_THREADS, GpuTarget
+from tensor_ir.targets.host_gpu import gpu_id
+from tensor_ir.trial import Roofline, Status
 
 _LEAST_WARPS = 4  # one for each scheduler of a multiprocessor
 

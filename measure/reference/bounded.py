@@ -13,7 +13,7 @@ import numpy as np
 
 from measure.reference.functions import FUNCTIONS
 from measure.reference.grids import Array, contract
-from search_space.expression import CASTS, COMPARISONS
+from tensor_ir.expression import CASTS, COMPARISONS
 
 EXACT = np.zeros(())
 _FUNCTION_ULPS = 4

@@ -10,8 +10,8 @@ from measure.reference.bounded import EXACT, Arithmetic, Bounded, Sums
 from measure.reference.functions import EXTREMES, FUNCTIONS, factors
 from measure.reference.grids import Array, Grid, Selection, halves, index_on, points, read_on, whole
 from measure.reference.recurrence import linear_step, solve_linear, stepped_axes
-from search_space.dtypes import INTEGERS
-from search_space.expression import (
+from tensor_ir.dtypes import INTEGERS
+from tensor_ir.expression import (
     Call,
     Const,
     Expr,
@@ -23,9 +23,9 @@ from search_space.expression import (
     variables,
     walk,
 )
-from search_space.graph import build_graph
-from search_space.program import Program, Stage
-from search_space.rewrites import WINOGRAD, rewrite_choices
+from tensor_ir.graph import build_graph
+from tensor_ir.program import Program, Stage
+from tensor_ir.rewrites import WINOGRAD, rewrite_choices
 
 _PROBE = 2.0**40  # so large that what is added to its multiple hardly disturbs it
 _CHUNK_POINTS = 1 << 16  # small enough that temporaries stay in cache

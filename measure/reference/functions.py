@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from search_space.dtypes import numpy_dtype
-from search_space.expression import CASTS, Call, Expr
+from tensor_ir.dtypes import numpy_dtype
+from tensor_ir.expression import CASTS, Call, Expr
 
 _MAX_FACTORS = 6
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from search_space.expression import Axis, Read
-from search_space.index import Index
-from search_space.language.indices import index_values
+from tensor_ir.expression import Axis, Read
+from tensor_ir.index import Index
+from tensor_ir.language.indices import index_values
 
 Array: TypeAlias = NDArray[Any]
 Selection: TypeAlias = range | NDArray[np.int64]  # ascending positions along one axis

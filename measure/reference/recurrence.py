@@ -3,9 +3,9 @@
 import numpy as np
 
 from measure.reference.grids import Array
-from search_space.dependence import Dependence, dependences
-from search_space.expression import Call, Expr, Read, Reduce, extents_of, reads, walk
-from search_space.program import Stage
+from tensor_ir.dependence import Dependence, dependences
+from tensor_ir.expression import Call, Expr, Read, Reduce, extents_of, reads, walk
+from tensor_ir.program import Stage
 
 
 def dependences_of(stage: Stage) -> list[Dependence]:

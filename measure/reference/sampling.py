@@ -8,9 +8,9 @@ import numpy as np
 from measure.reference.functions import factors
 from measure.reference.grids import Grid, Selection, index_on, points, whole
 from measure.reference.recurrence import dependences_of, linear_step, stepped_axes
-from search_space.expression import Call, Expr, Read, Reduce, variables, walk
-from search_space.index import Index
-from search_space.program import Program, Stage
+from tensor_ir.expression import Call, Expr, Read, Reduce, variables, walk
+from tensor_ir.index import Index
+from tensor_ir.program import Program, Stage
 
 MAX_COST = 6e7  # element operations, about a second; a multiply-add in BLAS counts as 1/150
 _BLAS_SPEEDUP = 150

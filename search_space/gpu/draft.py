@@ -12,11 +12,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from search_space.gpu.plan import GpuPlan
-from search_space.gpu.tile import MATRIX_COLUMNS, MATRIX_ROWS, Tile
-from search_space.graph import FlatStage, Graph
-from search_space.plan.nest import Nest
-from search_space.schedule import (
+from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.plan.gpu.plan import GpuPlan
+from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, MATRIX_ROWS, Tile
+from tensor_ir.plan.nest import Nest
+from tensor_ir.schedule import (
     INLINE,
     ROOT,
     Loop,

@@ -4,9 +4,9 @@ import random
 from collections.abc import Iterator, Mapping
 
 from search_space.gpu.draft import Site
-from search_space.graph import Graph
-from search_space.plan.fusion import Group
-from search_space.schedule import PlaceKind
+from tensor_ir.graph import Graph
+from tensor_ir.plan.fusion import Group
+from tensor_ir.schedule import PlaceKind
 
 
 def sample_sites(

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from search_space.gpu.draft import WHOLE, Draft, Factors
 from search_space.gpu.sampling import Setting
-from search_space.schedule import Pack
+from tensor_ir.schedule import Pack
 
 Move = Callable[[Draft, Setting], Iterator[Draft]]
 

@@ -5,18 +5,18 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from search_space.caching import cached_property
-from search_space.dtypes import DTYPE_BYTES
-from search_space.expression import Read
 from search_space.gpu.draft import WHOLE, Draft, Factors
-from search_space.gpu.matrices import matrix_dtype
-from search_space.gpu.packs import source_order
-from search_space.gpu.target import ACCESS_BYTES, WARP_THREADS, GpuTarget
-from search_space.gpu.tile import MATRIX_COLUMNS, MATRIX_DEPTHS, MATRIX_ROWS
-from search_space.graph import Graph
-from search_space.plan.fusion import Group, inlined_into
-from search_space.plan.packs import copy_formula
-from search_space.schedule import Pack
+from tensor_ir.caching import cached_property
+from tensor_ir.dtypes import DTYPE_BYTES
+from tensor_ir.expression import Read
+from tensor_ir.graph import Graph
+from tensor_ir.plan.fusion import Group, inlined_into
+from tensor_ir.plan.gpu.matrices import matrix_dtype
+from tensor_ir.plan.gpu.packs import source_order
+from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, MATRIX_DEPTHS, MATRIX_ROWS
+from tensor_ir.plan.packs import copy_formula
+from tensor_ir.schedule import Pack
+from tensor_ir.targets.gpu import ACCESS_BYTES, WARP_THREADS, GpuTarget
 
 _WINDOW = 7  # a reducing axis this short may be unrolled whole
 _UNROLLED_STEPS = 600  # of a formula without reuse; more only costs registers

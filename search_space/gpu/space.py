@@ -6,7 +6,6 @@ import random
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from search_space.errors import ScheduleError
 from search_space.gpu.draft import (
     Draft,
     Factors,
@@ -18,21 +17,22 @@ from search_space.gpu.draft import (
     write_nest,
 )
 from search_space.gpu.fusing import sample_sites, whole_axes
-from search_space.gpu.matrices import has_matrix_product
 from search_space.gpu.moves import MOVES, WEIGHTS
-from search_space.gpu.plan import GpuPlan
-from search_space.gpu.planner import GPU_RULES, plan_gpu
 from search_space.gpu.sampling import Setting, sample_draft
-from search_space.gpu.target import WARP_THREADS, GpuTarget
-from search_space.graph import FlatStage, Graph, build_graph
-from search_space.plan.fusion import fuse
-from search_space.plan.placement import Placement
-from search_space.plan.planner import graph_for
-from search_space.program import Program
-from search_space.rewrites import GPU_SEARCHED, rewrite_choices
-from search_space.schedule import MAX_BUFFERS, LoopKind, Schedule
 from search_space.space.lean import LeanSpace
 from search_space.space.placing import possible_epilogues, sample_inlined
+from tensor_ir.errors import ScheduleError
+from tensor_ir.graph import FlatStage, Graph, build_graph
+from tensor_ir.plan.fusion import fuse
+from tensor_ir.plan.gpu.matrices import has_matrix_product
+from tensor_ir.plan.gpu.plan import GpuPlan
+from tensor_ir.plan.gpu.planner import GPU_RULES, plan_gpu
+from tensor_ir.plan.placement import Placement
+from tensor_ir.plan.planner import graph_for
+from tensor_ir.program import Program
+from tensor_ir.rewrites import GPU_SEARCHED, rewrite_choices
+from tensor_ir.schedule import MAX_BUFFERS, LoopKind, Schedule
+from tensor_ir.targets.gpu import WARP_THREADS, GpuTarget
 
 _BLOCK_THREADS = (64, 128, 128, 256, 256, 256, 512)
 _SEED_DRAWS = 12

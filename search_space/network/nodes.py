@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol, TypeAlias
 
-from search_space.index import Index
+from tensor_ir.index import Index
 
 At: TypeAlias = Sequence[Index]
 

@@ -5,9 +5,6 @@ import re
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from search_space import limits
-from search_space.dtypes import DTYPE_BYTES, INTEGERS
-from search_space.index import Index
 from search_space.network.nodes import (
     VIEWS,
     At,
@@ -18,6 +15,9 @@ from search_space.network.nodes import (
     UnsupportedError,
     Value,
 )
+from tensor_ir import limits
+from tensor_ir.dtypes import DTYPE_BYTES, INTEGERS
+from tensor_ir.index import Index
 
 # A longer run of reshapes is cut short, since the last one alone says the same.
 _MAX_RESHAPES = 8

@@ -7,12 +7,12 @@ from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from search_space.errors import WorkloadError
-from search_space.index import Index
 from search_space.network.grouping import Group
 from search_space.network.nodes import VIEWS, At, Kind, Node, Value
-from search_space.program import Tensor
-from search_space.workload import Workload
+from tensor_ir.errors import WorkloadError
+from tensor_ir.index import Index
+from tensor_ir.program import Tensor
+from tensor_ir.workload import Workload
 
 T = TypeVar("T")
 

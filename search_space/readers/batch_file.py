@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from search_space.entries import merged
-from search_space.errors import InputError, shown
-from search_space.fields import choice
-from search_space.ops import OPS
 from search_space.readers import documents
 from search_space.readers.listing import Listing
 from search_space.readers.tables import read_table
 from search_space.readers.text import decode
+from tensor_ir.entries import merged
+from tensor_ir.errors import InputError, shown
+from tensor_ir.fields import choice
+from tensor_ir.ops import OPS
 
 MAX_TEXT_BYTES = 8 * 2**20
 _READERS = {

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from search_space.entries import Entry
-from search_space.errors import InputError, shown
 from search_space.readers.listing import Listing
 from search_space.readers.text import parse_json
 from search_space.readers.yaml_text import parse_yaml
+from tensor_ir.entries import Entry
+from tensor_ir.errors import InputError, shown
 
 _NOTES = ("group", "peer", "description", "comment")  # beside a `workload`, these only annotate it
 

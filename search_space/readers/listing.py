@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from search_space.entries import Entry
+from tensor_ir.entries import Entry
 
 
 @dataclass

@@ -5,8 +5,6 @@ import io
 from collections import Counter
 from collections.abc import Iterator
 
-from search_space.entries import Entry
-from search_space.errors import InputError, shown
 from search_space.readers.columns import (
     column_name,
     describe_row,
@@ -14,6 +12,8 @@ from search_space.readers.columns import (
     shows_decimal_comma,
 )
 from search_space.readers.listing import Listing
+from tensor_ir.entries import Entry
+from tensor_ir.errors import InputError, shown
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 50  # at most, above the header

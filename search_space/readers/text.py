@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from search_space.errors import InputError, shown
+from tensor_ir.errors import InputError, shown
 
 TEXT_PARAMETERS = ("name", "equation", "program")
 

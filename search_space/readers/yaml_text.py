@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from search_space.errors import InputError, shown
+from tensor_ir.errors import InputError, shown
 
 # Both count what the file would hold if each alias and merge key were written out.
 MAX_VALUES = 2_000_000

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from search_space.graph import FlatStage, Graph
-from search_space.plan.nest import Plan
-from search_space.schedule import Loop, LoopKind
 from search_space.space.draft import Draft, Item, PackMark, Sketch, Tile, from_schedule
-from search_space.target import Target
+from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.plan.nest import Plan
+from tensor_ir.schedule import Loop, LoopKind
+from tensor_ir.targets.cpu import Target
 
 
 def adapted_sketches(source: Plan, graph: Graph, target: Target) -> Iterator[Sketch]:

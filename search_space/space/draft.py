@@ -12,9 +12,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from search_space.caching import cached_property
-from search_space.graph import FlatStage, Graph
-from search_space.schedule import (
+from tensor_ir.caching import cached_property
+from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.schedule import (
     INLINE,
     PLAIN_MEMORY,
     ROOT,

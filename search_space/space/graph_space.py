@@ -7,13 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from search_space.errors import ScheduleError
-from search_space.graph import Graph
-from search_space.plan.fusion import Group, fuse
-from search_space.plan.nest import Nest, Plan, Storage
-from search_space.plan.planner import graph_for, plan_graph
-from search_space.program import Program
-from search_space.schedule import Loop, LoopKind, Schedule
 from search_space.space.adapting import adapted_sketches
 from search_space.space.draft import Draft, GuestMark, Sketch, from_schedule, to_schedule
 from search_space.space.moves import MOVES
@@ -25,7 +18,14 @@ from search_space.space.placing import (
 )
 from search_space.space.sampling import MAX_CHAIN, sample_draft, step_choices, with_sampled_packs
 from search_space.space.tiles import Setting
-from search_space.target import MIB, Target
+from tensor_ir.errors import ScheduleError
+from tensor_ir.graph import Graph
+from tensor_ir.plan.fusion import Group, fuse
+from tensor_ir.plan.nest import Nest, Plan, Storage
+from tensor_ir.plan.planner import graph_for, plan_graph
+from tensor_ir.program import Program
+from tensor_ir.schedule import Loop, LoopKind, Schedule
+from tensor_ir.targets.cpu import MIB, Target
 
 _SMALL_FLOPS = 2e7
 _PACKED_GROWTH = 5  # packing constants is free at run time, so only this limit holds it back

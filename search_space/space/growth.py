@@ -11,8 +11,8 @@ short inlined runs that are quick to plan and to compile.
 
 from typing import NamedTuple
 
-from search_space.graph import FlatStage
-from search_space.plan.formula import MAX_DEPTH
+from tensor_ir.graph import FlatStage
+from tensor_ir.plan.formula import MAX_DEPTH
 
 _MOST_COPIED_NODES = 4096  # of one stage, beyond its first copy
 _MOST_WRAPPED_TERMS = 32  # `//`, `%` and clamps in one index

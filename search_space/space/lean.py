@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 
-from search_space.caching import cached_property
-from search_space.errors import ScheduleError
-from search_space.graph import Graph
-from search_space.plan.nest import BasePlan
-from search_space.schedule import Schedule
-from search_space.target import MIB
+from tensor_ir.caching import cached_property
+from tensor_ir.errors import ScheduleError
+from tensor_ir.graph import Graph
+from tensor_ir.plan.nest import BasePlan
+from tensor_ir.schedule import Schedule
+from tensor_ir.targets.cpu import MIB
 
 _FREE_SCRATCH_BYTES = 48 * MIB
 

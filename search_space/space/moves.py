@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from search_space.schedule import Loop, LoopKind
 from search_space.space.draft import Draft, PackMark
 from search_space.space.sampling import step_choices
 from search_space.space.tiles import Setting
+from tensor_ir.schedule import Loop, LoopKind
 
 Move = Callable[[Draft, Setting], Iterator[Draft]]
 

@@ -5,14 +5,14 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 
-from search_space.constants import Divisor
-from search_space.errors import ScheduleError
-from search_space.expression import Call, walk
-from search_space.graph import FlatStage, Graph
-from search_space.plan.fusion import Group, can_inline, fuse
-from search_space.schedule import PlaceKind
 from search_space.space.draft import GuestMark, Sketch
 from search_space.space.growth import InliningGrowth
+from tensor_ir.constants import Divisor
+from tensor_ir.errors import ScheduleError
+from tensor_ir.expression import Call, walk
+from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.plan.fusion import Group, can_inline, fuse
+from tensor_ir.schedule import PlaceKind
 
 _CHEAP_FUNCTIONS = ("add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum")
 _CHEAP_STEPS = 6  # recomputing this much costs no more than storing and loading it

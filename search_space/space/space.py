@@ -5,14 +5,14 @@ import random
 import statistics
 from collections.abc import Hashable, Iterator
 
-from search_space.graph import build_graph
-from search_space.plan.nest import Plan
-from search_space.program import Program
-from search_space.rewrites import rewrite_choices
-from search_space.schedule import Schedule
 from search_space.space.graph_space import GraphSpace
 from search_space.space.lean import LeanSpace
-from search_space.target import Target
+from tensor_ir.graph import build_graph
+from tensor_ir.plan.nest import Plan
+from tensor_ir.program import Program
+from tensor_ir.rewrites import rewrite_choices
+from tensor_ir.schedule import Schedule
+from tensor_ir.targets.cpu import Target
 
 
 @functools.lru_cache(maxsize=16)

@@ -5,15 +5,15 @@ import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from search_space.caching import cached_property
-from search_space.dtypes import DTYPE_BYTES
-from search_space.expression import Read
-from search_space.graph import Graph
-from search_space.plan.formula import Formula
-from search_space.plan.fusion import Group, stage_formula
-from search_space.plan.nest import MAX_SHUFFLED_STRIDE
 from search_space.space.draft import Tile
-from search_space.target import Target
+from tensor_ir.caching import cached_property
+from tensor_ir.dtypes import DTYPE_BYTES
+from tensor_ir.expression import Read
+from tensor_ir.graph import Graph
+from tensor_ir.plan.formula import Formula
+from tensor_ir.plan.fusion import Group, stage_formula
+from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE
+from tensor_ir.targets.cpu import Target
 
 _VECTOR_COPIES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _KEPT_TILES = 24  # for each vector axis

@@ -12,11 +12,6 @@ from fastapi import FastAPI, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from db.jobs import ACTIVE, Event, Job, JobOrder, JobState
-from search_space.canonical import digest
-from search_space.entries import parse_entries
-from search_space.errors import DatabaseError, InputError, WorkloadError
-from search_space.matching import waiting_for, wanted_to_json
-from search_space.task import AnyTarget
 from server.access import token_of
 from server.replies import (
     Cursor,
@@ -31,6 +26,11 @@ from server.replies import (
 )
 from server.service import Service
 from server.settings import MAX_JOB_TRIALS
+from tensor_ir.canonical import digest
+from tensor_ir.entries import parse_entries
+from tensor_ir.errors import DatabaseError, InputError, WorkloadError
+from tensor_ir.targets.matching import waiting_for, wanted_to_json
+from tensor_ir.task import AnyTarget
 from tuner.budget import Budget, check_seed
 from tuner.messages import (
     BatchListing,

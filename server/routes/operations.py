@@ -8,10 +8,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from db.tokens import Receipt, Tokens
 from db.workers import live_workers
-from search_space.errors import DatabaseError
-from search_space.matching import known_hardware, served_as
 from server.replies import checked_id, found, reply, tagged
 from server.service import Service
+from tensor_ir.errors import DatabaseError
+from tensor_ir.targets.matching import known_hardware, served_as
 from tuner.messages import NewToken, Page, TargetStatus, TokenRequest, TokenStatus, WorkerStatus
 
 

@@ -9,7 +9,6 @@ from fastapi.responses import PlainTextResponse
 from codegen import GENERATOR_VERSION
 from codegen.exports import check_format
 from db.catalog import Listed
-from search_space.disturbance import is_disturbed
 from server.replies import (
     Cursor,
     Limit,
@@ -23,6 +22,7 @@ from server.replies import (
 )
 from server.routes.jobs import trial_record
 from server.service import Service
+from tensor_ir.disturbance import is_disturbed
 from tuner.messages import ExportRequest, Page, ScheduleDetail, ScheduleSummary, TrialRecord
 
 

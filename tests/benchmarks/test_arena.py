@@ -3,7 +3,7 @@ import pytest
 
 from benchmarks import arena
 from benchmarks.cases import Case, select_cases
-from search_space.workload import Workload
+from tensor_ir.workload import Workload
 from tests.building import matmul
 
 

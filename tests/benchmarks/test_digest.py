@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from benchmarks.digest import digests, read_cases, search_parts, stored_parts
-from search_space.ops import OPS
-from search_space.rewrites import REWRITES
-from search_space.schedule import LoopKind, PlaceKind
+from tensor_ir.ops import OPS
+from tensor_ir.rewrites import REWRITES
+from tensor_ir.schedule import LoopKind, PlaceKind
 
 
 def test_the_cases_use_every_op_rewrite_loop_and_place():

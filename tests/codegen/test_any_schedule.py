@@ -9,11 +9,11 @@ from benchmarks.cases import select_cases
 from codegen.binary import build
 from measure.cases import WrongAnswerError
 from measure.testbench import Testbench
-from search_space.host import host_target
-from search_space.plan.printer import format_plan
 from search_space.space.space import ScheduleSpace
-from search_space.target import PRESETS
-from search_space.workload import Workload
+from tensor_ir.plan.printer import format_plan
+from tensor_ir.targets.cpu import PRESETS
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.workload import Workload
 from tests.random_programs import random_workload, schedule_from_space, wild_schedule
 
 # For a longer hunt: SEEDS=1000:5000 pytest tests/codegen/test_any_schedule.py

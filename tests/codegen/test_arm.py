@@ -12,8 +12,8 @@ from codegen.llvm.compiler import compile_object
 from measure.reference.evaluate import evaluate
 from measure.reference.expectation import Expectation
 from search_space.space.space import ScheduleSpace
-from search_space.target import PRESETS
-from search_space.workload import Workload
+from tensor_ir.targets.cpu import PRESETS
+from tensor_ir.workload import Workload
 from tests.building import program, require_program
 from tests.codegen.test_any_schedule import LAYERS
 from tests.random_programs import schedule_from_space, wild_schedule

@@ -6,9 +6,9 @@ import tilewright as tw
 from codegen.binary import build
 from measure.cases import WrongAnswerError
 from measure.testbench import Testbench
-from search_space.host import host_target
 from search_space.space.space import ScheduleSpace
-from search_space.workload import Workload
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.workload import Workload
 from tests.building import kernel_for, matmul, random_inputs
 
 EDGES = np.array(

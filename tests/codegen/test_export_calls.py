@@ -11,8 +11,8 @@ import pytest
 import tilewright as tw
 from codegen.exports import export, formats_for
 from codegen.exports.subject import Subject
-from search_space.schedule import INLINE
-from search_space.task import Task
+from tensor_ir.schedule import INLINE
+from tensor_ir.task import Task
 from tests.building import planned, program, require_module, require_program, stage
 from tests.codegen.consumers import CONSUMERS, STRICT, check_call, imported, in_c, in_llvm
 from tuner.exporting import lookup_for

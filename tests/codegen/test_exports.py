@@ -14,11 +14,11 @@ from codegen.exports import FORMATS, export, formats_for, obstacle
 from codegen.exports.subject import Subject
 from db.results import Best
 from measure.cases import draw_cases
-from search_space.schedule import MemoryChoices, Pack
 from search_space.space.space import ScheduleSpace
-from search_space.task import Task
-from search_space.trial import Status, Trial
-from search_space.workload import Workload
+from tensor_ir.schedule import MemoryChoices, Pack
+from tensor_ir.task import Task
+from tensor_ir.trial import Status, Trial
+from tensor_ir.workload import Workload
 from tests.building import matmul, planned, program, require_module, require_program, stage
 from tests.codegen.consumers import CONSUMERS, STRICT, check_call, in_c
 from tests.codegen.test_any_schedule import LAYERS, RUNNABLE

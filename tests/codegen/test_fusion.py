@@ -9,12 +9,12 @@ import tilewright as tw
 from benchmarks.scaling import pipeline
 from codegen.binary import build, llvm_text
 from measure.testbench import Testbench
-from search_space.host import host_target
-from search_space.plan.nest import Storage
-from search_space.schedule import MemoryChoices, Pack, PlaceKind
 from search_space.space.space import ScheduleSpace
-from search_space.task import Task
-from search_space.workload import Workload
+from tensor_ir.plan.nest import Storage
+from tensor_ir.schedule import MemoryChoices, Pack, PlaceKind
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.task import Task
+from tensor_ir.workload import Workload
 from tests.building import at, kernel_for, planned, program, random_inputs, stage
 from tests.random_programs import schedule_from_space, wild_schedule
 from tuner.answer import Answer

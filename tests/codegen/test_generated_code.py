@@ -9,7 +9,7 @@ from codegen.llvm.compiler import compile_assembly
 from codegen.lowering.nests import lower
 from codegen.pseudocode import format_module
 from search_space.space.space import ScheduleSpace
-from search_space.target import PRESETS
+from tensor_ir.targets.cpu import PRESETS
 from tests.building import matmul, planned, program, stage
 
 

@@ -7,10 +7,10 @@ import pytest
 
 from codegen.binary import build
 from measure.testbench import Testbench
-from search_space.host import host_target
-from search_space.plan.planner import plan
-from search_space.schedule import MemoryChoices, Schedule
 from search_space.space.space import ScheduleSpace
+from tensor_ir.plan.planner import plan
+from tensor_ir.schedule import MemoryChoices, Schedule
+from tensor_ir.targets.host_cpu import host_target
 from tests.building import at, program, stage
 from tests.codegen.test_any_schedule import check_schedules
 

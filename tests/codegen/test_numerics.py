@@ -7,13 +7,13 @@ import pytest
 
 from codegen.binary import llvm_text
 from codegen.lowering.division import reciprocal_parts
-from search_space.graph import build_graph
-from search_space.host import host_target
-from search_space.rewrites import rewrite_choices
 from search_space.space.space import ScheduleSpace
-from search_space.target import PRESETS
-from search_space.task import Task
-from search_space.workload import Workload
+from tensor_ir.graph import build_graph
+from tensor_ir.rewrites import rewrite_choices
+from tensor_ir.targets.cpu import PRESETS
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.task import Task
+from tensor_ir.workload import Workload
 from tests.building import kernel_for, program, random_inputs
 from tests.random_programs import wild_schedule
 from tuner.answer import Answer

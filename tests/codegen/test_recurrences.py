@@ -8,7 +8,7 @@ from measure.cases import WrongAnswerError
 from measure.reference.evaluate import evaluate
 from measure.reference.sampling import choose_grids
 from measure.testbench import Testbench
-from search_space.schedule import INLINE
+from tensor_ir.schedule import INLINE
 from tests.building import kernel_for, planned, program, random_inputs, schedule, stage
 
 SCAN = program("S[i,t] = pad(S[i,t-1], 0) + X[i,t]", X=[19, 70])

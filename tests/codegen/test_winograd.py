@@ -9,11 +9,11 @@ from codegen.binary import build
 from measure.cases import draw_cases
 from measure.reference.bounded import WINOGRAD_ULPS
 from measure.testbench import Testbench
-from search_space.graph import build_graph
-from search_space.rewrites import WINOGRAD, rewrite_choices
 from search_space.space.space import ScheduleSpace
-from search_space.task import Task
-from search_space.workload import Workload
+from tensor_ir.graph import build_graph
+from tensor_ir.rewrites import WINOGRAD, rewrite_choices
+from tensor_ir.task import Task
+from tensor_ir.workload import Workload
 from tests.codegen.test_any_schedule import RUNNABLE
 from tests.random_programs import schedule_from_space
 from tuner.answer import Answer

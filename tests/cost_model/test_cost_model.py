@@ -8,8 +8,8 @@ from cost_model.estimate import estimate
 from cost_model.features import extract, named_features
 from cost_model.model import CostModel
 from search_space.space.space import ScheduleSpace
-from search_space.target import PRESETS
-from search_space.workload import Workload
+from tensor_ir.targets.cpu import PRESETS
+from tensor_ir.workload import Workload
 from tests.building import matmul, planned, stage
 from tests.random_programs import random_workload
 

@@ -17,7 +17,7 @@ from db.jobs import JobOrder, JobQueue
 from db.pruning import count_rows
 from db.results import Results
 from db.soundness import require_whole
-from search_space.entries import Entry
+from tensor_ir.entries import Entry
 from tests.building import matmul
 from tests.storing import store
 from tilewright.cli import maintenance

@@ -17,10 +17,10 @@ from db.catalog import Catalog
 from db.connection import Database
 from db.engines import has_safe_wal
 from db.results import Best, Results
-from search_space.disturbance import Disturbed, is_disturbed
-from search_space.errors import DatabaseError, DatabaseUnavailableError
-from search_space.task import Task
-from search_space.trial import Status, Trial
+from tensor_ir.disturbance import Disturbed, is_disturbed
+from tensor_ir.errors import DatabaseError, DatabaseUnavailableError
+from tensor_ir.task import Task
+from tensor_ir.trial import Status, Trial
 from tests.building import matmul, schedule, stage
 from tests.storing import store
 

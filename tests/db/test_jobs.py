@@ -10,10 +10,10 @@ from db.jobs import JobOrder, JobQueue, QueueFullError
 from db.results import Best, Results
 from db.tokens import Tokens
 from db.workers import SeenWorker, announce, live_workers
-from search_space.entries import Entry
-from search_space.errors import InputError
-from search_space.task import Task, resolve_target
-from search_space.trial import Status, Trial
+from tensor_ir.entries import Entry
+from tensor_ir.errors import InputError
+from tensor_ir.task import Task, resolve_target
+from tensor_ir.trial import Status, Trial
 from tests.building import matmul
 from tests.storing import rows_of
 

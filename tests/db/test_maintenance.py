@@ -15,9 +15,9 @@ from db.pruning import Pruning, count_rows, prune
 from db.results import Best, Results
 from db.studies import Studies
 from db.tokens import Tokens
-from search_space.disturbance import Disturbed, is_disturbed
-from search_space.entries import Entry
-from search_space.trial import Roofline, Status, Trial
+from tensor_ir.disturbance import Disturbed, is_disturbed
+from tensor_ir.entries import Entry
+from tensor_ir.trial import Roofline, Status, Trial
 from tests.building import matmul
 from tests.storing import rows_of, store
 from tilewright.cli import maintenance

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from search_space.errors import TilewrightError
+from tensor_ir.errors import TilewrightError
 from tests.building import require_module
 
 ROOT = Path(__file__).parents[2]

@@ -9,9 +9,9 @@ import pytest
 from codegen.cuda.compiler import build_gpu, cuda_source
 from measure.gpu.building import GpuBuildService
 from measure.gpu.measurer import GpuMeasurer
-from search_space.gpu.host import host_gpu
-from search_space.gpu.planner import plan_gpu
-from search_space.plan.planner import graph_for
+from tensor_ir.plan.gpu.planner import plan_gpu
+from tensor_ir.plan.planner import graph_for
+from tensor_ir.targets.host_gpu import host_gpu
 
 ON_HARDWARE = bool(os.environ.get("TILEWRIGHT_TEST_GPU"))  # docs/gpu.md gives the command
 STAND_IN = Path(__file__).with_name("stand_in")

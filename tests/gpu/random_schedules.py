@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from search_space.errors import ScheduleError
 from search_space.gpu.draft import Draft, Factors, write_nest
-from search_space.plan.fusion import can_inline, fuse
-from search_space.schedule import (
+from search_space.space.placing import possible_epilogues
+from tensor_ir.errors import ScheduleError
+from tensor_ir.plan.fusion import can_inline, fuse
+from tensor_ir.schedule import (
     INLINE,
     ROOT,
     Loop,
@@ -17,7 +18,6 @@ from search_space.schedule import (
     Schedule,
     StageSchedule,
 )
-from search_space.space.placing import possible_epilogues
 
 
 def wild_gpu_schedule(space, rng):

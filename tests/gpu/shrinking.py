@@ -3,7 +3,7 @@
 import json
 import re
 
-from search_space.workload import Workload
+from tensor_ir.workload import Workload
 
 # Sizes keep their remainders, so aligned accesses stay wide and odd ones stay odd.
 _SMALLER = {

@@ -8,8 +8,8 @@ import pytest
 from codegen.cuda.compiler import compile_cubin, cuda_source
 from measure.cases import WrongAnswerError
 from search_space.gpu.space import GpuSpace
-from search_space.gpu.target import GPU_PRESETS
-from search_space.workload import Workload
+from tensor_ir.targets.gpu import GPU_PRESETS
+from tensor_ir.workload import Workload
 from tests.codegen.test_any_schedule import LAYERS
 from tests.gpu.emulation import EmulatorFault, check_emulated, gpu_cases
 from tests.gpu.random_schedules import wild_gpu_schedule

@@ -7,8 +7,8 @@ import pytest
 
 from codegen.exports import export, export_files
 from codegen.exports.subject import Subject
-from search_space.schedule import INLINE
-from search_space.workload import Workload
+from tensor_ir.schedule import INLINE
+from tensor_ir.workload import Workload
 from tests.building import matmul, program, require_program, stage
 from tests.codegen.consumers import check_call
 from tests.gpu.test_generated_code import STAGED, disassembly, planned

@@ -14,12 +14,12 @@ from codegen.cuda.compiler import GpuBinary, Usage, build_gpu
 from codegen.cuda.printer import Launch
 from measure.gpu.measurer import GpuMeasurer, objection
 from measure.gpu.running import GpuRunService
-from search_space.gpu.host import host_gpu
 from search_space.gpu.space import GpuSpace
-from search_space.gpu.target import GPU_PRESETS
-from search_space.task import Task
-from search_space.trial import Status
-from search_space.workload import Workload
+from tensor_ir.targets.gpu import GPU_PRESETS
+from tensor_ir.targets.host_gpu import host_gpu
+from tensor_ir.task import Task
+from tensor_ir.trial import Status
+from tensor_ir.workload import Workload
 from tests.building import matmul, random_inputs
 from tests.codegen.test_any_schedule import LAYERS
 from tests.gpu.conftest import ON_HARDWARE

@@ -12,8 +12,8 @@ from benchmarks.cases import select_cases
 from codegen.cuda.compiler import build_gpu, cuda_source
 from measure.cases import WrongAnswerError
 from search_space.gpu.space import GpuSpace
-from search_space.schedule import LoopKind, Schedule
-from search_space.task import Task
+from tensor_ir.schedule import LoopKind, Schedule
+from tensor_ir.task import Task
 from tests.building import at, matmul, program, stage
 from tests.gpu.emulation import EmulatorFault, check_emulated, gpu_cases
 from tests.gpu.shrinking import shrunk

@@ -8,8 +8,8 @@ import pytest
 
 import tilewright as tw
 from codegen.cuda.compiler import compile_cubin
-from search_space.gpu.target import GPU_PRESETS
-from search_space.task import Task, resolve_target
+from tensor_ir.targets.gpu import GPU_PRESETS
+from tensor_ir.task import Task, resolve_target
 from tests.building import matmul
 
 H100 = GPU_PRESETS["cuda:h100"]

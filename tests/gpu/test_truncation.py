@@ -5,8 +5,8 @@ import pytest
 from measure.cases import WrongAnswerError, draw_cases
 from measure.gpu.running import GpuRunService
 from search_space.gpu.space import GpuSpace
-from search_space.gpu.target import GPU_PRESETS
-from search_space.workload import Workload
+from tensor_ir.targets.gpu import GPU_PRESETS
+from tensor_ir.workload import Workload
 from tests.building import matmul, stage
 from tests.gpu.emulation import check_emulated, gpu_cases
 from tests.gpu.test_generated_code import planned

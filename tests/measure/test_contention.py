@@ -12,7 +12,7 @@ import pytest
 from measure import contention, timing
 from measure.contention import Period, ThreadTimes
 from measure.heats import Heats
-from search_space.disturbance import Disturbed, is_disturbed
+from tensor_ir.disturbance import Disturbed, is_disturbed
 
 
 class Machine:

@@ -16,9 +16,9 @@ from measure.fleet import joining
 from measure.fleet.certificates import make_certificates
 from measure.fleet.joining import Cluster
 from measure.fleet.measurer import FleetMeasurer
-from search_space.errors import InputError, NoWorkerError
-from search_space.task import Task
-from search_space.trial import Status, Trial
+from tensor_ir.errors import InputError, NoWorkerError
+from tensor_ir.task import Task
+from tensor_ir.trial import Status, Trial
 from tests.building import matmul
 from tests.processes import Daemon, run, wait_for
 from tests.storing import rows_of

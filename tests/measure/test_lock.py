@@ -14,7 +14,7 @@ import pytest
 
 from measure import lock
 from measure.lock import lock_path, machine_lock
-from search_space.errors import TuningError
+from tensor_ir.errors import TuningError
 from tests.processes import wait_for
 
 names_holders = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its locks")

@@ -8,9 +8,9 @@ from measure.heats import Heats
 from measure.measurer import Measurer
 from measure.running import RunService
 from measure.testbench import Testbench
-from search_space.errors import WorkloadError
-from search_space.host import host_target
-from search_space.trial import Status
+from tensor_ir.errors import WorkloadError
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.trial import Status
 from tests.building import program, schedule, stage
 
 WORKLOAD = program("Y[i] = X[i] * 2", X=[500])

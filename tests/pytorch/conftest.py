@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from search_space.space.space import ScheduleSpace
-from search_space.task import Task
+from tensor_ir.task import Task
 from tests.building import require_module
 from tuner.answer import Answer
 from tuner.kernels.cpu import CpuKernel

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from search_space.host import host_target
+from tensor_ir.targets.host_cpu import host_target
 
 
 def for_this_machine(plan):

@@ -4,7 +4,7 @@ import json
 
 from cost_model.boosting import matrix_of
 from cost_model.prior import shipped_prior
-from search_space.task import Task
+from tensor_ir.task import Task
 from tuner.spaces import features_of, space_for
 
 _WORKLOADS = [{"op": "dense", "m": 128, "n": 768, "k": 768}, {"op": "softmax", "m": 64, "n": 512}]

@@ -16,7 +16,7 @@ import typer
 
 import tilewright as tw
 from codegen.exports import FORMATS
-from search_space.ops import OPS
+from tensor_ir.ops import OPS
 from tilewright.cli.main import app
 from tilewright.pytorch.options import Options
 

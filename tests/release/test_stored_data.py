@@ -15,7 +15,7 @@ from db.connection import Database
 from db.learning import Learning
 from db.tables import VERSION_TABLE
 from db.tokens import Tokens
-from search_space.task import Task
+from tensor_ir.task import Task
 from tilewright.cli.main import app
 
 # A restore leaves out which workers were present, and counts changes afresh.

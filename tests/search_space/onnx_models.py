@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper, parser
 from search_space.readers.onnx.importing import Import
 from search_space.readers.onnx.parts import parts_of
 from search_space.space.space import ScheduleSpace
-from search_space.task import Task
+from tensor_ir.task import Task
 from tests.building import require_module
 from tuner.answer import Answer
 from tuner.kernels.cpu import CpuKernel

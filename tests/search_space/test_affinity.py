@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
 PROGRAM = """if True:
     import ctypes, json, os, sys
     from measure.child import Child
-    from search_space.affinity import allowed_cpus
+    from tensor_ir.affinity import allowed_cpus
     library, order = sys.argv[1:]
     if order == "ours first":
         allowed_cpus()

@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 
 from benchmarks.worst_workloads import WORST, balanced_sum, chain, nested
-from search_space import limits
-from search_space.canonical import describe
-from search_space.errors import ScheduleError, WorkloadError
-from search_space.graph import build_graph
-from search_space.language import parser
-from search_space.plan.formula import MAX_STEPS
-from search_space.plan.fusion import fuse
-from search_space.schedule import PlaceKind, Schedule
 from search_space.space.space import ScheduleSpace
-from search_space.target import PRESETS
-from search_space.workload import Workload
+from tensor_ir import limits
+from tensor_ir.canonical import describe
+from tensor_ir.errors import ScheduleError, WorkloadError
+from tensor_ir.graph import build_graph
+from tensor_ir.language import parser
+from tensor_ir.plan.formula import MAX_STEPS
+from tensor_ir.plan.fusion import fuse
+from tensor_ir.schedule import PlaceKind, Schedule
+from tensor_ir.targets.cpu import PRESETS
+from tensor_ir.workload import Workload
 from tests.building import kernel_for, program
 
 RANGE_TEST = "where(0 < @ < 2, 1, 0)"
@@ -112,7 +112,7 @@ def test_the_planner_refuses_to_inline_past_a_limit(description, limit):
 
 
 def test_inlining_has_a_limit_for_all_nests_together(monkeypatch):
-    monkeypatch.setattr("search_space.plan.fusion.MAX_WORK", 100)
+    monkeypatch.setattr("tensor_ir.plan.fusion.MAX_WORK", 100)
     readers = [f"Y{n}[i] = S[i] * {n + 2}" for n in range(10)]
     graph = build_graph(program("S[i] = X[i]" + " + 1" * 10, *readers, X=[4]).program)
     with pytest.raises(ScheduleError, match="inlining copies more than the limit of 100 terms"):
@@ -120,7 +120,7 @@ def test_inlining_has_a_limit_for_all_nests_together(monkeypatch):
 
 
 def test_a_body_with_nothing_inlined_is_never_too_large(monkeypatch):
-    monkeypatch.setattr("search_space.plan.formula.MAX_STEPS", 10)
+    monkeypatch.setattr("tensor_ir.plan.formula.MAX_STEPS", 10)
     graph = build_graph(program("Y[i] = X[i]" + " * 3 + 2" * 10, X=[5]).program)
     (group,) = fuse(graph, frozenset(), frozenset())
     assert len(group.formula.steps) > 10

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from search_space import limits
-from search_space.errors import WorkloadError
-from search_space.workload import Workload
+from tensor_ir import limits
+from tensor_ir.errors import WorkloadError
+from tensor_ir.workload import Workload
 from tests.building import kernel_for, program
 
 SHAPES = {"A": [4, 6], "B": [5, 3]}

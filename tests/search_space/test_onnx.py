@@ -5,9 +5,9 @@ import numpy as np
 import onnx
 import pytest
 
-from search_space.errors import InputError
 from search_space.readers.batch_file import read_batch
-from search_space.workload import Workload
+from tensor_ir.errors import InputError
+from tensor_ir.workload import Workload
 from tests.search_space.onnx_models import checked, model
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"

@@ -5,9 +5,9 @@ import onnx
 import pytest
 from onnx import helper
 
-from search_space.errors import InputError, TilewrightError, TuningError
 from search_space.readers.onnx import operators
 from search_space.readers.onnx.failures import OwnBugError
+from tensor_ir.errors import InputError, TilewrightError, TuningError
 from tests.building import require_module
 from tests.search_space.onnx_models import (
     checked,

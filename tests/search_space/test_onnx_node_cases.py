@@ -21,7 +21,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 from tests.search_space.onnx_models import read, run_kernels
 
 SHARE_RUN = 1 if os.environ.get("ONNX_CASES") == "all" else 0.25

@@ -5,8 +5,8 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import softmax
 
-from search_space.errors import WorkloadError
-from search_space.workload import Workload
+from tensor_ir.errors import WorkloadError
+from tensor_ir.workload import Workload
 from tests.building import kernel_for, random_inputs
 
 

@@ -1,13 +1,13 @@
 import pytest
 
-from search_space.errors import ScheduleError
-from search_space.graph import build_graph
-from search_space.plan.planner import graph_for, plan
-from search_space.plan.printer import format_graph, format_plan
-from search_space.rewrites import rewrite_choices
-from search_space.schedule import INLINE, Schedule
-from search_space.target import PRESETS
-from search_space.workload import Workload
+from tensor_ir.errors import ScheduleError
+from tensor_ir.graph import build_graph
+from tensor_ir.plan.planner import graph_for, plan
+from tensor_ir.plan.printer import format_graph, format_plan
+from tensor_ir.rewrites import rewrite_choices
+from tensor_ir.schedule import INLINE, Schedule
+from tensor_ir.targets.cpu import PRESETS
+from tensor_ir.workload import Workload
 from tests.building import at, epilogue, matmul, planned, program, schedule, stage
 
 AVX2 = PRESETS["cpu:avx2"]

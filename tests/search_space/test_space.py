@@ -3,11 +3,11 @@ import random
 
 import pytest
 
-from search_space.schedule import LoopKind, PlaceKind
 from search_space.space.draft import from_schedule, to_schedule
 from search_space.space.space import ScheduleSpace
-from search_space.target import PRESETS
-from search_space.workload import Workload
+from tensor_ir.schedule import LoopKind, PlaceKind
+from tensor_ir.targets.cpu import PRESETS
+from tensor_ir.workload import Workload
 from tests.building import matmul, program
 
 CONV = {

@@ -3,10 +3,10 @@ import os
 
 import pytest
 
-from search_space import host
-from search_space.errors import TargetError
-from search_space.target import PRESETS
-from search_space.task import Task, resolve_target
+from tensor_ir.errors import TargetError
+from tensor_ir.targets import host_cpu as host
+from tensor_ir.targets.cpu import PRESETS
+from tensor_ir.task import Task, resolve_target
 from tests.building import matmul
 
 

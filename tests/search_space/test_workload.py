@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from search_space.errors import WorkloadError
-from search_space.workload import Workload
+from tensor_ir.errors import WorkloadError
+from tensor_ir.workload import Workload
 from tests.building import kernel_for, matmul, program, random_inputs
 
 CONV = {"op": "conv2d", "c": 4, "h": 9, "w": 8, "k": 6, "r": 3, "s": 2}

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import tilewright as tw
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 from tests.building import matmul
 from tests.processes import run
 from tilewright.cli.inputs import read_workload

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 from tests.processes import COMMAND
 from tilewright.cli.output import write_texts
 

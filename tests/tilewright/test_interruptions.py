@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from search_space.task import Task
+from tensor_ir.task import Task
 from tests.building import matmul
 from tests.processes import have_ended, run, start, wait_for
 
@@ -57,7 +57,7 @@ def test_sigterm_still_ends_a_program_that_was_tuning_after_its_best_is_stored(r
         from db.connection import Database
         from db.results import Results
         from cost_model.xgboost_import import claim_process
-        from search_space.task import Task
+        from tensor_ir.task import Task
         from tests.pretending import PretendMeasurer
         from tuner.budget import Budget
         from tuner.tuning import tune_task

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 from tuner.parameters.constraints import Constraint, parse_constraint
 from tuner.parameters.space import ParameterSpace
 

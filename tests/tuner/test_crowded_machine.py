@@ -10,12 +10,12 @@ import pytest
 import tilewright as tw
 from db.jobs import JobOrder, JobQueue
 from db.results import Best
-from search_space.disturbance import Disturbed as marked
-from search_space.disturbance import is_disturbed
-from search_space.entries import parse_entries
-from search_space.errors import TuningError
-from search_space.host import host_target
-from search_space.task import Task
+from tensor_ir.disturbance import Disturbed as marked
+from tensor_ir.disturbance import is_disturbed
+from tensor_ir.entries import parse_entries
+from tensor_ir.errors import TuningError
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.task import Task
 from tests.building import matmul, program
 from tests.pretending import PretendMeasurer, PretendSite
 from tests.storing import rows_of

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 import tilewright as tw
 from db import tables
 from db.results import Best
-from search_space.task import Task
+from tensor_ir.task import Task
 from tests.building import matmul, random_inputs
 from tuner import finals
 from tuner.budget import Budget

@@ -8,9 +8,9 @@ import sqlalchemy as sa
 from db.claims import MAX_ATTEMPTS
 from db.jobs import JobOrder, JobQueue
 from db.results import Results
-from search_space.entries import parse_entries
-from search_space.host import host_target
-from search_space.task import Task
+from tensor_ir.entries import parse_entries
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.task import Task
 from tests.building import matmul
 from tests.pretending import PretendSite
 from tuner.jobs.runner import Runner

@@ -7,8 +7,8 @@ import tilewright as tw
 from codegen.llvm.compiler import compile_object
 from cost_model.estimate import estimate
 from db.results import Best
-from search_space.host import host_target
-from search_space.task import Task
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.task import Task
 from tests.building import matmul, random_inputs, schedule, stage
 from tuner import lookup as lookups
 from tuner.explain import explanation

@@ -9,9 +9,9 @@ import tilewright as tw
 from codegen.binary import build
 from db.results import Best
 from measure.testbench import Testbench
-from search_space.canonical import describe
-from search_space.task import Task
-from search_space.workload import Workload
+from tensor_ir.canonical import describe
+from tensor_ir.task import Task
+from tensor_ir.workload import Workload
 from tests.building import matmul, random_inputs, schedule, stage
 from tests.random_programs import random_workload, schedule_from_space
 from tilewright.cli.reports import match_line

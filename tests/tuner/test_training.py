@@ -16,8 +16,8 @@ from benchmarks.cases import select_cases
 from benchmarks.layers import main_shape
 from cost_model.features import FEATURE_LAYOUT
 from cost_model.prior import ANALYTICAL, shipped_prior
-from search_space.task import Task
-from search_space.trial import Status, Trial
+from tensor_ir.task import Task
+from tensor_ir.trial import Status, Trial
 from tests.building import matmul
 from tuner.spaces import feature_names, features_of, space_for
 from tuner.training import pretraining

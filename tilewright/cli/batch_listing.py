@@ -2,11 +2,11 @@
 
 import sys
 
-from search_space.errors import InputError, TuningError
-from search_space.graph import build_graph
 from search_space.network.writing import Fused
 from search_space.readers.batch_file import is_model, parse_sizes, read_batch
 from search_space.readers.listing import Listing
+from tensor_ir.errors import InputError, TuningError
+from tensor_ir.graph import build_graph
 from tilewright.cli import inputs, reports
 
 _MAX_MODEL_BYTES = 2**31  # of any protocol buffer

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 from tilewright.cli import reports
 from tilewright.units import format_seconds
 from tuner.summary import as_csv

@@ -8,8 +8,8 @@ from typing import Any
 
 from db.connection import Database
 from db.results import Results
-from search_space.entries import Entry
-from search_space.errors import InputError
+from tensor_ir.entries import Entry
+from tensor_ir.errors import InputError
 from tilewright.cli import batch_table
 from tilewright.cli.request import INTERRUPTED, Request
 from tilewright.progress import result_line

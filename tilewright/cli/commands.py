@@ -12,15 +12,15 @@ from codegen.exports import check_format, export_files
 from codegen.llvm.compiler import compile_assembly
 from codegen.lowering.nests import lower
 from codegen.pseudocode import format_module
-from search_space.canonical import describe
-from search_space.entries import Entry
-from search_space.errors import InputError
-from search_space.fields import choice
-from search_space.gpu.plan import GpuPlan
-from search_space.plan.printer import format_graph
-from search_space.task import Task
-from search_space.trial import Roofline
-from search_space.workload import Workload
+from tensor_ir.canonical import describe
+from tensor_ir.entries import Entry
+from tensor_ir.errors import InputError
+from tensor_ir.fields import choice
+from tensor_ir.plan.gpu.plan import GpuPlan
+from tensor_ir.plan.printer import format_graph
+from tensor_ir.task import Task
+from tensor_ir.trial import Roofline
+from tensor_ir.workload import Workload
 from tilewright.cli import inputs, reports
 from tilewright.cli.output import write_texts
 from tilewright.cli.request import refuse_both

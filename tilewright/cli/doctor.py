@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 
-from search_space.errors import TargetError, TuningError
+from tensor_ir.errors import TargetError, TuningError
 from tilewright.cli import reports
 
 # Each check imports what it tests, so that one broken library does not hide the other results.
@@ -24,8 +24,8 @@ def _llvm() -> str:
 
 
 def _target() -> str:
-    from search_space.host import available_memory_bytes, host_target
-    from search_space.plan.printer import format_bytes
+    from tensor_ir.plan.printer import format_bytes
+    from tensor_ir.targets.host_cpu import available_memory_bytes, host_target
 
     return f"{host_target()}, {format_bytes(available_memory_bytes())} of memory available"
 
@@ -71,8 +71,8 @@ def _lock() -> str:
 def _kernel(target: str = "cpu") -> str:
     from measure.gpu.measurer import GpuMeasurer
     from measure.measurer import Measurer
-    from search_space.task import Task
-    from search_space.trial import Status
+    from tensor_ir.task import Task
+    from tensor_ir.trial import Status
     from tuner.spaces import space_for
 
     task = Task.parse({"op": "dense", "m": 67, "n": 131, "k": 53, "activation": "gelu"}, target)
@@ -87,7 +87,7 @@ def _kernel(target: str = "cpu") -> str:
 
 def _gpu() -> str:
     """A GPU is optional, so only one that is there and does not work is a failure."""
-    from search_space.gpu.host import host_gpu
+    from tensor_ir.targets.host_gpu import host_gpu
 
     try:
         device = host_gpu()

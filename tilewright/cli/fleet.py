@@ -11,8 +11,8 @@ from measure.fleet.certificates import make_certificates
 from measure.fleet.joining import Cluster
 from measure.fleet.scheduler import run_scheduler
 from measure.fleet.worker import logger, run_cpu_worker, run_gpu_workers
-from search_space.errors import InputError
-from search_space.fields import choice
+from tensor_ir.errors import InputError
+from tensor_ir.fields import choice
 
 
 def cluster(host: str, port: int, certificates: Path | None) -> None:

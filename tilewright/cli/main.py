@@ -284,7 +284,7 @@ def _run_command() -> int | str | None:
     try:
         refuse_shadowed_packages()
         from cost_model.xgboost_import import claim_process
-        from search_space.errors import InputError, TilewrightError
+        from tensor_ir.errors import InputError, TilewrightError
 
         claim_process()
         try:

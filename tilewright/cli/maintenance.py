@@ -13,7 +13,7 @@ from db.connection import Database
 from db.engines import database_url, sqlite_file
 from db.soundness import require_whole
 from db.tables import REVISION
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 from tilewright.cli import reports
 from tilewright.storage import database_location, database_name, existing_database
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from cost_model.prior import shipped_prior
 from cost_model.scoring import Score
 from db.learning import Learning
-from search_space.errors import InputError
-from search_space.fields import choice
-from search_space.host import host_target
+from tensor_ir.errors import InputError
+from tensor_ir.fields import choice
+from tensor_ir.targets.host_cpu import host_target
 from tilewright.cli import reports
 from tilewright.cli.model_plots import draw_plots, import_figure
 from tilewright.storage import database_location, existing_results

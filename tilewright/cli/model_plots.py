@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 from tuner.training.evaluation import Evaluation
 
 _SHOWN_FEATURES = 20

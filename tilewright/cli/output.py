@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 
 
 def write_folder(files: Mapping[str, bytes], folder: Path) -> None:

@@ -7,10 +7,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from search_space.entries import Entry
-from search_space.task import target_from_json
-from search_space.trial import Roofline
-from search_space.workload import Workload
+from tensor_ir.entries import Entry
+from tensor_ir.task import target_from_json
+from tensor_ir.trial import Roofline
+from tensor_ir.workload import Workload
 from tilewright.cli import batch_table, reports
 from tilewright.cli.request import INTERRUPTED, Request
 from tilewright.client import Client, Document, answer_of

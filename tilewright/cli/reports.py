@@ -7,9 +7,9 @@ import time
 from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from search_space.gpu.target import GpuTarget
-from search_space.plan.printer import format_bytes
-from search_space.target import Target
+from tensor_ir.plan.printer import format_bytes
+from tensor_ir.targets.cpu import Target
+from tensor_ir.targets.gpu import GpuTarget
 from tilewright.units import format_flops, format_seconds
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from measure.measuring import Measuring
-from search_space.errors import InputError, TargetError
-from search_space.matching import (
+from tensor_ir.errors import InputError, TargetError
+from tensor_ir.targets.matching import (
     ANY_GPU,
     Wanted,
     first_served,
@@ -19,7 +19,7 @@ from search_space.matching import (
     served_as,
     waiting_for,
 )
-from search_space.task import AnyTarget, Task
+from tensor_ir.task import AnyTarget, Task
 from tilewright.cli import inputs
 from tilewright.cli.options import STARTED
 from tuner.budget import Budget, check_seed

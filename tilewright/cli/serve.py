@@ -12,9 +12,9 @@ import uvicorn
 
 from db.connection import Database
 from db.tokens import Tokens
-from search_space.errors import InputError, TuningError, shown
 from server.app import create_app
 from server.settings import Settings
+from tensor_ir.errors import InputError, TuningError, shown
 from tilewright.storage import database_location
 from tuner.jobs.process import cluster_problem
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from db.connection import Database
 from db.tokens import Tokens
-from search_space.errors import InputError, shown
+from tensor_ir.errors import InputError, shown
 from tilewright.cli import reports
 from tilewright.cli.request import refuse_both
 from tilewright.client import Client

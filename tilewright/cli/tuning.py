@@ -3,8 +3,8 @@
 import sys
 from contextlib import nullcontext
 
-from search_space.task import Task
-from search_space.workload import Workload
+from tensor_ir.task import Task
+from tensor_ir.workload import Workload
 from tilewright.cli import reports
 from tilewright.cli.request import INTERRUPTED, Request
 

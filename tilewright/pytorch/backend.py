@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from search_space.entries import Entry
-from search_space.errors import TargetError
-from search_space.task import AnyTarget, resolve_target
-from search_space.workload import Workload
+from tensor_ir.entries import Entry
+from tensor_ir.errors import TargetError
+from tensor_ir.task import AnyTarget, resolve_target
+from tensor_ir.workload import Workload
 from tilewright.pytorch import report
 from tilewright.pytorch.aliasing import remove_private_updates, storages_at_barriers
 from tilewright.pytorch.capture import Source, capture, facts

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from search_space.network.nodes import Kind, Node, Value
-from search_space.plan.planner import graph_for
-from search_space.workload import Workload
+from tensor_ir.plan.planner import graph_for
+from tensor_ir.workload import Workload
 from tilewright.pytorch.timing import latencies_s
 from tilewright.pytorch.translation import Region
 from tuner.kernels import Kernel

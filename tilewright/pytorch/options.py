@@ -11,11 +11,11 @@ from typing import Any
 from db.connection import Database
 from db.results import Results
 from measure.local import LocalSite
-from search_space.entries import Entry, merged
-from search_space.errors import InputError, ServerError
-from search_space.fields import flag, record, whole_number
-from search_space.task import AnyTarget
-from search_space.workload import Workload
+from tensor_ir.entries import Entry, merged
+from tensor_ir.errors import InputError, ServerError
+from tensor_ir.fields import flag, record, whole_number
+from tensor_ir.task import AnyTarget
+from tensor_ir.workload import Workload
 from tilewright.api import lookup
 from tilewright.client import Client
 from tilewright.storage import Location, database_location

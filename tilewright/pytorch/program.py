@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_arg
 
-from search_space.errors import TilewrightError
+from tensor_ir.errors import TilewrightError
 from tilewright.pytorch.aliasing import storages_at_barriers
 from tilewright.pytorch.capture import facts
 from tilewright.pytorch.recording import operator_name

@@ -8,7 +8,7 @@ import torch
 from torch.fx.node import map_arg
 
 from search_space.network.nodes import Value
-from search_space.program import Tensor
+from tensor_ir.program import Tensor
 from tilewright.pytorch.capture import facts
 from tilewright.pytorch.tensors import Layout, dense_strides, kernel_argument
 from tilewright.pytorch.translation import Region

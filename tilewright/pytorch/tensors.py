@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from search_space.program import Tensor
+from tensor_ir.program import Tensor
 
 
 class Layout(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from search_space.errors import WorkloadError
 from search_space.network.builder import Network
 from search_space.network.grouping import Group, group_nodes
 from search_space.network.nodes import Kind, UnsupportedError, Value
 from search_space.network.writing import Fused, write_group
+from tensor_ir.errors import WorkloadError
 from tilewright.pytorch.aliasing import exposed_views, stretches
 from tilewright.pytorch.capture import NO_PROGRAM, facts
 from tilewright.pytorch.operators import HALVES, OPERATORS, Call

@@ -11,10 +11,10 @@ from db.claims import Claim, ClaimLostError
 from db.connection import Database
 from db.results import Results
 from measure.measuring import Measuring
-from search_space.entries import merged
-from search_space.errors import DatabaseError, DatabaseUnavailableError, NoWorkerError
-from search_space.matching import Wanted
-from search_space.task import Task
+from tensor_ir.entries import merged
+from tensor_ir.errors import DatabaseError, DatabaseUnavailableError, NoWorkerError
+from tensor_ir.targets.matching import Wanted
+from tensor_ir.task import Task
 from tuner.batch import Batch
 from tuner.budget import Budget
 from tuner.outcome import Progress

@@ -12,7 +12,7 @@ from db.claims import LEASE_S
 from db.connection import Database
 from measure.child import Child, ChildDiedError, ChildTimeoutError, RequestFailedError
 from measure.measuring import Site
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 
 logger = logging.getLogger("tilewright")
 

@@ -12,9 +12,9 @@ from db.connection import Database
 from db.results import Results
 from db.workers import SeenWorker, announce
 from measure.measuring import Site
-from search_space.errors import DatabaseError, DatabaseUnavailableError
-from search_space.matching import Wanted, first_served, served_as
-from search_space.task import AnyTarget
+from tensor_ir.errors import DatabaseError, DatabaseUnavailableError
+from tensor_ir.targets.matching import Wanted, first_served, served_as
+from tensor_ir.task import AnyTarget
 from tuner.jobs.execution import Execution
 from tuner.training.refreshing import refresh_if_due
 

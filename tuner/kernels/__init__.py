@@ -1,6 +1,6 @@
 """Callable kernels, one class for each kind of hardware."""
 
-from search_space.gpu.target import GpuTarget
+from tensor_ir.targets.gpu import GpuTarget
 from tuner.answer import Answer
 from tuner.kernels.base import Kernel
 from tuner.kernels.cpu import CpuKernel

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from codegen.native.loader import Array
-from search_space.dtypes import INTEGERS, numpy_dtype
-from search_space.errors import ArgumentError, alternatives
-from search_space.fields import whole_number
-from search_space.program import Tensor
+from tensor_ir.dtypes import INTEGERS, numpy_dtype
+from tensor_ir.errors import ArgumentError, alternatives
+from tensor_ir.fields import whole_number
+from tensor_ir.program import Tensor
 
 
 def in_order(

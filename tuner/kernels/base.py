@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from search_space.errors import ArgumentError, alternatives
-from search_space.program import Tensor
-from search_space.schedule import Schedule
-from search_space.task import AnyTarget
-from search_space.workload import Workload
+from tensor_ir.errors import ArgumentError, alternatives
+from tensor_ir.program import Tensor
+from tensor_ir.schedule import Schedule
+from tensor_ir.task import AnyTarget
+from tensor_ir.workload import Workload
 from tuner.answer import Answer, Match
 
 

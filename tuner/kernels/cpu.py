@@ -11,11 +11,11 @@ import numpy as np
 from codegen.binary import build
 from codegen.native.forks import postponing_forks
 from codegen.native.loader import Array, Caller, Executable, Frame, aligned_bytes
-from search_space.caching import cached_property
-from search_space.errors import ArgumentError, TuningError
-from search_space.host import available_memory_bytes
-from search_space.plan.nest import Plan
-from search_space.task import require_hardware
+from tensor_ir.caching import cached_property
+from tensor_ir.errors import ArgumentError, TuningError
+from tensor_ir.plan.nest import Plan
+from tensor_ir.targets.host_cpu import available_memory_bytes
+from tensor_ir.task import require_hardware
 from tuner.answer import Answer
 from tuner.kernels.arguments import as_input, as_output, in_order
 from tuner.kernels.base import Kernel

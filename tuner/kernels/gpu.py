@@ -10,13 +10,13 @@ import numpy as np
 
 from codegen.cuda.compiler import GpuBinary, build_gpu
 from codegen.cuda.loader import GpuExecutable
-from search_space.caching import cached_property
-from search_space.errors import ArgumentError
-from search_space.gpu.host import import_cupy
-from search_space.gpu.plan import GpuPlan
-from search_space.gpu.target import ACCESS_BYTES
-from search_space.program import Tensor
-from search_space.task import require_hardware
+from tensor_ir.caching import cached_property
+from tensor_ir.errors import ArgumentError
+from tensor_ir.plan.gpu.plan import GpuPlan
+from tensor_ir.program import Tensor
+from tensor_ir.targets.gpu import ACCESS_BYTES
+from tensor_ir.targets.host_gpu import import_cupy
+from tensor_ir.task import require_hardware
 from tuner.answer import Answer
 from tuner.kernels.arguments import as_input, in_order, require_match
 from tuner.kernels.base import Kernel

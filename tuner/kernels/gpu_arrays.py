@@ -5,8 +5,8 @@ import sys
 from typing import Any, NamedTuple, Protocol
 
 from codegen.native.loader import Array
-from search_space.dtypes import numpy_dtype
-from search_space.gpu.host import import_cupy
+from tensor_ir.dtypes import numpy_dtype
+from tensor_ir.targets.host_gpu import import_cupy
 
 
 class View(NamedTuple):

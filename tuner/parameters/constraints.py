@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from search_space.errors import InputError, alternatives, shown
+from tensor_ir.errors import InputError, alternatives, shown
 
 _Term: TypeAlias = Callable[[Mapping[str, Any]], Any]
 

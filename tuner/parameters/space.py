@@ -11,8 +11,8 @@ import numpy as np
 
 from cost_model.boosting import Floats
 from cost_model.features import Features
-from search_space.errors import InputError, shown
-from search_space.fields import listed
+from tensor_ir.errors import InputError, shown
+from tensor_ir.fields import listed
 from tuner.parameters.constraints import Constraint, parse_constraint
 
 Point: TypeAlias = tuple[int, ...]

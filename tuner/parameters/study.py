@@ -7,7 +7,7 @@ from typing import Any
 
 from cost_model.ranking import RankingModel
 from db.studies import StudyTrial
-from search_space.errors import InputError, shown
+from tensor_ir.errors import InputError, shown
 from tuner.parameters.best import BestConfig
 from tuner.parameters.space import ParameterSpace, Point
 from tuner.search import Search

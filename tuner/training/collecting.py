@@ -8,10 +8,10 @@ from cost_model.prior import shipped_prior
 from db.results import Results
 from measure.lock import machine_lock
 from measure.measurer import Measurer
-from search_space.host import host_target
-from search_space.task import Task
-from search_space.trial import Status
-from search_space.workload import Workload
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.task import Task
+from tensor_ir.trial import Status
+from tensor_ir.workload import Workload
 from tuner.exemplars import exemplars
 from tuner.spaces import schedule_search, space_for
 

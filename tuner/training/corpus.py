@@ -8,9 +8,9 @@ import random
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from search_space.errors import WorkloadError
-from search_space.graph import build_graph
-from search_space.workload import Workload
+from tensor_ir.errors import WorkloadError
+from tensor_ir.graph import build_graph
+from tensor_ir.workload import Workload
 
 _Description: TypeAlias = dict[str, Any]
 

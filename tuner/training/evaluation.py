@@ -8,7 +8,7 @@ import numpy as np
 from cost_model.boosting import Floats
 from cost_model.prior import ANALYTICAL, Prior
 from cost_model.scoring import Score, can_score, mean_score, predicted_s, score
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 from tuner.spaces import feature_names
 from tuner.training.refreshing import Examples, extended
 

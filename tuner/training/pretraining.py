@@ -14,12 +14,12 @@ from codegen import GENERATOR_VERSION
 from cost_model.prior import ANALYTICAL, describe_layer
 from db.connection import Database
 from db.results import Results
-from search_space.canonical import describe
-from search_space.host import host_target
-from search_space.schedule import Schedule
-from search_space.task import Task, resolve_target
-from search_space.trial import Status, Trial
-from search_space.workload import Workload
+from tensor_ir.canonical import describe
+from tensor_ir.schedule import Schedule
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.task import Task, resolve_target
+from tensor_ir.trial import Status, Trial
+from tensor_ir.workload import Workload
 from tuner.exemplars import exemplars_file, file_name
 from tuner.training.collecting import collect
 from tuner.training.corpus import corpus

@@ -14,8 +14,8 @@ from cost_model.features import FEATURE_LAYOUT
 from cost_model.prior import DamagedModelError, Prior, describe_layer, layer_from, shipped_prior
 from cost_model.scoring import Score, can_score, mean_score, score
 from db.learning import Learning, Lesson, StoredModel
-from search_space.errors import ScheduleError
-from search_space.task import Task
+from tensor_ir.errors import ScheduleError
+from tensor_ir.task import Task
 from tuner.spaces import feature_names, features_of
 
 logger = logging.getLogger("tilewright")

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from search_space.errors import InputError
+from tensor_ir.errors import InputError
 
 if not importlib.util.find_spec("onnx"):
     raise InputError("reading a model needs ONNX: pip install 'tilewright[onnx]'")

@@ -6,9 +6,9 @@ from typing import Any
 
 from onnx import helper
 
-from search_space.errors import shown
 from search_space.network.nodes import UnsupportedError
 from search_space.readers.onnx.failures import MalformedError, label
+from tensor_ir.errors import shown
 
 
 class Attributes:

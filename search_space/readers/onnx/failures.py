@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
 
-from search_space.errors import TilewrightError
-from search_space.limits import NAME_CHARACTERS
 from search_space.network.nodes import UnsupportedError
+from tensor_ir.errors import TilewrightError
+from tensor_ir.limits import NAME_CHARACTERS
 
 
 class OwnBugError(TilewrightError):

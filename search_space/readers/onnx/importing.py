@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from search_space.entries import Entry
-from search_space.errors import WorkloadError
 from search_space.network.builder import Network
 from search_space.network.grouping import Group, group_nodes
 from search_space.network.nodes import VIEWS, Kind, Node, UnsupportedError, Value
@@ -19,6 +17,8 @@ from search_space.readers.onnx.graphs import is_standard, read_names
 from search_space.readers.onnx.loading import load_model
 from search_space.readers.onnx.operators import OPERATORS, translate
 from search_space.readers.onnx.shapes import Shapes
+from tensor_ir.entries import Entry
+from tensor_ir.errors import WorkloadError
 
 # For an unsupported product: the input that holds its weights, and their dimensions that it sums over.
 _SUMMED = {

@@ -7,10 +7,10 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from search_space.errors import InputError, shown
 from search_space.readers.onnx import limits
 from search_space.readers.onnx.graphs import all_nodes, is_standard, read_names, subgraphs
 from search_space.readers.onnx.inlining import inline_functions
+from tensor_ir.errors import InputError, shown
 
 
 def load_model(data: bytes, what: str) -> Any:

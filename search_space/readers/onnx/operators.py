@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-from search_space.expression import UNARY_FUNCTIONS
 from search_space.network.builder import ACTIVATIONS
 from search_space.network.nodes import UnsupportedError, Value
 from search_space.readers.onnx import layers
 from search_space.readers.onnx.calls import Call
 from search_space.readers.onnx.failures import MalformedError
+from tensor_ir.expression import UNARY_FUNCTIONS
 
 _MAPS = {
     **{name.title(): f"{name}({{0}})" for name in UNARY_FUNCTIONS if name != "rsqrt"},

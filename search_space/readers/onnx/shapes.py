@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from search_space.errors import InputError, alternatives, shown
 from search_space.readers.onnx.failures import label
 from search_space.readers.onnx.folding import Folding
 from search_space.readers.onnx.graphs import is_standard, subgraphs
 from search_space.readers.onnx.inference import Inference, Tensors
 from search_space.readers.onnx.tensors import UNKNOWN_DTYPE, PastLimitError, Tensor, is_external
+from tensor_ir.errors import InputError, alternatives, shown
 
 _NEVER_CONSTANT = ("Bernoulli", "Dropout", "Multinomial", "Random", "Regex", "String")
 _NUMBER_ATTRIBUTES = {

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 import tilewright as tw
-from search_space.host import host_target
+from tensor_ir.targets.host_cpu import host_target
 from tests.processes import Daemon, run
 from tests.release.recording.database import fill_database, recorded_replies
 from tests.release.recording.schedules import recorded_schedules

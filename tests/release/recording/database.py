@@ -10,8 +10,8 @@ from db.learning import StoredModel
 from db.results import Best, Results
 from db.tokens import Tokens
 from db.workers import SeenWorker, announce, live_workers
-from search_space.task import Task
-from search_space.trial import Status, Trial
+from tensor_ir.task import Task
+from tensor_ir.trial import Status, Trial
 from tests.processes import Daemon
 from tests.release.recording.schedules import ATTENTION, CONVOLUTION, HALF_MATMUL, described
 from tuner.spaces import features_of, space_for

@@ -5,12 +5,12 @@ import random
 from codegen.binary import build
 from measure.cases import draw_cases
 from measure.testbench import Testbench
-from search_space.gpu.target import GPU_PRESETS
-from search_space.ops import OPS
-from search_space.rewrites import REWRITES
-from search_space.schedule import LoopKind, MemoryChoices, Pack, PlaceKind
-from search_space.target import PRESETS
-from search_space.task import Task
+from tensor_ir.ops import OPS
+from tensor_ir.rewrites import REWRITES
+from tensor_ir.schedule import LoopKind, MemoryChoices, Pack, PlaceKind
+from tensor_ir.targets.cpu import PRESETS
+from tensor_ir.targets.gpu import GPU_PRESETS
+from tensor_ir.task import Task
 from tests.gpu.emulation import check_emulated
 from tests.random_programs import random_workload, wild_schedule
 from tests.release.retargeting import for_this_machine

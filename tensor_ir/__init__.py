@@ -1,0 +1,1 @@
+"""The language, ops, targets, rewrites, schedules and plans."""

@@ -1,0 +1,150 @@
+"""The canonical form of a program, in which names, spacing and declaration order do not matter.
+
+Inputs become `in0, in1, ...` and stages `s0, s1, ...` in the order in which the outputs need them.
+A stage's axes become `a0, a1, ...`, and the axes of its reductions `r0, r1, ...`.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tensor_ir.expression import (
+    Axis,
+    Call,
+    Expr,
+    Read,
+    Reduce,
+    reads,
+    substitute,
+    text,
+    variables,
+)
+from tensor_ir.index import Index
+from tensor_ir.program import Program, Stage
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The caller's names for canonical ids, and for ids that rewrites derive from them."""
+
+    tensors: Mapping[str, str]
+    axes: Mapping[str, Mapping[str, str]]
+
+    def tensor(self, name: str) -> str:
+        base, dot, suffix = name.partition(".")
+        return self.tensors.get(base, base) + dot + suffix
+
+    def within(self, stage: str, name: str) -> str:
+        """The label of an axis or a tensor that appears in `stage`."""
+        if name.partition(".")[0] in self.tensors:
+            return self.tensor(name)
+        known = self.axes.get(stage.partition(".")[0], {})
+        return re.sub(r"[ar]\d+", lambda found: known.get(found[0], found[0]), name)
+
+
+def canonicalize(program: Program) -> tuple[Program, Labels]:
+    """Renames and reorders the program, and drops the stages that no output needs."""
+    stages = {stage.name: stage for stage in program.stages}
+    inputs = {tensor.name: tensor for tensor in program.inputs}
+    sources = {name: [read.tensor for read in reads(stage.body)] for name, stage in stages.items()}
+    order = needed_order([tensor.name for tensor in program.outputs], sources)
+    used_inputs = dict.fromkeys([*(name for name in order if name in inputs), *inputs])
+    used_stages = [name for name in order if name in stages]
+    ids = {name: f"in{number}" for number, name in enumerate(used_inputs)}
+    ids |= {name: f"s{number}" for number, name in enumerate(used_stages)}
+    renamed = {ids[name]: _StageRenamer(stages[name], ids) for name in used_stages}
+    canonical = Program(
+        tuple(replace(inputs[name], name=ids[name]) for name in used_inputs),
+        tuple(renamer.stage for renamer in renamed.values()),
+        tuple(replace(tensor, name=ids[tensor.name]) for tensor in program.outputs),
+        program.numerics,
+    )
+    axis_labels = {name: renamer.labels for name, renamer in renamed.items()}
+    return canonical, Labels({new: old for old, new in ids.items()}, axis_labels)
+
+
+def needed_order(outputs: list[str], sources: Mapping[str, list[str]]) -> list[str]:
+    """The tensors that the outputs need, each after its sources."""
+    order: dict[str, None] = {}
+    pending = [(name, False) for name in reversed(outputs)]
+    while pending:
+        name, expanded = pending.pop()
+        if expanded or name not in sources:
+            order.setdefault(name)
+        elif name not in order:
+            pending.append((name, True))
+            pending += [(source, False) for source in reversed(sources[name]) if source != name]
+    return list(order)
+
+
+class _StageRenamer:
+    def __init__(self, stage: Stage, tensor_ids: Mapping[str, str]) -> None:
+        self._tensor_ids = tensor_ids
+        self.labels: dict[str, str] = {}
+        axes, scope = self._bind(stage.axes, "a")
+        self.stage = Stage(tensor_ids[stage.name], axes, self._rename(stage.body, scope))
+
+    def _bind(
+        self, axes: tuple[Axis, ...], prefix: str
+    ) -> tuple[tuple[Axis, ...], dict[str, Index]]:
+        first = sum(name.startswith(prefix) for name in self.labels)
+        ids = {axis.name: f"{prefix}{first + number}" for number, axis in enumerate(axes)}
+        self.labels |= {new: old for old, new in ids.items()}
+        renamed = tuple(Axis(ids[axis.name], axis.extent) for axis in axes)
+        return renamed, {old: Index.of(new) for old, new in ids.items()}
+
+    def _rename(self, expr: Expr, scope: Mapping[str, Index]) -> Expr:
+        if isinstance(expr, Call):
+            return Call(
+                expr.function, tuple([self._rename(part, scope) for part in expr.arguments])
+            )
+        if isinstance(expr, Reduce):
+            axes, inner = self._bind(_reduction_order(expr), "r")
+            return Reduce(expr.kind, axes, self._rename(expr.body, {**scope, **inner}))
+        if isinstance(expr, Read):
+            expr = replace(expr, tensor=self._tensor_ids[expr.tensor])
+        return substitute(expr, scope)
+
+
+def _reduction_order(reduction: Reduce) -> tuple[Axis, ...]:
+    """Axes by where they are used, so that `sum[c,r,s]` and `sum[r,s,c]` come out the same."""
+    indices = [index for read in reads(reduction.body) for index in read.indices]
+    used = variables(reduction.body)
+
+    def uses(axis: Axis) -> tuple[list[int], bool]:
+        slopes = [index.slope(axis.name) for index in indices]
+        return [-1 if slope is None else -abs(slope) for slope in slopes], axis.name not in used
+
+    return tuple(sorted(reduction.axes, key=uses))
+
+
+def describe(program: Program) -> dict[str, Any]:
+    """A canonical program as JSON. Keys are digests of this, so its form must never change."""
+    lines = []
+    for stage in program.stages:
+        axes = ",".join(f"{axis.name}:{axis.extent}" for axis in stage.axes)
+        lines.append(f"{stage.name}{f'[{axes}]' if axes else ''} = {text(stage.body)}")
+    return {
+        "program": lines,
+        "inputs": [[t.name, list(t.shape), t.dtype, t.constant] for t in program.inputs],
+        "outputs": [[tensor.name, tensor.dtype] for tensor in program.outputs],
+        "numerics": dict(vars(program.numerics)),
+    }
+
+
+def describe_family(program: Program) -> dict[str, Any]:
+    """Like `describe`, without sizes and numbers: what programs of other shapes have in common."""
+    description = describe(program)
+    number = r"(?<![\w.])\d[\d.]*(e[-+]?\d+)?"
+    description["program"] = [re.sub(number, "#", line) for line in description["program"]]
+    description["inputs"] = [[len(t.shape), t.dtype, t.constant] for t in program.inputs]
+    return description
+
+
+def digest(value: object) -> str:
+    """A stable key for a JSON value."""
+    encoded = json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+    return hashlib.sha256(encoded).hexdigest()[:32]

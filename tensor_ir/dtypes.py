@@ -1,0 +1,117 @@
+"""Element types, and the rule for which arithmetic is done in integers."""
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from tensor_ir.expression import (
+    CASTS,
+    COMPARISONS,
+    Call,
+    Const,
+    Expr,
+    IndexTest,
+    IndexValue,
+    Read,
+    Reduce,
+    count_of,
+)
+
+if TYPE_CHECKING:
+    import numpy as np
+
+DTYPE_BYTES = {"float32": 4, "float64": 8, "float16": 2, "bfloat16": 2, "int8": 1, "int32": 4}
+INTEGERS = ("int8", "int32")
+
+_CLOSED = ("add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "where", "pow")
+_Kind = Literal["integer", "float", "either"]  # whole constants and indices go along with either
+
+
+def numpy_dtype(dtype: str) -> "np.dtype[Any]":
+    """The imports wait until here: ml_dtypes takes most of a second, and few programs need it."""
+    import numpy as np
+
+    return np.dtype(importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype)
+
+
+def arithmetic_dtype(dtype: str, float_dtype: str) -> str:
+    """What an element of a tensor becomes when it is read."""
+    return "int32" if dtype in INTEGERS else float_dtype
+
+
+def is_integer(expr: Expr, dtypes: Mapping[str, str]) -> bool:
+    """For an expression that has been through `with_conversions`."""
+    while isinstance(expr, Call | Reduce):
+        if isinstance(expr, Reduce):
+            expr = expr.body
+        elif expr.function in CASTS:
+            return expr.function in INTEGERS
+        else:
+            expr = expr.arguments[expr.function == "where"]
+    return isinstance(expr, Read) and dtypes.get(expr.tensor) in INTEGERS
+
+
+def with_conversions(
+    expr: Expr, dtypes: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]], float_dtype: str
+) -> Expr:
+    """Writes out every conversion, and each mean as a sum, so that operands agree in type."""
+
+    def as_float(value: Expr, kind: _Kind) -> Expr:
+        return Call(float_dtype, (value,)) if kind == "integer" else value
+
+    def typed(node: Expr) -> tuple[Expr, _Kind]:
+        match node:
+            case Const(value):
+                return node, "either" if _is_int32(value) else "float"
+            case IndexValue() | IndexTest():
+                return node, "either"
+            case Read() if dtypes[node.tensor] not in INTEGERS:
+                return node, "float"
+            case Read():
+                return (
+                    (node, "integer")
+                    if _is_int32(node.fill)
+                    else (_filled(node, shapes[node.tensor], float_dtype), "float")
+                )
+            case Reduce("mean", axes):
+                total = as_float(*typed(replace(node, kind="sum")))
+                return Call("div", (total, Const(float(count_of(axes))))), "float"
+            case Reduce():
+                body, kind = typed(node.body)
+                return replace(node, body=body), "integer" if kind == "integer" else "float"
+        function, parts = node.function, [typed(argument) for argument in node.arguments]
+        if function in CASTS or function in ("and", "or", "not"):
+            return Call(
+                function, tuple(part for part, _ in parts)
+            ), "integer" if function in INTEGERS else "float"
+        # A condition and an exponent are not operands.
+        numbers = range(function == "where", len(parts) - (function == "pow"))
+        kinds = {parts[number][1] for number in numbers}
+        last = node.arguments[-1]
+        is_closed = function in COMPARISONS or function in _CLOSED
+        if function == "pow" and isinstance(last, Const):
+            is_closed = _is_int32(last.value) and last.value >= 0
+        in_integers = is_closed and "integer" in kinds and "float" not in kinds
+        arguments = [part for part, _ in parts]
+        for number in numbers:
+            if not in_integers:
+                arguments[number] = as_float(*parts[number])
+            elif parts[number][1] == "either":
+                arguments[number] = Call("int32", (arguments[number],))
+        return Call(function, tuple(arguments)), "integer" if in_integers else "float"
+
+    return typed(expr)[0]
+
+
+def _is_int32(value: float) -> bool:
+    return value.is_integer() and abs(value) < 2**31
+
+
+def _filled(read: Read, shape: tuple[int, ...], float_dtype: str) -> Expr:
+    """A padded read of integers whose fill, such as -inf, is no integer."""
+    value: Expr = Call(float_dtype, (replace(read, fill=0.0),))
+    for index, extent in zip(read.indices, shape, strict=True):
+        inside = Call("and", (IndexTest("le", index * -1), IndexTest("lt", index - extent)))
+        value = Call("where", (inside, value, Const(read.fill)))
+    return value

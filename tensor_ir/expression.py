@@ -1,0 +1,209 @@
+"""The expressions that a stage computes.
+
+expr := Const | IndexValue | IndexTest | Read | Call(function, expr...) | Reduce(kind, axes, expr)
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal, TypeAlias
+
+from tensor_ir.caching import cached_property
+from tensor_ir.index import Index
+
+UNARY_FUNCTIONS = (
+    "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sigmoid", "relu", "abs", "floor", "sin", "cos",
+)  # fmt: skip
+BINARY_FUNCTIONS = ("maximum", "minimum")
+CASTS = ("float32", "float64", "float16", "bfloat16", "int8", "int32")
+COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "and": "and", "or": "or"}
+INFIX |= COMPARISONS
+COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
+REDUCTIONS = ("sum", "mean", "max", "min")
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    name: str
+    extent: int
+
+
+@dataclass(frozen=True, slots=True)
+class Const:
+    value: float
+
+
+@dataclass(frozen=True, slots=True)
+class IndexValue:
+    """An index expression used as a number."""
+
+    index: Index
+
+
+@dataclass(frozen=True, slots=True)
+class IndexTest:
+    """`index <comparison> 0`, decided in integers and so exact at any size."""
+
+    comparison: str
+    index: Index
+
+
+@dataclass(frozen=True)
+class Read:
+    """An element. Outside the tensor it is `fill` ("pad") or the nearest element ("clamp")."""
+
+    tensor: str
+    indices: tuple[Index, ...]
+    border: Literal["pad", "clamp"] | None = None
+    fill: float = 0.0
+
+    def variables(self) -> list[str]:
+        """The axes that the read depends on, each once, in order of appearance."""
+        return list(self.slopes)
+
+    @cached_property
+    def slopes(self) -> Mapping[str, tuple[tuple[int, int], ...] | None]:
+        """For each of its axes, the dimensions that one step moves and how far; None if that varies."""
+        slopes: dict[str, tuple[tuple[int, int], ...] | None] = {}
+        for axis in dict.fromkeys(name for index in self.indices for name in index.variables()):
+            each = [index.slope(axis) for index in self.indices]
+            slopes[axis] = None if None in each else tuple((d, s) for d, s in enumerate(each) if s)
+        return slopes
+
+    def flat_slope(self, strides: tuple[int, ...], axis: str) -> int | None:
+        """How far its address moves for one step of `axis`; None if that varies."""
+        if (moves := self.slopes.get(axis, ())) is not None:
+            return sum([slope * strides[dimension] for dimension, slope in moves])
+        return _address(self, strides).slope(axis)
+
+
+@lru_cache(maxsize=1024)
+def _address(read: Read, strides: tuple[int, ...]) -> Index:
+    terms = (index * stride for index, stride in zip(read.indices, strides, strict=True))
+    return sum(terms, Index()).rejoined()
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A function, an operator of INFIX, a dtype to cast to, or one of `neg`, `not` and `where`."""
+
+    function: str
+    arguments: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce:
+    kind: str
+    axes: tuple[Axis, ...]
+    body: Expr
+
+
+Leaf: TypeAlias = Const | IndexValue | IndexTest | Read
+Expr: TypeAlias = Leaf | Call | Reduce
+
+
+def extents_of(axes: tuple[Axis, ...]) -> dict[str, int]:
+    return {axis.name: axis.extent for axis in axes}
+
+
+def count_of(axes: tuple[Axis, ...]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+def read_at(tensor: str, axes: tuple[Axis, ...]) -> Read:
+    return Read(tensor, tuple(Index.of(axis.name) for axis in axes))
+
+
+def walk(expr: Expr) -> Iterator[Expr]:
+    """Every node, parents first, left to right."""
+    pending = [expr]
+    while pending:
+        node = pending.pop()
+        yield node
+        if isinstance(node, Call):
+            pending += reversed(node.arguments)
+        elif isinstance(node, Reduce):
+            pending.append(node.body)
+
+
+def reads(expr: Expr) -> list[Read]:
+    """The distinct reads, left to right."""
+    return list(dict.fromkeys(node for node in walk(expr) if isinstance(node, Read)))
+
+
+def indices_of(node: object) -> tuple[Index, ...]:
+    """The index expressions that belong to this very node."""
+    if isinstance(node, Read):
+        return node.indices
+    return (node.index,) if isinstance(node, IndexValue | IndexTest) else ()
+
+
+def variables(expr: Expr) -> list[str]:
+    """Every axis that appears, each once, in order of appearance."""
+    indices = (index for node in walk(expr) for index in indices_of(node))
+    return list(dict.fromkeys(name for index in indices for name in index.variables()))
+
+
+def transform(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """Rebuilds the expression from the leaves up, passing each node through `change`."""
+    if isinstance(expr, Call):
+        expr = Call(expr.function, tuple([transform(part, change) for part in expr.arguments]))
+    elif isinstance(expr, Reduce):
+        expr = replace(expr, body=transform(expr.body, change))
+    return change(expr)
+
+
+def map_indices(expr: Expr, change: Callable[[Index], Index]) -> Expr:
+    def visit(node: Expr) -> Expr:
+        if isinstance(node, Read):
+            return Read(node.tensor, tuple(map(change, node.indices)), node.border, node.fill)
+        if isinstance(node, IndexValue | IndexTest):
+            return replace(node, index=change(node.index))
+        return node
+
+    return transform(expr, visit)
+
+
+def substitute(expr: Expr, values: Mapping[str, Index]) -> Expr:
+    return map_indices(expr, lambda index: index.substitute(values))
+
+
+def map_reads(expr: Expr, change: Callable[[Read], Expr]) -> Expr:
+    return transform(expr, lambda node: change(node) if isinstance(node, Read) else node)
+
+
+def text(expr: Expr, label: Callable[[str], str] = str, nested: bool = False) -> str:
+    """The expression in the program language; `label` renames tensors and axes."""
+    match expr:
+        case Const(value):
+            return repr(value).removesuffix(".0")
+        case IndexValue(index):
+            return index.text(label) if index.variable else f"({index.text(label)})"
+        case IndexTest(comparison, index):
+            return f"({index.text(label)} {COMPARISONS[comparison]} 0)"
+        case Read(tensor, indices, border, fill):
+            element = label(tensor)
+            if indices:
+                element += f"[{','.join(index.text(label) for index in indices)}]"
+            if border == "pad":
+                return f"pad({element}, {text(Const(fill))})"
+            return f"clamp({element})" if border else element
+        case Reduce(kind, axes, body):
+            bound = ",".join(f"{label(axis.name)}:{axis.extent}" for axis in axes)
+            return f"{kind}[{bound}]({text(body, label)})"
+        case Call(function, arguments):
+            operator = function in INFIX or function in ("neg", "not")
+            parts = [text(argument, label, operator) for argument in arguments]
+            if function in CASTS:
+                return f"cast({parts[0]}, {function})"
+            if not operator:
+                return f"{function}({', '.join(parts)})"
+            if function in INFIX:
+                joined = f" {INFIX[function]} ".join(parts)
+            else:
+                joined = ("-" if function == "neg" else "not ") + parts[0]
+            return f"({joined})" if nested else joined

@@ -1,0 +1,187 @@
+"""A stage's body as a straight list of steps, with producers inlined and repeats computed once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+from tensor_ir import limits
+from tensor_ir.caching import cached_property
+from tensor_ir.errors import ScheduleError
+from tensor_ir.expression import Call, Const, Expr, IndexTest, Leaf, Read, Reduce, indices_of
+from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.index import Index
+
+# Limits on what inlining may build. A stage's own body is bounded by the language, and always fits.
+MAX_STEPS = 20_000
+MAX_DEPTH = 300  # of functions inside one another, where each inlined stage counts as two more
+MAX_WORK = 200_000  # nodes visited and index terms built, for one formula and for a whole plan
+_MAX_INDEX_TERMS = 2048
+_MAX_INDEX_NESTING = 64
+
+
+class Apply(NamedTuple):
+    function: str
+    arguments: tuple[int, ...]  # positions of earlier steps
+
+
+Step: TypeAlias = Leaf | Apply
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """The last step is the result. Clamps have become indices; only needed pads remain."""
+
+    steps: tuple[Step, ...]
+    inlining_work: int = 0  # what building it took, in the units of MAX_WORK
+
+    @cached_property
+    def reads(self) -> tuple[Read, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Read))
+
+    @cached_property
+    def axes(self) -> tuple[frozenset[str], ...]:
+        """For each step, the axes that its value depends on."""
+        found: list[frozenset[str]] = []
+        for step in self.steps:
+            if isinstance(step, Apply):
+                found.append(frozenset().union(*(found[n] for n in step.arguments)))
+            else:
+                found.append(frozenset(name for i in indices_of(step) for name in i.variables()))
+        return tuple(found)
+
+    @cached_property
+    def factors(self) -> tuple[int, ...]:
+        """The two steps whose product is the result, if it is one."""
+        last = self.steps[-1]
+        return last.arguments if isinstance(last, Apply) and last.function == "mul" else ()
+
+
+def build_formula(
+    graph: Graph,
+    stage: FlatStage,
+    body: Expr,
+    inlined: frozenset[str],
+) -> Formula:
+    """The formula of `body`, an expression over the axes of `stage`."""
+    builder = _Builder(graph, stage, inlined)
+    builder.add(body, {}, guarded=False, depth=0)
+    return Formula(tuple(builder.positions), builder.work)
+
+
+class _Builder:
+    def __init__(self, graph: Graph, stage: FlatStage, inlined: frozenset[str]) -> None:
+        self._graph, self._stage, self._inlined = graph, stage, inlined
+        self.positions: dict[Step, int] = {}
+        self.work = 0
+        self._open_producers = 0  # how many are being inlined just now, one inside the other
+        self._expanded: dict[Read, int] = {}
+        # By identity, for a body that shares its parts. The values are kept so that theirs stays unique.
+        self._calls: dict[tuple[int, int], tuple[int, object]] = {}
+
+    def add(self, expr: Expr, values: Mapping[str, Index], guarded: bool, depth: int) -> int:
+        """Adds `expr` at `values`. Under a padded read (`guarded`) those may lie outside."""
+        assert not isinstance(expr, Reduce)
+        if self._open_producers:
+            self.work += 1
+            if depth > MAX_DEPTH or len(self.positions) > MAX_STEPS or self.work > MAX_WORK:
+                raise self._too_large(
+                    "the body", f"{MAX_STEPS:,} steps, {MAX_DEPTH} deep, from {MAX_WORK:,} terms"
+                )
+        if isinstance(expr, Call):
+            if (key := (id(expr), id(values))) not in self._calls:
+                arguments = []
+                for part in expr.arguments:  # a comprehension would double the depth of the stack
+                    arguments.append(self.add(part, values, guarded, depth + 1))
+                self._calls[key] = self._step(Apply(expr.function, tuple(arguments))), values
+            return self._calls[key][0]
+        if isinstance(expr, Const):
+            return self._step(expr)
+        if not isinstance(expr, Read):
+            return self._step(replace(expr, index=self._at(expr.index, values, guarded)))
+        read = self._resolved(expr, values, guarded)
+        if read.tensor not in self._inlined:
+            return self._step(read)
+        if read not in self._expanded:
+            self._expanded[read] = self._inline(read, depth)
+        return self._expanded[read]
+
+    def _at(self, index: Index, values: Mapping[str, Index], guarded: bool) -> Index:
+        is_growing = bool(values) and not index.variable
+        if is_growing:
+            self._count_substitution(index, values)
+        index = index.substitute(values)
+        if not index.is_affine:
+            index = index.simplified(self._stage.extents)
+            self.work += index.size * bool(values)
+        elif not guarded:  # it stays within the values that the language has checked
+            return index
+        if is_growing and index.magnitude(self._stage.extents) > limits.INDEX_MAGNITUDE:
+            raise self._too_large("an index", "values up to 2**48")
+        return index
+
+    def _count_substitution(self, index: Index, values: Mapping[str, Index]) -> None:
+        """Refuses an index before it is built. One that uses an axis twice doubles at each stage."""
+        used = [values[name] for name in index.variables()]
+        size = index.size + sum([value.size - 1 for value in used])
+        nesting = index.nesting + max([value.nesting for value in used], default=0)
+        if size > _MAX_INDEX_TERMS or nesting > _MAX_INDEX_NESTING:
+            raise self._too_large(
+                "an index", f"{_MAX_INDEX_TERMS:,} terms, nested {_MAX_INDEX_NESTING} deep"
+            )
+        self.work += size
+
+    def _too_large(self, what: str, limit: str) -> ScheduleError:
+        return ScheduleError(
+            f"{self._stage.name}: inlining makes {what} too large (the limit is {limit}); "
+            f"place a producer at the root"
+        )
+
+    def _resolved(self, read: Read, values: Mapping[str, Index], guarded: bool) -> Read:
+        indices = tuple(self._at(index, values, guarded) for index in read.indices)
+        if not read.border and not guarded:
+            return Read(read.tensor, indices)
+        extents, shape = self._stage.extents, self._graph.shapes[read.tensor]
+        pairs = list(zip(indices, shape, strict=True))
+        if read.border == "clamp":
+            indices = tuple(i if i.within(n, extents) else i.clamped(n) for i, n in pairs)
+            if values and any(index.nesting > _MAX_INDEX_NESTING for index in indices):
+                raise self._too_large("an index", f"a nesting of {_MAX_INDEX_NESTING}")
+            return Read(read.tensor, indices)
+        if all(index.within(extent, extents) for index, extent in pairs):
+            return Read(read.tensor, indices)
+        return Read(read.tensor, indices, "pad", read.fill)
+
+    def _inline(self, read: Read, depth: int) -> int:
+        producer = self._graph.stage[read.tensor]
+        values = {axis.name: index for axis, index in zip(producer.axes, read.indices, strict=True)}
+        self._open_producers += 1
+        result = self.add(producer.body, values, read.border == "pad", depth + 2)
+        self._open_producers -= 1
+        if read.border != "pad":
+            return result
+        inside = None
+        for test in border_tests(read, producer.shape, self._stage.extents):
+            position = self._step(test)
+            inside = position if inside is None else self._step(Apply("and", (inside, position)))
+        assert inside is not None
+        fill = self._step(Const(read.fill))
+        if self._graph.dtypes[read.tensor] == "int32":
+            fill = self._step(Apply("int32", (fill,)))
+        return self._step(Apply("where", (inside, result, fill)))
+
+    def _step(self, step: Step) -> int:
+        return self.positions.setdefault(step, len(self.positions))
+
+
+def border_tests(read: Read, shape: tuple[int, ...], extents: Mapping[str, int]) -> list[IndexTest]:
+    """The tests that all hold where a padded read lies inside its tensor."""
+    tests = []
+    for index, extent in zip(read.indices, shape, strict=True) if read.border else ():
+        low, high = index.bounds(extents)
+        if low < 0:
+            tests.append(IndexTest("le", index * -1))
+        if high >= extent:
+            tests.append(IndexTest("lt", index - extent))
+    return tests

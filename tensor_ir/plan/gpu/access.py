@@ -1,0 +1,79 @@
+"""Where a thread's reads and writes land, and how many elements move in one instruction."""
+
+from typing import NamedTuple
+
+from tensor_ir.dtypes import DTYPE_BYTES
+from tensor_ir.expression import Read
+from tensor_ir.index import Index
+from tensor_ir.plan.formula import border_tests
+from tensor_ir.plan.gpu.plan import GpuPlan
+from tensor_ir.plan.nest import Buffer, Nest, Storage
+from tensor_ir.targets.gpu import ACCESS_BYTES
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    address: Index  # in counters, before any swizzle
+    guarded: tuple[str, ...]  # the axes along which it must stay inside the nest's range
+    counter: str = ""  # of the unrolled loop along which `width` elements move at once
+    width: int = 1
+
+
+def turn_counter(panel: str) -> str:
+    """Counts which copy of a panel is in use."""
+    return f"{panel}:turn"
+
+
+def is_panel(plan: GpuPlan, tensor: str) -> bool:
+    """A panel holds all that its tile reaches, with zeros past the edges, so it needs no guards."""
+    return tensor not in plan.graph.shapes
+
+
+def address_of(buffer: Buffer, read: Read, positions: dict[str, Index]) -> Index:
+    address = buffer.address(tuple(index.substitute(positions) for index in read.indices))
+    turn = Index.of(turn_counter(buffer.name), buffer.copy_elements)
+    return address + turn if buffer.copies > 1 else address
+
+
+def plan_access(plan: GpuPlan, nest: Nest, read: Read) -> Access:
+    """The widest access that is aligned, and wholly inside or outside, at every position."""
+    tile, buffer = plan.tiles[nest.name], plan.buffers[read.tensor]
+    address = address_of(buffer, read, tile.positions)
+    guarded = () if is_panel(plan, read.tensor) else tuple(read.variables())
+    single = Access(buffer, address, guarded)
+    if read.tensor == nest.name and not nest.is_pack and plan.graph.stage[nest.name].dependences:
+        return single
+    tests = border_tests(read, plan.graph.shapes[read.tensor], nest.extents) if read.border else []
+    bordered = {axis for test in tests for axis in test.index.variables()}
+    for digit in tile.held:
+        if digit.step > 1 or digit.axis in bordered or address.slope(digit.counter) != 1:
+            continue
+        multiples = [digit.trips, address.offset]
+        multiples += [scale for atom, scale in address.terms if atom != digit.counter]
+        if guarded:
+            covered = nest.space.ranges[digit.axis]
+            multiples += covered.lengths
+            multiples += [s for atom, s in tile.offsets[digit.axis].terms if atom != digit.counter]
+        width = ACCESS_BYTES // DTYPE_BYTES[buffer.dtype]
+        while any(multiple % width for multiple in multiples):
+            width //= 2
+        if width > 1:
+            return single._replace(counter=digit.counter, width=width)
+    return single
+
+
+def is_plain_copy(plan: GpuPlan, nest: Nest) -> bool:
+    """Whether bits move unchanged, with zeros for all that lies outside."""
+    (step, *others), written = nest.formula.steps, plan.buffers[nest.write.tensor]
+    if others or nest.reducer or not isinstance(step, Read):
+        return False
+    return plan.buffers[step.tensor].dtype == written.dtype and repr(step.fill) == "0.0"
+
+
+def asynchronous_width(plan: GpuPlan, nest: Nest, source: Access, panel: Access) -> int:
+    """The elements in each copy that passes no register; 0 if the pack cannot use such copies."""
+    is_global = source.buffer.storage is not Storage.LOCAL
+    if not (plan.is_prefetched(nest) and is_global and is_plain_copy(plan, nest)):
+        return 0
+    width = min(source.width, panel.width) if source.counter == panel.counter else 1
+    return width if width * DTYPE_BYTES[panel.buffer.dtype] >= 4 else 0

@@ -1,0 +1,158 @@
+"""Packs on a GPU: all threads of a block copy an operand's box into shared memory.
+
+Neighbouring threads take neighbouring 16-byte pieces of the source, so the loads coalesce.
+"""
+
+import math
+from collections.abc import Mapping
+
+from tensor_ir.dtypes import DTYPE_BYTES, arithmetic_dtype
+from tensor_ir.errors import ScheduleError
+from tensor_ir.expression import Const, Read
+from tensor_ir.graph import Graph
+from tensor_ir.index import Index
+from tensor_ir.plan.formula import Apply, Formula
+from tensor_ir.plan.gpu.tile import Tile
+from tensor_ir.plan.loops import count_loops
+from tensor_ir.plan.nest import Buffer, Level, Nest, Range, Storage
+from tensor_ir.plan.packs import copy_formula, panel_read
+from tensor_ir.schedule import Loop, LoopKind, Pack
+from tensor_ir.targets.gpu import ACCESS_BYTES, BANK_ROW_BYTES
+
+_HALVES = ("float16", "bfloat16")
+# Accesses of one thread. A larger panel is filled in several rounds, which cannot run ahead.
+_MAX_UNROLLED, _MAX_UNROLLED_AHEAD = 16, 64
+
+
+def exact_dtype(graph: Graph, formula: Formula) -> str:
+    """A half-precision dtype if it holds the formula's every value, else that of its arithmetic."""
+    kinds: list[str] = []
+    for step in formula.steps:
+        kind = graph.dtype
+        if isinstance(step, Read):
+            kind = graph.dtypes[step.tensor]
+            kind = arithmetic_dtype(kind, graph.dtype) if step.fill or kind == "int8" else kind
+        elif step == Const(0.0):
+            kind = "any"
+        elif isinstance(step, Apply) and step.function in _HALVES:
+            kind = step.function
+        elif isinstance(step, Apply) and step.function in ("where", "relu", "neg", "abs"):
+            branches = {kinds[n] for n in step.arguments[step.function == "where" :]} - {"any"}
+            kind = branches.pop() if len(branches) == 1 else kind
+        kinds.append(kind)
+    return kinds[-1] if kinds[-1] in _HALVES else graph.dtype
+
+
+def source_order(graph: Graph, formula: Formula, axes: list[str]) -> list[str]:
+    """The axes as the largest tensor that the formula reads has them, the contiguous one last."""
+    source = max(formula.reads, key=lambda read: len(read.variables()), default=None)
+
+    def distance(axis: str) -> float:
+        slope = graph.slope(source, axis) if source else 0
+        return abs(slope) if slope else math.inf
+
+    return sorted(axes, key=distance, reverse=True)
+
+
+def plan_pack(
+    graph: Graph, stage: str, pack: Pack, host: Tile, inlined: frozenset[str], threads: int
+) -> tuple[Nest, Buffer]:
+    write = panel_read(graph, stage, pack.read)
+    formula, axes = copy_formula(graph, stage, pack.read, inlined), write.variables()
+    if pack.along and pack.along not in axes:
+        raise ScheduleError(
+            f"{stage}: read {pack.read} cannot be packed along {pack.along}; "
+            f"it has {', '.join(axes) or 'no axes'}"
+        )
+    ranges = {axis: _reached(host, axis, pack.depth) for axis in axes}
+    order = source_order(graph, formula, axes)
+    dtype = arithmetic_dtype(graph.dtypes[graph.stage[stage].reads[pack.read].tensor], graph.dtype)
+    if host.matrix:
+        dtype = exact_dtype(graph, formula)
+    layout = sorted(order, key=lambda axis: axis == pack.along)
+    sizes = [ranges[axis].size + pack.pad * (axis == layout[-1]) for axis in layout]
+    panel = Buffer(
+        write.tensor,
+        Storage.LOCAL,
+        dtype,
+        tuple(covered.origin for covered in ranges.values()),
+        tuple(Level(axes.index(axis), 1, size) for axis, size in zip(layout, sizes, strict=True)),
+        copies=pack.buffers,
+        swizzle=_swizzled_run(stage, sizes, dtype) if pack.swizzle else 0,
+    )
+    most = _MAX_UNROLLED if pack.buffers == 1 else _MAX_UNROLLED_AHEAD
+    loops = _copy_loops(
+        order, ranges, threads, _copy_width(graph, formula, order, ranges, threads), most
+    )
+    if pack.buffers > 1 and any(loop.kind is LoopKind.SERIAL for loop in loops):
+        raise ScheduleError(
+            f"{stage}: the panel of read {pack.read} is too large to fetch ahead; "
+            f"use one buffer, or smaller steps"
+        )
+    space = count_loops(write.tensor, ranges, loops)
+    nest = Nest(write.tensor, space, graph.stage[stage].extents, formula, write, is_pack=True)
+    return nest, panel
+
+
+def _reached(host: Tile, axis: str, depth: int) -> Range:
+    """Its size is all that the tile touches; its ends say how much of that exists."""
+    covered, reach = host.space.covered(axis, depth), host.reach(axis, depth)
+    if reach == covered.size:
+        return covered
+    return Range(
+        covered.origin, (reach, *covered.lengths), (Index((), covered.size), *covered.ends)
+    )
+
+
+def _swizzled_run(stage: str, sizes: list[int], dtype: str) -> int:
+    row_bytes = sizes[-1] * DTYPE_BYTES[dtype] if sizes else 0
+    if row_bytes < ACCESS_BYTES or row_bytes & (row_bytes - 1):
+        raise ScheduleError(
+            f"{stage}: a swizzled panel's rows must be 16 bytes times a power of two, not "
+            f"{row_bytes}; use pad instead"
+        )
+    return max(row_bytes, BANK_ROW_BYTES) // DTYPE_BYTES[dtype]
+
+
+def _copy_loops(
+    order: list[str], ranges: Mapping[str, Range], threads: int, width: int, most_accesses: int
+) -> list[Loop]:
+    if not order:
+        return []
+    serial: list[Loop] = []
+    unrolled: list[Loop] = []
+    spread: list[Loop] = []
+    accesses = 1
+    for axis in reversed(order):
+        step = width if axis == order[-1] else 1
+        pieces = ranges[axis].size // step
+        sharing = min(pieces, threads)
+        threads //= sharing
+        copies = min(-(-pieces // sharing), most_accesses // accesses)
+        accesses *= copies
+        spread.insert(0, Loop(axis, step, LoopKind.THREAD))
+        unrolled.insert(0, Loop(axis, step * sharing, LoopKind.UNROLL))
+        if sharing * copies < pieces:
+            serial.insert(0, Loop(axis, step * sharing * copies))
+    return [*serial, *unrolled, *spread, Loop(order[-1], 1, LoopKind.UNROLL)]
+
+
+def _copy_width(
+    graph: Graph, formula: Formula, order: list[str], ranges: Mapping[str, Range], threads: int
+) -> int:
+    """As wide as the source's alignment allows, while most threads still get a piece."""
+    along = order[-1] if order else ""
+    source = next((read for read in formula.reads if graph.slope(read, along) == 1), None)
+    if source is None:
+        return 1
+    origin = ranges[along].origin
+    multiples = [*ranges[along].lengths, origin.offset, *(scale for _, scale in origin.terms)]
+    multiples += [source.indices[-1].offset, *(graph.slope(source, a) or 0 for a in order[:-1])]
+    elements = math.prod(covered.size for covered in ranges.values())
+    element_bytes = DTYPE_BYTES[graph.dtypes[source.tensor]]
+    width = ACCESS_BYTES // element_bytes
+    while any(multiple % width for multiple in multiples):
+        width //= 2
+    while width > max(1, 4 // element_bytes) and 2 * elements < width * threads:
+        width //= 2
+    return width

@@ -1,0 +1,136 @@
+"""How a block's threads share a nest's tile: which elements each one holds, and where.
+
+All loops inside the serial ones form the tile. Unrolled loops count the elements of one thread.
+Warp and thread loops are digits of the thread's number, the last one changing fastest.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensor_ir.caching import cached_property
+from tensor_ir.errors import ScheduleError
+from tensor_ir.index import Index
+from tensor_ir.plan.nest import Loops, PlannedLoop
+from tensor_ir.schedule import LoopKind
+from tensor_ir.targets.gpu import WARP_THREADS
+
+MATRIX_ROWS, MATRIX_COLUMNS = 16, 8
+MATRIX_DEPTHS = {"float16": 16, "bfloat16": 16, "float32": 8}  # float32 is rounded to TF32
+
+
+class Digit(NamedTuple):
+    counter: str
+    axis: str
+    step: int
+    trips: int
+    reduces: bool
+    stride: int = 0  # of a thread digit: it is `thread // stride % radix`
+    radix: int = 0  # threads whose digit is `trips` or more stay idle
+
+
+class Matrix(NamedTuple):
+    """The axes of a tensor-core instruction, and the digits of a thread's four accumulators."""
+
+    row: str
+    column: str
+    inner: str
+    depth: int
+    half: Digit  # rows g and g + 8, where g is lane // 4
+    pair: Digit  # columns 2t and 2t + 1, where t is lane % 4
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    space: Loops
+    held: tuple[Digit, ...]
+    spread: tuple[Digit, ...]
+    threads: int
+    matrix: Matrix | None
+
+    @cached_property
+    def offsets(self) -> dict[str, Index]:
+        """For each axis, how far an element lies from the nest's origin."""
+        walked, digits = len(self.space.walking), self.spread + self.held
+        return {
+            axis: self.space.offset(axis, walked)
+            + Index.total((digit.counter, digit.step) for digit in digits if digit.axis == axis)
+            for axis in self.space.ranges
+        }
+
+    @cached_property
+    def positions(self) -> dict[str, Index]:
+        return {axis: self.space.ranges[axis].origin + at for axis, at in self.offsets.items()}
+
+    @cached_property
+    def trips(self) -> dict[str, int]:
+        """Of every counter of the nest."""
+        walked = {loop.counter: loop.trips for loop in self.space.walking}
+        return walked | {digit.counter: digit.trips for digit in self.spread + self.held}
+
+    @cached_property
+    def results(self) -> int:
+        """How many elements of the result a thread holds."""
+        return math.prod(digit.trips for digit in self.held if not digit.reduces)
+
+    @cached_property
+    def reducing_bits(self) -> tuple[int, ...]:
+        """The bits of a thread's number that tell apart the threads that share one result."""
+        digits = (digit for digit in self.spread if digit.reduces)
+        return tuple(sorted(d.stride << n for d in digits for n in range(d.radix.bit_length() - 1)))
+
+    @property
+    def reduces_across_warps(self) -> bool:
+        return any(bit >= WARP_THREADS for bit in self.reducing_bits)
+
+    def reach(self, axis: str, depth: int) -> int:
+        """How many elements the loops from `depth` on touch, counting those past an edge."""
+        moving = [*map(_digit, self.space.walking[depth:]), *self.spread, *self.held]
+        last = sum(digit.step * (digit.trips - 1) for digit in moving if digit.axis == axis)
+        return last + (self.matrix.depth if self.matrix and axis == self.matrix.inner else 1)
+
+
+def share_tile(name: str, space: Loops, matrix_depth: int = 0) -> Tile:
+    """`matrix_depth` is the length of a tensor-core instruction's reduction, if there is one."""
+    loops = space.loops[len(space.walking) :]
+    held, lanes, warps = (
+        [_digit(loop) for loop in loops if loop.kind is kind and loop.trips > 1]
+        for kind in (LoopKind.UNROLL, LoopKind.THREAD, LoopKind.WARP)
+    )
+    matrix = None
+    if matrix_depth:
+        row, column, inner = loops[-3:]
+        half = Digit(f"{row.counter}.half", row.axis, 8, 2, False)
+        pair = Digit(f"{column.counter}.pair", column.axis, 1, 2, False)
+        matrix = Matrix(row.axis, column.axis, inner.axis, matrix_depth, half, pair)
+        held += [half, pair]
+        lanes = [_digit(row)._replace(trips=8), _digit(column)._replace(step=2, trips=4)]
+    if warps:  # the threads of a warp are bit fields, and any that are left over stay idle
+        used = math.prod(_whole_bits(digit.trips) for digit in lanes)
+        if used > WARP_THREADS:
+            raise ScheduleError(
+                f"{name}: the thread loops inside warp loops need {used} threads; "
+                f"a warp has {WARP_THREADS}"
+            )
+        if used < WARP_THREADS:
+            lanes.insert(0, Digit(f"{name}:idle", "", 0, 1, False, radix=WARP_THREADS // used))
+    # Partners in a reduction are found by flipping bits, so there the digits are bit fields too.
+    is_reducing = any(digit.reduces for digit in warps + lanes)
+    spread: list[Digit] = []
+    stride = 1
+    for number, digit in reversed(list(enumerate(warps + lanes))):
+        in_bits = digit.reduces or (is_reducing and number > 0) or number >= len(warps) > 0
+        radix = digit.radix or (_whole_bits(digit.trips) if in_bits else digit.trips)
+        spread.insert(0, digit._replace(stride=stride, radix=radix))
+        stride *= radix
+    return Tile(space, tuple(held), tuple(spread), stride, matrix)
+
+
+def _whole_bits(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _digit(loop: PlannedLoop) -> Digit:
+    return Digit(loop.counter, loop.axis, loop.step, loop.trips, loop.reduces)

@@ -1,0 +1,267 @@
+"""The values that a plan is made of. Lowering and the cost model both read these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from tensor_ir.caching import cached_property
+from tensor_ir.dtypes import DTYPE_BYTES
+from tensor_ir.expression import Read
+from tensor_ir.graph import Graph
+from tensor_ir.index import Index
+from tensor_ir.plan.formula import Formula
+from tensor_ir.schedule import PLAIN_MEMORY, LoopKind, MemoryChoices, Schedule
+from tensor_ir.targets.cpu import Target
+
+MAX_SHUFFLED_STRIDE = 4  # up to here a strided vector is loaded whole and shuffled, not gathered
+CONCURRENT = (LoopKind.PARALLEL, LoopKind.BLOCK)
+WALKING = (*CONCURRENT, LoopKind.SERIAL)  # the other kinds form the tile
+_COPY_UNIT = 16
+
+
+class Storage(StrEnum):
+    ARGUMENT = "argument"  # an input or output of the caller
+    PACKED = "packed"  # written once, in bind
+    SHARED = "shared"  # scratch, seen by all threads
+    LOCAL = "local"  # refilled inside a loop: scratch of a CPU thread, shared memory of a GPU block
+
+
+class Level(NamedTuple):
+    """One digit of a layout: so many `tiles` of `step` elements along a dimension."""
+
+    dimension: int
+    step: int
+    tiles: int
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Holds the box of a tensor that starts at `origin`, row-major over `levels`."""
+
+    name: str
+    storage: Storage
+    dtype: str
+    origin: tuple[Index, ...]  # in the counters of the loops around it
+    levels: tuple[Level, ...]
+    ring: int | None = None  # a dimension that wraps around, so that its window can roll
+    streams: int = 1  # how many places of a narrow panel a register tile reads side by side
+    copies: int = 1  # of a GPU panel, which take turns
+    swizzle: int = 0  # elements: the n-th run of this many has its 16-byte pieces XORed with n % 8
+
+    @staticmethod
+    def box(
+        name: str, storage: Storage, dtype: str, origin: tuple[Index, ...], shape: tuple[int, ...]
+    ) -> Buffer:
+        levels = tuple(Level(dimension, 1, size) for dimension, size in enumerate(shape))
+        return Buffer(name, storage, dtype, origin, levels)
+
+    @cached_property
+    def size_bytes(self) -> int:
+        return self.copies * self.copy_elements * DTYPE_BYTES[self.dtype]
+
+    @cached_property
+    def copy_elements(self) -> int:
+        """Copies and swizzled runs are whole, so that neither disturbs alignment."""
+        unit = self.swizzle or (_COPY_UNIT if self.copies > 1 else 1)
+        return -(-math.prod(level.tiles for level in self.levels) // unit) * unit
+
+    @cached_property
+    def strides(self) -> tuple[tuple[tuple[int, int], ...], ...]:
+        """For each dimension, `(step, stride in elements)` of its levels, finest first."""
+        strides: list[list[tuple[int, int]]] = [[] for _ in self.origin]
+        stride = 1
+        for dimension, step, count in reversed(self.levels):
+            strides[dimension].append((step, stride))
+            stride *= count
+        return tuple(map(tuple, strides))
+
+    def slope(self, read: Read, axis: str) -> int | None:
+        """How far the address moves for one step of `axis`; None if that varies."""
+        if self.ring is not None and read.slopes.get(axis, ()) is None:
+            return None
+        return read.flat_slope(self._finest_strides, axis)
+
+    @cached_property
+    def _finest_strides(self) -> tuple[int, ...]:
+        return tuple(strides[0][1] if strides else 0 for strides in self.strides)
+
+    def address(self, indices: tuple[Index, ...]) -> Index:
+        """The element offset of `indices`, which are given in loop counters.
+
+        A dimension with several levels is only ever walked by loops whose tiles nest in those
+        levels, so each counter moves within one level and no division is needed.
+        """
+        address = Index()
+        for dimension, (index, strides) in enumerate(zip(indices, self.strides, strict=True)):
+            local = index - self.origin[dimension]
+            if dimension == self.ring:
+                local = index % self.levels[dimension].tiles
+            if len(strides) == 1:
+                address += local * strides[0][1]
+                continue
+            for counter, moved in local.terms if strides else ():
+                step, stride = max(level for level in strides if level[0] <= moved)
+                address += Index.of(counter, moved // step * stride)
+        return address.rejoined()
+
+
+class Range(NamedTuple):
+    """The part of an axis that a nest covers: from `origin`, `min(size, *ends)` elements."""
+
+    origin: Index
+    lengths: tuple[int, ...]  # every value that the length can take, largest first
+    ends: tuple[Index, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return self.lengths[0]
+
+
+class PlannedLoop(NamedTuple):
+    counter: str  # counts tiles from 0
+    axis: str
+    step: int
+    kind: LoopKind
+    lengths: tuple[int, ...]  # every number of elements that it may have to cover, largest first
+    trips: int  # at most
+    reduces: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Loops:
+    """The iteration space of one nest."""
+
+    ranges: Mapping[str, Range]
+    loops: tuple[PlannedLoop, ...]
+    tile_depth: int  # loops outside the register tile
+
+    @cached_property
+    def spans(self) -> tuple[dict[str, int], ...]:
+        """For each depth, how many elements of each axis the loops from there on cover."""
+        current = {axis: covered.size for axis, covered in self.ranges.items()}
+        spans = [current]
+        for loop in self.loops:
+            current = current | {loop.axis: min(loop.step, current[loop.axis])}
+            spans.append(current)
+        return tuple(spans)
+
+    def offset(self, axis: str, depth: int) -> Index:
+        """How far the first `depth` loops have moved along `axis`."""
+        moving = (loop for loop in self.loops[:depth] if loop.axis == axis and loop.trips > 1)
+        return Index.total((loop.counter, loop.step) for loop in moving)
+
+    def position(self, axis: str, depth: int) -> Index:
+        return self.ranges[axis].origin + self.offset(axis, depth)
+
+    def covered(self, axis: str, depth: int) -> Range:
+        """The part of an axis that one pass through the loops from `depth` on covers."""
+        lengths = next((loop.lengths for loop in self.loops[depth:] if loop.axis == axis), (1,))
+        whole, offset = self.ranges[axis], self.offset(axis, depth)
+        ends = (Index((), whole.size), *whole.ends) if len(lengths) > 1 else ()
+        return Range(whole.origin + offset, lengths, tuple(end - offset for end in ends))
+
+    @cached_property
+    def passes(self) -> int:
+        """Into how many the loops outside the accumulators split a reduction."""
+        return math.prod(loop.trips for loop in self.loops[: self.tile_depth] if loop.reduces)
+
+    @cached_property
+    def parallel(self) -> tuple[PlannedLoop, ...]:
+        return tuple(loop for loop in self.loops if loop.kind in CONCURRENT)
+
+    @cached_property
+    def walking(self) -> tuple[PlannedLoop, ...]:
+        return tuple(loop for loop in self.loops if loop.kind in WALKING)
+
+    @cached_property
+    def unrolled(self) -> tuple[PlannedLoop, ...]:
+        return tuple(loop for loop in self.loops if loop.kind is LoopKind.UNROLL)
+
+    @cached_property
+    def vector(self) -> PlannedLoop | None:
+        last = self.loops[-1] if self.loops else None
+        return last if last and last.kind is LoopKind.VECTOR and last.trips > 1 else None
+
+    @cached_property
+    def lanes(self) -> int:
+        return 1 << (self.vector.trips - 1).bit_length() if self.vector else 1
+
+    @cached_property
+    def tile_lengths(self) -> dict[str, tuple[int, ...]]:
+        """For each axis of the register tile, the sizes for which code is emitted."""
+        lengths: dict[str, tuple[int, ...]] = {}
+        for loop in self.loops:
+            if loop.kind in (LoopKind.UNROLL, LoopKind.VECTOR):
+                lengths.setdefault(loop.axis, loop.lengths)
+        return lengths
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """`write = epilogue(reducer over the reducing loops of formula)`, over `space`."""
+
+    name: str  # of the stage that owns the loops, or of the pack
+    space: Loops
+    extents: Mapping[str, int]  # of the whole axes, of which `space` may cover a part
+    formula: Formula
+    write: Read
+    reducer: str | None = None
+    epilogue: Formula | None = None  # in which a read of `name` is the finished reduction
+    children: tuple[tuple[int, Nest], ...] = ()  # what runs inside the first so many loops
+    is_pack: bool = False
+    memory: MemoryChoices = PLAIN_MEMORY
+    fresh_share: float = 1.0  # of `space` that an average run covers; less with a rolling buffer
+
+    @cached_property
+    def reads(self) -> tuple[Read, ...]:
+        """What the nest itself loads from buffers."""
+        late = self.epilogue.reads if self.epilogue else ()
+        return self.formula.reads + tuple(read for read in late if read.tensor != self.name)
+
+    def walk(self) -> Iterator[Nest]:
+        for _, child in self.children:
+            yield from child.walk()
+        yield self
+
+
+class Memory(NamedTuple):
+    """Where buffers lie. A thread's local buffers start at `shared_bytes + thread * local_bytes`."""
+
+    offsets: Mapping[str, int]
+    packed_bytes: int
+    shared_bytes: int
+    local_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class BasePlan:
+    """What the plans for all kinds of hardware have."""
+
+    graph: Graph
+    schedule: Schedule
+    buffers: Mapping[str, Buffer]
+    bind: tuple[Nest, ...]  # launches that depend only on constants
+    run: tuple[Nest, ...]
+    memory: Memory
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.memory.shared_bytes + self.schedule.threads * self.memory.local_bytes
+
+    @property
+    def bind_inputs(self) -> frozenset[str]:
+        """The inputs that the bind launches read."""
+        nests = (nest for launch in self.bind for nest in launch.walk())
+        read = {read.tensor for nest in nests for read in nest.reads}
+        return frozenset(tensor.name for tensor in self.graph.inputs if tensor.name in read)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan(BasePlan):
+    """For a CPU."""
+
+    target: Target

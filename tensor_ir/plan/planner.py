@@ -1,0 +1,82 @@
+"""`plan()`: from a program and a CPU schedule to nests and buffers, or a refusal with the reason."""
+
+import functools
+import math
+
+from tensor_ir.errors import ScheduleError
+from tensor_ir.graph import Graph, build_graph
+from tensor_ir.plan.assembly import Assembler
+from tensor_ir.plan.fusion import Group
+from tensor_ir.plan.loops import CPU_RULES
+from tensor_ir.plan.memory import lay_out
+from tensor_ir.plan.nest import Buffer, Loops, Nest, Plan
+from tensor_ir.plan.packs import plan_pack
+from tensor_ir.program import Program
+from tensor_ir.rewrites import apply_rewrites
+from tensor_ir.schedule import Pack, Schedule
+from tensor_ir.targets.cpu import Target
+
+MAX_EMITTED_STEPS = 40_000  # in one nest; more would take seconds to compile
+
+
+@functools.lru_cache(maxsize=64)
+def graph_for(program: Program, rewrites: tuple[str, ...]) -> Graph:
+    return apply_rewrites(build_graph(program), rewrites)
+
+
+def plan(program: Program, schedule: Schedule, target: Target) -> Plan:
+    """Raises ScheduleError if the schedule is illegal for the program or the target."""
+    return plan_graph(graph_for(program, schedule.rewrites), schedule, target)
+
+
+def plan_graph(graph: Graph, schedule: Schedule, target: Target) -> Plan:
+    if schedule.threads > target.threads:
+        raise ScheduleError(
+            f"the schedule uses {schedule.threads} threads, but the target has {target.threads}"
+        )
+    return _Planner(graph, schedule, target).plan()
+
+
+class _Planner(Assembler):
+    def __init__(self, graph: Graph, schedule: Schedule, target: Target) -> None:
+        super().__init__(graph, schedule, CPU_RULES)
+        self._target = target
+
+    def plan(self) -> Plan:
+        bind, run = self._launches()
+        memory = lay_out(bind + run, self._buffers)
+        return Plan(self._graph, self._schedule, self._buffers, bind, run, memory, self._target)
+
+    def _check_tile(self, group: Group, space: Loops) -> None:
+        name, lanes = group.stage.name, self._target.lanes(self._graph.dtype)
+        if space.lanes > lanes:
+            raise ScheduleError(
+                f"{name}: the vector loop covers {space.loops[-1].trips} elements, but the target "
+                f"has {lanes} lanes; put a loop with step {lanes} around it"
+            )
+        copies = math.prod(loop.trips for loop in space.unrolled)
+        copies *= math.prod(len(lengths) for lengths in space.tile_lengths.values())
+        steps = len(group.formula.steps) + (len(group.epilogue.steps) if group.epilogue else 0)
+        if copies * steps > MAX_EMITTED_STEPS:
+            raise ScheduleError(
+                f"{name}: the register tile unrolls to {copies} copies; unroll less"
+            )
+        if self._of[name].memory.stream and (space.passes > 1 or group.stage.dependences):
+            raise ScheduleError(f"{name}: it reads back what it writes, so it cannot stream")
+        if space.passes > 1 and self._graph.dtypes[group.write.tensor] != self._graph.dtypes[name]:
+            raise ScheduleError(
+                f"{name}: partial sums cannot be kept in {group.write.tensor}, which has another "
+                f"dtype; move the reducing loops inside the accumulators, or use no epilogue"
+            )
+
+    def _plan_pack(self, stage: str, pack: Pack, inlined: frozenset[str]) -> tuple[Nest, Buffer]:
+        if pack != Pack(pack.read, pack.depth):
+            raise ScheduleError(f"{stage}: on a CPU a pack has only a read and a depth")
+        if pack.depth:
+            what = f"{stage}: a pack at a depth other than 0"
+            self._placement.check_depth(what, stage, pack.depth)
+        return plan_pack(
+            self._graph, stage, pack.read, pack.depth, self._placed[stage].space, inlined,
+            self._buffers, self._target.lanes(self._graph.dtype), self._schedule.threads,
+            self._of[stage].memory.narrow_panels,
+        )  # fmt: skip

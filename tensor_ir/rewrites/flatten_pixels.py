@@ -1,0 +1,64 @@
+"""Implicit GEMM: a window slides along a whole image as one line, so that short rows fill vectors.
+
+    Y[y:7,x:7] = sum over r:3, s:3 of P[y+r,x+s] * W[r,s]   becomes, as the rows of P are 9 long,
+
+    Y.flat[p:61] = sum over r, s of P[r + (p+s) // 9, (p+s) % 9] * W[r,s]
+    Y[y,x] = Y.flat[9*y + x]
+
+That read is contiguous in `p`. The results between the rows are computed, and never used.
+"""
+
+from dataclasses import replace
+
+from tensor_ir.expression import Axis, Expr, Read, indices_of, map_reads, substitute
+from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.index import Index
+
+_LANES = 16  # the widest vectors; what fills those fills all
+_GAIN = 1.25  # the least by which it must fill them better than any other axis does
+
+
+def flatten_pixels(graph: Graph) -> Graph:
+    stages = (new for stage in graph.stages for new in _flattened(graph, stage) or [stage])
+    return replace(graph, stages=tuple(stages))
+
+
+def _flattened(graph: Graph, stage: FlatStage) -> list[FlatStage] | None:
+    if not stage.reducer or len(stage.axes) < 2:
+        return None
+    *outer, row, column = stage.axes
+    sides = {row.name, column.name}
+    users = {n for n in stage.nodes if any(sides & set(i.variables()) for i in indices_of(n))}
+    image = users.pop() if len(users) == 1 else None
+    if not isinstance(image, Read) or image.border or len(image.indices) < 2:
+        return None
+    *leading, down, across = image.indices
+    moves = image.slopes.get(row.name), image.slopes.get(column.name)
+    if moves != (((len(leading), 1),), ((len(leading) + 1, 1),)):
+        return None
+    pitch = graph.shapes[image.tensor][-1]
+    pixel = Axis(f"{row.name}_{column.name}", (row.extent - 1) * pitch + column.extent)
+    rivals = [column, *(axis for axis in outer if axis.name not in image.variables())]
+    use = row.extent * column.extent / _in_whole_vectors(pixel.extent)
+    if any(use < _GAIN * axis.extent / _in_whole_vectors(axis.extent) for axis in rivals):
+        return None
+    along = across - Index.of(column.name) + Index.of(pixel.name)
+    moved = Read(
+        image.tensor, (*leading, down - Index.of(row.name) + along // pitch, along % pitch)
+    )
+
+    def flat_read(read: Read) -> Expr:
+        return moved if read == image else read
+
+    flat = replace(
+        stage,
+        name=f"{stage.name}.flat",
+        axes=(*outer, pixel),
+        body=map_reads(stage.body, flat_read),
+    )
+    place = Index.of(row.name, pitch) + Index.of(column.name)
+    return [flat, FlatStage(stage.name, stage.axes, substitute(flat.write, {pixel.name: place}))]
+
+
+def _in_whole_vectors(count: int) -> int:
+    return -(-count // _LANES) * _LANES

@@ -1,0 +1,134 @@
+"""Axes that always travel together become one, so that a 1x1 convolution is a matrix product."""
+
+import itertools
+from dataclasses import replace
+from typing import TypeAlias
+
+from tensor_ir.expression import Axis, Expr, Read, indices_of, map_reads, read_at, walk
+from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.index import Index
+
+# Two neighbouring dimensions `(tensor, first)`, or two axes `(stage, outer, inner)`.
+_Dimensions: TypeAlias = tuple[str, int]
+_Axes: TypeAlias = tuple[str, str, str]
+
+
+def merge_axes(graph: Graph) -> Graph:
+    """Merges a pair of axes in every stage, and of dimensions in every tensor, that it reaches.
+
+    Y[f,y,x] = sum over c of X[c,y,x] * W[f,c]   becomes   Y[f,y_x] = sum over c of X[c,y_x] * W[f,c]
+    """
+    while group := _mergeable_group(graph):
+        graph = _merge(graph, *group)
+    return graph
+
+
+def _mergeable_group(graph: Graph) -> tuple[set[_Axes], set[_Dimensions]] | None:
+    accesses: dict[str, list[tuple[FlatStage, Read]]] = {name: [] for name in graph.shapes}
+    for stage in graph.stages:
+        for access in _accesses(stage):
+            accesses[access.tensor].append((stage, access))
+    refused: set[_Axes] = set()
+    for stage in graph.stages:
+        for axes in (stage.axes, stage.reduced):
+            for outer, inner in itertools.pairwise(axes):
+                start = (stage.name, outer.name, inner.name)
+                if start not in refused and (group := _closure(graph, accesses, start, refused)):
+                    return group
+    return None
+
+
+def _accesses(stage: FlatStage) -> list[Read]:
+    return [read_at(stage.name, stage.axes), *stage.reads]
+
+
+def _closure(
+    graph: Graph,
+    accesses: dict[str, list[tuple[FlatStage, Read]]],
+    start: _Axes,
+    refused: set[_Axes],
+) -> tuple[set[_Axes], set[_Dimensions]] | None:
+    """All that must merge if `start` does; None, and all of it refused, if some part cannot."""
+    axes, pending = {start}, [start]
+    dimensions: set[_Dimensions] = set()
+    while pending:
+        found = _paired_dimensions(graph, pending.pop())
+        if found is None:
+            refused |= axes
+            return None
+        for tensor, first in found - dimensions:
+            for stage, access in accesses[tensor]:
+                outer, inner = (index.variable for index in access.indices[first : first + 2])
+                if outer is None or inner is None or outer == inner:
+                    refused |= axes
+                    return None
+                if (pair := (stage.name, outer, inner)) not in axes:
+                    axes.add(pair)
+                    pending.append(pair)
+        dimensions |= found
+    # Pairs that share an axis, as in X[i,j,k] * X[j,k,i], cannot all be merged.
+    members = [(stage, axis) for stage, *pair in axes for axis in pair]
+    overlapping = any((tensor, first + 1) in dimensions for tensor, first in dimensions)
+    return None if overlapping or len(set(members)) < len(members) else (axes, dimensions)
+
+
+def _paired_dimensions(graph: Graph, pair: _Axes) -> set[_Dimensions] | None:
+    """The dimensions that the two axes index, if they only ever do so whole and side by side."""
+    stage, names = graph.stage[pair[0]], pair[1:]
+    for node in walk(stage.body):
+        used = (name for index in indices_of(node) for name in index.variables())
+        if not isinstance(node, Read) and any(name in names for name in used):
+            return None
+    found = set()
+    for access in _accesses(stage):
+        using = [
+            d for d, i in enumerate(access.indices) if not set(names).isdisjoint(i.variables())
+        ]
+        if not using:
+            continue
+        side_by_side = slice(using[0], using[0] + 2)
+        if (
+            len(using) != 2
+            or tuple(index.variable for index in access.indices[side_by_side]) != names
+            or graph.shapes[access.tensor][side_by_side] != tuple(stage.extents[n] for n in names)
+        ):
+            return None
+        found.add((access.tensor, using[0]))
+    return found
+
+
+def _merge(graph: Graph, pairs: set[_Axes], dimensions: set[_Dimensions]) -> Graph:
+    def merged_read(read: Read) -> Expr:
+        indices = list(read.indices)
+        for first in reversed(range(len(indices))):
+            if (read.tensor, first) in dimensions:
+                indices[first : first + 2] = [Index.of(f"{indices[first]}_{indices[first + 1]}")]
+        return replace(read, indices=tuple(indices))
+
+    def merged_axes(stage: FlatStage, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+        inner_of = {outer: inner for name, outer, inner in pairs if name == stage.name}
+        return tuple(
+            Axis(f"{axis.name}_{inner}", axis.extent * stage.extents[inner])
+            if (inner := inner_of.get(axis.name))
+            else axis
+            for axis in axes
+            if axis.name not in inner_of.values()
+        )
+
+    inputs = []
+    for tensor in graph.inputs:
+        shape = list(tensor.shape)
+        for first in reversed(range(len(shape))):
+            if (tensor.name, first) in dimensions:
+                shape[first : first + 2] = [shape[first] * shape[first + 1]]
+        inputs.append(replace(tensor, shape=tuple(shape)))
+    stages = (
+        replace(
+            stage,
+            axes=merged_axes(stage, stage.axes),
+            reduced=merged_axes(stage, stage.reduced),
+            body=map_reads(stage.body, merged_read),
+        )
+        for stage in graph.stages
+    )
+    return replace(graph, inputs=tuple(inputs), stages=tuple(stages))

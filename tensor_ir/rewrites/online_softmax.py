@@ -1,0 +1,196 @@
+"""Online softmax: sums weighted by `exp(x - max x)` are taken a block at a time, in one pass.
+
+Each block is weighted against its own maximum. A recurrence over the blocks carries the maximum so
+far and every sum in the columns of one tensor, and rescales them whenever the maximum grows:
+
+    top[i] = max over j of x               top.local[i,b] = max over j in block b of x
+    total[i] = sum over j of e             top.weight[i,b,j] = exp(x - top.local[i,b])
+    O[i,d] = sum over j of e * V[j,d]      total.local[i,b], O.local[i,b,d] = the block's sums
+    with e = exp(x - top[i])               top.state[i,b,column] = those, merged with block b-1
+
+So no whole row of x is ever needed, and the block sums are still plain register-tiled products.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from tensor_ir.dtypes import is_integer
+from tensor_ir.expression import (
+    Axis,
+    Call,
+    Const,
+    Expr,
+    IndexTest,
+    Read,
+    map_reads,
+    read_at,
+    reads,
+    substitute,
+    variables,
+)
+from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.index import Index
+
+_LEAST_BLOCK = 32
+
+
+class _Sum(NamedTuple):
+    """`stage = outside * sum over j of weight * inside`."""
+
+    stage: FlatStage
+    rows: tuple[Index, ...]  # the stage's axes that index the maximum
+    inside: list[Expr]  # over the maximum's axes, and `extra` under the name "column"
+    outside: list[tuple[str, Expr]]  # "mul" or "div", and by what
+    extra: Axis | None
+
+
+def online_softmax(graph: Graph, largest_block: int = 512) -> Graph:
+    """Blocks are as large as divides the row into two or more."""
+    sizes = range(largest_block, _LEAST_BLOCK - 1, -1)
+    for name in list(graph.stage) if graph.may_round else ():
+        top = graph.stage.get(name)
+        if (
+            not top
+            or top.reducer != "max"
+            or len(top.reduced) != 1
+            or is_integer(top.body, graph.dtypes)
+        ):
+            continue
+        length = top.reduced[0].extent
+        block = next((size for size in sizes if length % size == 0 and length > size), None)
+        sums = list(_weighted_sums(graph, top))
+        if block and any(found.extra for found in sums):
+            graph = _rewritten(graph, top, sorted(sums, key=lambda found: not found.extra), block)
+    return graph
+
+
+def _weighted_sums(graph: Graph, top: FlatStage) -> Iterator[_Sum]:
+    later = {top.name}  # all that depends on the maximum
+    for stage in graph.stages:
+        if any(read.tensor in later for read in stage.reads):
+            later.add(stage.name)
+
+    def expanded(read: Read) -> Expr:
+        source = graph.stage.get(read.tensor)
+        if (
+            not source
+            or source.name not in later
+            or source.reducer
+            or source.dependences
+            or read.border
+        ):
+            return read
+        at = dict(zip(source.extents, read.indices, strict=True))
+        return map_reads(substitute(source.body, at), expanded) if len(later) < 24 else read
+
+    for stage in graph.stages:
+        is_alike = [axis.extent for axis in stage.reduced] == [top.reduced[0].extent]
+        if stage.reducer == "sum" and is_alike and stage.name in later:
+            found = _match(top, stage, _factors(map_reads(stage.body, expanded), "mul"), later)
+            yield from [found] if found else []
+
+
+def _factors(expr: Expr, how: str) -> list[tuple[str, Expr]]:
+    if isinstance(expr, Call) and expr.function in ("mul", "div") and how == "mul":
+        return _factors(expr.arguments[0], "mul") + _factors(expr.arguments[1], expr.function)
+    return [(how, expr)]
+
+
+def _match(
+    top: FlatStage, stage: FlatStage, factors: list[tuple[str, Expr]], later: set[str]
+) -> _Sum | None:
+    along = stage.reduced[0].name
+    varying = [factor for factor in factors if along in variables(factor[1])]
+    weights = [
+        factor for factor in varying if any(read.tensor in later for read in reads(factor[1]))
+    ]
+    match weights:
+        case [("mul", Call("exp", (Call("sub", (score, Read(top.name, rows, None))),)))]:
+            names = [index.variable or "" for index in rows]
+        case _:
+            return None
+    others = [axis for axis in stage.axes if axis.name not in names]
+    if [stage.extents.get(name) for name in names] != list(top.shape) or len(others) > 1:
+        return None
+    if len(names) + len(others) != len(stage.axes):
+        return None
+    renamed = {old: Index.of(new) for old, new in zip([*names, along], top.extents, strict=True)}
+    renamed |= {axis.name: Index.of("column") for axis in others}
+    if substitute(score, renamed) != top.body:
+        return None
+    inside = [
+        substitute(factor if how == "mul" else Call("div", (Const(1.0), factor)), renamed)
+        for how, factor in varying
+        if (how, factor) not in weights
+    ]
+    outside = [factor for factor in factors if factor not in varying]
+    return _Sum(stage, rows, inside, outside, others[0] if others else None)
+
+
+def _rewritten(graph: Graph, top: FlatStage, sums: list[_Sum], size: int) -> Graph:
+    along = top.reduced[0]
+    block, within = Axis("block", along.extent // size), replace(along, extent=size)
+    in_block = {along.name: Index.of(block.name, size) + Index.of(along.name)}
+    blocks, score = (*top.axes, block), substitute(top.body, in_block)
+    local = FlatStage(f"{top.name}.local", blocks, score, "max", (within,))
+    local_top = read_at(local.name, blocks)
+    weight = FlatStage(f"{top.name}.weight", (*blocks, within), _exp_of_gap(score, local_top))
+    added = [local, weight]
+
+    column, starts, width = Index.of("column"), [], 0
+    contributions: list[Expr] = []
+    for found in sums:
+        extra = (Axis("column", found.extra.extent),) if found.extra else ()
+        terms = [
+            read_at(weight.name, weight.axes),
+            *(substitute(f, in_block) for f in found.inside),
+        ]
+        added.append(
+            FlatStage(
+                f"{found.stage.name}.local", blocks + extra, _joined("mul", terms), "sum", (within,)
+            )
+        )
+        part = read_at(added[-1].name, blocks)
+        if extra:
+            contributions.append(Read(part.tensor, (*part.indices, column - width), "pad"))
+        else:
+            contributions.append(Call("where", (IndexTest("eq", column - width), part, Const(0.0))))
+        starts.append(width)
+        width += math.prod(axis.extent for axis in extra)
+
+    state, before = f"{top.name}.state", (*local_top.indices[:-1], Index.of(block.name) - 1)
+    old_top = Read(state, (*before, Index((), width)), "pad", -math.inf)
+    new_top = Call("maximum", (old_top, local_top))
+    kept = Call("mul", (Read(state, (*before, column), "pad"), _exp_of_gap(old_top, new_top)))
+    fresh = Call("mul", (_joined("add", contributions), _exp_of_gap(local_top, new_top)))
+    merged = Call("where", (IndexTest("eq", column - width), new_top, Call("add", (kept, fresh))))
+    added.append(FlatStage(state, (*blocks, Axis("column", width + 1)), merged))
+
+    def final(rows: tuple[Index, ...], at: Index) -> Read:
+        return Read(state, (*rows, Index((), block.extent - 1), at))
+
+    added.append(
+        FlatStage(top.name, top.axes, final(read_at("", top.axes).indices, Index((), width)))
+    )
+    for found, start in zip(sums, starts, strict=True):
+        maximum = final(found.rows, Index((), width))
+        total = final(found.rows, (Index.of(found.extra.name) if found.extra else Index()) + start)
+        # This adds zero, or the NaN that a row gives when all of it is masked.
+        value: Expr = Call("add", (total, Call("sub", (maximum, maximum))))
+        for how, factor in found.outside:
+            value = Call(how, (value, factor))
+        added.append(FlatStage(found.stage.name, found.stage.axes, value))
+    return graph.with_stages(graph.stage | {stage.name: stage for stage in added})
+
+
+def _exp_of_gap(value: Expr, maximum: Expr) -> Expr:
+    """`exp(value - maximum)`, but 0 and not NaN where both are -inf, as in a fully masked block."""
+    finite = Call("where", (Call("eq", (maximum, Const(-math.inf))), Const(0.0), maximum))
+    return Call("exp", (Call("sub", (value, finite)),))
+
+
+def _joined(function: str, parts: list[Expr]) -> Expr:
+    return functools.reduce(lambda left, right: Call(function, (left, right)), parts)

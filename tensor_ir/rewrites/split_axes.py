@@ -1,0 +1,54 @@
+"""An axis under `//` or `%` is split in two, which makes grouped reads affine."""
+
+from dataclasses import replace
+
+from tensor_ir.expression import Axis, Expr, Read, indices_of, substitute, walk
+from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.index import Index, Wrapped
+
+
+def split_axes(graph: Graph) -> Graph:
+    """Splits wherever the divisor divides the extent; readers of the stage follow suit.
+
+    Y[f:8] = X[f // 4] * W[f]   becomes   Y[f.hi:2, f.lo:4] = X[f.hi] * W[4*f.hi + f.lo]
+    """
+    for name in list(graph.stage):
+        while found := _divided_axis(graph, graph.stage[name]):
+            graph = _split(graph, graph.stage[name], *found)
+    return graph
+
+
+def _divided_axis(graph: Graph, stage: FlatStage) -> tuple[str, int] | None:
+    bordered = any(r.border and r.tensor == stage.name for s in graph.stages for r in s.reads)
+    indices = (index for node in walk(stage.body) for index in indices_of(node))
+    for atom in (atom for index in indices for atom, _ in index.terms):
+        if not isinstance(atom, Wrapped) or atom.op == "clamp":
+            continue
+        axis = Index(atom.inner.terms).variable  # with any offset
+        if axis is None or (bordered and any(axis == own.name for own in stage.axes)):
+            continue
+        if stage.extents[axis] % atom.by == 0 and stage.extents[axis] > atom.by:
+            return axis, atom.by
+    return None
+
+
+def _split(graph: Graph, stage: FlatStage, name: str, by: int) -> Graph:
+    high, low = Axis(f"{name}.hi", stage.extents[name] // by), Axis(f"{name}.lo", by)
+
+    def split_in(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+        return tuple(
+            new for axis in axes for new in ((high, low) if axis.name == name else (axis,))
+        )
+
+    def reshaped(read: Read) -> Expr:
+        if read.tensor != stage.name:
+            return read
+        indices: list[Index] = []
+        for axis, index in zip(stage.axes, read.indices, strict=True):
+            indices += [index // by, index % by] if axis.name == name else [index]
+        return replace(read, indices=tuple(indices))
+
+    body = substitute(stage.body, {name: Index.of(high.name, by) + Index.of(low.name)})
+    split = replace(stage, axes=split_in(stage.axes), reduced=split_in(stage.reduced), body=body)
+    stages = tuple(split if other is stage else other for other in graph.stages)
+    return replace(graph, stages=stages).with_reads(reshaped)

@@ -1,0 +1,175 @@
+"""Winograd's minimal filtering: a sum over a sliding window becomes products over tiles.
+
+    Y[f,y] = sum over c, r:3 of X[c,y+r] * W[f,c,r]   becomes, with tiles of 6,
+
+    Y.filter[a,c,f] = value a of W[f,c,0..2]       Y.products[a,t,f] = sum over c of tiles * filter
+    Y.image[y,c] = X[c,y]                          Y.blocks[t,i,f] = output i of products[0..5,t,f]
+    Y.tiles[a,t,c] = value a of image[4t..4t+5,c]  Y[f,y] = Y.blocks[y//4,y%4,f]
+
+Along two dimensions, 36 multiplications give 16 outputs in place of 144.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from tensor_ir.expression import Axis, Call, Expr, IndexTest, Read, count_of, substitute
+from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.index import Index
+from tensor_ir.rewrites import toom_cook
+from tensor_ir.rewrites.phases import in_phases
+
+_LEAST_CHANNELS = 8  # on either side; with fewer, the transforms cost more than they save
+_LEAST_TAPS, _MOST_SLIDES = 3, 2
+
+_Map = Callable[[Sequence[Expr]], list[Expr]]
+
+
+class _Slide(NamedTuple):
+    """A dimension that is read at `place + tap + offset`, and the axes that it is cut into."""
+
+    dimension: int
+    place: Axis
+    tap: Axis
+    offset: int
+    point: Axis
+    tile: Axis
+    output: Axis  # within a tile
+
+
+def winograd(graph: Graph, size: int) -> Graph:
+    """`size` is that of a tile of inputs. The filter must be constant, so that bind transforms it."""
+    stages = (new for stage in graph.stages for new in _rewritten(graph, stage, size) or [stage])
+    return replace(graph, stages=tuple(stages)) if graph.may_round else graph
+
+
+def _rewritten(graph: Graph, stage: FlatStage, size: int) -> list[FlatStage] | None:
+    body = stage.body
+    if not (stage.reducer == "sum" and isinstance(body, Call) and body.function == "mul"):
+        return None
+    if list(body.arguments) != stage.reads or graph.dtypes[stage.name] != graph.dtype:
+        return None
+    image, weights = sorted(stage.reads, key=lambda read: read.tensor in graph.constants)
+    if image.border or image.tensor in graph.constants or weights.tensor not in graph.constants:
+        return None
+    if not weights.border and (phased := in_phases(stage, image, weights, _LEAST_TAPS)):
+        stages = (new for old in graph.stages for new in (phased if old is stage else [old]))
+        if rest := _rewritten(replace(graph, stages=tuple(stages)), phased[-1], size):
+            return [*phased[:-1], *rest]
+    slides = _slides(stage, image, weights, size)[-_MOST_SLIDES:]
+    channels = tuple(axis for axis in stage.reduced if all(axis != s.tap for s in slides))
+    filters = tuple(axis for axis in stage.axes if axis.name not in image.variables())
+    if not slides or min(count_of(channels), count_of(filters)) < _LEAST_CHANNELS:
+        return None
+    others = tuple(a for a in stage.axes if a not in (*filters, *(s.place for s in slides)))
+    points, tiles = tuple(s.point for s in slides), tuple(s.tile for s in slides)
+
+    filter_axes = (a for a in (*others, *channels, *filters) if a.name in weights.variables())
+    filter_maps = [(s.point, s.tap.extent, partial(toom_cook.of_filter, size)) for s in slides]
+    filter_body = _transformed(
+        filter_maps,
+        lambda at: substitute(weights, {s.tap.name: n for s, n in zip(slides, at, strict=True)}),
+    )
+    filter_ = FlatStage(f"{stage.name}.filter", (*points, *filter_axes), filter_body)
+    copy, tiled, tiled_read = _image_stages(graph, stage, image, slides, channels)
+    product = Call("mul", (tiled_read, filter_.write))
+    product_axes = (*points, *others, *tiles, *filters)
+    products = FlatStage(f"{stage.name}.products", product_axes, product, "sum", channels)
+    return [
+        filter_,
+        copy,
+        tiled,
+        products,
+        *_output_stages(stage, products, slides, others, filters),
+    ]
+
+
+def _slides(stage: FlatStage, image: Read, weights: Read, size: int) -> list[_Slide]:
+    uses = [name for index in image.indices for name in index.variables()]
+    places = {a.name: a for a in stage.axes if a.name not in weights.variables()}
+    taps = {a.name: a for a in stage.reduced if _LEAST_TAPS <= a.extent < size}
+    slides = []
+    for dimension, index in enumerate(image.indices):
+        names = sorted(index.variables(), key=lambda name: name in taps)
+        if [(uses.count(name), index.slope(name)) for name in names] != [(1, 1)] * 2:
+            continue
+        place, tap = places.get(names[0]), taps.get(names[1])
+        if place and tap and place.extent > (count := size - tap.extent + 1):
+            sizes = {"point": size, "tile": -(-place.extent // count), "output": count}
+            cut = (Axis(f"{place.name}.{part}", extent) for part, extent in sizes.items())
+            slides.append(_Slide(dimension, place, tap, index.offset, *cut))
+    return slides
+
+
+def _image_stages(
+    graph: Graph, stage: FlatStage, image: Read, slides: list[_Slide], channels: tuple[Axis, ...]
+) -> tuple[FlatStage, FlatStage, Read]:
+    """A copy in whole tiles with its channels last, those tiles transformed, and a read of them."""
+    shape, longest = graph.shapes[image.tensor], max(channels, key=lambda axis: axis.extent)
+    rest = [d for d in range(len(shape)) if all(d != slide.dimension for slide in slides)]
+    last = [d for d in rest if longest.name in image.indices[d].variables()]
+    first = [d for d in rest if d not in last]
+    axes = {d: Axis(f"d{d}", extent) for d, extent in enumerate(shape)}
+    source = [Index.of(axis.name) for axis in axes.values()]
+    for s in slides:
+        covered = s.tile.extent * s.output.extent + s.tap.extent - 1
+        axes[s.dimension] = Axis(f"d{s.dimension}", covered)
+        source[s.dimension] += s.offset
+    order = [*first, *(slide.dimension for slide in slides), *last]
+    padded = Read(image.tensor, tuple(source), "pad")
+    copy = FlatStage(f"{stage.name}.image", tuple(axes[d] for d in order), padded)
+
+    def pixel(at: Sequence[Index]) -> Expr:
+        starts = (Index.of(s.tile.name, s.output.extent) for s in slides)
+        moved = zip(slides, starts, at, strict=True)
+        return substitute(copy.write, {f"d{s.dimension}": start + n for s, start, n in moved})
+
+    body = _transformed([(s.point, s.point.extent, toom_cook.of_inputs) for s in slides], pixel)
+    axes |= {slide.dimension: slide.tile for slide in slides}
+    tiled_axes = (*(slide.point for slide in slides), *(axes[d] for d in order))
+    tiled = FlatStage(f"{stage.name}.tiles", tiled_axes, body)
+    read = substitute(tiled.write, {axes[d].name: image.indices[d] for d in rest})
+    assert isinstance(read, Read)
+    return copy, tiled, read
+
+
+def _output_stages(
+    stage: FlatStage,
+    products: FlatStage,
+    slides: list[_Slide],
+    others: tuple[Axis, ...],
+    filters: tuple[Axis, ...],
+) -> tuple[FlatStage, FlatStage]:
+    maps = [
+        (s.output, s.point.extent, partial(toom_cook.of_products, s.output.extent)) for s in slides
+    ]
+    body = _transformed(
+        maps,
+        lambda at: substitute(
+            products.write, {s.point.name: n for s, n in zip(slides, at, strict=True)}
+        ),
+    )
+    axes = (*others, *(axis for s in slides for axis in (s.tile, s.output)), *filters)
+    blocks, places = FlatStage(f"{stage.name}.blocks", axes, body), dict[str, Index]()
+    for s in slides:
+        place = Index.of(s.place.name)
+        places |= {s.tile.name: place // s.output.extent, s.output.name: place % s.output.extent}
+    return blocks, FlatStage(stage.name, stage.axes, substitute(blocks.write, places))
+
+
+def _transformed(
+    maps: Sequence[tuple[Axis, int, _Map]],
+    element: Callable[[Sequence[Index]], Expr],
+    at: tuple[Index, ...] = (),
+) -> Expr:
+    """Each map takes so many elements along one dimension, and its axis picks one of the results."""
+    if len(at) == len(maps):
+        return element(at)
+    axis, count, apply = maps[len(at)]
+    *earlier, picked = apply(
+        [_transformed(maps, element, (*at, Index((), n))) for n in range(count)]
+    )
+    for number, value in reversed(list(enumerate(earlier))):
+        picked = Call("where", (IndexTest("eq", Index.of(axis.name) - number), value, picked))
+    return picked

@@ -1,0 +1,219 @@
+"""Schedules: frozen, canonical records of every choice that turns a workload into loops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from tensor_ir import limits
+from tensor_ir.caching import cached_property
+from tensor_ir.canonical import digest
+from tensor_ir.errors import ScheduleError, shown
+from tensor_ir.fields import choice, flag, listed, record, whole_number
+
+SCHEDULE_VERSION = 1
+MAX_BUFFERS = 8
+MAX_REWRITES = 32  # each one passes over the whole graph
+MAX_LOOPS = 256  # of one stage
+
+
+class LoopKind(StrEnum):
+    PARALLEL = "parallel"  # CPU threads
+    BLOCK = "block"  # GPU thread blocks
+    SERIAL = "serial"
+    WARP = "warp"
+    THREAD = "thread"  # of a GPU block
+    UNROLL = "unroll"
+    VECTOR = "vector"  # CPU lanes
+    MATRIX = "matrix"  # one of the three loops of a tensor-core instruction
+
+
+class Loop(NamedTuple):
+    """Walks the tile of the previous loop on `axis` in tiles of `step` elements."""
+
+    axis: str
+    step: int
+    kind: LoopKind = LoopKind.SERIAL
+
+
+class Pack(NamedTuple):
+    """Copies the stage's `read`-th distinct read into a panel, inside its first `depth` loops."""
+
+    read: int
+    depth: int
+    # The rest is for a GPU, where a panel lies in shared memory.
+    buffers: int = 1  # with more, later panels are fetched while one is in use
+    along: str = ""  # the axis that is contiguous in the panel; by default, as in the source
+    pad: int = 0  # elements after each row
+    swizzle: bool = False  # shuffles the 16-byte pieces of each row over the banks
+
+    def to_json(self) -> dict[str, Any]:
+        defaults = self._field_defaults
+        return {key: value for key, value in self._asdict().items() if value != defaults.get(key)}
+
+    @staticmethod
+    def from_json(value: object) -> Pack:
+        fields = _record("a pack", value, ["read", "depth"], list(Pack._field_defaults))
+        return Pack(
+            _count(fields, "read"),
+            _count(fields, "depth"),
+            whole_number("buffers", fields.get("buffers", 1), 1, MAX_BUFFERS, ScheduleError),
+            _name("along", fields.get("along", "")),
+            _count(fields, "pad"),
+            _flag(fields, "swizzle"),
+        )
+
+
+class PlaceKind(StrEnum):
+    ROOT = "root"  # a nest of its own
+    INLINE = "inline"  # recomputed wherever it is read
+    AT = "at"  # inside the first `depth` loops of `stage`
+    WITH = "with"  # there too, but on the same tile as `stage`, and into its own whole buffer
+    EPILOGUE = "epilogue"  # applied to the finished register tile of the reduction `stage`
+
+
+class Place(NamedTuple):
+    kind: PlaceKind = PlaceKind.ROOT
+    stage: str = ""
+    depth: int = 0
+
+
+ROOT, INLINE = Place(), Place(PlaceKind.INLINE)
+
+
+class MemoryChoices(NamedTuple):
+    rolling: bool = False  # keep the halo from one trip of the loop that the stage is placed in
+    pad_rows: bool = False  # to an odd number of cache lines: aligned, and spread over the sets
+    prefetch_bytes: int = 0  # how far ahead of each contiguous access
+    stream: bool = False  # write past the caches
+    narrow_panels: bool = False  # those of constants are one vector wide, so a tile reads several
+
+
+PLAIN_MEMORY = MemoryChoices()
+
+
+@dataclass(frozen=True)
+class StageSchedule:
+    stage: str
+    place: Place = ROOT
+    loops: tuple[Loop, ...] = ()
+    packs: tuple[Pack, ...] = ()
+    accumulate_at: int = 0  # how many loops lie outside a reduction's register tile
+    memory: MemoryChoices = PLAIN_MEMORY
+
+    def to_json(self) -> dict[str, Any]:
+        """Leaves defaults out, so that a field added later changes no stored key."""
+        place = {
+            "kind": self.place.kind.value,
+            "stage": self.place.stage,
+            "depth": self.place.depth,
+        }
+        fields = {
+            "stage": self.stage,
+            "place": {key: value for key, value in place.items() if value},
+            "loops": [[loop.axis, loop.step, loop.kind.value] for loop in self.loops],
+            "packs": [pack.to_json() for pack in self.packs],
+            "accumulate_at": self.accumulate_at,
+            **self.memory._asdict(),
+        }
+        return {key: value for key, value in fields.items() if value}
+
+    @staticmethod
+    def from_json(value: object) -> StageSchedule:
+        fields = _record(
+            "a stage",
+            value,
+            ["stage"],
+            ["place", "loops", "packs", "accumulate_at", *MemoryChoices._fields],
+        )
+        place = _record(
+            "place", fields.get("place", {"kind": "root"}), ["kind"], ["stage", "depth"]
+        )
+        kind = PlaceKind(choice("place", place["kind"], list(PlaceKind), ScheduleError))
+        return StageSchedule(
+            _name("a stage", fields["stage"]),
+            Place(kind, _name("a place's stage", place.get("stage", "")), _count(place, "depth")),
+            tuple(_loop(loop) for loop in _list(fields, "loops", MAX_LOOPS)),
+            tuple(sorted(map(Pack.from_json, _list(fields, "packs")))),
+            _count(fields, "accumulate_at"),
+            MemoryChoices(
+                _flag(fields, "rolling"),
+                _flag(fields, "pad_rows"),
+                _count(fields, "prefetch_bytes"),
+                _flag(fields, "stream"),
+                _flag(fields, "narrow_panels"),
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class Schedule:
+    rewrites: tuple[str, ...]
+    stages: tuple[StageSchedule, ...]
+    threads: int
+    version: int = SCHEDULE_VERSION
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.to_json())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": self.version,
+            "rewrites": list(self.rewrites),
+            "threads": self.threads,
+            "stages": [stage.to_json() for stage in self.stages],
+        }
+
+    @staticmethod
+    def from_json(value: object) -> Schedule:
+        fields = _record("a schedule", value, ["version", "stages", "threads"], ["rewrites"])
+        if fields["version"] != SCHEDULE_VERSION:
+            raise ScheduleError(
+                f"the schedule has version {shown(fields['version'])}, and this release reads "
+                f"version {SCHEDULE_VERSION}; upgrade Tilewright"
+            )
+        return Schedule(
+            tuple(_name("a rewrite", name) for name in _list(fields, "rewrites", MAX_REWRITES)),
+            tuple(StageSchedule.from_json(stage) for stage in _list(fields, "stages")),
+            whole_number("threads", fields["threads"], 1, limits.THREADS, ScheduleError),
+        )
+
+
+def _loop(value: object) -> Loop:
+    parts = listed("a loop", value, ScheduleError)
+    if len(parts) != 3:
+        raise ScheduleError(f"a loop is [axis, step, kind], not {shown(value)}")
+    kind = LoopKind(choice("loop kind", parts[2], list(LoopKind), ScheduleError))
+    return Loop(
+        _name("an axis", parts[0]), whole_number("a step", parts[1], error=ScheduleError), kind
+    )
+
+
+def _record(
+    what: str, value: object, required: list[str], optional: list[str] | None = None
+) -> Mapping[str, Any]:
+    return record(what, value, required, optional or [], ScheduleError)
+
+
+def _list(fields: Mapping[str, Any], key: str, most: int | None = None) -> list[Any]:
+    items = listed(key, fields.get(key, []), ScheduleError)
+    if most is not None and len(items) > most:
+        raise ScheduleError(f"the schedule lists {len(items):,} {key}; the limit is {most}")
+    return items
+
+
+def _name(what: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise ScheduleError(f"{what} is given by its name, not by {shown(value)}")
+    return value
+
+
+def _flag(fields: Mapping[str, Any], key: str) -> bool:
+    return flag(key, fields.get(key, False), ScheduleError)
+
+
+def _count(fields: Mapping[str, Any], key: str) -> int:
+    return whole_number(key, fields.get(key, 0), 0, error=ScheduleError)

@@ -1,0 +1,130 @@
+"""Targets: the hardware that a schedule is for, and how many of its cores a kernel may use."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar
+
+from tensor_ir import limits
+from tensor_ir.caching import cached_property
+from tensor_ir.canonical import digest
+from tensor_ir.dtypes import DTYPE_BYTES
+from tensor_ir.errors import TargetError, shown
+from tensor_ir.fields import choice, listed, record, whole_number
+
+KIB, MIB = 2**10, 2**20
+CACHE_LINE_BYTES = 64
+ARCHITECTURES = ("x86_64", "aarch64")
+
+# The instruction sets that generated code may use. Listing only these keeps a target's key the
+# same when LLVM or the operating system learns to report some unrelated feature.
+FEATURES = {
+    "x86_64": (
+        "sse2", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi2", "avxvnni",
+        "avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512vnni", "avx512bf16",
+    ),
+    "aarch64": ("neon", "fullfp16", "dotprod"),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # the processor's model name, or the preset's
+    architecture: str
+    cpu: str  # LLVM's name for the microarchitecture
+    features: tuple[str, ...]
+    l1_bytes: int  # data cache of one core
+    l2_bytes: int
+    l3_bytes: int  # shared by the cores
+    cores: int  # usable by this process
+    threads: int
+
+    kind: ClassVar[str] = "cpu"
+
+    @cached_property
+    def key(self) -> str:
+        """Identifies the hardware. A result is keyed by this and by `threads`."""
+        hardware = self._fields()
+        del hardware["cores"], hardware["threads"]
+        return digest(hardware)
+
+    @cached_property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
+
+    @cached_property
+    def vector_registers(self) -> int:
+        return 32 if self.architecture == "aarch64" or "avx512f" in self.features else 16
+
+    @cached_property
+    def has_masks(self) -> bool:
+        """Whether a masked load or store costs no more than a plain one."""
+        return "avx512vl" in self.features
+
+    @property
+    def isa(self) -> str:
+        names = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "neon": "NEON"}
+        return next((name for key, name in names.items() if key in self.features), "SSE")
+
+    def lanes(self, dtype: str) -> int:
+        return self.vector_bytes // DTYPE_BYTES[dtype]
+
+    def runs_on(self, machine: Target) -> bool:
+        same = self.architecture == machine.architecture
+        return same and set(self.features) <= set(machine.features)
+
+    def with_threads(self, threads: object) -> Target:
+        if threads is None:
+            return self
+        return replace(
+            self, threads=whole_number("threads", threads, 1, limits.THREADS, TargetError)
+        )
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.isa}), {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def _fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "kind"}
+
+    def to_json(self) -> dict[str, Any]:
+        derived = {"vector_bytes": self.vector_bytes, "vector_registers": self.vector_registers}
+        described = self._fields() | {"features": list(self.features)}
+        return {"kind": self.kind, "id": self.key, **described, **derived}
+
+    @staticmethod
+    def from_json(value: Mapping[str, Any]) -> Target:
+        required = [field.name for field in fields(Target) if field.name != "threads"]
+        optional = ["kind", "id", "threads", "vector_bytes", "vector_registers"]
+        record("the target", value, required, optional, TargetError)
+        architecture = choice("architecture", value["architecture"], ARCHITECTURES, TargetError)
+        known = FEATURES[architecture]
+        given = listed("the target's features", value["features"], TargetError)
+        features = {choice("feature", feature, known, TargetError) for feature in given}
+        for key, pattern in (("name", r"[ -~]{1,200}"), ("cpu", r"[\w.-]{1,64}")):
+            if not isinstance(value[key], str) or not re.fullmatch(pattern, value[key], re.ASCII):
+                raise TargetError(f"the target's {key} cannot be {shown(value[key])}")
+        caches = [
+            whole_number(key, value[key], KIB, error=TargetError)
+            for key in ("l1_bytes", "l2_bytes", "l3_bytes")
+        ]
+        cores = whole_number("cores", value["cores"], 1, limits.THREADS, TargetError)
+        ordered = tuple(feature for feature in known if feature in features)
+        target = Target(
+            value["name"], architecture, value["cpu"], ordered,
+            caches[0], caches[1], caches[2], cores, cores,
+        )  # fmt: skip
+        return target.with_threads(value.get("threads"))
+
+
+_AVX2 = ("sse2", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+PRESETS = {
+    target.name: target
+    for target in (
+        Target("cpu:avx2", "x86_64", "x86-64-v3", _AVX2, 32 * KIB, 512 * KIB, 16 * MIB, 4, 4),
+        Target("cpu:avx512", "x86_64", "x86-64-v4", _AVX512, 32 * KIB, MIB, 32 * MIB, 4, 4),
+        Target("cpu:neon", "aarch64", "generic", ("neon",), 64 * KIB, MIB, 32 * MIB, 4, 4),
+    )
+}

@@ -1,0 +1,60 @@
+"""This machine's GPU: the first one that CUDA_VISIBLE_DEVICES leaves visible."""
+
+import functools
+import importlib
+from typing import Any
+
+from tensor_ir.errors import TargetError
+from tensor_ir.targets.gpu import GPU_PRESETS, GpuTarget
+
+INSTALL_HINT = "pip install 'tilewright[cuda13]' (or [cuda12], to match the driver)"
+_WITHOUT_A_GPU = (
+    f"Without a GPU, `lookup` still predicts a schedule and gives its CUDA source for "
+    f"{', '.join(GPU_PRESETS)}"
+)
+# Values of cudaDeviceAttr. CUDA 13 took the clocks out of the device's properties.
+_CLOCK_KHZ, _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 13, 36, 37
+
+
+def import_cupy() -> Any:
+    try:
+        return importlib.import_module("cupy")
+    except ImportError as error:
+        cause = "CuPy is not installed" if error.name == "cupy" else "CuPy does not load"
+        raise TargetError(
+            f"this machine's GPU cannot be used: {cause}; {INSTALL_HINT}. {_WITHOUT_A_GPU}"
+        ) from error
+
+
+@functools.cache
+def host_gpu(device: int = 0) -> GpuTarget:
+    runtime = import_cupy().cuda.runtime
+    try:
+        found = runtime.getDeviceProperties(device)
+        clock_khz, memory_khz, bus_bits = (
+            runtime.deviceGetAttribute(attribute, device)
+            for attribute in (_CLOCK_KHZ, _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS)
+        )
+    except RuntimeError as error:
+        raise TargetError(
+            f"this machine has no usable NVIDIA GPU ({error}); check the driver with nvidia-smi, "
+            f"and CUDA_VISIBLE_DEVICES. {_WITHOUT_A_GPU}"
+        ) from None
+    name, capability = found["name"].decode(), 10 * found["major"] + found["minor"]
+    if capability < 75:
+        raise TargetError(f"{name} is too old: Tilewright needs compute capability 7.5 or newer")
+    return GpuTarget(
+        name,
+        capability,
+        found["multiProcessorCount"],
+        found["maxThreadsPerMultiProcessor"],
+        found["sharedMemPerBlockOptin"],
+        found["l2CacheSize"],
+        clock_khz * 1000,
+        max(memory_khz * 1000 * 2 * bus_bits // 8, 10**11),  # unified memory reports no clock
+    )
+
+
+def gpu_id() -> str:
+    """The same in every process, whichever devices each one sees."""
+    return str(import_cupy().cuda.runtime.deviceGetPCIBusId(0)).replace(":", "-").replace(".", "-")

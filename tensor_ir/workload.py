@@ -1,0 +1,191 @@
+"""A workload: the user's description, checked, with its canonical program and keys."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from tensor_ir import limits
+from tensor_ir.caching import cached_property
+from tensor_ir.canonical import Labels, canonicalize, describe, describe_family, digest
+from tensor_ir.dtypes import DTYPE_BYTES
+from tensor_ir.errors import WorkloadError, shown
+from tensor_ir.expression import reads
+from tensor_ir.fields import choice, flag, listed, record, whole_number
+from tensor_ir.language.parser import parse_stages
+from tensor_ir.language.source import STORED, TYPED, TextLimits, split_lines
+from tensor_ir.ops import OPS, expand_op
+from tensor_ir.program import Numerics, Program, Stage, Tensor
+
+_SHARED_FIELDS = ("name", "dtype", "constants", "outputs", "numerics")
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """Build one with `Workload.parse`. Two that compute the same thing have the same `key`."""
+
+    name: str
+    inputs: tuple[Tensor, ...]  # the caller's names, in the caller's order
+    outputs: tuple[Tensor, ...]
+    lines: tuple[str, ...]
+    program: Program = field(repr=False)  # canonical
+    labels: Labels = field(repr=False)
+
+    @staticmethod
+    def parse(description: object) -> Workload:
+        """Checks a description in either form, a named op or a program."""
+        if isinstance(description, Workload):
+            return description
+        return Workload._checked(_as_program(description), TYPED)
+
+    @staticmethod
+    def _checked(fields: Mapping[str, Any], most: TextLimits) -> Workload:
+        dtype = _dtype(fields.get("dtype") or "float32")
+        inputs = _inputs(fields.get("inputs", {}), dtype, fields.get("constants") or [])
+        shapes = {tensor.name: tensor.shape for tensor in inputs}
+        stages = parse_stages(fields["program"], shapes, most)
+        read = {
+            element.tensor
+            for stage in stages
+            for element in reads(stage.body)
+            if element.tensor != stage.name
+        }
+        if unread := [tensor.name for tensor in inputs if tensor.name not in read]:
+            raise WorkloadError(f"input {unread[0]} is never read; use it or remove it")
+        chosen = fields.get("outputs")
+        if chosen is None:
+            chosen = [stage.name for stage in stages if stage.name not in read]
+        outputs = _outputs(chosen, stages, dtype)
+        program = Program(inputs, tuple(stages), outputs, _numerics(fields.get("numerics") or {}))
+        for tensor in (*outputs, *(Tensor(s.name, s.shape, program.dtype) for s in stages)):
+            _check_size(tensor)
+        lines = tuple(line.text for line in split_lines(fields["program"], most.characters))
+        name = _label(fields.get("name") or outputs[-1].name)
+        return Workload(name, inputs, outputs, lines, *canonicalize(program))
+
+    @staticmethod
+    def from_definition(name: str, definition: Mapping[str, Any]) -> Workload:
+        """Reads back what `describe` wrote. The names are then the canonical ones."""
+        inputs = definition["inputs"]
+        return Workload._checked({
+            "name": name,
+            "program": definition["program"],
+            "inputs": {key: {"shape": shape, "dtype": dtype} for key, shape, dtype, _ in inputs},
+            "constants": [key for key, *_, is_constant in inputs if is_constant],
+            "outputs": dict(definition["outputs"]),
+            "numerics": definition["numerics"],
+        }, STORED)  # fmt: skip
+
+    @cached_property
+    def key(self) -> str:
+        return digest(describe(self.program))
+
+    @cached_property
+    def family_key(self) -> str:
+        """The same for this computation at every size."""
+        return digest(describe_family(self.program))
+
+    def to_json(self) -> dict[str, Any]:
+        """The workload in program form, with the caller's names; `parse` reads it back."""
+        return {
+            "name": self.name,
+            "program": list(self.lines),
+            "inputs": {t.name: {"shape": list(t.shape), "dtype": t.dtype} for t in self.inputs},
+            "constants": [tensor.name for tensor in self.inputs if tensor.constant],
+            "outputs": {tensor.name: tensor.dtype for tensor in self.outputs},
+            "numerics": asdict(self.program.numerics),
+        }
+
+
+def _as_program(description: object) -> Mapping[str, Any]:
+    if not isinstance(description, Mapping):
+        raise WorkloadError(
+            f"a workload is an object with an op or a program, not {shown(description)}"
+        )
+    if ("op" in description) == ("program" in description):
+        raise WorkloadError(
+            f"a workload has either an op ({', '.join(OPS)}) or a program with its inputs"
+        )
+    if "program" in description:
+        return record("a workload", description, ["program"], ["inputs", *_SHARED_FIELDS])
+    shared = {key: value for key, value in description.items() if key in _SHARED_FIELDS}
+    parameters = {k: v for k, v in description.items() if k != "op" and k not in shared}
+    expanded = expand_op(description["op"], parameters)
+    given = {key: value for key, value in shared.items() if value is not None}
+    return {"name": description["op"]} | expanded | given
+
+
+def _label(name: object) -> str:
+    if not isinstance(name, str) or len(name) > limits.NAME_CHARACTERS or not name.isprintable():
+        raise WorkloadError(
+            f"name must be one line of at most {limits.NAME_CHARACTERS} characters, with no control "
+            f"or invisible ones, not {shown(name)}"
+        )
+    return name
+
+
+def _dtype(value: object) -> str:
+    """A dtype's name, from the name itself or from a NumPy dtype or scalar type."""
+    name = getattr(value, "__name__", None) or getattr(value, "name", value)
+    return choice("dtype", name, DTYPE_BYTES)
+
+
+def _inputs(declared: object, dtype: str, constants: object) -> tuple[Tensor, ...]:
+    if not isinstance(declared, Mapping):
+        raise WorkloadError(f"inputs must map each name to a shape, not {shown(declared)}")
+    if len(declared) > limits.INPUTS:
+        raise WorkloadError(f"there are {len(declared)} inputs; the limit is {limits.INPUTS}")
+    tensors = [_input(name, value, dtype) for name, value in declared.items()]
+    names = [constants] if isinstance(constants, str) else listed("constants", constants)
+    fixed = {choice("constant", name, declared) for name in names}
+    return tuple(replace(tensor, constant=tensor.name in fixed) for tensor in tensors)
+
+
+def _input(name: object, value: object, dtype: str) -> Tensor:
+    if not (
+        isinstance(name, str)
+        and name.isidentifier()
+        and unicodedata.is_normalized("NFKC", name)  # as Python's parser spells it
+        and not keyword.iskeyword(name)
+    ):
+        raise WorkloadError(f"input name {shown(name)} must be an identifier, like X or bias")
+    if name == "out":
+        raise WorkloadError("an input cannot be called out, which is a kernel's output argument")
+    if isinstance(value, Mapping):
+        fields = record(f"input {name}", value, ["shape"], ["dtype"])
+        value, dtype = fields["shape"], _dtype(fields.get("dtype") or dtype)
+    sizes = listed(f"the shape of {name}", value)
+    if len(sizes) > limits.RANK:
+        raise WorkloadError(f"{name} has rank {len(sizes)}; the limit is {limits.RANK}")
+    tensor = Tensor(name, tuple(whole_number(f"each size of {name}", n) for n in sizes), dtype)
+    _check_size(tensor)
+    return tensor
+
+
+def _outputs(chosen: object, stages: list[Stage], dtype: str) -> tuple[Tensor, ...]:
+    shapes = {stage.name: stage.shape for stage in stages}
+    if isinstance(chosen, Mapping):
+        pairs = list(chosen.items())
+    else:
+        pairs = [(name, dtype) for name in listed("outputs", chosen)]
+    names = [choice("output", name, shapes) for name, _ in pairs]
+    if not names or len(set(names)) < len(names):
+        raise WorkloadError("outputs must list at least one stage, and each only once")
+    return tuple(Tensor(name, shapes[name], _dtype(kind)) for name, kind in pairs)
+
+
+def _numerics(value: object) -> Numerics:
+    fields = record("numerics", value, [], ["tf32", "rewrites"])
+    return Numerics(**{key: flag(f"numerics.{key}", item) for key, item in fields.items()})
+
+
+def _check_size(tensor: Tensor) -> None:
+    if tensor.size_bytes > limits.TENSOR_BYTES:
+        raise WorkloadError(
+            f"{tensor.name} with shape {list(tensor.shape)} takes about "
+            f"2**{math.log2(tensor.size_bytes):.1f} bytes; the limit is 2**40 (1 TiB)"
+        )
