@@ -14,10 +14,10 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper, parser
 
-from search_space.readers.onnx.failures import OwnBugError
-from search_space.readers.onnx.importing import Import
-from search_space.readers.onnx.operators import OPERATORS
-from search_space.readers.onnx.parts import parts_of
+from model_graph.onnx.failures import OwnBugError
+from model_graph.onnx.importing import Import
+from model_graph.onnx.operators import OPERATORS
+from model_graph.onnx.parts import parts_of
 from tensor_ir.errors import InputError
 
 T = TypeVar("T")

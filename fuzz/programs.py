@@ -8,7 +8,6 @@ import random
 import re
 
 from fuzz.mutations import with_changed_json, with_other_number, with_wrapped_operand
-from search_space.readers.text import parse_json
 from search_space.space.space import ScheduleSpace
 from tensor_ir.canonical import describe
 from tensor_ir.errors import TilewrightError
@@ -17,6 +16,7 @@ from tensor_ir.graph import build_graph
 from tensor_ir.ops import OPS
 from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.workload import Workload
+from tuner.batch_files.text import parse_json
 
 _SHAPES = {
     "X": [60], "A": [6, 8], "B": [8, 6], "T": [2, 6, 8], "U": [1, 6], "c": [],

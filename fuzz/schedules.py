@@ -8,12 +8,12 @@ import random
 
 from fuzz.mutations import with_changed_json, with_other_number
 from search_space.gpu.space import GpuSpace
-from search_space.readers.text import parse_json
 from search_space.space.space import ScheduleSpace
 from tensor_ir.rewrites import REWRITES
 from tensor_ir.schedule import LoopKind, MemoryChoices, Pack, PlaceKind, Schedule
 from tensor_ir.targets.gpu import GpuTarget
 from tensor_ir.task import Task
+from tuner.batch_files.text import parse_json
 
 _WORKLOADS = (
     {"op": "dense", "m": 24, "n": 40, "k": 17, "activation": "gelu"},

@@ -5,9 +5,9 @@ import random
 import re
 
 from fuzz.mutations import with_changed_json, with_other_number, with_wrapped_operand
-from search_space.readers.batch_file import is_model, read_batch
-from search_space.readers.columns import known_columns
 from tensor_ir.ops import OPS
+from tuner.batch_files.batch_file import is_model, read_batch
+from tuner.batch_files.columns import known_columns
 
 _SUFFIXES = ("csv", "tsv", "json", "jsonl", "yaml", "txt")
 _FILES = (

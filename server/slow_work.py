@@ -7,10 +7,10 @@ from db.catalog import Catalog
 from db.connection import Database
 from db.results import Results
 from db.studies import Studies
-from search_space.readers.batch_file import read_batch
 from tensor_ir.errors import InputError
 from tensor_ir.task import Task
 from tensor_ir.workload import Workload
+from tuner.batch_files.batch_file import read_batch
 from tuner.budget import check_seed
 from tuner.explain import explanation
 from tuner.exporting import lookup_for

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from search_space.network.writing import Fused
-from search_space.readers.onnx.failures import first_line, label, owning_bugs
-from search_space.readers.onnx.importing import Import
-from search_space.readers.onnx.parts import Part, parts_of
+from model_graph.onnx.failures import first_line, label, owning_bugs
+from model_graph.onnx.importing import Import
+from model_graph.onnx.parts import Part, parts_of
+from model_graph.writing import Fused
 from tensor_ir.dtypes import numpy_dtype
 from tensor_ir.errors import InputError, TilewrightError
 from tensor_ir.targets.host_cpu import available_memory_bytes

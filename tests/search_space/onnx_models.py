@@ -6,8 +6,8 @@ import json
 import numpy as np
 from onnx import helper, numpy_helper, parser
 
-from search_space.readers.onnx.importing import Import
-from search_space.readers.onnx.parts import parts_of
+from model_graph.onnx.importing import Import
+from model_graph.onnx.parts import parts_of
 from search_space.space.space import ScheduleSpace
 from tensor_ir.task import Task
 from tests.building import require_module

@@ -5,10 +5,10 @@ import numpy as np
 import onnx
 import pytest
 
-from search_space.readers.batch_file import read_batch
 from tensor_ir.errors import InputError
 from tensor_ir.workload import Workload
 from tests.search_space.onnx_models import checked, model
+from tuner.batch_files.batch_file import read_batch
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 

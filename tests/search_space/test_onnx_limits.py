@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import AttributeProto, helper, numpy_helper
 
-from search_space.readers.onnx import limits
+from model_graph.onnx import limits
 from tensor_ir.errors import InputError
 from tests.search_space.onnx_models import model, model_of, read, reasons, run_kernels
 

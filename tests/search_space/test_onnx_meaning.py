@@ -5,8 +5,8 @@ import onnx
 import pytest
 from onnx import helper
 
-from search_space.readers.onnx import operators
-from search_space.readers.onnx.failures import OwnBugError
+from model_graph.onnx import operators
+from model_graph.onnx.failures import OwnBugError
 from tensor_ir.errors import InputError, TilewrightError, TuningError
 from tests.building import require_module
 from tests.search_space.onnx_models import (
@@ -185,7 +185,7 @@ def test_our_own_bug_is_not_blamed_on_the_model(error, place, monkeypatch):
     def fail(*_):
         raise error("first line\nsecond line")
 
-    monkeypatch.setattr(f"search_space.readers.onnx.{place}", fail)
+    monkeypatch.setattr(f"model_graph.onnx.{place}", fail)
     with pytest.raises(OwnBugError, match=f"a bug in Tilewright.*{error.__name__}") as raised:
         read(model("g (float[4] x) => (float[] y) { s = Sum(x)  y = Relu(s) }"))
     assert isinstance(raised.value, TilewrightError) and not isinstance(raised.value, InputError)

@@ -2,12 +2,12 @@
 
 import sys
 
-from search_space.network.writing import Fused
-from search_space.readers.batch_file import is_model, parse_sizes, read_batch
-from search_space.readers.listing import Listing
+from model_graph.writing import Fused
 from tensor_ir.errors import InputError, TuningError
 from tensor_ir.graph import build_graph
 from tilewright.cli import inputs, reports
+from tuner.batch_files.batch_file import is_model, parse_sizes, read_batch
+from tuner.batch_files.listing import Listing
 
 _MAX_MODEL_BYTES = 2**31  # of any protocol buffer
 
@@ -37,7 +37,7 @@ def _say(text: str) -> None:
 def _check(data: bytes, name: str, sizes: list[str]) -> None:
     if not is_model(data, name):
         raise InputError(f"--check is for ONNX models, and {name} is none")
-    from search_space.readers.onnx.importing import Import
+    from model_graph.onnx.importing import Import
     from tuner.onnx_check import check_import
 
     unchecked = []

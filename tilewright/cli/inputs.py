@@ -4,12 +4,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from search_space.readers.text import TEXT_PARAMETERS, parse_json, parse_value
 from tensor_ir.errors import InputError, WorkloadError, alternatives, shown
 from tensor_ir.ops import OPS
 from tensor_ir.targets.matching import is_hardware_id
 from tensor_ir.task import AnyTarget, resolve_target
 from tensor_ir.workload import Workload
+from tuner.batch_files.text import TEXT_PARAMETERS, parse_json, parse_value
 
 _MAX_FILE_BYTES = 8 * 2**20
 

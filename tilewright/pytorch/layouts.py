@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from search_space.network.nodes import Kind, Node, Value
+from model_graph.nodes import Kind, Node, Value
 from tensor_ir.plan.planner import graph_for
 from tensor_ir.workload import Workload
 from tilewright.pytorch.timing import latencies_s

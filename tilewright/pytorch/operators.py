@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from search_space.network.builder import ACTIVATIONS, Network
-from search_space.network.nodes import Kind, UnsupportedError, Value
-from search_space.network.primitives import SHIFTED_MEAN, Side
+from model_graph.builder import ACTIVATIONS, Network
+from model_graph.nodes import Kind, UnsupportedError, Value
+from model_graph.primitives import SHIFTED_MEAN, Side
 from tensor_ir.expression import UNARY_FUNCTIONS
 
 HALVES = ("float16", "bfloat16")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch.fx.node import map_arg
 
-from search_space.network.nodes import Value
+from model_graph.nodes import Value
 from tensor_ir.program import Tensor
 from tilewright.pytorch.capture import facts
 from tilewright.pytorch.tensors import Layout, dense_strides, kernel_argument

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from search_space.network.builder import Network
-from search_space.network.grouping import Group, group_nodes
-from search_space.network.nodes import Kind, UnsupportedError, Value
-from search_space.network.writing import Fused, write_group
+from model_graph.builder import Network
+from model_graph.grouping import Group, group_nodes
+from model_graph.nodes import Kind, UnsupportedError, Value
+from model_graph.writing import Fused, write_group
 from tensor_ir.errors import WorkloadError
 from tilewright.pytorch.aliasing import exposed_views, stretches
 from tilewright.pytorch.capture import NO_PROGRAM, facts

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
 
-from search_space.network.nodes import UnsupportedError
+from model_graph.nodes import UnsupportedError
 from tensor_ir.errors import TilewrightError
 from tensor_ir.limits import NAME_CHARACTERS
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from search_space.network.nodes import Kind, Value
-from search_space.network.writing import Fused
-from search_space.readers.onnx.importing import Import
+from model_graph.nodes import Kind, Value
+from model_graph.onnx.importing import Import
+from model_graph.writing import Fused
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from search_space.readers.onnx.failures import MalformedError
+from model_graph.onnx.failures import MalformedError
 
 _TERM = re.compile(r"([A-Za-z]*+)(\.\.\.)?([A-Za-z]*+)")
 

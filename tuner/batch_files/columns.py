@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from search_space.readers.text import TEXT_PARAMETERS, parse_value
 from tensor_ir.errors import WorkloadError, shown
 from tensor_ir.fields import choice
 from tensor_ir.ops import OPS
+from tuner.batch_files.text import TEXT_PARAMETERS, parse_value
 
 _SHARED = ("name", "count", "dtype", "constants", "outputs", "numerics")
 _ALIASES = {

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from search_space.readers.onnx import limits
-from search_space.readers.onnx.inference import Tensors, form_of, with_plain_names
-from search_space.readers.onnx.tensors import PastLimitError, Tensor, span
+from model_graph.onnx import limits
+from model_graph.onnx.inference import Tensors, form_of, with_plain_names
+from model_graph.onnx.tensors import PastLimitError, Tensor, span
 
 # The operators whose work is bounded by the sizes of their inputs and outputs. That of a pool, a
 # convolution, a resize or an einsum also grows with its attributes, so those are never folded.

@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from search_space.readers import documents
-from search_space.readers.listing import Listing
-from search_space.readers.tables import read_table
-from search_space.readers.text import decode
 from tensor_ir.entries import merged
 from tensor_ir.errors import InputError, shown
 from tensor_ir.fields import choice
 from tensor_ir.ops import OPS
+from tuner.batch_files import documents
+from tuner.batch_files.listing import Listing
+from tuner.batch_files.tables import read_table
+from tuner.batch_files.text import decode
 
 MAX_TEXT_BYTES = 8 * 2**20
 _READERS = {
@@ -33,7 +33,7 @@ def read_batch(data: bytes, name: str, op: str | None = None, sizes: Sequence[st
     if op is not None:
         choice("op", op, OPS, InputError)
     if is_model(data, name):
-        from search_space.readers.onnx.importing import Import
+        from model_graph.onnx.importing import Import
 
         listing = Import(data, name, parse_sizes(sizes)).listing()
     elif sizes:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from search_space.readers.listing import Listing
-from search_space.readers.text import parse_json
-from search_space.readers.yaml_text import parse_yaml
 from tensor_ir.entries import Entry
 from tensor_ir.errors import InputError, shown
+from tuner.batch_files.listing import Listing
+from tuner.batch_files.text import parse_json
+from tuner.batch_files.yaml_text import parse_yaml
 
 _NOTES = ("group", "peer", "description", "comment")  # beside a `workload`, these only annotate it
 

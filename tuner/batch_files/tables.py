@@ -5,15 +5,15 @@ import io
 from collections import Counter
 from collections.abc import Iterator
 
-from search_space.readers.columns import (
+from tensor_ir.entries import Entry
+from tensor_ir.errors import InputError, shown
+from tuner.batch_files.columns import (
     column_name,
     describe_row,
     known_columns,
     shows_decimal_comma,
 )
-from search_space.readers.listing import Listing
-from tensor_ir.entries import Entry
-from tensor_ir.errors import InputError, shown
+from tuner.batch_files.listing import Listing
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 50  # at most, above the header

@@ -12,9 +12,9 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from onnx import checker, inliner
 
-from search_space.readers.onnx import limits
-from search_space.readers.onnx.failures import first_line
-from search_space.readers.onnx.graphs import all_nodes, is_standard, subgraphs
+from model_graph.onnx import limits
+from model_graph.onnx.failures import first_line
+from model_graph.onnx.graphs import all_nodes, is_standard, subgraphs
 from tensor_ir.errors import InputError, shown
 
 

@@ -4,12 +4,12 @@ import math
 
 from onnx import TensorProto
 
-from search_space.network.nodes import UnsupportedError, Value
-from search_space.network.primitives import Side
-from search_space.readers.onnx import windows
-from search_space.readers.onnx.calls import Call
-from search_space.readers.onnx.equations import parse_equation
-from search_space.readers.onnx.failures import MalformedError
+from model_graph.nodes import UnsupportedError, Value
+from model_graph.onnx import windows
+from model_graph.onnx.calls import Call
+from model_graph.onnx.equations import parse_equation
+from model_graph.onnx.failures import MalformedError
+from model_graph.primitives import Side
 
 
 def convolution(is_transposed: bool, c: Call) -> Value:

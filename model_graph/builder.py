@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-from search_space.network.nodes import Value
-from search_space.network.primitives import Primitives
+from model_graph.nodes import Value
+from model_graph.primitives import Primitives
 
 _LOWEST_FLOAT32 = -3.4028234663852886e38
 

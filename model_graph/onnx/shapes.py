@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from search_space.readers.onnx.failures import label
-from search_space.readers.onnx.folding import Folding
-from search_space.readers.onnx.graphs import is_standard, subgraphs
-from search_space.readers.onnx.inference import Inference, Tensors
-from search_space.readers.onnx.tensors import UNKNOWN_DTYPE, PastLimitError, Tensor, is_external
+from model_graph.onnx.failures import label
+from model_graph.onnx.folding import Folding
+from model_graph.onnx.graphs import is_standard, subgraphs
+from model_graph.onnx.inference import Inference, Tensors
+from model_graph.onnx.tensors import UNKNOWN_DTYPE, PastLimitError, Tensor, is_external
 from tensor_ir.errors import InputError, alternatives, shown
 
 _NEVER_CONSTANT = ("Bernoulli", "Dropout", "Multinomial", "Random", "Regex", "String")

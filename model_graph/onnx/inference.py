@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, TypeAlias
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
-from search_space.network.nodes import UnsupportedError
-from search_space.readers.onnx import limits, windows
-from search_space.readers.onnx.attributes import Attributes
-from search_space.readers.onnx.equations import parse_equation
-from search_space.readers.onnx.failures import MalformedError, first_line
-from search_space.readers.onnx.tensors import Tensor
+from model_graph.nodes import UnsupportedError
+from model_graph.onnx import limits, windows
+from model_graph.onnx.attributes import Attributes
+from model_graph.onnx.equations import parse_equation
+from model_graph.onnx.failures import MalformedError, first_line
+from model_graph.onnx.tensors import Tensor
 
 Shape: TypeAlias = tuple[int, ...]
 Tensors: TypeAlias = Sequence[

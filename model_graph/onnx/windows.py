@@ -8,10 +8,10 @@ that `auto_pad` has fixed.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from search_space.network.nodes import UnsupportedError
-from search_space.network.primitives import Side
-from search_space.readers.onnx.attributes import Attributes
-from search_space.readers.onnx.failures import MalformedError
+from model_graph.nodes import UnsupportedError
+from model_graph.onnx.attributes import Attributes
+from model_graph.onnx.failures import MalformedError
+from model_graph.primitives import Side
 
 _SAME = ("SAME_UPPER", "SAME_LOWER")
 

@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-from search_space.network.builder import ACTIVATIONS
-from search_space.network.nodes import UnsupportedError, Value
-from search_space.readers.onnx import layers
-from search_space.readers.onnx.calls import Call
-from search_space.readers.onnx.failures import MalformedError
+from model_graph.builder import ACTIVATIONS
+from model_graph.nodes import UnsupportedError, Value
+from model_graph.onnx import layers
+from model_graph.onnx.calls import Call
+from model_graph.onnx.failures import MalformedError
 from tensor_ir.expression import UNARY_FUNCTIONS
 
 _MAPS = {

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from search_space.network.builder import Network
-from search_space.network.nodes import UnsupportedError, Value
-from search_space.readers.onnx.attributes import Attributes
-from search_space.readers.onnx.failures import MalformedError
+from model_graph.builder import Network
+from model_graph.nodes import UnsupportedError, Value
+from model_graph.onnx.attributes import Attributes
+from model_graph.onnx.failures import MalformedError
 
 
 class Call(NamedTuple):

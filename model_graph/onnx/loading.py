@@ -7,9 +7,9 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from search_space.readers.onnx import limits
-from search_space.readers.onnx.graphs import all_nodes, is_standard, read_names, subgraphs
-from search_space.readers.onnx.inlining import inline_functions
+from model_graph.onnx import limits
+from model_graph.onnx.graphs import all_nodes, is_standard, read_names, subgraphs
+from model_graph.onnx.inlining import inline_functions
 from tensor_ir.errors import InputError, shown
 
 

@@ -7,8 +7,8 @@ from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from search_space.network.grouping import Group
-from search_space.network.nodes import VIEWS, At, Kind, Node, Value
+from model_graph.grouping import Group
+from model_graph.nodes import VIEWS, At, Kind, Node, Value
 from tensor_ir.errors import WorkloadError
 from tensor_ir.index import Index
 from tensor_ir.program import Tensor

@@ -17,8 +17,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from search_space.network.builder import Network
-from search_space.network.nodes import VIEWS, Kind, Node, Value
+from model_graph.builder import Network
+from model_graph.nodes import VIEWS, Kind, Node, Value
 
 _MAX_NODES = 40
 # A program is written by recursion through a group's nodes and the views that they read. These two

@@ -6,8 +6,8 @@ from typing import Any
 
 from onnx import helper
 
-from search_space.network.nodes import UnsupportedError
-from search_space.readers.onnx.failures import MalformedError, label
+from model_graph.nodes import UnsupportedError
+from model_graph.onnx.failures import MalformedError, label
 from tensor_ir.errors import shown
 
 

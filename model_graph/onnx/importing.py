@@ -5,20 +5,20 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from search_space.network.builder import Network
-from search_space.network.grouping import Group, group_nodes
-from search_space.network.nodes import VIEWS, Kind, Node, UnsupportedError, Value
-from search_space.network.writing import Fused, write_group
-from search_space.readers.listing import Listing
-from search_space.readers.onnx.attributes import Attributes
-from search_space.readers.onnx.calls import Call
-from search_space.readers.onnx.failures import first_line, label, owning_bugs
-from search_space.readers.onnx.graphs import is_standard, read_names
-from search_space.readers.onnx.loading import load_model
-from search_space.readers.onnx.operators import OPERATORS, translate
-from search_space.readers.onnx.shapes import Shapes
+from model_graph.builder import Network
+from model_graph.grouping import Group, group_nodes
+from model_graph.nodes import VIEWS, Kind, Node, UnsupportedError, Value
+from model_graph.onnx.attributes import Attributes
+from model_graph.onnx.calls import Call
+from model_graph.onnx.failures import first_line, label, owning_bugs
+from model_graph.onnx.graphs import is_standard, read_names
+from model_graph.onnx.loading import load_model
+from model_graph.onnx.operators import OPERATORS, translate
+from model_graph.onnx.shapes import Shapes
+from model_graph.writing import Fused, write_group
 from tensor_ir.entries import Entry
 from tensor_ir.errors import WorkloadError
+from tuner.batch_files.listing import Listing
 
 # For an unsupported product: the input that holds its weights, and their dimensions that it sums over.
 _SUMMED = {

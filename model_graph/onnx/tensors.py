@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from search_space.readers.onnx import limits
+from model_graph.onnx import limits
 from tensor_ir.caching import cached_property
 
 UNKNOWN_DTYPE = "an unknown type"

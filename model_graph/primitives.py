@@ -5,7 +5,7 @@ import re
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from search_space.network.nodes import (
+from model_graph.nodes import (
     VIEWS,
     At,
     Element,
