@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from search_space.space.space import ScheduleSpace
+from search_space.cpu.space import ScheduleSpace
 from tensor_ir.graph import build_graph
 from tensor_ir.plan.planner import plan
 from tensor_ir.rewrites import rewrite_choices

@@ -6,6 +6,7 @@ import random
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from search_space.cpu.placing import possible_epilogues, sample_inlined
 from search_space.gpu.draft import (
     Draft,
     Factors,
@@ -19,8 +20,7 @@ from search_space.gpu.draft import (
 from search_space.gpu.fusing import sample_sites, whole_axes
 from search_space.gpu.moves import MOVES, WEIGHTS
 from search_space.gpu.sampling import Setting, sample_draft
-from search_space.space.lean import LeanSpace
-from search_space.space.placing import possible_epilogues, sample_inlined
+from search_space.lean import LeanSpace
 from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import FlatStage, Graph, build_graph
 from tensor_ir.plan.fusion import fuse

@@ -11,7 +11,7 @@ from codegen.binary import llvm_text
 from codegen.llvm.compiler import compile_object
 from measure.reference.evaluate import evaluate
 from measure.reference.expectation import Expectation
-from search_space.space.space import ScheduleSpace
+from search_space.cpu.space import ScheduleSpace
 from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.workload import Workload
 from tests.building import program, require_program

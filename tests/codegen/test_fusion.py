@@ -9,7 +9,7 @@ import tilewright as tw
 from benchmarks.scaling import pipeline
 from codegen.binary import build, llvm_text
 from measure.testbench import Testbench
-from search_space.space.space import ScheduleSpace
+from search_space.cpu.space import ScheduleSpace
 from tensor_ir.plan.nest import Storage
 from tensor_ir.schedule import MemoryChoices, Pack, PlaceKind
 from tensor_ir.targets.host_cpu import host_target

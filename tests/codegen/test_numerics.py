@@ -7,7 +7,7 @@ import pytest
 
 from codegen.binary import llvm_text
 from codegen.lowering.division import reciprocal_parts
-from search_space.space.space import ScheduleSpace
+from search_space.cpu.space import ScheduleSpace
 from tensor_ir.graph import build_graph
 from tensor_ir.rewrites import rewrite_choices
 from tensor_ir.targets.cpu import PRESETS

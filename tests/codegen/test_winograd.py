@@ -9,7 +9,7 @@ from codegen.binary import build
 from measure.cases import draw_cases
 from measure.reference.bounded import WINOGRAD_ULPS
 from measure.testbench import Testbench
-from search_space.space.space import ScheduleSpace
+from search_space.cpu.space import ScheduleSpace
 from tensor_ir.graph import build_graph
 from tensor_ir.rewrites import WINOGRAD, rewrite_choices
 from tensor_ir.task import Task

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from search_space.cpu.placing import possible_epilogues
 from search_space.gpu.draft import Draft, Factors, write_nest
-from search_space.space.placing import possible_epilogues
 from tensor_ir.errors import ScheduleError
 from tensor_ir.plan.fusion import can_inline, fuse
 from tensor_ir.schedule import (

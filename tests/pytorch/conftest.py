@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from search_space.space.space import ScheduleSpace
+from search_space.cpu.space import ScheduleSpace
 from tensor_ir.task import Task
 from tests.building import require_module
 from tuner.answer import Answer

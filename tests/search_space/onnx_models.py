@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper, parser
 
 from model_graph.onnx.importing import Import
 from model_graph.onnx.parts import parts_of
-from search_space.space.space import ScheduleSpace
+from search_space.cpu.space import ScheduleSpace
 from tensor_ir.task import Task
 from tests.building import require_module
 from tuner.answer import Answer

@@ -5,8 +5,8 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 
-from search_space.space.draft import GuestMark, Sketch
-from search_space.space.growth import InliningGrowth
+from search_space.cpu.draft import GuestMark, Sketch
+from search_space.growth import InliningGrowth
 from tensor_ir.constants import Divisor
 from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import Call, walk

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from search_space.space.draft import Tile
+from search_space.cpu.draft import Tile
 from tensor_ir.caching import cached_property
 from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.expression import Read

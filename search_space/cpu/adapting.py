@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from search_space.space.draft import Draft, Item, PackMark, Sketch, Tile, from_schedule
+from search_space.cpu.draft import Draft, Item, PackMark, Sketch, Tile, from_schedule
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.plan.nest import Plan
 from tensor_ir.schedule import Loop, LoopKind

@@ -7,17 +7,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from search_space.space.adapting import adapted_sketches
-from search_space.space.draft import Draft, GuestMark, Sketch, from_schedule, to_schedule
-from search_space.space.moves import MOVES
-from search_space.space.placing import (
+from search_space.cpu.adapting import adapted_sketches
+from search_space.cpu.draft import Draft, GuestMark, Sketch, from_schedule, to_schedule
+from search_space.cpu.moves import MOVES
+from search_space.cpu.placing import (
     hosting,
     placement_changes,
     possible_epilogues,
     sample_inlined,
 )
-from search_space.space.sampling import MAX_CHAIN, sample_draft, step_choices, with_sampled_packs
-from search_space.space.tiles import Setting
+from search_space.cpu.sampling import MAX_CHAIN, sample_draft, step_choices, with_sampled_packs
+from search_space.cpu.tiles import Setting
 from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import Graph
 from tensor_ir.plan.fusion import Group, fuse

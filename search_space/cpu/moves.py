@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from search_space.space.draft import Draft, PackMark
-from search_space.space.sampling import step_choices
-from search_space.space.tiles import Setting
+from search_space.cpu.draft import Draft, PackMark
+from search_space.cpu.sampling import step_choices
+from search_space.cpu.tiles import Setting
 from tensor_ir.schedule import Loop, LoopKind
 
 Move = Callable[[Draft, Setting], Iterator[Draft]]

@@ -4,8 +4,8 @@ import math
 import random
 from dataclasses import replace
 
-from search_space.space.draft import Draft, Item, PackMark, Tile
-from search_space.space.tiles import Setting
+from search_space.cpu.draft import Draft, Item, PackMark, Tile
+from search_space.cpu.tiles import Setting
 from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.schedule import Loop, LoopKind, MemoryChoices
 
