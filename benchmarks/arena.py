@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from benchmarks.cases import Case
-from codegen.native.loader import Array
 from measure.child import Child
 from measure.lock import machine_lock
 from measure.timing import race, seconds_for
+from tilewright_runtime.cpu.loader import Array
 
 _TURN_S = 0.1
 _AGREEMENT = 2e-3  # of the largest value; only there to prove that all compute the same thing

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from codegen.native.loader import Array
 from tensor_ir.errors import InputError, alternatives
 from tensor_ir.workload import Workload
+from tilewright_runtime.cpu.loader import Array
 
 SUITE = Path(__file__).with_name("suite.json")
 PROGRAMS = SUITE.with_name("programs.json")  # ten that no rule of the space was written for

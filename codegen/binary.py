@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from codegen.llvm.compiler import compile_object
 from codegen.llvm.printer import print_module
 from codegen.lowering.nests import lower
 from tensor_ir.plan.nest import Plan
+from tilewright_runtime.cpu.machine_code import compile_object
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from codegen import GENERATOR_VERSION
 from cost_model.boosting import Floats, Sample, fit
 from cost_model.features import FEATURE_LAYOUT
 from cost_model.xgboost_import import import_xgboost
-from tensor_ir.caching import cached_property
+from tilewright_runtime.caching import cached_property
 
 if TYPE_CHECKING:
     import xgboost

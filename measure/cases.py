@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from codegen.native.loader import aligned_bytes
 from measure.reference.evaluate import evaluate
 from measure.reference.expectation import Expectation
 from measure.reference.grids import Array
@@ -15,6 +14,7 @@ from measure.reference.recurrence import linear_step
 from measure.reference.sampling import MAX_COST, _total_cost, choose_grids
 from tensor_ir.expression import Reduce, count_of, walk
 from tensor_ir.program import Program, Tensor
+from tilewright_runtime.cpu.loader import aligned_bytes
 
 GUARD_BYTES = 4096
 POISON = 0xFFFA  # repeated, it is a NaN of every float dtype, and one that arithmetic never makes

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from tensor_ir.affinity import BINDING_VARIABLES, unbound
+from tilewright_runtime.affinity import BINDING_VARIABLES, unbound
 
 # With -P a user's own db.py or server.py in the working folder cannot shadow our packages.
 _START = "import sys; sys.path.append(sys.argv[1]); from measure.child import serve; serve()"

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 
-from tensor_ir.caching import cached_property
 from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import Graph
 from tensor_ir.plan.nest import BasePlan
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.cpu import MIB
+from tilewright_runtime.caching import cached_property
 
 _FREE_SCRATCH_BYTES = 48 * MIB
 

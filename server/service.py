@@ -12,13 +12,13 @@ from db.workers import live_workers
 from measure.measurer import require_memory
 from server.metrics import Metrics
 from server.settings import Settings
-from tensor_ir.caching import cached_property
 from tensor_ir.entries import Entry
 from tensor_ir.errors import TargetError
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.targets.matching import ANY_GPU, Wanted, first_served, resolve_among, served_as
 from tensor_ir.task import AnyTarget
+from tilewright_runtime.caching import cached_property
 
 if TYPE_CHECKING:
     from server.slow_work import SlowWork

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
-from tensor_ir.caching import cached_property
 from tensor_ir.index import Index
+from tilewright_runtime.caching import cached_property
 
 UNARY_FUNCTIONS = (
     "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sigmoid", "relu", "abs", "floor", "sin", "cos",

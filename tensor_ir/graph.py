@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from tensor_ir.caching import cached_property
 from tensor_ir.canonical import needed_order
 from tensor_ir.dependence import Dependence, dependences
 from tensor_ir.dtypes import DTYPE_BYTES, INTEGERS, is_integer, with_conversions
@@ -33,6 +32,7 @@ from tensor_ir.expression import (
 )
 from tensor_ir.index import Index
 from tensor_ir.program import Program, Stage, Tensor
+from tilewright_runtime.caching import cached_property
 
 _MOST_CASES = 8
 

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tensor_ir.caching import cached_property
 from tensor_ir.dtypes import DTYPE_BYTES, numpy_dtype
 from tensor_ir.expression import Axis, Expr
+from tilewright_runtime.caching import cached_property
 
 if TYPE_CHECKING:
     import numpy as np

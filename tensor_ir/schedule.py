@@ -8,10 +8,10 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from tensor_ir import limits
-from tensor_ir.caching import cached_property
 from tensor_ir.canonical import digest
 from tensor_ir.errors import ScheduleError, shown
 from tensor_ir.fields import choice, flag, listed, record, whole_number
+from tilewright_runtime.caching import cached_property
 
 SCHEDULE_VERSION = 1
 MAX_BUFFERS = 8

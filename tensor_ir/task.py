@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tensor_ir.caching import cached_property
 from tensor_ir.canonical import digest
 from tensor_ir.errors import TargetError
 from tensor_ir.fields import choice
@@ -21,6 +20,7 @@ from tensor_ir.targets.gpu import GPU_PRESETS, GpuTarget
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.workload import Workload
+from tilewright_runtime.caching import cached_property
 
 AnyTarget: TypeAlias = Target | GpuTarget
 AnyPlan: TypeAlias = Plan | GpuPlan

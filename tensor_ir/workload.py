@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tensor_ir import limits
-from tensor_ir.caching import cached_property
 from tensor_ir.canonical import Labels, canonicalize, describe, describe_family, digest
 from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.errors import WorkloadError, shown
@@ -20,6 +19,7 @@ from tensor_ir.language.parser import parse_stages
 from tensor_ir.language.source import STORED, TYPED, TextLimits, split_lines
 from tensor_ir.ops import OPS, expand_op
 from tensor_ir.program import Numerics, Program, Stage, Tensor
+from tilewright_runtime.caching import cached_property
 
 _SHARED_FIELDS = ("name", "dtype", "constants", "outputs", "numerics")
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from codegen.native.forks import postponing_forks
 from db.connection import Database
 from db.results import Results
 from tensor_ir.errors import InputError, ScheduleError, TuningError, shown
@@ -16,6 +15,7 @@ from tensor_ir.task import AnyTarget, Task
 from tensor_ir.workload import Workload
 from tilewright.storage import Location, database_location, existing_results, find_target
 from tilewright.study import Study
+from tilewright_runtime.forks import postponing_forks
 from tuner.answer import Answer
 from tuner.budget import MAX_TRIALS, Budget, check_seed
 from tuner.exporting import lookup_for

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from codegen.exports import export
 from codegen.exports.subject import Subject
 from db.results import Best
-from tensor_ir.caching import cached_property
 from tensor_ir.disturbance import disturbed_if, is_disturbed
 from tensor_ir.plan.printer import format_plan
 from tensor_ir.schedule import Schedule
 from tensor_ir.task import AnyPlan, Task, target_from_json
 from tensor_ir.workload import Workload
+from tilewright_runtime.caching import cached_property
 
 Match = Literal["exact", "nearest", "predicted", "given"]
 

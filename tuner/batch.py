@@ -12,12 +12,12 @@ from typing import Any, Protocol
 from db.results import Results
 from measure.breakdown import added
 from measure.measuring import Measuring
-from tensor_ir.caching import cached_property
 from tensor_ir.entries import Entry
 from tensor_ir.errors import DatabaseError, NoWorkerError, TilewrightError
 from tensor_ir.plan.planner import graph_for
 from tensor_ir.task import AnyTarget, Task
 from tensor_ir.trial import Roofline
+from tilewright_runtime.caching import cached_property
 from tuner.answer import Answer
 from tuner.budget import Budget
 from tuner.driver import Driver, StoppedError

@@ -10,8 +10,8 @@ from scipy.special import erf, expit
 
 from benchmarks.cases import Case
 from benchmarks.contenders import Variants, plain_numpy
-from codegen.native.loader import Array
 from measure.numpy_form import run_in_numpy
+from tilewright_runtime.cpu.loader import Array
 
 
 def variants(case: Case, threads: int, source: str) -> Variants:

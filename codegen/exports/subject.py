@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib import resources
 
-from tensor_ir.caching import cached_property
 from tensor_ir.errors import InputError, shown
 from tensor_ir.expression import text
 from tensor_ir.program import Stage, Tensor
 from tensor_ir.task import AnyPlan
 from tensor_ir.workload import Workload
+from tilewright_runtime.caching import cached_property
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_]\w{0,59}", re.ASCII)  # every export's language can spell it
 

@@ -14,7 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from model_graph.onnx import limits
-from tensor_ir.caching import cached_property
+from tilewright_runtime.caching import cached_property
 
 UNKNOWN_DTYPE = "an unknown type"
 

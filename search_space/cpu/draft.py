@@ -12,7 +12,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from tensor_ir.caching import cached_property
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.schedule import (
     INLINE,
@@ -27,6 +26,7 @@ from tensor_ir.schedule import (
     Schedule,
     StageSchedule,
 )
+from tilewright_runtime.caching import cached_property
 
 
 @dataclass(frozen=True)

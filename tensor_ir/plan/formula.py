@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from tensor_ir import limits
-from tensor_ir.caching import cached_property
 from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import Call, Const, Expr, IndexTest, Leaf, Read, Reduce, indices_of
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
+from tilewright_runtime.caching import cached_property
 
 # Limits on what inlining may build. A stage's own body is bounded by the language, and always fits.
 MAX_STEPS = 20_000

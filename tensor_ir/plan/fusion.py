@@ -3,13 +3,13 @@
 import functools
 from dataclasses import dataclass, field
 
-from tensor_ir.caching import cached_property
 from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import Read, substitute
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index, Wrapped
 from tensor_ir.plan.bounds import Extremes
 from tensor_ir.plan.formula import MAX_WORK, Formula, build_formula
+from tilewright_runtime.caching import cached_property
 
 
 @dataclass(frozen=True)

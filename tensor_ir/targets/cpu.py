@@ -8,11 +8,11 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
 from tensor_ir import limits
-from tensor_ir.caching import cached_property
 from tensor_ir.canonical import digest
 from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.errors import TargetError, shown
 from tensor_ir.fields import choice, listed, record, whole_number
+from tilewright_runtime.caching import cached_property
 
 KIB, MIB = 2**10, 2**20
 CACHE_LINE_BYTES = 64

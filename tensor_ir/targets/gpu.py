@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar
 
-from tensor_ir.caching import cached_property
 from tensor_ir.canonical import digest
 from tensor_ir.errors import TargetError, shown
 from tensor_ir.fields import record, whole_number
 from tensor_ir.targets.cpu import KIB, MIB
+from tilewright_runtime.caching import cached_property
 
 WARP_THREADS = 32
 MAX_BLOCK_THREADS = 1024

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from tensor_ir.affinity import allowed_cpus
 from tensor_ir.errors import TargetError
 from tensor_ir.targets.cpu import FEATURES, KIB, MIB, Target
+from tilewright_runtime.affinity import allowed_cpus
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")

@@ -7,10 +7,10 @@ import sys
 
 import numpy as np
 
-from codegen.llvm.compiler import compile_object
-from codegen.native.loader import aligned_bytes
-from codegen.native.runtime import LoadedObject
 from tests.building import require_module, require_program
+from tilewright_runtime.cpu.loader import aligned_bytes
+from tilewright_runtime.cpu.machine_code import compile_object
+from tilewright_runtime.cpu.native import LoadedObject
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-O2"]
 

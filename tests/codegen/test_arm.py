@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from codegen.binary import llvm_text
-from codegen.llvm.compiler import compile_object
 from measure.reference.evaluate import evaluate
 from measure.reference.expectation import Expectation
 from search_space.cpu.space import ScheduleSpace
@@ -17,6 +16,7 @@ from tensor_ir.workload import Workload
 from tests.building import program, require_program
 from tests.codegen.test_any_schedule import LAYERS
 from tests.random_programs import schedule_from_space, wild_schedule
+from tilewright_runtime.cpu.machine_code import compile_object
 
 _START = """
     .macro transfer call, file      // all of the memory, by Linux's read (63) or write (64)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from codegen.native.openmp import find_openmp
+from tilewright_runtime.cpu.openmp import find_openmp
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="it needs cores to lose"
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
 PROGRAM = """if True:
     import ctypes, json, os, sys
     from measure.child import Child
-    from tensor_ir.affinity import allowed_cpus
+    from tilewright_runtime.affinity import allowed_cpus
     library, order = sys.argv[1:]
     if order == "ours first":
         allowed_cpus()

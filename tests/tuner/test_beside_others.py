@@ -11,10 +11,10 @@ import time
 import numpy as np
 import pytest
 
-from codegen.native.forks import postponing_forks
-from codegen.native.openmp import function_address
-from codegen.native.runtime import Runtime
 from tests.building import kernel_for, matmul
+from tilewright_runtime.cpu.native import Runtime
+from tilewright_runtime.cpu.openmp import function_address
+from tilewright_runtime.forks import postponing_forks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 ONES = np.ones((64, 64), np.float32)
@@ -28,7 +28,7 @@ if os.fork():
     sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 import signal; signal.alarm(100)
 import numpy as np
-from codegen.native.runtime import runtime
+from tilewright_runtime.cpu.native import runtime
 from tests.building import kernel_for, matmul, stage
 ones = np.ones((64, 64), np.float32)
 kernel = kernel_for(matmul(64, 64, 64), stage("s0", "a0:1p a1:1 | r0:1"))

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from codegen.llvm.compiler import compile_object
 from cost_model.estimate import estimate
 from db.results import Best
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.task import Task
 from tests.building import matmul, random_inputs, schedule, stage
+from tilewright_runtime.cpu.machine_code import compile_object
 from tuner import lookup as lookups
 from tuner.explain import explanation
 

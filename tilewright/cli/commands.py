@@ -9,7 +9,6 @@ from codegen.binary import llvm_text
 from codegen.cuda.compiler import cuda_source
 from codegen.cuda.lowering import lower_gpu
 from codegen.exports import check_format, export_files
-from codegen.llvm.compiler import compile_assembly
 from codegen.lowering.nests import lower
 from codegen.pseudocode import format_module
 from tensor_ir.canonical import describe
@@ -25,6 +24,7 @@ from tilewright.cli import inputs, reports
 from tilewright.cli.output import write_texts
 from tilewright.cli.request import refuse_both
 from tilewright.storage import existing_results
+from tilewright_runtime.cpu.machine_code import compile_assembly
 from tuner.answer import Answer
 from tuner.explain import explanation
 from tuner.exporting import library_files, lookup_for

@@ -31,7 +31,7 @@ def _target() -> str:
 
 
 def _threads() -> str:
-    from codegen.native.openmp import find_openmp
+    from tilewright_runtime.cpu.openmp import find_openmp
 
     if openmp := find_openmp():
         return f"OpenMP from {openmp.name}"

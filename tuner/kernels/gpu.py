@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from codegen.cuda.compiler import GpuBinary, build_gpu
-from codegen.cuda.loader import GpuExecutable
-from tensor_ir.caching import cached_property
 from tensor_ir.errors import ArgumentError
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.program import Tensor
 from tensor_ir.targets.gpu import ACCESS_BYTES
 from tensor_ir.targets.host_gpu import import_cupy
 from tensor_ir.task import require_hardware
+from tilewright_runtime.arguments import as_input, in_order, require_match
+from tilewright_runtime.caching import cached_property
+from tilewright_runtime.gpu.arrays import CuPy, Library, Torch, View, is_torch_cuda
+from tilewright_runtime.gpu.loader import GpuExecutable
 from tuner.answer import Answer
-from tuner.kernels.arguments import as_input, in_order, require_match
 from tuner.kernels.base import Kernel
-from tuner.kernels.gpu_arrays import CuPy, Library, Torch, View, is_torch_cuda
 
 _DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 

@@ -10,12 +10,12 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensor_ir.caching import cached_property
 from tensor_ir.errors import ScheduleError
 from tensor_ir.index import Index
 from tensor_ir.plan.nest import Loops, PlannedLoop
 from tensor_ir.schedule import LoopKind
 from tensor_ir.targets.gpu import WARP_THREADS
+from tilewright_runtime.caching import cached_property
 
 MATRIX_ROWS, MATRIX_COLUMNS = 16, 8
 MATRIX_DEPTHS = {"float16": 16, "bfloat16": 16, "float32": 8}  # float32 is rounded to TF32

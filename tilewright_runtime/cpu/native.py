@@ -13,11 +13,11 @@ from typing import Any
 
 from llvmlite import binding
 
-from codegen.llvm.compiler import compile_object, new_machine
-from codegen.native.forks import postponing_forks
-from codegen.native.openmp import find_openmp, function_address
 from tensor_ir import limits
 from tensor_ir.targets.host_cpu import host_target
+from tilewright_runtime.cpu.machine_code import compile_object, new_machine
+from tilewright_runtime.cpu.openmp import find_openmp, function_address
+from tilewright_runtime.forks import postponing_forks
 
 _METH_FASTCALL = 0x80
 _EXPORTS = (

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from codegen.binary import Binary
 from codegen.llvm.printer import BIND_SYMBOL, RUN_SYMBOL
-from codegen.native.runtime import LoadedObject, runtime
 from tensor_ir import limits
 from tensor_ir.program import Program, Tensor
+from tilewright_runtime.cpu.native import LoadedObject, runtime
 
 Array: TypeAlias = NDArray[Any]
 

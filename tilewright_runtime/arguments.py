@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from codegen.native.loader import Array
 from tensor_ir.dtypes import INTEGERS, numpy_dtype
 from tensor_ir.errors import ArgumentError, alternatives
 from tensor_ir.fields import whole_number
 from tensor_ir.program import Tensor
+from tilewright_runtime.cpu.loader import Array
 
 
 def in_order(
