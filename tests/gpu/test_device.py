@@ -21,10 +21,10 @@ from tensor_ir.task import Task
 from tensor_ir.trial import Status
 from tensor_ir.workload import Workload
 from tests.building import matmul, random_inputs
+from tests.codegen.cuda.random_schedules import wild_gpu_schedule
+from tests.codegen.cuda.test_any_schedule import GPU_LAYERS
 from tests.codegen.test_any_schedule import LAYERS
-from tests.gpu.conftest import ON_HARDWARE
-from tests.gpu.random_schedules import wild_gpu_schedule
-from tests.gpu.test_any_schedule import GPU_LAYERS
+from tests.gpu.fixtures import ON_HARDWARE
 from tests.random_programs import random_workload, schedule_from_space
 
 AFFINE = {

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.gpu.conftest import load_stand_in
+from tests.gpu.fixtures import load_stand_in
 
 
 def names_of(ours, theirs, path):

@@ -10,8 +10,8 @@ import pytest
 import tilewright as tw
 from server.settings import MAX_BODY_BYTES
 from tests.building import matmul, random_inputs
+from tests.model_graph.test_onnx import encoder
 from tests.processes import run, wait_for
-from tests.search_space.test_onnx import encoder
 from tests.storing import store
 from tuner import messages
 

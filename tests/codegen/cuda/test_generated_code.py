@@ -15,8 +15,8 @@ from search_space.gpu.space import GpuSpace
 from tensor_ir.schedule import LoopKind, Schedule
 from tensor_ir.task import Task
 from tests.building import at, matmul, program, stage
+from tests.codegen.cuda.shrinking import shrunk
 from tests.gpu.emulation import EmulatorFault, check_emulated, gpu_cases
-from tests.gpu.shrinking import shrunk
 from tuner.lookup import lookup
 
 STAGED = stage(

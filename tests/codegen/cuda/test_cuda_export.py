@@ -11,7 +11,7 @@ from tensor_ir.schedule import INLINE
 from tensor_ir.workload import Workload
 from tests.building import matmul, program, require_program, stage
 from tests.codegen.consumers import check_call
-from tests.gpu.test_generated_code import STAGED, disassembly, planned
+from tests.codegen.cuda.test_generated_code import STAGED, disassembly, planned
 from tuner.exporting import write_files
 
 PRODUCT = matmul(32, 32, 64, outputs={"C": "float32"})  # so that it is one stage at any dtype

@@ -8,8 +8,8 @@ from search_space.gpu.space import GpuSpace
 from tensor_ir.targets.gpu import GPU_PRESETS
 from tensor_ir.workload import Workload
 from tests.building import matmul, stage
+from tests.codegen.cuda.test_generated_code import planned
 from tests.gpu.emulation import check_emulated, gpu_cases
-from tests.gpu.test_generated_code import planned
 
 IN_FLOAT32 = {
     "dtype": "float16",

@@ -6,7 +6,7 @@ whatever the reader claims to know of an output must be true, and all kernels mu
 
 Compiling is what takes the time, so only a seeded share of the cases run their kernels:
 
-    ONNX_CASES=all pytest -s -m slow tests/search_space/test_onnx_node_cases.py
+    ONNX_CASES=all pytest -s -m slow tests/model_graph/test_onnx_node_cases.py
 """
 
 import collections
@@ -22,7 +22,7 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from tensor_ir.errors import InputError
-from tests.search_space.onnx_models import read, run_kernels
+from tests.model_graph.onnx_models import read, run_kernels
 
 SHARE_RUN = 1 if os.environ.get("ONNX_CASES") == "all" else 0.25
 FORMS = {

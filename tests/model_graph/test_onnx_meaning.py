@@ -9,7 +9,7 @@ from model_graph.onnx import operators
 from model_graph.onnx.failures import OwnBugError
 from tensor_ir.errors import InputError, TilewrightError, TuningError
 from tests.building import require_module
-from tests.search_space.onnx_models import (
+from tests.model_graph.onnx_models import (
     checked,
     model,
     model_of,

@@ -10,7 +10,7 @@ import tilewright as tw
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
-# For a longer hunt: SEEDS=1000:3000 pytest tests/pytorch/test_any_model.py
+# For a longer hunt: SEEDS=1000:3000 pytest tests/tilewright/pytorch/test_any_model.py
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:40").split(":")))
 CALLS = 5
 MOST_ROUNDINGS = 200  # they are drawn only until they explain the result
@@ -71,7 +71,7 @@ def play(torch, random_model, seed, wrap, may_infer=True):
 
 
 def require_same_values(torch, random_model, seed, found, expected):
-    from tests.pytorch.rounding import OtherRounding, Range
+    from tests.tilewright.pytorch.rounding import OtherRounding, Range
 
     def values(outcomes):
         return {(n, m): value for n, o in enumerate(outcomes) for m, value in enumerate(o.values)}
@@ -116,7 +116,7 @@ def tally(request):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_model_means_what_it_does_in_eager(torch, counts, tally, monkeypatch, seed):
-    from tests.pytorch.random_models import RandomModel
+    from tests.tilewright.pytorch.random_models import RandomModel
     from tilewright.pytorch import layouts, weights
 
     if seed % 2:  # as for a large model

@@ -10,14 +10,14 @@ from measure.cases import WrongAnswerError
 from search_space.gpu.space import GpuSpace
 from tensor_ir.targets.gpu import GPU_PRESETS
 from tensor_ir.workload import Workload
+from tests.codegen.cuda.random_schedules import wild_gpu_schedule
 from tests.codegen.test_any_schedule import LAYERS
 from tests.gpu.emulation import EmulatorFault, check_emulated, gpu_cases
-from tests.gpu.random_schedules import wild_gpu_schedule
 from tests.random_programs import random_workload, schedule_from_space
 
 pytestmark = pytest.mark.slow
 
-# For a longer hunt: SEEDS=1000:2000 pytest tests/gpu/test_any_schedule.py
+# For a longer hunt: SEEDS=1000:2000 pytest tests/codegen/cuda/test_any_schedule.py
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:14").split(":")))
 
 _MATMUL = {"op": "matmul", "dtype": "float16"}

@@ -2,7 +2,7 @@
 
 Where ONNX Runtime gives a result, ours must equal it or the node must be refused by name. A longer hunt:
 
-    SEEDS=0:3000 pytest -s -m slow tests/search_space/test_onnx_random_nodes.py
+    SEEDS=0:3000 pytest -s -m slow tests/model_graph/test_onnx_random_nodes.py
 """
 
 import collections
@@ -14,7 +14,7 @@ import pytest
 from onnx import helper
 
 from tests.building import require_module
-from tests.search_space.onnx_models import model_of, read, reasons, run_kernels, run_onnxruntime
+from tests.model_graph.onnx_models import model_of, read, reasons, run_kernels, run_onnxruntime
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:120").split(":")))
 OPSETS = (7, 9, 10, 11, 12, 13, 17, 18, 19, 21, 22)

@@ -22,7 +22,7 @@ PROGRAM = """if True:
     if order == "ours first":
         allowed_cpus()
     ctypes.CDLL(library).omp_get_num_places()
-    child = Child("tests.search_space.openmp_service:OpenMPService", {})
+    child = Child("tests.tilewright_runtime.openmp_service:OpenMPService", {})
     in_child = child.request("affinity_after_loading", library, timeout_s=60)
     print(json.dumps([sorted(allowed_cpus()), in_child, len(os.sched_getaffinity(0))]))
 """

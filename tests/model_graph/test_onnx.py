@@ -7,7 +7,7 @@ import pytest
 
 from tensor_ir.errors import InputError
 from tensor_ir.workload import Workload
-from tests.search_space.onnx_models import checked, model
+from tests.model_graph.onnx_models import checked, model
 from tuner.batch_files.batch_file import read_batch
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"

@@ -17,7 +17,7 @@ from benchmarks import gpu_check, gpu_correctness, gpu_libraries
 from benchmarks.steps import Run, Step
 from codegen.cuda.compiler import build_gpu
 from measure.gpu.measurer import GpuMeasurer
-from tests.gpu.conftest import TextBuildService, with_text
+from tests.gpu.fixtures import TextBuildService, nvrtc, stand_in, with_text  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 DOUBLING = {"program": "Y[i] = 2 * X[i]", "inputs": {"X": [64]}}
@@ -41,7 +41,7 @@ def on_stand_in(action, **environment):
     """Runs in a step's process. It does there what the `stand_in` fixture does in a test's."""
     os.environ.update(environment)
     sys.modules.update(dict.fromkeys([*NOT_FOR_TUNING, "torch"]))  # importing these now fails
-    GpuMeasurer.build_service = "tests.gpu.conftest:TextBuildService"
+    GpuMeasurer.build_service = "tests.gpu.fixtures:TextBuildService"
     gpu_correctness.GpuBuildService, gpu_libraries.CONTESTS = TextBuildService, [CONTEST]
     with mock.patch("tuner.kernels.gpu.build_gpu", lambda plan: with_text(build_gpu(plan), plan)):
         return action()
@@ -59,7 +59,8 @@ def statuses(folder):
 
 
 @pytest.mark.slow
-def test_the_check_goes_on_after_a_fault_and_a_hang_and_keeps_its_trials(stand_in, tmp_path):
+@pytest.mark.usefixtures("stand_in")
+def test_the_check_goes_on_after_a_fault_and_a_hang_and_keeps_its_trials(tmp_path):
     (marker := tmp_path / "fault").touch()
     folder = tmp_path / "out"
     db, checking = (

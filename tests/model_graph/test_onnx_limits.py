@@ -8,7 +8,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 from model_graph.onnx import limits
 from tensor_ir.errors import InputError
-from tests.search_space.onnx_models import model, model_of, read, reasons, run_kernels
+from tests.model_graph.onnx_models import model, model_of, read, reasons, run_kernels
 
 node = helper.make_node
 OPSETS = [helper.make_opsetid("", 17), helper.make_opsetid("custom", 1)]

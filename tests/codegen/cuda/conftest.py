@@ -1,0 +1,1 @@
+from tests.gpu.fixtures import cupy, nvrtc, stand_in  # noqa: F401
