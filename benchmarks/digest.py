@@ -14,7 +14,7 @@ import json
 import lzma
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ def search_parts(case: Case) -> Iterator[Part]:
     """Gives what the space draws from a fixed seed. A new mutator or rule is meant to change this."""
     space, rng = space_for(case.task.workload.program, case.task.target), random.Random(0)
     seeds = space.seeds()
-    drawn = {
+    drawn: dict[str, Sequence[Schedule | None]] = {
         "seeds": seeds,
         "samples": [space.sample(rng) for _ in range(_DRAWS)],
         "neighbours": list(itertools.islice(space.neighbours(seeds[0], rng), _DRAWS)),

@@ -25,8 +25,9 @@ from measure.cases import WrongAnswerError
 from measure.gpu.building import GpuBuildService
 from measure.gpu.running import GpuRunService
 from search_space.gpu.space import GpuSpace
-from tensor_ir.targets.host_gpu import host_gpu, import_cupy
+from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.workload import Workload
+from tilewright_runtime.gpu.device import import_cupy
 
 Work = dict[str, Any]
 

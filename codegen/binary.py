@@ -1,19 +1,10 @@
-"""A compiled kernel, as plain data that can pass between processes."""
-
-from dataclasses import dataclass
+"""Compiles a CPU plan to machine code."""
 
 from codegen.llvm.printer import print_module
 from codegen.lowering.nests import lower
 from tensor_ir.plan.nest import Plan
+from tilewright_runtime.cpu.loader import Binary
 from tilewright_runtime.cpu.machine_code import compile_object
-
-
-@dataclass(frozen=True)
-class Binary:
-    code: bytes  # an object file with the bind and run entry points
-    packed_bytes: int
-    scratch_bytes: int
-    bind_inputs: frozenset[str]
 
 
 def llvm_text(plan: Plan) -> str:

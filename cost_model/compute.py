@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from cost_model import machine
 from cost_model.pricing import priced_as
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.expression import Const, IndexTest, IndexValue, Read
 from tensor_ir.plan.formula import Apply, Formula
 from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE, Nest, Plan, Storage
 from tensor_ir.schedule import LoopKind
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 
 class Compute(NamedTuple):

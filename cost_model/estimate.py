@@ -8,10 +8,10 @@ from typing import NamedTuple
 from cost_model import machine
 from cost_model.compute import Compute, compute_cost
 from cost_model.traffic import Traffic, executions
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.plan.nest import Nest, Plan, Storage
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 _UNHIDDEN = 0.3  # of the shorter of arithmetic and memory time, what the longer does not hide
 _BULK = (

@@ -6,11 +6,11 @@ import struct
 from typing import NamedTuple
 
 from cost_model.estimate import Estimate, NestCost, estimate, read_streams
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.expression import Read
 from tensor_ir.plan.nest import Buffer, Nest, Plan, PlannedLoop, Storage
 from tensor_ir.schedule import LoopKind
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 # Raise it with any change to the features or the estimate, of a CPU or a GPU. Stored features are
 # then worked out again, stored models are rebuilt, and the shipped one needs `make model`.

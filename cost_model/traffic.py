@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.expression import Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Formula
 from tensor_ir.plan.nest import Level, Nest, Plan, Storage
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 _WAY_BYTES = 4096  # rows this far apart land in one set
 _USABLE_SHARE = 0.8

@@ -22,7 +22,8 @@ from typing import NoReturn
 import atheris
 import platformdirs
 
-_INSTRUMENTED = ["search_space", "tuner"]  # the packages whose coverage guides the search
+# The packages whose coverage guides the search.
+_INSTRUMENTED = ["tensor_ir", "model_graph", "search_space", "tuner"]
 _NOT_PARSERS = ("__main__", "mutations")
 _DEFAULT_MAX_BYTES = 4096
 

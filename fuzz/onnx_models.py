@@ -19,6 +19,7 @@ from model_graph.onnx.importing import Import
 from model_graph.onnx.operators import OPERATORS
 from model_graph.onnx.parts import parts_of
 from tensor_ir.errors import InputError
+from tuner.batch_files.listing import Listing
 
 T = TypeVar("T")
 
@@ -109,7 +110,7 @@ def check(data: bytes) -> None:
             if "leaves sizes open" not in str(error):
                 raise
             imported = Import(file, "model", {"n": 2})
-        json.dumps(imported.listing().to_json())
+        json.dumps(Listing.of_model(imported).to_json())
         parts_of(imported)
     except OwnBugError as error:  # the runner would take it for a proper refusal
         raise error.__cause__ or AssertionError(error) from None

@@ -4,12 +4,13 @@ import gc
 import hashlib
 from typing import NamedTuple, TypeAlias
 
-from codegen.binary import Binary, build, llvm_text
-from codegen.cuda.compiler import GpuBinary
+from codegen.binary import build, llvm_text
 from tensor_ir.plan.planner import plan
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.cpu import Target
+from tilewright_runtime.cpu.loader import Binary
+from tilewright_runtime.gpu.loader import GpuBinary
 
 AnyBinary: TypeAlias = Binary | GpuBinary
 

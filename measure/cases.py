@@ -13,8 +13,9 @@ from measure.reference.grids import Array
 from measure.reference.recurrence import linear_step
 from measure.reference.sampling import MAX_COST, _total_cost, choose_grids
 from tensor_ir.expression import Reduce, count_of, walk
-from tensor_ir.program import Program, Tensor
+from tensor_ir.program import Program
 from tilewright_runtime.cpu.loader import aligned_bytes
+from tilewright_runtime.tensors import Tensor
 
 GUARD_BYTES = 4096
 POISON = 0xFFFA  # repeated, it is a NaN of every float dtype, and one that arithmetic never makes

@@ -20,9 +20,9 @@ from tensor_ir.disturbance import is_disturbed
 from tensor_ir.errors import TuningError, WorkloadError
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
-from tensor_ir.targets.host_cpu import available_memory_bytes
 from tensor_ir.task import AnyTarget
 from tensor_ir.trial import Comparison, Roofline, Status, Trial, leaders
+from tilewright_runtime.machine import available_memory_bytes
 
 _PREPARE_TIMEOUT_S = 600.0
 _SLOWER = 4  # than its estimate, which the reference may be on a slow or busy machine

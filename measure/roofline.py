@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from codegen.binary import Binary
 from codegen.builder import Builder, index
 from codegen.ir import Address, Block, BufferRef, Module, Value
 from codegen.llvm.printer import print_module
 from measure.timing import seconds_for
-from tensor_ir.program import Program, Tensor
+from tensor_ir.program import Program
 from tensor_ir.targets.cpu import MIB, Target
 from tensor_ir.trial import Roofline
-from tilewright_runtime.cpu.loader import Caller, Executable, aligned_bytes
+from tilewright_runtime.cpu.loader import Binary, Caller, Executable, aligned_bytes
 from tilewright_runtime.cpu.machine_code import compile_object
+from tilewright_runtime.tensors import Tensor
 
 _CHAINS = 12  # enough independent FMAs to cover their latency on any core
 _FMA_STEPS = 20_000

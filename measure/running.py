@@ -3,7 +3,6 @@
 import statistics
 from functools import partial
 
-from codegen.binary import Binary
 from measure.contention import Period
 from measure.heats import Heats
 from measure.numpy_form import run_in_numpy
@@ -13,6 +12,7 @@ from measure.timing import race, seconds_for
 from tensor_ir.program import Program
 from tensor_ir.targets.cpu import Target
 from tensor_ir.trial import Comparison, Roofline
+from tilewright_runtime.cpu.loader import Binary
 from tilewright_runtime.cpu.native import runtime
 
 _THREADS_SETTLE_S = 0.012  # how long idle OpenMP and BLAS threads keep spinning

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from codegen.binary import Binary
 from measure.cases import NUMPY_OFFSET, Guarded, WrongAnswerError, draw_cases
 from measure.timing import seconds_for
 from tensor_ir.program import Program
-from tilewright_runtime.cpu.loader import Array, Caller, Executable
+from tilewright_runtime.cpu.loader import Array, Binary, Caller, Executable
 
 
 class Testbench:

@@ -16,8 +16,8 @@ from model_graph.nodes import (
     Value,
 )
 from tensor_ir import limits
-from tensor_ir.dtypes import DTYPE_BYTES, INTEGERS
 from tensor_ir.index import Index
+from tilewright_runtime.tensors import DTYPE_BYTES, INTEGERS
 
 # A longer run of reshapes is cut short, since the last one alone says the same.
 _MAX_RESHAPES = 8

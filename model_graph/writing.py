@@ -11,8 +11,8 @@ from model_graph.grouping import Group
 from model_graph.nodes import VIEWS, At, Kind, Node, Value
 from tensor_ir.errors import WorkloadError
 from tensor_ir.index import Index
-from tensor_ir.program import Tensor
 from tensor_ir.workload import Workload
+from tilewright_runtime.tensors import Tensor
 
 T = TypeVar("T")
 

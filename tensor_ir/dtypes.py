@@ -1,9 +1,8 @@
-"""Element types, and the rule for which arithmetic is done in integers."""
+"""The rule for which arithmetic is done in integers, and the conversions that follow from it."""
 
-import importlib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
 from tensor_ir.expression import (
     CASTS,
@@ -17,22 +16,10 @@ from tensor_ir.expression import (
     Reduce,
     count_of,
 )
-
-if TYPE_CHECKING:
-    import numpy as np
-
-DTYPE_BYTES = {"float32": 4, "float64": 8, "float16": 2, "bfloat16": 2, "int8": 1, "int32": 4}
-INTEGERS = ("int8", "int32")
+from tilewright_runtime.tensors import INTEGERS
 
 _CLOSED = ("add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "where", "pow")
 _Kind = Literal["integer", "float", "either"]  # whole constants and indices go along with either
-
-
-def numpy_dtype(dtype: str) -> "np.dtype[Any]":
-    """The imports wait until here: ml_dtypes takes most of a second, and few programs need it."""
-    import numpy as np
-
-    return np.dtype(importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype)
 
 
 def arithmetic_dtype(dtype: str, float_dtype: str) -> str:

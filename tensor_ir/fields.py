@@ -1,10 +1,10 @@
 """Checks on the values of a user's JSON, with errors that name the field."""
 
-import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from tensor_ir.errors import InputError, WorkloadError, alternatives, shown
+from tilewright_runtime.integers import integer_in_range
 
 _Error = type[InputError]
 
@@ -12,14 +12,8 @@ _Error = type[InputError]
 def whole_number(
     what: str, value: object, least: int = 1, most: int = 2**40, error: _Error = WorkloadError
 ) -> int:
-    """`value` as an int. Spreadsheets and some JSON writers turn 512 into 512.0, so that passes."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise error(f"{what} must be a whole number, not {shown(value)}")
-    if not least <= int(value) <= most:
-        raise error(f"{what} must be from {least} to {most:,}, not {shown(int(value))}")
-    return int(value)
+    """Gives `value` as an int. Spreadsheets and some JSON writers turn 512 into 512.0, so that passes."""
+    return integer_in_range(what, value, least, most, error)
 
 
 def flag(what: str, value: object, error: _Error = WorkloadError) -> bool:

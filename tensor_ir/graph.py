@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from tensor_ir.canonical import needed_order
 from tensor_ir.dependence import Dependence, dependences
-from tensor_ir.dtypes import DTYPE_BYTES, INTEGERS, is_integer, with_conversions
+from tensor_ir.dtypes import is_integer, with_conversions
 from tensor_ir.expression import (
     COMBINERS,
     Axis,
@@ -31,8 +31,9 @@ from tensor_ir.expression import (
     walk,
 )
 from tensor_ir.index import Index
-from tensor_ir.program import Program, Stage, Tensor
+from tensor_ir.program import Program, Stage
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.tensors import DTYPE_BYTES, INTEGERS, Tensor
 
 _MOST_CASES = 8
 

@@ -1,5 +1,7 @@
 """Limits on a workload. They lie well above real use and keep hostile input cheap to refuse."""
 
+from tilewright_runtime.tensors import MAX_RANK
+
 PROGRAM_CHARACTERS = 65_536
 NESTING = 128
 STAGES = 256  # reductions count too, since each becomes a stage
@@ -12,7 +14,7 @@ INDEX_TERMS = 256  # axes, `//` and `%` in one index
 INDEX_NESTING = 32  # of `//` and `%` inside one another
 LISTED_INDEX_VALUES = 2**27  # computed to prove that reads stay inside their tensors
 INPUTS = 64
-RANK = 16  # of a tensor
+RANK = MAX_RANK  # of a tensor
 AXES = 24  # in scope at one place: a stage's own and those of the reductions around it
 TENSOR_BYTES = 2**40
 POINTS = 2**50  # evaluations of one expression

@@ -1,35 +1,10 @@
 """A checked program: tensors, and stages that each define one more tensor."""
 
-import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
-from tensor_ir.dtypes import DTYPE_BYTES, numpy_dtype
 from tensor_ir.expression import Axis, Expr
 from tilewright_runtime.caching import cached_property
-
-if TYPE_CHECKING:
-    import numpy as np
-
-
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    constant: bool = False
-
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
-
-    @cached_property
-    def array_dtype(self) -> "np.dtype[Any]":
-        return numpy_dtype(self.dtype)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Leaves the cached dtype behind: a native call knows it by address, and a copy has another."""
-        return Tensor, (self.name, self.shape, self.dtype, self.constant)
+from tilewright_runtime.tensors import Tensor
 
 
 @dataclass(frozen=True)

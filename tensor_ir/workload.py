@@ -11,15 +11,15 @@ from typing import Any
 
 from tensor_ir import limits
 from tensor_ir.canonical import Labels, canonicalize, describe, describe_family, digest
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.errors import WorkloadError, shown
 from tensor_ir.expression import reads
 from tensor_ir.fields import choice, flag, listed, record, whole_number
 from tensor_ir.language.parser import parse_stages
 from tensor_ir.language.source import STORED, TYPED, TextLimits, split_lines
 from tensor_ir.ops import OPS, expand_op
-from tensor_ir.program import Numerics, Program, Stage, Tensor
+from tensor_ir.program import Numerics, Program, Stage
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.tensors import DTYPE_BYTES, Tensor
 
 _SHARED_FIELDS = ("name", "dtype", "constants", "outputs", "numerics")
 

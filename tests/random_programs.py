@@ -4,11 +4,11 @@ import random
 from dataclasses import replace
 
 from search_space.cpu.placing import possible_epilogues
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.errors import ScheduleError, WorkloadError
 from tensor_ir.plan.fusion import can_inline, fuse
 from tensor_ir.schedule import INLINE, Loop, LoopKind, Pack, Place, PlaceKind, StageSchedule
 from tensor_ir.workload import Workload
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 15, 16, 17, 23, 31, 32, 33)
 _UNARY = (

@@ -6,7 +6,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parent.parent
-_LIBRARY_PACKAGES = ("search_space", "codegen", "cost_model", "measure", "db", "tuner")
+_LIBRARY_PACKAGES = (
+    "tensor_ir",
+    "model_graph",
+    "search_space",
+    "codegen",
+    "cost_model",
+    "measure",
+    "db",
+    "tuner",
+)
 
 
 def refuse_shadowed_packages(names: Iterable[str] = _LIBRARY_PACKAGES) -> None:

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tensor_ir.dtypes import INTEGERS, numpy_dtype
-from tensor_ir.errors import ArgumentError, alternatives
-from tensor_ir.fields import whole_number
-from tensor_ir.program import Tensor
 from tilewright_runtime.cpu.loader import Array
+from tilewright_runtime.errors import ArgumentError, alternatives
+from tilewright_runtime.integers import integer_in_range
+from tilewright_runtime.tensors import INTEGERS, Tensor, numpy_dtype
 
 
 def in_order(
@@ -42,7 +41,7 @@ def as_input(tensor: Tensor, value: Any) -> Array:
     if not tensor.shape and isinstance(value, numbers.Real):
         if tensor.dtype in INTEGERS:
             limits = np.iinfo(tensor.dtype)
-            value = whole_number(
+            value = integer_in_range(
                 f"input {tensor.name}", value, limits.min, limits.max, ArgumentError
             )
         return np.array(value, tensor.array_dtype)

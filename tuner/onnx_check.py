@@ -12,11 +12,11 @@ from model_graph.onnx.failures import first_line, label, owning_bugs
 from model_graph.onnx.importing import Import
 from model_graph.onnx.parts import Part, parts_of
 from model_graph.writing import Fused
-from tensor_ir.dtypes import numpy_dtype
 from tensor_ir.errors import InputError, TilewrightError
-from tensor_ir.targets.host_cpu import available_memory_bytes
 from tensor_ir.task import Task, resolve_target
 from tensor_ir.workload import Workload
+from tilewright_runtime.machine import available_memory_bytes
+from tilewright_runtime.tensors import numpy_dtype
 from tuner.kernels import kernel_for
 from tuner.lookup import lookup
 

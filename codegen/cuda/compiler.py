@@ -2,38 +2,18 @@
 
 import importlib
 import re
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from codegen.cuda.lowering import lower_gpu
-from codegen.cuda.printer import Launch, Source, print_cuda
+from codegen.cuda.printer import Source, print_cuda
 from tensor_ir.errors import TargetError, TuningError
 from tensor_ir.plan.gpu.plan import GpuPlan
-from tensor_ir.targets.host_gpu import INSTALL_HINT
+from tilewright_runtime.gpu.device import INSTALL_HINT
+from tilewright_runtime.gpu.loader import GpuBinary, Usage
 
 _USAGE = re.compile(
     r"Function properties for (tw_\w+).*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL
 )
-
-
-class Usage(NamedTuple):
-    """Of one thread of one kernel, as ptxas reports it."""
-
-    registers: int
-    spilled_bytes: int
-
-
-@dataclass(frozen=True)
-class GpuBinary:
-    """A compiled kernel, as plain data that can pass between processes."""
-
-    code: bytes  # a cubin
-    bind: tuple[Launch, ...]
-    run: tuple[Launch, ...]
-    usage: dict[str, Usage]  # by the launch's name
-    packed_bytes: int
-    scratch_bytes: int
-    bind_inputs: frozenset[str]
 
 
 def cuda_source(plan: GpuPlan) -> Source:

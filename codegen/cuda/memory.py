@@ -9,7 +9,6 @@ from codegen.lowering.conversions import narrowed, widened
 from codegen.lowering.evaluator import Evaluator, Point
 from codegen.lowering.functions import apply_function
 from codegen.lowering.integers import Integers
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.expression import Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Formula, border_tests
@@ -17,6 +16,7 @@ from tensor_ir.plan.gpu.access import Access, plan_access
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.nest import Buffer, Nest
 from tensor_ir.targets.gpu import ACCESS_BYTES
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 THREAD = "thread"  # the counter that holds a thread's number in its block
 

@@ -7,6 +7,7 @@ from importlib import resources
 from typing import NamedTuple
 
 from codegen import ir
+from tilewright_runtime.gpu.loader import Launch
 
 _SCALARS = {
     "bool": "bool", "int8": "signed char", "int16": "short", "int32": "int", "int64": "index",
@@ -22,16 +23,6 @@ _WRAPPING = ("add", "sub", "mul", "shl")
 _UNFUSED = ("add", "sub", "mul")
 _RENAMED = {"abs": "fabs", "round": "rint"}
 _BITCASTS = {"float32": "__int_as_float", "int32": "__float_as_int"}
-
-
-class Launch(NamedTuple):
-    """How to start one kernel. Each argument points so many bytes into a slot of the table."""
-
-    name: str
-    blocks: int
-    threads: int
-    shared_bytes: int
-    arguments: tuple[tuple[int, int], ...]
 
 
 class Source(NamedTuple):

@@ -10,12 +10,12 @@ from codegen.cuda.memory import THREAD, ThreadEvaluator, ThreadMemory, apply_on_
 from codegen.ir import Address, Literal, Phase, Type, Value
 from codegen.lowering.evaluator import Point, points_of
 from codegen.lowering.multiply_adds import fused_factors
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.expression import COMBINERS, Read
 from tensor_ir.plan.gpu.access import asynchronous_width, is_panel, is_plain_copy
 from tensor_ir.plan.gpu.plan import exchange_buffer
 from tensor_ir.plan.loops import crosses_threads
 from tensor_ir.targets.gpu import WARP_THREADS
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 Values: TypeAlias = Sequence[Value]
 

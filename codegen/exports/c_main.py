@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from codegen.exports.formulas import INFIX, Dialect, identifier, result_of
 from codegen.exports.subject import Subject, filled
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.expression import CASTS
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.plan.fusion import stage_formula
 from tensor_ir.plan.planner import graph_for
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 _NAN_FIRST = "({0} != {0} || {0} %s {1} ? {0} : {1})"
 _C = Dialect(

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 
 from codegen.cuda.compiler import cuda_source
-from codegen.cuda.printer import Launch
 from codegen.exports import interface
 from codegen.exports.plain import table_text
 from codegen.exports.subject import Subject
 from tensor_ir.plan.gpu.plan import GpuPlan
+from tilewright_runtime.gpu.loader import Launch
 
 _USAGE = """
   nvcc -std=c++17 -arch={architecture} -c {prefix}.cu

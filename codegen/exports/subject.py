@@ -11,10 +11,11 @@ from importlib import resources
 
 from tensor_ir.errors import InputError, shown
 from tensor_ir.expression import text
-from tensor_ir.program import Stage, Tensor
+from tensor_ir.program import Stage
 from tensor_ir.task import AnyPlan
 from tensor_ir.workload import Workload
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.tensors import Tensor
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_]\w{0,59}", re.ASCII)  # every export's language can spell it
 

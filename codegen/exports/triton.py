@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from codegen.exports.subject import Subject
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.nest import Nest
 from tensor_ir.targets.gpu import WARP_THREADS
 from tensor_ir.task import AnyPlan
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 _USAGE = """
 These are HINTS for @triton.autotune(configs=CONFIGS, ...). Triton lays threads and shared memory out

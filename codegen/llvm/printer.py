@@ -22,10 +22,8 @@ from codegen.llvm.syntax import (
     typed,
 )
 from tensor_ir.targets.cpu import Target
-
-BIND_SYMBOL, RUN_SYMBOL = "tw_bind", "tw_run"
-# Only the target's listed features are used. Its processor name guides scheduling, nothing more.
-BASE_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+from tilewright_runtime.cpu.loader import BIND_SYMBOL, RUN_SYMBOL
+from tilewright_runtime.cpu.machine_code import BASE_CPUS
 
 
 def print_module(module: ir.Module, target: Target) -> str:

@@ -5,7 +5,8 @@ import math
 from codegen.builder import Builder
 from codegen.ir import Literal, Type, Value
 from codegen.lowering.float16 import from_float16_bits, to_float16_bits
-from tensor_ir.dtypes import INTEGERS, arithmetic_dtype
+from tensor_ir.dtypes import arithmetic_dtype
+from tilewright_runtime.tensors import INTEGERS
 
 _LIMITS = {"int8": 2**7, "int32": 2**31}
 

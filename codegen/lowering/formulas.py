@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from codegen.ir import BufferRef, Value
 from codegen.lowering.access import Access, TileMemory
 from codegen.lowering.evaluator import Evaluator, Point
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.expression import IndexTest, Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Formula, border_tests
 from tensor_ir.plan.nest import Nest, Plan, Storage
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 
 class Operands:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from cost_model.gpu import machine
 from cost_model.gpu.patterns import footprint_bytes
 from cost_model.gpu.work import GlobalUse, NestCounter, Work
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.plan.gpu.plan import Geometry, GpuPlan
 from tensor_ir.plan.nest import Nest, Storage
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 _BASE_REGISTERS = 22
 _SCATTER = 0.15  # how much memory slows when a block uses only part of each burst

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from cost_model.gpu import machine
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.index import Index
 from tensor_ir.plan.gpu.access import Access
 from tensor_ir.plan.gpu.tile import Tile
 from tensor_ir.plan.nest import Storage
 from tensor_ir.targets.gpu import ACCESS_BYTES, WARP_THREADS
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 
 class WarpAccess(NamedTuple):

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from cost_model.gpu import machine
 from cost_model.gpu.patterns import bank_cycles, footprint_bytes, slopes_of, warp_access
 from cost_model.pricing import priced_as
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.expression import IndexTest, IndexValue, Read
 from tensor_ir.plan.formula import Apply, Formula
 from tensor_ir.plan.gpu.access import Access, asynchronous_width, plan_access
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.nest import Nest, Storage
 from tensor_ir.targets.gpu import ACCESS_BYTES, WARP_THREADS
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 _LOOP_INSTRUCTIONS = 3
 _LOADS_IN_FLIGHT = 16  # of one thread, as far as the compiler moves them ahead

@@ -18,7 +18,8 @@ from measure.fleet.joining import METADATA, NO_WEB_PAGES, Cluster, configure_das
 from measure.fleet.station import Station
 from tensor_ir.errors import NoWorkerError, TuningError
 from tensor_ir.targets.host_cpu import host_target
-from tensor_ir.targets.host_gpu import host_gpu, import_cupy
+from tensor_ir.targets.host_gpu import host_gpu
+from tilewright_runtime.gpu.device import import_cupy
 
 logger = logging.getLogger("tilewright")
 

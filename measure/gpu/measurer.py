@@ -1,12 +1,12 @@
 """The measurer for a GPU. What ptxas reports about a candidate can rule it out before it runs."""
 
-from codegen.cuda.compiler import GpuBinary
 from measure.building import AnyBinary
 from measure.measurer import Measurer
 from tensor_ir.program import Program
 from tensor_ir.targets.gpu import WARP_THREADS, GpuTarget
-from tensor_ir.targets.host_gpu import gpu_id
 from tensor_ir.trial import Roofline, Status
+from tilewright_runtime.gpu.device import gpu_id
+from tilewright_runtime.gpu.loader import GpuBinary
 
 _LEAST_WARPS = 4  # one for each scheduler of a multiprocessor
 

@@ -8,14 +8,14 @@ from functools import partial
 
 import numpy as np
 
-from codegen.cuda.compiler import GpuBinary
 from measure.cases import GUARD_BYTES, Case, Guarded, WrongAnswerError, draw_cases
 from measure.gpu.timing import Stopwatch, race
 from search_space.gpu.space import GpuSpace
 from tensor_ir.errors import WorkloadError
 from tensor_ir.program import Program
-from tensor_ir.targets.host_gpu import host_gpu, import_cupy
-from tilewright_runtime.gpu.loader import GpuExecutable
+from tensor_ir.targets.host_gpu import host_gpu
+from tilewright_runtime.gpu.device import import_cupy
+from tilewright_runtime.gpu.loader import GpuBinary, GpuExecutable
 
 _SAMPLES = 5
 _HOPELESS, _SLOW = 3.0, 1.3  # times the best so far

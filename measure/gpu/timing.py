@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensor_ir.targets.host_gpu import import_cupy
+from tilewright_runtime.gpu.device import import_cupy
 
 _SAMPLE_S, _MAX_REPEATS = 200e-6, 100
 _LONG_S = 0.05  # a call this long needs no warming, and events resolve it well enough

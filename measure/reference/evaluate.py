@@ -10,7 +10,6 @@ from measure.reference.bounded import EXACT, Arithmetic, Bounded, Sums
 from measure.reference.functions import EXTREMES, FUNCTIONS, factors
 from measure.reference.grids import Array, Grid, Selection, halves, index_on, points, read_on, whole
 from measure.reference.recurrence import linear_step, solve_linear, stepped_axes
-from tensor_ir.dtypes import INTEGERS
 from tensor_ir.expression import (
     Call,
     Const,
@@ -26,6 +25,7 @@ from tensor_ir.expression import (
 from tensor_ir.graph import build_graph
 from tensor_ir.program import Program, Stage
 from tensor_ir.rewrites import WINOGRAD, rewrite_choices
+from tilewright_runtime.tensors import INTEGERS
 
 _PROBE = 2.0**40  # so large that what is added to its multiple hardly disturbs it
 _CHUNK_POINTS = 1 << 16  # small enough that temporaries stay in cache

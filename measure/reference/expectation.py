@@ -5,7 +5,7 @@ import numpy as np
 from measure.reference.evaluate import Held
 from measure.reference.functions import cast
 from measure.reference.grids import Array, as_array
-from tensor_ir.program import Tensor
+from tilewright_runtime.tensors import Tensor
 
 _SLACK = 2  # the reference rounds too
 _TELLING_PRECISION = 0.01

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensor_ir.dtypes import numpy_dtype
 from tensor_ir.expression import CASTS, Call, Expr
+from tilewright_runtime.tensors import numpy_dtype
 
 _MAX_FACTORS = 6
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from model_graph.builder import Network
 from model_graph.grouping import Group, group_nodes
@@ -16,9 +16,7 @@ from model_graph.onnx.loading import load_model
 from model_graph.onnx.operators import OPERATORS, translate
 from model_graph.onnx.shapes import Shapes
 from model_graph.writing import Fused, write_group
-from tensor_ir.entries import Entry
 from tensor_ir.errors import WorkloadError
-from tuner.batch_files.listing import Listing
 
 # For an unsupported product: the input that holds its weights, and their dimensions that it sums over.
 _SUMMED = {
@@ -29,6 +27,13 @@ _SUMMED = {
 }  # fmt: skip
 _NARROW_FLOATS = ("float16", "bfloat16")
 _FEW_OUTPUTS = 8  # no standard operator has more, unless it takes any number
+
+
+class Coverage(NamedTuple):
+    """How much of a model its workloads compute."""
+
+    skipped: list[dict[str, Any]]  # one for each operator and reason, with its nodes and flops
+    covered_flops: float | None  # the share of all flops, or None if unknown shapes hide the total
 
 
 class Import:
@@ -57,7 +62,8 @@ class Import:
                 if not group.is_opaque:
                     self._write(group)
 
-    def listing(self) -> Listing:
+    def coverage(self) -> Coverage:
+        """Says which nodes no workload computes, and how much of the model's work that leaves."""
         with owning_bugs(f"reading {self._what}"):
             skipped = self._skipped()
             total = self._covered_flops + sum(entry["flops"] for entry in skipped)
@@ -66,8 +72,7 @@ class Import:
                 for n in self._reasons
                 if self._nodes[n].op_type in _SUMMED
             )
-            share = self._covered_flops / total if total and is_known else None
-            return Listing([Entry(fused.workload) for fused in self.fused], skipped, [], share)
+            return Coverage(skipped, self._covered_flops / total if total and is_known else None)
 
     def _skipped(self) -> list[dict[str, Any]]:
         """One entry for each operator and reason, with all its nodes."""

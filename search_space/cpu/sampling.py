@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from search_space.cpu.draft import Draft, Item, PackMark, Tile
 from search_space.cpu.tiles import Setting
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.schedule import Loop, LoopKind, MemoryChoices
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 MAX_CHAIN = 1 << 14  # additions in a row into one float32 accumulator; more lose too much
 _TILE_COUNTS = (2, 3, 4, 6, 7, 8, 12, 14, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 4096)

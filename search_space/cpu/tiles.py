@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from search_space.cpu.draft import Tile
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.expression import Read
 from tensor_ir.graph import Graph
 from tensor_ir.plan.formula import Formula
@@ -14,6 +13,7 @@ from tensor_ir.plan.fusion import Group, stage_formula
 from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE
 from tensor_ir.targets.cpu import Target
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 _VECTOR_COPIES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _KEPT_TILES = 24  # for each vector axis

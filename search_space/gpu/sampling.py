@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from search_space.gpu.draft import WHOLE, Draft, Factors
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.expression import Read
 from tensor_ir.graph import Graph
 from tensor_ir.plan.fusion import Group, inlined_into
@@ -17,6 +16,7 @@ from tensor_ir.plan.packs import copy_formula
 from tensor_ir.schedule import Pack
 from tensor_ir.targets.gpu import ACCESS_BYTES, WARP_THREADS, GpuTarget
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 _WINDOW = 7  # a reducing axis this short may be unrolled whole
 _UNROLLED_STEPS = 600  # of a formula without reuse; more only costs registers

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.expression import Read
 from tensor_ir.graph import Graph
 from tensor_ir.index import Index
@@ -16,6 +15,7 @@ from tensor_ir.plan.formula import Formula
 from tensor_ir.schedule import PLAIN_MEMORY, LoopKind, MemoryChoices, Schedule
 from tensor_ir.targets.cpu import Target
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 MAX_SHUFFLED_STRIDE = 4  # up to here a strided vector is loaded whole and shuffled, not gathered
 CONCURRENT = (LoopKind.PARALLEL, LoopKind.BLOCK)

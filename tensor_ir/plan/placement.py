@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
@@ -19,6 +18,7 @@ from tensor_ir.plan.fusion import Group
 from tensor_ir.plan.loops import Rules, count_loops
 from tensor_ir.plan.nest import Buffer, Loops, Range, Storage
 from tensor_ir.schedule import LoopKind, PlaceKind, StageSchedule
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 # The loops around a nest, outermost first, as `(stage, depth)`.
 Site: TypeAlias = tuple[tuple[str, int], ...]

@@ -13,7 +13,6 @@ import math
 from dataclasses import replace
 
 from tensor_ir.constants import Divisor
-from tensor_ir.dtypes import INTEGERS
 from tensor_ir.expression import (
     COMPARISONS,
     Call,
@@ -26,6 +25,7 @@ from tensor_ir.expression import (
 )
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
+from tilewright_runtime.tensors import INTEGERS
 
 _MODERATE = 1e30  # a constant up to this size, and its reciprocal, are far from float32's limits
 

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 
 from tensor_ir import limits
 from tensor_ir.canonical import digest
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.errors import TargetError, shown
 from tensor_ir.fields import choice, listed, record, whole_number
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 KIB, MIB = 2**10, 2**20
 CACHE_LINE_BYTES = 64

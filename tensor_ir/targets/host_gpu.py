@@ -1,13 +1,11 @@
 """This machine's GPU: the first one that CUDA_VISIBLE_DEVICES leaves visible."""
 
 import functools
-import importlib
-from typing import Any
 
 from tensor_ir.errors import TargetError
 from tensor_ir.targets.gpu import GPU_PRESETS, GpuTarget
+from tilewright_runtime.gpu.device import import_cupy
 
-INSTALL_HINT = "pip install 'tilewright[cuda13]' (or [cuda12], to match the driver)"
 _WITHOUT_A_GPU = (
     f"Without a GPU, `lookup` still predicts a schedule and gives its CUDA source for "
     f"{', '.join(GPU_PRESETS)}"
@@ -16,19 +14,12 @@ _WITHOUT_A_GPU = (
 _CLOCK_KHZ, _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 13, 36, 37
 
 
-def import_cupy() -> Any:
-    try:
-        return importlib.import_module("cupy")
-    except ImportError as error:
-        cause = "CuPy is not installed" if error.name == "cupy" else "CuPy does not load"
-        raise TargetError(
-            f"this machine's GPU cannot be used: {cause}; {INSTALL_HINT}. {_WITHOUT_A_GPU}"
-        ) from error
-
-
 @functools.cache
 def host_gpu(device: int = 0) -> GpuTarget:
-    runtime = import_cupy().cuda.runtime
+    try:
+        runtime = import_cupy().cuda.runtime
+    except TargetError as error:
+        raise TargetError(f"{error}. {_WITHOUT_A_GPU}") from error.__cause__
     try:
         found = runtime.getDeviceProperties(device)
         clock_khz, memory_khz, bus_bits = (
@@ -53,8 +44,3 @@ def host_gpu(device: int = 0) -> GpuTarget:
         clock_khz * 1000,
         max(memory_khz * 1000 * 2 * bus_bits // 8, 10**11),  # unified memory reports no clock
     )
-
-
-def gpu_id() -> str:
-    """The same in every process, whichever devices each one sees."""
-    return str(import_cupy().cuda.runtime.deviceGetPCIBusId(0)).replace(":", "-").replace(".", "-")

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from codegen.cuda.compiler import GpuBinary, Usage, build_gpu
-from codegen.cuda.printer import Launch
+from codegen.cuda.compiler import build_gpu
 from measure.gpu.measurer import GpuMeasurer, objection
 from measure.gpu.running import GpuRunService
 from search_space.gpu.space import GpuSpace
@@ -26,6 +25,7 @@ from tests.codegen.cuda.test_any_schedule import GPU_LAYERS
 from tests.codegen.test_any_schedule import LAYERS
 from tests.gpu.fixtures import ON_HARDWARE
 from tests.random_programs import random_workload, schedule_from_space
+from tilewright_runtime.gpu.loader import GpuBinary, Launch, Usage
 
 AFFINE = {
     "program": ["scale[j] = sum[k](W[k,j])", "Y[i,j] = X[i,j] * scale[j] + b"],

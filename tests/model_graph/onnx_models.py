@@ -45,7 +45,7 @@ def read(made, **sizes):
 
 
 def reasons(imported):
-    return {entry["name"]: entry["reason"] for entry in imported.listing().skipped}
+    return {entry["name"]: entry["reason"] for entry in imported.coverage().skipped}
 
 
 def checked(made, **sizes):

@@ -79,7 +79,7 @@ def outcome(case, made, inputs, expected, must_run):
         imported = read(made)
     except InputError as error:
         return f"wrong: {error}"
-    shapes, skipped = imported.shapes, imported.listing().skipped
+    shapes, skipped = imported.shapes, imported.coverage().skipped
     for name, array in expected.items():
         if shapes.shape(name) not in (None, array.shape):
             return f"wrong: {name} has shape {shapes.shape(name)}, not {array.shape}"

@@ -25,7 +25,8 @@ def _llvm() -> str:
 
 def _target() -> str:
     from tensor_ir.plan.printer import format_bytes
-    from tensor_ir.targets.host_cpu import available_memory_bytes, host_target
+    from tensor_ir.targets.host_cpu import host_target
+    from tilewright_runtime.machine import available_memory_bytes
 
     return f"{host_target()}, {format_bytes(available_memory_bytes())} of memory available"
 

@@ -8,11 +8,11 @@ import torch
 from torch.fx.node import map_arg
 
 from model_graph.nodes import Value
-from tensor_ir.program import Tensor
 from tilewright.pytorch.capture import facts
 from tilewright.pytorch.tensors import Layout, dense_strides, kernel_argument
 from tilewright.pytorch.translation import Region
 from tilewright.pytorch.weights import Bindings
+from tilewright_runtime.tensors import Tensor
 from tuner.kernels import Kernel
 
 Tensors: TypeAlias = dict[Any, Any]  # by node

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tensor_ir.program import Tensor
+from tilewright_runtime.tensors import Tensor
 
 
 class Layout(NamedTuple):

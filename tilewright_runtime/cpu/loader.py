@@ -2,23 +2,43 @@
 
 import ctypes
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from codegen.binary import Binary
-from codegen.llvm.printer import BIND_SYMBOL, RUN_SYMBOL
-from tensor_ir import limits
-from tensor_ir.program import Program, Tensor
 from tilewright_runtime.cpu.native import LoadedObject, runtime
+from tilewright_runtime.tensors import MAX_RANK, Tensor
 
 Array: TypeAlias = NDArray[Any]
+
+BIND_SYMBOL, RUN_SYMBOL = "tw_bind", "tw_run"
 
 _ALIGNMENT = 4096
 _READABLE = 0x1 | 0x100  # NumPy's C_CONTIGUOUS and ALIGNED
 _WRITEABLE = _READABLE | 0x400
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel, as plain data that can pass between processes."""
+
+    code: bytes  # an object file with the bind and run entry points
+    packed_bytes: int
+    scratch_bytes: int
+    bind_inputs: frozenset[str]
+
+
+class Signature(Protocol):
+    """The tensors of a kernel, in the order of the table of addresses that its code reads."""
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]: ...
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]: ...
 
 
 def aligned_bytes(size: int) -> Array:
@@ -34,7 +54,7 @@ class Frame(np.ndarray[Any, Any]):
 
 
 class Executable:
-    def __init__(self, program: Program, binary: Binary) -> None:
+    def __init__(self, program: Signature, binary: Binary) -> None:
         self.program, self.binary = program, binary
         self.code = LoadedObject(binary.code, (BIND_SYMBOL, RUN_SYMBOL))
 
@@ -94,7 +114,7 @@ class Caller:
         return np.array([*fixed, packed.ctypes.data, scratch.ctypes.data], np.uint64)
 
     def _slot(self, tensor: Tensor, flags: int) -> list[int]:
-        shape = [*tensor.shape, *[0] * (limits.RANK - len(tensor.shape))]
+        shape = [*tensor.shape, *[0] * (MAX_RANK - len(tensor.shape))]
         dtype = id(tensor.array_dtype)  # NumPy's built-in dtypes are singletons
         return [
             self._places[tensor.name],

@@ -4,7 +4,8 @@ import functools
 
 from llvmlite import binding
 
-from codegen.llvm.printer import BASE_CPUS
+# Only a target's listed features are used. Its processor name guides scheduling, nothing more.
+BASE_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 
 
 def compile_object(text: str, architecture: str) -> bytes:

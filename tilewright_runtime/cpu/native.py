@@ -13,11 +13,11 @@ from typing import Any
 
 from llvmlite import binding
 
-from tensor_ir import limits
-from tensor_ir.targets.host_cpu import host_target
 from tilewright_runtime.cpu.machine_code import compile_object, new_machine
 from tilewright_runtime.cpu.openmp import find_openmp, function_address
 from tilewright_runtime.forks import postponing_forks
+from tilewright_runtime.machine import host_architecture
+from tilewright_runtime.tensors import MAX_RANK
 
 _METH_FASTCALL = 0x80
 _EXPORTS = (
@@ -38,7 +38,7 @@ _STALLS = {
 @functools.cache
 def _linker() -> Any:
     # JITLink keeps an object's sections together, as the small code model needs. MCJIT does not.
-    return binding.create_lljit_compiler(new_machine(host_target().architecture), use_jit_link=True)
+    return binding.create_lljit_compiler(new_machine(host_architecture()), use_jit_link=True)
 
 
 class LoadedObject:
@@ -74,15 +74,13 @@ class Runtime:
         words = object.__basicsize__ // ctypes.sizeof(ctypes.c_void_p)
         files = (resources.files(__package__) / name for name in ("call.ll", "parallel.ll"))
         text = string.Template("\n".join(file.read_text() for file in files)).substitute(
-            _STALLS, object_words=words, type_word=words - 1, max_rank=limits.RANK,
+            _STALLS, object_words=words, type_word=words - 1, max_rank=MAX_RANK,
             monotonic_clock=time.CLOCK_MONOTONIC,
         )  # fmt: skip
         imports = {
             name: function_address(getattr(ctypes.pythonapi, name)) for name in _PYTHON_FUNCTIONS
         }
-        self._code = LoadedObject(
-            compile_object(text, host_target().architecture), _EXPORTS, imports
-        )
+        self._code = LoadedObject(compile_object(text, host_architecture()), _EXPORTS, imports)
         self.parallel_for = self._code.address("tw_parallel_for")
 
         # A built-in function costs tens of nanoseconds to call; ctypes costs a microsecond.

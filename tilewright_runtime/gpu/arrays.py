@@ -4,9 +4,9 @@ import functools
 import sys
 from typing import Any, NamedTuple, Protocol
 
-from tensor_ir.dtypes import numpy_dtype
-from tensor_ir.targets.host_gpu import import_cupy
 from tilewright_runtime.cpu.loader import Array
+from tilewright_runtime.gpu.device import import_cupy
+from tilewright_runtime.tensors import numpy_dtype
 
 
 class View(NamedTuple):

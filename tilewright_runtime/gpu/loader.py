@@ -1,15 +1,44 @@
 """Loads a compiled kernel onto the current GPU and starts it. Measuring and `Kernel` share this."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from codegen.cuda.compiler import GpuBinary
-from codegen.cuda.printer import Launch
-from tensor_ir.targets.host_gpu import import_cupy
+from tilewright_runtime.gpu.device import import_cupy
 
 _DEFAULT_SHARED_BYTES = 48 * 1024  # more has to be asked for
+
+
+class Launch(NamedTuple):
+    """How to start one kernel. Each argument points so many bytes into a slot of the table."""
+
+    name: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    arguments: tuple[tuple[int, int], ...]
+
+
+class Usage(NamedTuple):
+    """Of one thread of one kernel, as ptxas reports it."""
+
+    registers: int
+    spilled_bytes: int
+
+
+@dataclass(frozen=True)
+class GpuBinary:
+    """A compiled kernel, as plain data that can pass between processes."""
+
+    code: bytes  # a cubin
+    bind: tuple[Launch, ...]
+    run: tuple[Launch, ...]
+    usage: dict[str, Usage]  # by the launch's name
+    packed_bytes: int
+    scratch_bytes: int
+    bind_inputs: frozenset[str]
 
 
 class GpuExecutable:

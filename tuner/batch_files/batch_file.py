@@ -35,7 +35,7 @@ def read_batch(data: bytes, name: str, op: str | None = None, sizes: Sequence[st
     if is_model(data, name):
         from model_graph.onnx.importing import Import
 
-        listing = Import(data, name, parse_sizes(sizes)).listing()
+        listing = Listing.of_model(Import(data, name, parse_sizes(sizes)))
     elif sizes:
         raise InputError(f"--dim is for ONNX models, and {name} is none")
     else:

@@ -1,9 +1,12 @@
 """What a batch file turns out to hold."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensor_ir.entries import Entry
+
+if TYPE_CHECKING:  # ONNX is an optional dependency
+    from model_graph.onnx.importing import Import
 
 
 @dataclass
@@ -14,6 +17,12 @@ class Listing:
     covered_flops: float | None = (
         None  # of a model: the share that the entries do, if that is known
     )
+
+    @staticmethod
+    def of_model(model: "Import") -> "Listing":
+        """Lists a model's fused workloads, and the nodes that are left."""
+        skipped, covered_flops = model.coverage()
+        return Listing([Entry(fused.workload) for fused in model.fused], skipped, [], covered_flops)
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from tensor_ir.errors import ArgumentError, alternatives
-from tensor_ir.program import Tensor
 from tensor_ir.schedule import Schedule
 from tensor_ir.task import AnyTarget
 from tensor_ir.workload import Workload
+from tilewright_runtime.tensors import Tensor
 from tuner.answer import Answer, Match
 
 

@@ -11,12 +11,12 @@ import numpy as np
 from codegen.binary import build
 from tensor_ir.errors import ArgumentError, TuningError
 from tensor_ir.plan.nest import Plan
-from tensor_ir.targets.host_cpu import available_memory_bytes
 from tensor_ir.task import require_hardware
 from tilewright_runtime.arguments import as_input, as_output, in_order
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.cpu.loader import Array, Caller, Executable, Frame, aligned_bytes
 from tilewright_runtime.forks import postponing_forks
+from tilewright_runtime.machine import available_memory_bytes
 from tuner.answer import Answer
 from tuner.kernels.base import Kernel
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from codegen.cuda.compiler import GpuBinary, build_gpu
+from codegen.cuda.compiler import build_gpu
 from tensor_ir.errors import ArgumentError
 from tensor_ir.plan.gpu.plan import GpuPlan
-from tensor_ir.program import Tensor
 from tensor_ir.targets.gpu import ACCESS_BYTES
-from tensor_ir.targets.host_gpu import import_cupy
 from tensor_ir.task import require_hardware
 from tilewright_runtime.arguments import as_input, in_order, require_match
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.gpu.arrays import CuPy, Library, Torch, View, is_torch_cuda
-from tilewright_runtime.gpu.loader import GpuExecutable
+from tilewright_runtime.gpu.device import import_cupy
+from tilewright_runtime.gpu.loader import GpuBinary, GpuExecutable
+from tilewright_runtime.tensors import Tensor
 from tuner.answer import Answer
 from tuner.kernels.base import Kernel
 

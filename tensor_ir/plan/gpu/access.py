@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.expression import Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import border_tests
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.nest import Buffer, Nest, Storage
 from tensor_ir.targets.gpu import ACCESS_BYTES
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 
 class Access(NamedTuple):

@@ -6,7 +6,7 @@ Neighbouring threads take neighbouring 16-byte pieces of the source, so the load
 import math
 from collections.abc import Mapping
 
-from tensor_ir.dtypes import DTYPE_BYTES, arithmetic_dtype
+from tensor_ir.dtypes import arithmetic_dtype
 from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import Const, Read
 from tensor_ir.graph import Graph
@@ -18,6 +18,7 @@ from tensor_ir.plan.nest import Buffer, Level, Nest, Range, Storage
 from tensor_ir.plan.packs import copy_formula, panel_read
 from tensor_ir.schedule import Loop, LoopKind, Pack
 from tensor_ir.targets.gpu import ACCESS_BYTES, BANK_ROW_BYTES
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 _HALVES = ("float16", "bfloat16")
 # Accesses of one thread. A larger panel is filled in several rounds, which cannot run ahead.

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from tensor_ir.dtypes import DTYPE_BYTES
 from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import Graph
 from tensor_ir.index import Index
@@ -25,6 +24,7 @@ from tensor_ir.targets.gpu import (
     WARP_THREADS,
     GpuTarget,
 )
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 GPU_RULES = Rules(
     "GPU",

@@ -1,0 +1,47 @@
+"""Element types, and the description of a tensor that a kernel takes or gives."""
+
+import importlib
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tilewright_runtime.caching import cached_property
+
+if TYPE_CHECKING:
+    import numpy as np
+
+DTYPE_BYTES = {"float32": 4, "float64": 8, "float16": 2, "bfloat16": 2, "int8": 1, "int32": 4}
+INTEGERS = ("int8", "int32")
+MAX_RANK = 16  # the native call keeps room for this many sizes for each tensor
+
+
+def numpy_dtype(dtype: str) -> "np.dtype[Any]":
+    """Gives NumPy's dtype for one of our names.
+
+    The imports wait until here: ml_dtypes takes most of a second, and few programs need it.
+    """
+    import numpy as np
+
+    return np.dtype(importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A named row-major array. A constant one, such as a weight, may be packed ahead of the calls."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    constant: bool = False
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
+
+    @cached_property
+    def array_dtype(self) -> "np.dtype[Any]":
+        return numpy_dtype(self.dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves the cached dtype behind: a native call knows it by address, and a copy has another."""
+        return Tensor, (self.name, self.shape, self.dtype, self.constant)
