@@ -10,6 +10,7 @@ from cost_model.pricing import priced_as
 from tensor_ir.expression import Const, IndexTest, IndexValue, Read
 from tensor_ir.plan.formula import Apply, Formula
 from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE, Nest, Plan, Storage
+from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import LoopKind
 from tilewright_runtime.tensors import DTYPE_BYTES
 
@@ -87,8 +88,10 @@ class _Tile:
         self.lane_use = 1.0
         for axis, size in space.spans[0].items():
             width = space.tile_lengths[axis][0] if axis in space.tile_lengths else 1
-            units = -(-size // space.vector.trips) if space.vector and axis == self.vector else size
-            self.counts[axis] = -(-size // width)
+            units = (
+                ceil_div(size, space.vector.trips) if space.vector and axis == self.vector else size
+            )
+            self.counts[axis] = ceil_div(size, width)
             if units > self.counts[axis]:
                 self.copies[axis] = units / self.counts[axis]
             if axis == self.vector:

@@ -14,6 +14,7 @@ from tensor_ir.expression import Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Formula
 from tensor_ir.plan.nest import Level, Nest, Plan, Storage
+from tensor_ir.rounding import ceil_div, round_up
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import DTYPE_BYTES
@@ -90,13 +91,13 @@ def _footprint(reach: Reach, levels: tuple[Level, ...], dtype: str, *spans: int)
     item_bytes = DTYPE_BYTES[dtype]
     run, rows, stride, row_stride, contiguous = item_bytes, pieces, item_bytes, 0, True
     for dimension, step, tiles in reversed(levels):
-        count = min(tiles, -(-covered[dimension] // step))
+        count = min(tiles, ceil_div(covered[dimension], step))
         if contiguous:
             run, contiguous = run * count, count == tiles
         elif count > 1:
             rows, row_stride = rows * count, row_stride or stride
         stride *= tiles
-    lines = -(-run // CACHE_LINE_BYTES) * CACHE_LINE_BYTES
+    lines = round_up(run, CACHE_LINE_BYTES)
     blocked = max(lines, math.gcd(row_stride, _WAY_BYTES) if row_stride else 0)
     return Footprint(rows * (lines + _PREFETCH_RAMP_BYTES * (rows > 1)), rows * blocked)
 
@@ -104,7 +105,7 @@ def _footprint(reach: Reach, levels: tuple[Level, ...], dtype: str, *spans: int)
 @functools.lru_cache(maxsize=4096)
 def _streamed_footprint(dtype: str, *spans: int) -> Footprint:
     """Of a narrow panel. Each of its runs goes on where it stopped, so they cost what one does."""
-    size = -(-math.prod(spans) * DTYPE_BYTES[dtype] // CACHE_LINE_BYTES) * CACHE_LINE_BYTES
+    size = round_up(math.prod(spans) * DTYPE_BYTES[dtype], CACHE_LINE_BYTES)
     return Footprint(size, size)
 
 

@@ -14,6 +14,7 @@ from measure.reference.recurrence import linear_step
 from measure.reference.sampling import MAX_COST, _total_cost, choose_grids
 from tensor_ir.expression import Reduce, count_of, walk
 from tensor_ir.program import Program
+from tensor_ir.rounding import round_up
 from tilewright_runtime.cpu.loader import aligned_bytes
 from tilewright_runtime.tensors import Tensor
 
@@ -40,7 +41,7 @@ class Guarded:
 
     def __init__(self, size_bytes: int, offset: int) -> None:
         self._start = GUARD_BYTES + offset
-        self.memory = aligned_bytes(-(-(self._start + size_bytes + GUARD_BYTES) // 8) * 8)
+        self.memory = aligned_bytes(round_up(self._start + size_bytes + GUARD_BYTES, 8))
         self.poison()
         self.bytes = self.memory[self._start : self._start + size_bytes]
 

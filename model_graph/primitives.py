@@ -17,6 +17,7 @@ from model_graph.nodes import (
 )
 from tensor_ir import limits
 from tensor_ir.index import Index
+from tensor_ir.rounding import ceil_div
 from tilewright_runtime.tensors import DTYPE_BYTES, INTEGERS
 
 # A longer run of reshapes is cut short, since the last one alone says the same.
@@ -215,7 +216,7 @@ class Primitives:
         if any(side.dilation > 1 and side.stride > 1 for side in sides):
             raise UnsupportedError("it has both a stride and a dilation")
         channels, filters = weights.shape[0] // groups, weights.shape[1]
-        tap_counts = [-(-side.window // side.stride) for side in sides]
+        tap_counts = [ceil_div(side.window, side.stride) for side in sides]
         tiles_exactly = all(
             side.window == side.stride and 0 <= side.before <= size * side.stride - extent
             for side, size, extent in zip(sides, x.shape[2:], shape[2:], strict=True)

@@ -16,6 +16,7 @@ from typing import Generic, Protocol, TypeVar
 from cost_model.features import Features
 from cost_model.model import CostModel
 from measure.breakdown import doing
+from tensor_ir.rounding import ceil_div
 
 C = TypeVar("C", bound=Hashable)
 
@@ -99,7 +100,7 @@ class Search(Generic[C]):
         """
         with collector_paused():
             self._retrain()
-            first = self._take_starts(-(-count // 3))
+            first = self._take_starts(ceil_div(count, 3))
             return first + self._ask(count - len(first), effort, finishing)
 
     def _take_starts(self, count: int) -> list[C]:

@@ -21,6 +21,7 @@ from tensor_ir.index import Index, Wrapped
 from tensor_ir.plan.gpu.access import address_of, turn_counter
 from tensor_ir.plan.gpu.plan import GpuPlan, exchange_buffer
 from tensor_ir.plan.nest import Nest, Storage
+from tensor_ir.rounding import ceil_div
 
 _NARROW_LIMIT = 2**30
 _HEAVY = 32  # accumulators in a thread
@@ -167,7 +168,7 @@ class _NestLowering:
         b, loop = self._b, self._space.loops[depth]
         trips: Value = index(loop.trips)
         # A pack visits all of its panel, so that what lies past an edge becomes zero.
-        if -(-loop.lengths[-1] // loop.step) < loop.trips and not self._nest.is_pack:
+        if ceil_div(loop.lengths[-1], loop.step) < loop.trips and not self._nest.is_pack:
             done = self._value(self._space.offset(loop.axis, depth), counters)
             left = b.op("sub", self._limit(loop.axis, counters), done)
             trips = b.op("min", b.op("div", b.op("add", left, loop.step - 1), loop.step), trips)

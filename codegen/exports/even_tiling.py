@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from codegen.exports.definitions import Definition
 from tensor_ir.plan.nest import PlannedLoop
+from tensor_ir.rounding import ceil_div, round_up
 from tensor_ir.schedule import LoopKind
 
 _WASTE = 1.04  # the most that rounding an axis up to whole outer tiles may add
@@ -33,7 +34,7 @@ def even_tiling(definition: Definition) -> Tiling:
         tile *= nest.space.lanes if nest.space.vector and nest.space.vector.axis == axis else 1
         if not may_grow and covered.size % tile and axis in definition.reduced:
             tile = 1
-        count, step = -(-covered.size // tile), 1
+        count, step = ceil_div(covered.size, tile), 1
         for n in reversed(places):
             wanted = nest.space.lanes if loops[n] is nest.space.vector else loops[n].trips
             if loops[n].kind in (LoopKind.UNROLL, LoopKind.VECTOR):
@@ -45,10 +46,10 @@ def even_tiling(definition: Definition) -> Tiling:
                 dividing = (
                     d
                     for d in range(1, min(count, 4 * wanted) + 1)
-                    if -(-count // d) * d <= slack * count
+                    if round_up(count, d) <= slack * count
                 )
                 trips = min(dividing, key=partial(_distance, wanted))
-                count = -(-count // trips)
+                count = ceil_div(count, trips)
             is_adjusted |= trips != wanted and n != places[0]
             loops[n], step = loops[n]._replace(step=step, trips=trips), step * trips
         extents[axis] = step if may_grow else extents[axis]

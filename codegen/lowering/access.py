@@ -17,6 +17,7 @@ from codegen.lowering.shuffles import (
 )
 from tensor_ir.index import Index
 from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE, Loops
+from tensor_ir.rounding import ceil_div
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 
 
@@ -46,7 +47,7 @@ class TileMemory:
 
     def trips(self) -> dict[str, int]:
         return {
-            loop.counter: -(-self.sizes[loop.axis] // loop.step) for loop in self.space.unrolled
+            loop.counter: ceil_div(self.sizes[loop.axis], loop.step) for loop in self.space.unrolled
         }
 
     def active_lanes(self, point: Point) -> int:

@@ -24,6 +24,7 @@ from codegen.lowering.multiply_adds import fused_factors
 from codegen.lowering.shuffles import across_lanes
 from tensor_ir.expression import COMBINERS
 from tensor_ir.plan.nest import BasePlan, Buffer, Nest, Plan, PlannedLoop, Storage
+from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import LoopKind
 from tensor_ir.targets.cpu import Target
 
@@ -142,7 +143,7 @@ class _NestLowering:
         b.parallel(tasks, min(tasks, threads), run_task)
 
     def _loop_trips(self, position: _Position, loop: PlannedLoop) -> Value:
-        if -(-loop.lengths[-1] // loop.step) == loop.trips:
+        if ceil_div(loop.lengths[-1], loop.step) == loop.trips:
             return index(loop.trips)
         return self._b.op(
             "div", self._b.op("add", position.lengths[loop.axis], loop.step - 1), loop.step

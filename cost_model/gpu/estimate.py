@@ -9,6 +9,7 @@ from cost_model.gpu.patterns import footprint_bytes
 from cost_model.gpu.work import GlobalUse, NestCounter, Work
 from tensor_ir.plan.gpu.plan import Geometry, GpuPlan
 from tensor_ir.plan.nest import Nest, Storage
+from tensor_ir.rounding import ceil_div
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 _BASE_REGISTERS = 22
@@ -76,7 +77,7 @@ def _kernel_cost(plan: GpuPlan, launch: Nest, missing: float) -> KernelCost:
     wanted = _BASE_REGISTERS + works[0].registers + works[0].kept_registers
     registers = int(min(wanted, limit))
     resident = max(1, target.resident_blocks(geometry.threads, registers, geometry.shared_bytes))
-    each = -(-geometry.blocks // target.multiprocessors)  # blocks on the busiest multiprocessor
+    each = ceil_div(geometry.blocks, target.multiprocessors)  # blocks on the busiest multiprocessor
     l2_bytes = geometry.blocks * sum(work.l2_bytes for work in works)
     uses = [use for counter in counters for use in counter.uses]
     memory_bytes = missing * _memory_bytes(plan, launch, uses, resident * target.multiprocessors)

@@ -12,6 +12,7 @@ from tensor_ir.plan.formula import Apply, Formula
 from tensor_ir.plan.gpu.access import Access, asynchronous_width, plan_access
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.nest import Nest, Storage
+from tensor_ir.rounding import ceil_div
 from tensor_ir.targets.gpu import ACCESS_BYTES, WARP_THREADS
 from tilewright_runtime.tensors import DTYPE_BYTES
 
@@ -54,7 +55,7 @@ class NestCounter:
         self._serial = {loop.counter: loop.trips for loop in space.walking[len(space.parallel) :]}
         self._digits = {d.counter: d.trips for d in self._tile.spread + self._tile.held}
         self._outer, self._runs = outer, math.prod(outer.values())
-        self.work = Work(warps=-(-self._tile.threads // WARP_THREADS))
+        self.work = Work(warps=ceil_div(self._tile.threads, WARP_THREADS))
         self.uses: list[GlobalUse] = []
 
         steps = self._runs * math.prod(self._serial.values())
@@ -147,7 +148,7 @@ class NestCounter:
         """Gives the bytes that it moves, in whole sectors."""
         work, cost = self.work, warp_access(self._tile, access, slopes)
         width_bytes = access.width * DTYPE_BYTES[access.buffer.dtype]
-        least = max(-(-cost.wanted_bytes // machine.LINE_BYTES), width_bytes // 8)
+        least = max(ceil_div(cost.wanted_bytes, machine.LINE_BYTES), width_bytes // 8)
         is_guarded = any(self._has_edge(axis) for axis in access.guarded)
         extra = 0.3 * (access.buffer.storage is not Storage.LOCAL) + 0.7 * is_guarded
         self._issue(times, 1 + extra + 4 * (not access.address.is_affine))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import (
     INLINE,
     PLAIN_MEMORY,
@@ -179,7 +180,7 @@ def _draft_of(schedule: StageSchedule, stage: FlatStage, placed: list[StageSched
         if loop.kind is LoopKind.VECTOR:
             tile = replace(tile, vector=loop.axis, lanes=1 << (spans[loop.axis] - 1).bit_length())
         elif loop.kind is LoopKind.UNROLL:
-            tile = tile.with_copies(loop.axis, -(-spans[loop.axis] // loop.step))
+            tile = tile.with_copies(loop.axis, ceil_div(spans[loop.axis], loop.step))
         else:
             walking.append(loop)
         spans[loop.axis] = min(spans[loop.axis], loop.step)

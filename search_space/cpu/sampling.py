@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from search_space.cpu.draft import Draft, Item, PackMark, Tile
 from search_space.cpu.tiles import Setting
+from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import Loop, LoopKind, MemoryChoices
 from tilewright_runtime.tensors import DTYPE_BYTES
 
@@ -16,8 +17,8 @@ _WINDOW = 7  # a reducing axis this short may be unrolled whole
 
 def step_choices(size: int, unit: int) -> list[int]:
     """Multiples of `unit` below `size`: those that cut it into even parts, and powers of two."""
-    units = -(-size // unit)
-    counts = {-(-units // parts) for parts in _TILE_COUNTS} | {
+    units = ceil_div(size, unit)
+    counts = {ceil_div(units, parts) for parts in _TILE_COUNTS} | {
         1 << n for n in range(units.bit_length())
     }
     return sorted(count * unit for count in counts if count < units)

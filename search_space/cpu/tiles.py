@@ -11,6 +11,7 @@ from tensor_ir.graph import Graph
 from tensor_ir.plan.formula import Formula
 from tensor_ir.plan.fusion import Group, stage_formula
 from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE
+from tensor_ir.rounding import ceil_div
 from tensor_ir.targets.cpu import Target
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import DTYPE_BYTES
@@ -193,8 +194,8 @@ class Setting:
 
     def _is_tidy(self, axis: str, copies: int) -> bool:
         """Whether no smaller count covers the axis in as few tiles, or the count is a usual one."""
-        tiles = -(-self.sizes[axis] // copies)
-        return -(-self.sizes[axis] // tiles) == copies and (
+        tiles = ceil_div(self.sizes[axis], copies)
+        return ceil_div(self.sizes[axis], tiles) == copies and (
             copies <= 16 or self.sizes[axis] % copies == 0
         )
 
@@ -244,7 +245,7 @@ class Setting:
         )
         shared_stores, own_stores = moves(written, False, False)
         operations = max(1, len(self._formula.steps) - len(reads))
-        tiles = {**self.sizes, vector: -(-self.sizes[vector] // (lanes * vectors)), partner: 1}
+        tiles = {**self.sizes, vector: ceil_div(self.sizes[vector], lanes * vectors), partner: 1}
         columns = math.prod([tiles[axis] for axis in self.spatial]) / math.prod(self.sizes.values())
         depth, rows = math.prod([tiles[axis] for axis in self.reduced]), self.sizes.get(partner, 1)
         for copies in counts:
@@ -256,4 +257,4 @@ class Setting:
             stores += 4 * copies + 2 * points if vector in self.reduced else 0
             # Without a reduction there is nothing to reuse, and a larger tile only means more code.
             bulk = 1 if reducer else 1 + 0.01 * points
-            yield copies, bulk * columns * -(-rows // copies) * (depth * step + stores)
+            yield copies, bulk * columns * ceil_div(rows, copies) * (depth * step + stores)

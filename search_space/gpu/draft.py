@@ -16,6 +16,7 @@ from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, MATRIX_ROWS, Tile
 from tensor_ir.plan.nest import Nest
+from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import (
     INLINE,
     ROOT,
@@ -188,7 +189,7 @@ def _draft_of(nest: Nest, schedule: StageSchedule, tile: Tile) -> Draft:
     covered = dict(nest.extents)
     seen_in_blocks: set[str] = set()
     for depth, (axis, step, kind) in enumerate(loops):
-        count, covered[axis] = -(-covered[axis] // step), step
+        count, covered[axis] = ceil_div(covered[axis], step), step
         role = {LoopKind.WARP: "warps", LoopKind.THREAD: "threads"}.get(kind, "")
         if kind is LoopKind.UNROLL:
             role = "width" if step == 1 else "repeats"

@@ -13,6 +13,7 @@ from tensor_ir.plan.gpu.matrices import matrix_dtype
 from tensor_ir.plan.gpu.packs import source_order
 from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, MATRIX_DEPTHS, MATRIX_ROWS
 from tensor_ir.plan.packs import copy_formula
+from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import Pack
 from tensor_ir.targets.gpu import ACCESS_BYTES, WARP_THREADS, GpuTarget
 from tilewright_runtime.caching import cached_property
@@ -117,7 +118,7 @@ class _Cutter:
             share = total if exactly else min(total, needed)
             own = self.factors[axis]
             self.factors[axis] = own._replace(**{role: getattr(own, role) * share})
-            self.left[axis], total = -(-left // share), total // share
+            self.left[axis], total = ceil_div(left, share), total // share
         return total
 
     def ordered(self, last: Sequence[str]) -> dict[str, Factors]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tensor_ir.errors import WorkloadError, shown
 from tensor_ir.fields import choice, flag, whole_number
 from tensor_ir.ops.activations import activated
+from tensor_ir.rounding import ceil_div
 
 # For each image dimension: the output's axis, and the window's.
 _AXES = {"d": ("z", "t"), "h": ("y", "r"), "w": ("x", "s")}
@@ -156,7 +157,7 @@ def conv_transpose2d(
             raise WorkloadError(f"pad leaves no output along {side.axis}; use less")
         sources.append(f"({side.axis} + {side.before}) // {side.stride} - {side.tap}")
         taps.append(f"{side.stride}*{side.tap} + ({side.axis} + {side.before}) % {side.stride}")
-        binders.append(f"{side.tap}:{-(-side.window // side.stride)}")
+        binders.append(f"{side.tap}:{ceil_div(side.window, side.stride)}")
     weights = [image.channels, filters, *(side.window for side in image.sides)]
     if all(
         side.window == side.stride and side.before + extent <= side.size * side.stride

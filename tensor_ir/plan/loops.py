@@ -9,6 +9,7 @@ from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import text
 from tensor_ir.graph import FlatStage
 from tensor_ir.plan.nest import CONCURRENT, WALKING, Loops, PlannedLoop, Range
+from tensor_ir.rounding import ceil_div, round_up
 from tensor_ir.schedule import Loop, LoopKind, PlaceKind, StageSchedule
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 
@@ -60,7 +61,7 @@ def check_loops(stage: FlatStage, schedule: StageSchedule, rules: Rules) -> None
                 raise ScheduleError(f"{name}: only a stage at the root can have {loop.kind} loops")
         if before := previous.get(loop.axis):
             if before.step % loop.step:
-                fixed = -(-before.step // loop.step) * loop.step
+                fixed = round_up(before.step, loop.step)
                 raise ScheduleError(
                     f"{name}: step {before.step} on {loop.axis} is not a multiple of the inner "
                     f"step {loop.step}; try {fixed}"
@@ -132,7 +133,7 @@ def count_loops(
     planned = []
     for number, (axis, step, kind) in enumerate(loops):
         covered = lengths[axis]
-        trips = -(-covered[0] // step)
+        trips = ceil_div(covered[0], step)
         planned.append(
             PlannedLoop(f"{name}:{number}", axis, step, kind, covered, trips, axis in reduced)
         )

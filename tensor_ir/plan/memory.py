@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tensor_ir.plan.nest import Buffer, Memory, Nest, Storage
+from tensor_ir.rounding import round_up
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 
 # Threads get whole pages, so that one's prefetcher does not pull in another's lines.
@@ -54,4 +55,4 @@ def _first_gap(live: list[tuple[int, int, int]], size: int) -> int:
 
 
 def _rounded(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return round_up(size, multiple)

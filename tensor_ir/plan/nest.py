@@ -12,6 +12,7 @@ from tensor_ir.expression import Read
 from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Formula
+from tensor_ir.rounding import round_up
 from tensor_ir.schedule import PLAIN_MEMORY, LoopKind, MemoryChoices, Schedule
 from tensor_ir.targets.cpu import Target
 from tilewright_runtime.caching import cached_property
@@ -67,7 +68,7 @@ class Buffer:
     def copy_elements(self) -> int:
         """Copies and swizzled runs are whole, so that neither disturbs alignment."""
         unit = self.swizzle or (_COPY_UNIT if self.copies > 1 else 1)
-        return -(-math.prod(level.tiles for level in self.levels) // unit) * unit
+        return round_up(math.prod(level.tiles for level in self.levels), unit)
 
     @cached_property
     def strides(self) -> tuple[tuple[tuple[int, int], ...], ...]:

@@ -16,6 +16,7 @@ from tensor_ir.index import Index
 from tensor_ir.plan.formula import Formula, build_formula
 from tensor_ir.plan.loops import count_loops
 from tensor_ir.plan.nest import Buffer, Level, Loops, Nest, PlannedLoop, Range, Storage
+from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import Loop, LoopKind
 
 _UNROLLED_VECTORS = 4
@@ -171,6 +172,6 @@ def _in_parallel(loops: list[Loop], ranges: Mapping[str, Range], threads: int) -
         enough = math.prod(tasks.values()) >= 4 * threads
         if enough or loop.kind is not LoopKind.SERIAL or loop.axis in tasks:
             break
-        tasks[loop.axis] = -(-ranges[loop.axis].size // loop.step)
+        tasks[loop.axis] = ceil_div(ranges[loop.axis].size, loop.step)
     parallel = [loop._replace(kind=LoopKind.PARALLEL) for loop in loops[: len(tasks)]]
     return parallel + loops[len(tasks) :]

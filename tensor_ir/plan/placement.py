@@ -17,6 +17,7 @@ from tensor_ir.plan.bounds import (
 from tensor_ir.plan.fusion import Group
 from tensor_ir.plan.loops import Rules, count_loops
 from tensor_ir.plan.nest import Buffer, Loops, Range, Storage
+from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import LoopKind, PlaceKind, StageSchedule
 from tilewright_runtime.tensors import DTYPE_BYTES
 
@@ -167,7 +168,7 @@ class Placement:
         # Threads write partial results side by side, so those always get lines of their own.
         if shape and (schedule.memory.pad_rows or graph.stage[tensor].is_partial):
             per_line = self._rules.row_bytes // DTYPE_BYTES[graph.dtypes[tensor]]
-            shape[-1] = (-(-shape[-1] // per_line) | 1) * per_line
+            shape[-1] = (ceil_div(shape[-1], per_line) | 1) * per_line
         origin = tuple(covered.origin for covered in held)
         return Buffer.box(tensor, storage, graph.dtypes[tensor], origin, tuple(shape))
 

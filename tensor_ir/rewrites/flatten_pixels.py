@@ -13,6 +13,7 @@ from dataclasses import replace
 from tensor_ir.expression import Axis, Expr, Read, indices_of, map_reads, substitute
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
+from tensor_ir.rounding import round_up
 
 _LANES = 16  # the widest vectors; what fills those fills all
 _GAIN = 1.25  # the least by which it must fill them better than any other axis does
@@ -61,4 +62,4 @@ def _flattened(graph: Graph, stage: FlatStage) -> list[FlatStage] | None:
 
 
 def _in_whole_vectors(count: int) -> int:
-    return -(-count // _LANES) * _LANES
+    return round_up(count, _LANES)

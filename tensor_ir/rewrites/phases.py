@@ -12,6 +12,7 @@ from dataclasses import replace
 from tensor_ir.expression import Axis, Call, Read, substitute
 from tensor_ir.graph import FlatStage
 from tensor_ir.index import Index
+from tensor_ir.rounding import ceil_div
 
 
 def in_phases(stage: FlatStage, image: Read, weights: Read, least_taps: int) -> list[FlatStage]:
@@ -35,7 +36,7 @@ def in_phases(stage: FlatStage, image: Read, weights: Read, least_taps: int) -> 
     channel, values, below = Axis("phase", math.prod(digits.values())), dict[str, Index](), 1
     for name, count in reversed(digits.items()):
         values[name], below = Index.of(channel.name) // below % count, below * count
-    taps = {tap: Axis(tap, -(-reduced[tap].extent // s)) for tap, (_, s) in windows.items()}
+    taps = {tap: Axis(tap, ceil_div(reduced[tap].extent, s)) for tap, (_, s) in windows.items()}
     reaches = {place: taps[tap].extent - 1 for tap, (place, _) in windows.items()}
     rows = (Axis(a.name, a.extent + reaches.get(a.name, 0)) for a in stage.axes if a.name in uses)
     pixel = substitute(replace(image, border="pad"), values)

@@ -19,6 +19,7 @@ from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
 from tensor_ir.rewrites import toom_cook
 from tensor_ir.rewrites.phases import in_phases
+from tensor_ir.rounding import ceil_div
 
 _LEAST_CHANNELS = 8  # on either side; with fewer, the transforms cost more than they save
 _LEAST_TAPS, _MOST_SLIDES = 3, 2
@@ -96,7 +97,7 @@ def _slides(stage: FlatStage, image: Read, weights: Read, size: int) -> list[_Sl
             continue
         place, tap = places.get(names[0]), taps.get(names[1])
         if place and tap and place.extent > (count := size - tap.extent + 1):
-            sizes = {"point": size, "tile": -(-place.extent // count), "output": count}
+            sizes = {"point": size, "tile": ceil_div(place.extent, count), "output": count}
             cut = (Axis(f"{place.name}.{part}", extent) for part, extent in sizes.items())
             slides.append(_Slide(dimension, place, tap, index.offset, *cut))
     return slides

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from tensor_ir.canonical import digest
 from tensor_ir.errors import TargetError, shown
 from tensor_ir.fields import record, whole_number
+from tensor_ir.rounding import ceil_div, round_up
 from tensor_ir.targets.cpu import KIB, MIB
 from tilewright_runtime.caching import cached_property
 
@@ -61,12 +62,12 @@ class GpuTarget:
 
     def register_limit(self, block_threads: int) -> int:
         """For each thread. Warps are dealt out to four schedulers, each with its own registers."""
-        rounded = -(-block_threads // (4 * WARP_THREADS)) * 4 * WARP_THREADS
+        rounded = ceil_div(block_threads, 4 * WARP_THREADS) * 4 * WARP_THREADS
         return min(_THREAD_REGISTERS, _REGISTERS // rounded // 8 * 8)
 
     def resident_blocks(self, block_threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks fit on one multiprocessor at once."""
-        warps = _REGISTERS // 4 // (-(-max(registers, 1) // 8) * 8 * WARP_THREADS) * 4
+        warps = _REGISTERS // 4 // (round_up(max(registers, 1), 8) * WARP_THREADS) * 4
         return min(
             self.resident_threads // 64,
             min(self.resident_threads, warps * WARP_THREADS) // block_threads,

@@ -16,6 +16,7 @@ from tensor_ir.plan.gpu.tile import Tile
 from tensor_ir.plan.loops import count_loops
 from tensor_ir.plan.nest import Buffer, Level, Nest, Range, Storage
 from tensor_ir.plan.packs import copy_formula, panel_read
+from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import Loop, LoopKind, Pack
 from tensor_ir.targets.gpu import ACCESS_BYTES, BANK_ROW_BYTES
 from tilewright_runtime.tensors import DTYPE_BYTES
@@ -129,7 +130,7 @@ def _copy_loops(
         pieces = ranges[axis].size // step
         sharing = min(pieces, threads)
         threads //= sharing
-        copies = min(-(-pieces // sharing), most_accesses // accesses)
+        copies = min(ceil_div(pieces, sharing), most_accesses // accesses)
         accesses *= copies
         spread.insert(0, Loop(axis, step, LoopKind.THREAD))
         unrolled.insert(0, Loop(axis, step * sharing, LoopKind.UNROLL))

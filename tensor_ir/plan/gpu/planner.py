@@ -15,6 +15,7 @@ from tensor_ir.plan.gpu.tile import Tile, share_tile
 from tensor_ir.plan.loops import Rules
 from tensor_ir.plan.memory import lay_out
 from tensor_ir.plan.nest import Buffer, Loops, Nest, Storage
+from tensor_ir.rounding import round_up
 from tensor_ir.schedule import LoopKind, MemoryChoices, Pack, Schedule
 from tensor_ir.targets.gpu import (
     ACCESS_BYTES,
@@ -96,7 +97,7 @@ class _Planner(Assembler):
         return site[0][0] if site else stage
 
     def _block_threads(self, nests: Iterator[str]) -> int:
-        return -(-max(self._tiles[name].threads for name in nests) // WARP_THREADS) * WARP_THREADS
+        return round_up(max(self._tiles[name].threads for name in nests), WARP_THREADS)
 
     def _geometry(self, launch: Nest) -> Geometry:
         nests = list(launch.walk())
@@ -108,7 +109,7 @@ class _Planner(Assembler):
             check_fragments(nest, self._tiles[nest.name], self._buffers)
             for buffer in self._shared_buffers(nest):
                 offsets[buffer.name] = shared_bytes
-                shared_bytes += -(-buffer.size_bytes // BANK_ROW_BYTES) * BANK_ROW_BYTES
+                shared_bytes += round_up(buffer.size_bytes, BANK_ROW_BYTES)
         if shared_bytes > self._target.shared_bytes:
             raise ScheduleError(
                 f"{launch.name}: a block needs {shared_bytes:,} bytes of shared memory, and "
