@@ -112,7 +112,7 @@ class Measurer(Measuring):
             self._best_s, *(t.latency_s or math.inf for t in self._leaders), math.inf
         )
 
-    def heats(
+    def timing_batches(
         self, schedules: Sequence[Schedule], deadline: float, enough: float = math.inf
     ) -> Iterator[list[Trial]]:
         waiting: list[Trial] = []  # for their heat
@@ -161,7 +161,7 @@ class Measurer(Measuring):
             latest = time.monotonic() + 5 + 30 * sum(quick)
             if not self._has_scale:
                 self._set_scale(latest)
-            timed = iter((self._optional("heat", deadline=latest) or quick)[-len(quick) :])
+            timed = iter((self._optional("time_batch", deadline=latest) or quick)[-len(quick) :])
             trials = [_with_latency(t, next(timed)) if t.latency_s else t for t in trials]
         self.remember(trials)
         return trials

@@ -32,7 +32,7 @@ class Measuring(ABC):
 
     @property
     def outstanding(self) -> int:
-        """Schedules that it was given, and whose trials a later `heats` will yield."""
+        """Schedules that it was given, and whose trials a later `timing_batches` will yield."""
         return 0
 
     @property
@@ -60,10 +60,10 @@ class Measuring(ABC):
 
     @abstractmethod
     def begin(self, schedules: Sequence[Schedule]) -> None:
-        """Starts on schedules that the next `heats` will be given, and returns at once."""
+        """Starts on schedules that the next `timing_batches` will be given, and returns at once."""
 
     @abstractmethod
-    def heats(
+    def timing_batches(
         self, schedules: Sequence[Schedule], deadline: float, enough: float = math.inf
     ) -> Iterator[list[Trial]]:
         """Trials that were timed together. With no schedules, all that are outstanding.
@@ -74,7 +74,9 @@ class Measuring(ABC):
     def measure(
         self, schedules: Sequence[Schedule], deadline: float, enough: float = math.inf
     ) -> Iterator[Trial]:
-        return (trial for heat in self.heats(schedules, deadline, enough) for trial in heat)
+        return (
+            trial for heat in self.timing_batches(schedules, deadline, enough) for trial in heat
+        )
 
     @abstractmethod
     def race(

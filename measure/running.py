@@ -4,11 +4,11 @@ import statistics
 from functools import partial
 
 from measure.contention import Period
-from measure.heats import Heats
 from measure.numpy_form import run_in_numpy
 from measure.roofline import measure_roofline
 from measure.testbench import Testbench
 from measure.timing import race, seconds_for
+from measure.timing_batches import TimingBatches
 from tensor_ir.program import Program
 from tensor_ir.targets.cpu import Target
 from tensor_ir.trial import Comparison, Roofline
@@ -25,7 +25,7 @@ _TOO_LONG_S = 0.25  # to be worth another call
 class RunService:
     def prepare(self, program: Program) -> None:
         self.__dict__.clear()  # the last program's tensors make room first
-        self._program, self._testbench, self._heats = program, Testbench(program), Heats()
+        self._program, self._testbench, self._batches = program, Testbench(program), TimingBatches()
         self._period: Period | None = None  # from the first trial of the next heat
         runtime().keep_whole_teams()
 
@@ -36,15 +36,15 @@ class RunService:
         if _HOPELESS * best_s < cold_s < _DISTURBANCE_S:
             cold_s = min(cold_s, seconds_for(call))
         is_dropped = cold_s > min(_HOPELESS * best_s + _COLD_START_S, _TOO_LONG_S)
-        self._heats.enter(None if is_dropped else call, cold_s)
+        self._batches.enter(None if is_dropped else call, cold_s)
         return cold_s
 
     def anchor(self, binary: Binary, latency_s: float) -> None:
-        self._heats.anchor(self._testbench.check(binary)[0], latency_s)
+        self._batches.anchor(self._testbench.check(binary)[0], latency_s)
 
-    def heat(self) -> list[float]:
+    def time_batch(self) -> list[float]:
         period, self._period = self._period or Period(), None
-        return self._heats.run(period.is_disturbed)
+        return self._batches.run(period.is_disturbed)
 
     def race(self, binaries: list[Binary], seconds: float) -> list[list[float]]:
         return race([self._testbench.check(binary)[0] for binary in binaries], seconds)

@@ -12,8 +12,8 @@ class PretendMeasurer(Measuring):
 
     head_start = 0
 
-    def __init__(self, on_heat):
-        self._on_heat = on_heat
+    def __init__(self, on_timing_batch):
+        self._on_timing_batch = on_timing_batch
 
     def load(self, program):
         self._shape = program.outputs[0].shape
@@ -27,12 +27,12 @@ class PretendMeasurer(Measuring):
     def _latency_s(self, schedule):
         return 1e-8 * math.prod(self._shape) * (1 + int(schedule.key[:4], 16) / 2**20)
 
-    def heats(self, schedules, deadline, enough=math.inf):
+    def timing_batches(self, schedules, deadline, enough=math.inf):
         if self._shape[0] == 13:
             yield [Trial(schedule, Status.CRASHED, detail="bad luck") for schedule in schedules]
         else:
             yield [Trial(s, Status.OK, self._latency_s(s), s.key[:16]) for s in schedules]
-        self._on_heat()
+        self._on_timing_batch()
 
     def race(self, schedules, seconds, deadline):
         return {schedule: [self._latency_s(schedule)] * 3 for schedule in schedules}
@@ -42,10 +42,10 @@ class PretendSite:
     is_one_machine = True
 
     def __init__(self):
-        self.on_heat = lambda: None
+        self.on_timing_batch = lambda: None
 
     def workers(self):
         return {"here": host_target()}
 
     def measurer(self, task, hardware):
-        return PretendMeasurer(lambda: self.on_heat())
+        return PretendMeasurer(lambda: self.on_timing_batch())

@@ -243,7 +243,7 @@ class Driver:
         # Only a run that has no result yet may go past the end of the search.
         has_result = self._best_s < math.inf
         deadline = self._search_end() + self._finals_s / 2 if has_result else self._last_moment
-        for heat in self._measurer.heats(batch, deadline, self._search_end()):
+        for heat in self._measurer.timing_batches(batch, deadline, self._search_end()):
             self._results.add_trials(self._task, heat, [self._note(t.schedule) for t in heat])
             for trial in heat:
                 self._trials.append(trial)

@@ -86,7 +86,7 @@ class FleetMeasurer(Measuring):
         self._queued += (_Order(list(schedules[part::parts])) for part in range(parts))
         self._hand_out()
 
-    def heats(
+    def timing_batches(
         self, schedules: Sequence[Schedule], deadline: float, enough: float = math.inf
     ) -> Iterator[list[Trial]]:
         """It returns while each worker still has one order, so that they work while the search does."""

@@ -71,7 +71,7 @@ class GpuRunService:
             samples.append(stopwatch.sample_s())
         return statistics.median(samples)
 
-    def heat(self) -> None:
+    def time_batch(self) -> None:
         """A GPU has no neighbours, so each trial's own figure stands."""
 
     def race(self, binaries: list[GpuBinary], seconds: float) -> list[list[float]]:

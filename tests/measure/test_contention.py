@@ -11,7 +11,7 @@ import pytest
 
 from measure import contention, timing
 from measure.contention import Period, ThreadTimes
-from measure.heats import Heats
+from measure.timing_batches import TimingBatches
 from tensor_ir.disturbance import Disturbed, is_disturbed
 
 
@@ -94,12 +94,12 @@ def test_mild_noise_is_not_contention(machine, ran_s, waited_s, expected):
     assert period.is_disturbed() == expected
 
 
-def test_a_disturbed_heat_is_marked_and_does_not_set_the_scale_of_later_ones(machine):
-    heats = Heats()
+def test_a_disturbed_timing_batch_is_marked_and_does_not_set_the_scale_of_later_ones(machine):
+    batches = TimingBatches()
     for slowdown in (30, 1, 30, 1):
         for latency_s in (1e-4, 2e-4):
-            heats.enter(lambda seconds=latency_s * slowdown: machine.run(seconds), latency_s)
-        figures = heats.run(lambda is_slow=slowdown > 1: is_slow)
+            batches.enter(lambda seconds=latency_s * slowdown: machine.run(seconds), latency_s)
+        figures = batches.run(lambda is_slow=slowdown > 1: is_slow)
         assert figures == pytest.approx([1e-4 * slowdown, 2e-4 * slowdown])
         assert list(map(is_disturbed, figures)) == [slowdown > 1] * 2
 

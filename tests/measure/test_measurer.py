@@ -4,10 +4,10 @@ import psutil
 import pytest
 
 from measure import contention, timing
-from measure.heats import Heats
 from measure.measurer import Measurer
 from measure.running import RunService
 from measure.testbench import Testbench
+from measure.timing_batches import TimingBatches
 from tensor_ir.errors import WorkloadError
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.trial import Status
@@ -87,25 +87,29 @@ def test_a_slow_candidate_is_dropped_after_one_run(monkeypatch):
         Testbench, "check", lambda _, latency_s: (clock.kernel(latency_s), 2 * latency_s)
     )
     service.trial(0.05, best_s=0.001)
-    assert (service.heat(), clock.calls) == ([0.1], 0)
+    assert (service.time_batch(), clock.calls) == ([0.1], 0)
     service.trial(0.001, best_s=0.001)
-    assert service.heat() == [pytest.approx(0.001)] and clock.calls >= 5
+    assert service.time_batch() == [pytest.approx(0.001)] and clock.calls >= 5
 
 
-def test_anchors_take_drift_out_of_later_heats(monkeypatch):
-    clock, heats, latencies = FakeClock(monkeypatch), Heats(), [1e-4, 1.1e-4, 1.2e-4, 5e-4]
+def test_baselines_take_drift_out_of_later_timing_batches(monkeypatch):
+    clock, batches, latencies = (
+        FakeClock(monkeypatch),
+        TimingBatches(),
+        [1e-4, 1.1e-4, 1.2e-4, 5e-4],
+    )
     for clock.slowdown in (1.0, 1.4, 0.8, 1.9):
         for latency_s in latencies:
-            heats.enter(clock.kernel(latency_s), 3 * latency_s)
-        assert heats.run() == pytest.approx(latencies)
+            batches.enter(clock.kernel(latency_s), 3 * latency_s)
+        assert batches.run() == pytest.approx(latencies)
 
 
-def test_one_disturbed_round_does_not_change_a_heat(monkeypatch):
-    clock, heats = FakeClock(monkeypatch), Heats()
+def test_one_disturbed_round_does_not_change_a_timing_batch(monkeypatch):
+    clock, batches = FakeClock(monkeypatch), TimingBatches()
 
     def kernel():
         clock.now += 3e-4 if 0.005 < clock.now < 0.009 else 1e-4
 
     for _ in range(6):
-        heats.enter(kernel, 1e-4)
-    assert heats.run() == pytest.approx([1e-4] * 6)
+        batches.enter(kernel, 1e-4)
+    assert batches.run() == pytest.approx([1e-4] * 6)

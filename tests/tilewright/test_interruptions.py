@@ -63,12 +63,12 @@ def test_sigterm_still_ends_a_program_that_was_tuning_after_its_best_is_stored(r
         from tuner.tuning import tune_task
         claim_process()
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        def on_heat():
+        def on_timing_batch():
             signal.raise_signal(signal.SIGHUP)
             signal.raise_signal(signal.SIGTERM)
         task = Task.parse(dict(op="matmul", m=2, n=3, k=2))
         results = Results(Database(os.environ["TILEWRIGHT_DB"]))
-        tune_task(task, Budget(trials=99), results, measurer=PretendMeasurer(on_heat))
+        tune_task(task, Budget(trials=99), results, measurer=PretendMeasurer(on_timing_batch))
     """
     root = Path(__file__).parents[2]
     ended = subprocess.run([sys.executable, "-c", code], cwd=root, timeout=120)

@@ -51,7 +51,7 @@ class Crowded(PretendMeasurer):
 
 
 class Queued(PretendMeasurer):
-    """Each turn takes a minute of waiting, and each heat a second."""
+    """Each turn takes a minute of waiting, and each timing batch a second."""
 
     def __init__(self, clock, meanwhile=lambda: None):
         super().__init__(lambda: clock.advance(1))
@@ -238,7 +238,7 @@ def test_a_run_too_short_for_one_trial_names_a_budget_that_grows_with_the_work(r
         near = "pad(U[t-1,y-1,x], 0) + pad(U[t-1,y+1,x], 0) + pad(U[t-1,y,x+1], 0)"
         work = program(f"U[t:50,y,x] = X[y,x] + 0.25 * ({near})", X=[size, size])
         measurer = PretendMeasurer(lambda: None)
-        measurer.heats = lambda schedules, deadline, enough: clock.run_out(deadline)
+        measurer.timing_batches = lambda schedules, deadline, enough: clock.run_out(deadline)
         with pytest.raises(TuningError, match="no candidate could be checked") as caught:
             tune_task(Task(work, host_target()), Budget(7), results, measurer=measurer)
         return int(re.search(r"allow about (\d+) seconds", str(caught.value))[1])

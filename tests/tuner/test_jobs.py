@@ -69,9 +69,9 @@ def test_one_failure_does_not_stop_the_rest_and_the_budget_holds(queue, run_next
 
 def test_an_urgent_job_gets_in_between_two_batches(queue, site, run_next):
     slow = submit(queue, matmul(32, 32, 8), trials=24)
-    site.on_heat = lambda: submit(queue, matmul(9, 8, 8), trials=2, priority=1)
+    site.on_timing_batch = lambda: submit(queue, matmul(9, 8, 8), trials=2, priority=1)
     run_next()
-    site.on_heat = lambda: None
+    site.on_timing_batch = lambda: None
     paused, (item,) = queue.get(slow)
     assert (paused.state, paused.trials_done, item.result["match"]) == ("queued", 6, "exact")
     run_next()
@@ -82,7 +82,7 @@ def test_an_urgent_job_gets_in_between_two_batches(queue, site, run_next):
 
 def test_a_cancelled_job_keeps_its_best_so_far(any_database, queue, site, run_next):
     job_id = submit(queue, matmul(32, 32, 8), matmul(9, 8, 8), trials=1000)
-    site.on_heat = lambda: queue.cancel(job_id)
+    site.on_timing_batch = lambda: queue.cancel(job_id)
     run_next()
     job, items = queue.get(job_id)
     best = Results(any_database).best(Task.parse(matmul(32, 32, 8)))
@@ -95,7 +95,7 @@ def test_a_cancelled_job_keeps_its_best_so_far(any_database, queue, site, run_ne
 
 def test_a_fault_of_ours_fails_the_job_and_is_not_tried_again(queue, site, run_next):
     job_id = submit(queue, matmul(9, 8, 8), trials=4)
-    site.on_heat = lambda: 1 / 0
+    site.on_timing_batch = lambda: 1 / 0
     run_next()
     assert queue.get(job_id)[0].error == "ZeroDivisionError: division by zero"
 
@@ -117,12 +117,12 @@ def test_a_job_that_meets_a_full_disk_is_queued_again_with_its_trials(database, 
         error.sqlite_errorcode = sqlite3.SQLITE_FULL
         raise error
 
-    site.on_heat = lambda: sa.event.listen(sa.Engine, "commit", refuse)
+    site.on_timing_batch = lambda: sa.event.listen(sa.Engine, "commit", refuse)
     for _ in range(MAX_ATTEMPTS + 1):  # an outage is no death of its runner
         runner.start_next_job().join()
         sa.event.remove(sa.Engine, "commit", refuse)
         assert queue.get(job_id)[0].state != "failed"
-    site.on_heat = lambda: None
+    site.on_timing_batch = lambda: None
     runner.start_next_job().join()
     job = queue.get(job_id)[0]
     assert job.state == "succeeded" and job.trials_done >= 24

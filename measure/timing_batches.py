@@ -27,7 +27,7 @@ class _Anchor:
     history: list[float] = field(default_factory=list)  # logarithms, at the usual speed
 
 
-class Heats:
+class TimingBatches:
     def __init__(self) -> None:
         self._entered: list[tuple[Call | None, float]] = []
         self._anchors: list[_Anchor] = []
