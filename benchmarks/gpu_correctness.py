@@ -24,7 +24,7 @@ from codegen.cuda.compiler import import_nvrtc
 from measure.cases import WrongAnswerError
 from measure.gpu.building import GpuBuildService
 from measure.gpu.running import GpuRunService
-from search_space.gpu.space import GpuSpace
+from search_space.gpu.rules import GpuSpace
 from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.workload import Workload
 from tilewright_runtime.gpu.device import import_cupy

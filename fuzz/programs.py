@@ -8,7 +8,7 @@ import random
 import re
 
 from fuzz.mutations import with_changed_json, with_other_number, with_wrapped_operand
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.canonical import describe
 from tensor_ir.errors import TilewrightError
 from tensor_ir.expression import BINARY_FUNCTIONS, CASTS, REDUCTIONS, UNARY_FUNCTIONS

@@ -7,8 +7,8 @@ import json
 import random
 
 from fuzz.mutations import with_changed_json, with_other_number
-from search_space.cpu.space import ScheduleSpace
-from search_space.gpu.space import GpuSpace
+from search_space.gpu.rules import GpuSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.rewrites import REWRITES
 from tensor_ir.schedule import LoopKind, MemoryChoices, Pack, PlaceKind, Schedule
 from tensor_ir.targets.gpu import GpuTarget

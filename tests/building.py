@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.graph import build_graph
 from tensor_ir.plan.planner import plan
 from tensor_ir.rewrites import rewrite_choices
@@ -25,7 +25,7 @@ from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.task import Task
 from tensor_ir.workload import Workload
 from tuner.answer import Answer
-from tuner.kernels.cpu import CpuKernel
+from tuner.backends.cpu.kernel import CpuKernel
 
 _KINDS = {kind[0]: kind for kind in LoopKind} | {"": "serial"}
 

@@ -17,9 +17,10 @@ from tilewright.storage import Location, database_location, existing_results, fi
 from tilewright.study import Study
 from tilewright_runtime.forks import postponing_forks
 from tuner.answer import Answer
+from tuner.backends import kernel_for
 from tuner.budget import MAX_TRIALS, Budget, check_seed
 from tuner.exporting import lookup_for
-from tuner.kernels import Kernel, kernel_for
+from tuner.kernels import Kernel
 from tuner.outcome import Progress
 from tuner.parameters.best import BestConfig
 from tuner.tuning import require_tunable, tune_task

@@ -14,8 +14,9 @@ from tensor_ir.task import AnyTarget, resolve_target
 from tensor_ir.workload import Workload
 from tilewright.transport import Transport, error_for
 from tuner.answer import Answer
+from tuner.backends import kernel_for
 from tuner.budget import Budget
-from tuner.kernels import Kernel, kernel_for
+from tuner.kernels import Kernel
 from tuner.parameters.best import BestConfig
 
 Work: TypeAlias = Workload | Mapping[str, Any]

@@ -6,8 +6,8 @@ from typing import Any
 from cost_model import machine
 from cost_model.estimate import Estimate, estimate
 from cost_model.gpu.estimate import estimate_gpu
-from search_space.cpu.space import ScheduleSpace
-from search_space.gpu.space import GpuSpace
+from search_space.gpu.rules import GpuSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.nest import Plan, Storage
 from tensor_ir.trial import Roofline

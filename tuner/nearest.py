@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from db.results import Results, Winner
-from search_space.gpu.space import GpuSpace
+from search_space.gpu.rules import GpuSpace
 from tensor_ir.errors import ScheduleError
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.nest import Plan

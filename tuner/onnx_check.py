@@ -17,7 +17,7 @@ from tensor_ir.task import Task, resolve_target
 from tensor_ir.workload import Workload
 from tilewright_runtime.machine import available_memory_bytes
 from tilewright_runtime.tensors import numpy_dtype
-from tuner.kernels import kernel_for
+from tuner.backends import kernel_for
 from tuner.lookup import lookup
 
 TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}  # ONNX Runtime narrows after every node

@@ -9,8 +9,8 @@ from cost_model.gpu import features as gpu_features
 from cost_model.gpu.estimate import estimate_gpu
 from cost_model.model import CostModel
 from cost_model.prior import Prior
-from search_space.cpu.space import ScheduleSpace
-from search_space.gpu.space import GpuSpace
+from search_space.gpu.rules import GpuSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule

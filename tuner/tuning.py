@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from codegen.cuda.compiler import import_nvrtc
 from db.results import Results
-from measure.local import local_measurer
 from measure.measurer import require_memory
 from measure.measuring import Measuring
 from tensor_ir.errors import TargetError
@@ -16,6 +15,7 @@ from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.task import AnyTarget, Task, require_hardware
 from tuner.budget import Budget
 from tuner.driver import Driver
+from tuner.local_site import local_measurer
 from tuner.outcome import Outcome, Progress
 from tuner.signals import ending_in_order
 from tuner.training.refreshing import refresh_if_due

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from distributed import get_worker
 
-from measure.local import local_measurer
 from measure.measurer import Measurer
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
 from tensor_ir.task import AnyTarget
 from tensor_ir.trial import Roofline, Trial
+from tuner.local_site import local_measurer
 
 _ORDER_S = 4.0  # it then hands back what it has, so that little is lost with a worker
 _IDLE_S = 120.0  # until it ends its children, which hold the last program's tensors

@@ -10,7 +10,7 @@ import numpy as np
 
 from measure.cases import GUARD_BYTES, Case, Guarded, WrongAnswerError, draw_cases
 from measure.gpu.timing import Stopwatch, race
-from search_space.gpu.space import GpuSpace
+from search_space.gpu.rules import GpuSpace
 from tensor_ir.errors import WorkloadError
 from tensor_ir.program import Program
 from tensor_ir.targets.host_gpu import host_gpu

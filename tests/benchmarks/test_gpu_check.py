@@ -43,7 +43,9 @@ def on_stand_in(action, **environment):
     sys.modules.update(dict.fromkeys([*NOT_FOR_TUNING, "torch"]))  # importing these now fails
     GpuMeasurer.build_service = "tests.gpu.fixtures:TextBuildService"
     gpu_correctness.GpuBuildService, gpu_libraries.CONTESTS = TextBuildService, [CONTEST]
-    with mock.patch("tuner.kernels.gpu.build_gpu", lambda plan: with_text(build_gpu(plan), plan)):
+    with mock.patch(
+        "tuner.backends.cuda.kernel.build_gpu", lambda plan: with_text(build_gpu(plan), plan)
+    ):
         return action()
 
 

@@ -9,7 +9,7 @@ from benchmarks.cases import select_cases
 from codegen.binary import build
 from measure.cases import WrongAnswerError
 from measure.testbench import Testbench
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.plan.printer import format_plan
 from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.targets.host_cpu import host_target

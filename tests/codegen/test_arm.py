@@ -10,7 +10,7 @@ import pytest
 from codegen.binary import llvm_text
 from measure.reference.evaluate import evaluate
 from measure.reference.expectation import Expectation
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.workload import Workload
 from tests.building import program, require_program

@@ -6,7 +6,7 @@ import tilewright as tw
 from codegen.binary import build
 from measure.cases import WrongAnswerError
 from measure.testbench import Testbench
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.workload import Workload
 from tests.building import kernel_for, matmul, random_inputs

@@ -14,7 +14,7 @@ from codegen.exports import FORMATS, export, formats_for, obstacle
 from codegen.exports.subject import Subject
 from db.results import Best
 from measure.cases import draw_cases
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.schedule import MemoryChoices, Pack
 from tensor_ir.task import Task
 from tensor_ir.trial import Status, Trial

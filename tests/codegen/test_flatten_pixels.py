@@ -6,7 +6,7 @@ import pytest
 
 from codegen.binary import build, llvm_text
 from measure.testbench import Testbench
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.workload import Workload
 from tests.codegen.test_any_schedule import RUNNABLE
 from tests.random_programs import schedule_from_space

@@ -9,7 +9,7 @@ import tilewright as tw
 from benchmarks.scaling import pipeline
 from codegen.binary import build, llvm_text
 from measure.testbench import Testbench
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.plan.nest import Storage
 from tensor_ir.schedule import MemoryChoices, Pack, PlaceKind
 from tensor_ir.targets.host_cpu import host_target
@@ -18,7 +18,7 @@ from tensor_ir.workload import Workload
 from tests.building import at, kernel_for, planned, program, random_inputs, stage
 from tests.random_programs import schedule_from_space, wild_schedule
 from tuner.answer import Answer
-from tuner.kernels.cpu import CpuKernel
+from tuner.backends.cpu.kernel import CpuKernel
 
 BLUR = program("H[y,x:30] = I[y,x] + I[y,x+2]", "V[y:19,x] = H[y,x] + H[y+3,x]", I=[22, 32])
 

@@ -7,7 +7,7 @@ import pytest
 from codegen.binary import llvm_text
 from codegen.lowering.nests import lower
 from codegen.pseudocode import format_module
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.targets.cpu import PRESETS
 from tests.building import matmul, planned, program, stage
 from tilewright_runtime.cpu.machine_code import compile_assembly

@@ -7,7 +7,7 @@ import pytest
 
 from codegen.binary import build
 from measure.testbench import Testbench
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.plan.planner import plan
 from tensor_ir.schedule import MemoryChoices, Schedule
 from tensor_ir.targets.host_cpu import host_target

@@ -7,7 +7,7 @@ import pytest
 
 from codegen.binary import llvm_text
 from codegen.lowering.division import reciprocal_parts
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.graph import build_graph
 from tensor_ir.rewrites import rewrite_choices
 from tensor_ir.targets.cpu import PRESETS
@@ -17,7 +17,7 @@ from tensor_ir.workload import Workload
 from tests.building import kernel_for, program, random_inputs
 from tests.random_programs import wild_schedule
 from tuner.answer import Answer
-from tuner.kernels.cpu import CpuKernel
+from tuner.backends.cpu.kernel import CpuKernel
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -9,7 +9,7 @@ from codegen.binary import build
 from measure.cases import draw_cases
 from measure.reference.bounded import WINOGRAD_ULPS
 from measure.testbench import Testbench
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.graph import build_graph
 from tensor_ir.rewrites import WINOGRAD, rewrite_choices
 from tensor_ir.task import Task
@@ -17,7 +17,7 @@ from tensor_ir.workload import Workload
 from tests.codegen.test_any_schedule import RUNNABLE
 from tests.random_programs import schedule_from_space
 from tuner.answer import Answer
-from tuner.kernels.cpu import CpuKernel
+from tuner.backends.cpu.kernel import CpuKernel
 
 
 def conv(**more):

@@ -7,7 +7,7 @@ from scipy.stats import spearmanr
 from cost_model.estimate import estimate
 from cost_model.features import extract, named_features
 from cost_model.model import CostModel
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.workload import Workload
 from tests.building import matmul, planned, stage

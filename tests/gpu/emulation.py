@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from codegen.cuda.compiler import cuda_source
 from measure.cases import POISON, WrongAnswerError, draw_cases
-from search_space.gpu.space import GpuSpace
+from search_space.gpu.rules import GpuSpace
 from tests.building import require_program
 
 _HERE = Path(__file__).parent

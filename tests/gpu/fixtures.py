@@ -50,7 +50,7 @@ def stand_in(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(STAND_IN), prepend=os.pathsep)
     monkeypatch.setattr(GpuMeasurer, "build_service", f"{__name__}:TextBuildService")
     monkeypatch.setattr(
-        "tuner.kernels.gpu.build_gpu", lambda plan: with_text(build_gpu(plan), plan)
+        "tuner.backends.cuda.kernel.build_gpu", lambda plan: with_text(build_gpu(plan), plan)
     )
     host_gpu.cache_clear()
     yield module

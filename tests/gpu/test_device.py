@@ -13,7 +13,7 @@ import tilewright as tw
 from codegen.cuda.compiler import build_gpu
 from measure.gpu.measurer import GpuMeasurer, objection
 from measure.gpu.running import GpuRunService
-from search_space.gpu.space import GpuSpace
+from search_space.gpu.rules import GpuSpace
 from tensor_ir.targets.gpu import GPU_PRESETS
 from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.task import Task

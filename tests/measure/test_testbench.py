@@ -8,7 +8,7 @@ import pytest
 from codegen.binary import build, llvm_text
 from measure.cases import WrongAnswerError
 from measure.testbench import Testbench
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.targets.host_cpu import host_target
 from tests.building import planned, program, stage
 

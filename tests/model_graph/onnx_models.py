@@ -8,11 +8,11 @@ from onnx import helper, numpy_helper, parser
 
 from model_graph.onnx.importing import Import
 from model_graph.onnx.parts import parts_of
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.task import Task
 from tests.building import require_module
 from tuner.answer import Answer
-from tuner.kernels.cpu import CpuKernel
+from tuner.backends.cpu.kernel import CpuKernel
 
 
 def model(text, opset=17, **weights):

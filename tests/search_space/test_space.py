@@ -4,7 +4,7 @@ import random
 import pytest
 
 from search_space.cpu.draft import from_schedule, to_schedule
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.schedule import LoopKind, PlaceKind
 from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.workload import Workload

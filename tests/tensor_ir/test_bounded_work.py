@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.worst_workloads import WORST, balanced_sum, chain, nested
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir import limits
 from tensor_ir.canonical import describe
 from tensor_ir.errors import ScheduleError, WorkloadError

@@ -66,7 +66,7 @@ class Request:
     def place(self) -> Iterator[Place]:
         """On a cluster, it waits for a worker with the hardware, and says so."""
         if self.cluster is None:
-            from measure.local import LocalSite
+            from tuner.local_site import LocalSite
             from tuner.tuning import require_tuning_hardware
 
             target = inputs.read_target(self.target, self.threads, self.db)

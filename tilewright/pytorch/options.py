@@ -10,7 +10,6 @@ from typing import Any
 
 from db.connection import Database
 from db.results import Results
-from measure.local import LocalSite
 from tensor_ir.entries import Entry, merged
 from tensor_ir.errors import InputError, ServerError
 from tensor_ir.fields import flag, record, whole_number
@@ -22,6 +21,7 @@ from tilewright.storage import Location, database_location
 from tuner.batch import Batch
 from tuner.budget import DEFAULT_SECONDS, Budget
 from tuner.kernels import Kernel
+from tuner.local_site import LocalSite
 from tuner.tuning import require_tuning_hardware
 
 logger = logging.getLogger("tilewright")

@@ -30,8 +30,8 @@ class RunnerSettings(NamedTuple):
 class RunnerService:
     def start(self, location: str, settings: RunnerSettings) -> None:
         from cost_model.xgboost_import import claim_process
-        from measure.local import LocalSite
         from tuner.jobs.runner import Runner
+        from tuner.local_site import LocalSite
 
         os.nice(_NICENESS)
         claim_process()

@@ -7,7 +7,7 @@ import pytest
 
 from codegen.cuda.compiler import compile_cubin, cuda_source
 from measure.cases import WrongAnswerError
-from search_space.gpu.space import GpuSpace
+from search_space.gpu.rules import GpuSpace
 from tensor_ir.targets.gpu import GPU_PRESETS
 from tensor_ir.workload import Workload
 from tests.codegen.cuda.random_schedules import wild_gpu_schedule

@@ -11,7 +11,7 @@ import tilewright as tw
 from benchmarks.cases import select_cases
 from codegen.cuda.compiler import build_gpu, cuda_source
 from measure.cases import WrongAnswerError
-from search_space.gpu.space import GpuSpace
+from search_space.gpu.rules import GpuSpace
 from tensor_ir.schedule import LoopKind, Schedule
 from tensor_ir.task import Task
 from tests.building import at, matmul, program, stage

@@ -4,7 +4,7 @@ import pytest
 
 from measure.cases import WrongAnswerError, draw_cases
 from measure.gpu.running import GpuRunService
-from search_space.gpu.space import GpuSpace
+from search_space.gpu.rules import GpuSpace
 from tensor_ir.targets.gpu import GPU_PRESETS
 from tensor_ir.workload import Workload
 from tests.building import matmul, stage

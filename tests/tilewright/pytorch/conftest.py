@@ -4,11 +4,11 @@ import logging
 
 import pytest
 
-from search_space.cpu.space import ScheduleSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.task import Task
 from tests.building import require_module
 from tuner.answer import Answer
-from tuner.kernels.cpu import CpuKernel
+from tuner.backends.cpu.kernel import CpuKernel
 
 
 class Counts:

@@ -177,7 +177,7 @@ def test_numbers_that_dynamo_makes_symbolic_are_followed(torch, counts):
 
 
 def test_winograd_does_not_spread_a_nan(torch, counts, monkeypatch):
-    from search_space.cpu.space import ScheduleSpace
+    from search_space.space import ScheduleSpace
 
     seeds = ScheduleSpace.seeds
     monkeypatch.setattr(

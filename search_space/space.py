@@ -5,7 +5,7 @@ import random
 import statistics
 from collections.abc import Hashable, Iterator
 
-from search_space.cpu.graph_space import GraphSpace
+from search_space.cpu.rules import GraphSpace
 from search_space.lean import LeanSpace
 from tensor_ir.graph import build_graph
 from tensor_ir.plan.nest import Plan

@@ -2,11 +2,9 @@
 
 from tensor_ir.targets.gpu import GpuTarget
 from tuner.answer import Answer
-from tuner.kernels.base import Kernel
-from tuner.kernels.cpu import CpuKernel
-from tuner.kernels.gpu import GpuKernel
-
-__all__ = ["Kernel", "kernel_for"]
+from tuner.backends.cpu.kernel import CpuKernel
+from tuner.backends.cuda.kernel import GpuKernel
+from tuner.kernels import Kernel
 
 
 def kernel_for(answer: Answer) -> Kernel:

@@ -18,7 +18,7 @@ from tilewright_runtime.cpu.loader import Array, Caller, Executable, Frame, alig
 from tilewright_runtime.forks import postponing_forks
 from tilewright_runtime.machine import available_memory_bytes
 from tuner.answer import Answer
-from tuner.kernels.base import Kernel
+from tuner.kernels import Kernel
 
 
 class CpuKernel(Kernel):

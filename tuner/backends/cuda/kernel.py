@@ -20,7 +20,7 @@ from tilewright_runtime.gpu.device import import_cupy
 from tilewright_runtime.gpu.loader import GpuBinary, GpuExecutable
 from tilewright_runtime.tensors import Tensor
 from tuner.answer import Answer
-from tuner.kernels.base import Kernel
+from tuner.kernels import Kernel
 
 _DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 

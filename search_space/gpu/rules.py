@@ -17,8 +17,8 @@ from search_space.gpu.draft import (
     to_schedule,
     write_nest,
 )
-from search_space.gpu.fusing import sample_sites, whole_axes
 from search_space.gpu.moves import MOVES, WEIGHTS
+from search_space.gpu.placing import sample_sites, whole_axes
 from search_space.gpu.sampling import Setting, sample_draft
 from search_space.lean import LeanSpace
 from tensor_ir.errors import ScheduleError
