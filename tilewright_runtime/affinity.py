@@ -1,8 +1,9 @@
-"""The processors that this process may use, whatever OpenMP has done to its threads.
+"""Finds the processors that this process may use, whatever OpenMP has done to its threads.
 
-With `OMP_PROC_BIND=true` or a like setting, an OpenMP library pins the thread that loads it to one
-core. That thread's affinity mask, which new threads and child processes inherit, then understates
-what the process was given. The library remembers the rest.
+With `OMP_PROC_BIND=true` or a similar setting, an OpenMP library pins the thread that loads it to
+one core. That thread's affinity mask, which new threads and child processes inherit, then
+understates what the process was given. The library still knows the other processors, so this module
+asks it.
 """
 
 import ctypes
@@ -18,9 +19,12 @@ _OPENMP_FILE = re.compile(r"/.*/lib[gi]?omp[^/\n]*\.so[.\d]*$", re.M)
 
 
 def allowed_cpus() -> frozenset[int]:
+    """Gives the numbers of the processors that this process was given."""
     if not hasattr(os, "sched_getaffinity"):
         return frozenset(range(os.cpu_count() or 1))
-    return _cpus_before_binding() if _may_be_bound() else frozenset(os.sched_getaffinity(0))
+    if _may_be_bound():
+        return _cpus_before_binding()
+    return frozenset(os.sched_getaffinity(0))
 
 
 @contextmanager
@@ -40,6 +44,7 @@ def unbound() -> Iterator[None]:
 
 
 def _may_be_bound() -> bool:
+    """Says whether the environment asks OpenMP to pin its threads."""
     return hasattr(os, "sched_getaffinity") and any(
         os.environ.get(name, "").strip().lower() not in ("", "false") for name in BINDING_VARIABLES
     )
@@ -47,7 +52,10 @@ def _may_be_bound() -> bool:
 
 @functools.cache
 def _cpus_before_binding() -> frozenset[int]:
-    """The first answer is kept, so a library that is loaded later changes nothing."""
+    """Reconstructs the affinity mask that this process had before OpenMP pinned its thread.
+
+    The first answer is kept, so a library that is loaded later changes nothing.
+    """
     cpus, count = set(os.sched_getaffinity(0)), 0
     for library in _loaded_openmp_libraries():
         count = max(count, library.omp_get_num_procs())
@@ -64,7 +72,10 @@ def _cpus_before_binding() -> frozenset[int]:
 
 
 def _loaded_openmp_libraries() -> Iterator[ctypes.CDLL]:
-    """There may be several, since PyTorch, XGBoost and scikit-learn each bring their own."""
+    """Yields each OpenMP library that is already in this process.
+
+    There may be several, since PyTorch, XGBoost and scikit-learn each bring their own.
+    """
     with suppress(OSError):
         for path in set(_OPENMP_FILE.findall(os.fsdecode(Path("/proc/self/maps").read_bytes()))):
             with suppress(OSError):

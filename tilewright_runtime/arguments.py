@@ -16,6 +16,7 @@ from tilewright_runtime.tensors import INTEGERS, Tensor, numpy_dtype
 def in_order(
     tensors: Sequence[Tensor], positional: Sequence[Any], named: Mapping[str, Any]
 ) -> list[Any]:
+    """Matches a call's positional and named inputs to `tensors`, and gives them in that order."""
     names = [tensor.name for tensor in tensors]
     if len(positional) > len(names):
         raise ArgumentError(
@@ -37,7 +38,10 @@ def in_order(
 
 
 def as_input(tensor: Tensor, value: Any) -> Array:
-    """A contiguous array; a copy only where the caller's is not. Values are never converted."""
+    """Gives `value` as a contiguous, aligned array, which is a copy only if the caller's is not one.
+
+    An array of another dtype is refused, never converted. A scalar input may be a plain number.
+    """
     if not tensor.shape and isinstance(value, numbers.Real):
         if tensor.dtype in INTEGERS:
             limits = np.iinfo(tensor.dtype)
@@ -45,34 +49,24 @@ def as_input(tensor: Tensor, value: Any) -> Array:
                 f"input {tensor.name}", value, limits.min, limits.max, ArgumentError
             )
         return np.array(value, tensor.array_dtype)
-    return np.require(_viewed(f"input {tensor.name}", tensor, value), requirements=["C", "A"]).view(
-        tensor.array_dtype
-    )
+    array = _checked_view(f"input {tensor.name}", tensor, value)
+    return np.require(array, requirements=["C", "A"]).view(tensor.array_dtype)
 
 
 def as_output(tensor: Tensor, value: Any) -> Array:
-    """A view of the caller's memory, in whatever layout it has."""
-    array = _viewed(f"out for {tensor.name}", tensor, value)
+    """Gives a writeable view of the caller's memory, in whatever layout it has."""
+    array = _checked_view(f"out for {tensor.name}", tensor, value)
     if not array.flags.writeable:
         raise ArgumentError(f"out for {tensor.name} is read-only")
     return array.view(tensor.array_dtype)
 
 
-def _viewed(what: str, tensor: Tensor, value: Any) -> Array:
+def _checked_view(what: str, tensor: Tensor, value: Any) -> Array:
+    """Views `value` as a NumPy array without copying it, and checks its shape and dtype."""
     if isinstance(value, np.ndarray):
         array = np.asarray(value)
     elif hasattr(value, "__dlpack__"):
-        # PyTorch can hold a pending negation, which DLPack has no way to express.
-        if getattr(value, "is_neg", bool)():
-            raise ArgumentError(f"{what} is a lazily negated view; call resolve_neg() on it")
-        try:
-            if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # NumPy cannot import these
-                bits = np.from_dlpack(value.view(sys.modules["torch"].int16))
-                array = bits.view(numpy_dtype("bfloat16"))
-            else:
-                array = np.from_dlpack(value)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise ArgumentError(f"{what} cannot be used in place on the CPU: {error}") from None
+        array = _from_dlpack(what, value)
     else:
         raise ArgumentError(
             f"{what} must be a NumPy array or a DLPack tensor, not a {type(value).__name__}"
@@ -82,7 +76,22 @@ def _viewed(what: str, tensor: Tensor, value: Any) -> Array:
     return array
 
 
+def _from_dlpack(what: str, value: Any) -> Array:
+    """Views another library's tensor, such as PyTorch's, as a NumPy array."""
+    # PyTorch can hold a pending negation, which DLPack has no way to express.
+    if hasattr(value, "is_neg") and value.is_neg():
+        raise ArgumentError(f"{what} is a lazily negated view; call resolve_neg() on it")
+    try:
+        if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # NumPy cannot import these
+            bits = np.from_dlpack(value.view(sys.modules["torch"].int16))
+            return bits.view(numpy_dtype("bfloat16"))
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{what} cannot be used in place on the CPU: {error}") from None
+
+
 def require_match(what: str, tensor: Tensor, shape: tuple[int, ...], dtype: str) -> None:
+    """Raises ArgumentError about `what` unless this shape and dtype are those of `tensor`."""
     if shape != tensor.shape:
         raise ArgumentError(f"{what} must have shape {tensor.shape}, not {shape}")
     if dtype != tensor.dtype:

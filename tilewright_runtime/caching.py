@@ -1,4 +1,4 @@
-"""`cached_property` without the lock that Python 3.11 takes.
+"""Provides `cached_property` without the lock that Python 3.11 takes.
 
 Planning would pay for that lock thousands of times. It is also one lock for all instances, so a
 child that is forked while another thread holds it would wait for ever.
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 else:
 
     class cached_property:
+        """A property that is computed on first use. Two threads that race may both compute it."""
+
         def __init__(self, compute: Callable[[Any], Any]) -> None:
             self._compute, self._name = compute, compute.__name__
             self.__doc__ = compute.__doc__

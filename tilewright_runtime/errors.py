@@ -1,4 +1,4 @@
-"""The base of all of Tilewright's errors, and those that running compiled code can raise.
+"""Defines the base of all of Tilewright's errors, and those that running compiled code can raise.
 
 Each message names the cause and the way out. `tensor_ir.errors` adds the errors of compiling and
 tuning, and offers these too, so that higher packages find them all in one place.
@@ -6,6 +6,8 @@ tuning, and offers these too, so that higher packages find them all in one place
 
 import difflib
 from collections.abc import Iterable
+
+_COMPARED_CHARACTERS = 100  # of an unknown word, so that a huge one is still quick to match
 
 
 class TilewrightError(Exception):
@@ -29,7 +31,7 @@ class TuningError(TilewrightError):
 
 
 def shown(value: object, width: int = 60) -> str:
-    """A user's value for a message, cut short so that huge input cannot flood it."""
+    """Formats a user's value for a message, cut short so that huge input cannot flood it."""
     try:
         text = repr(value)
     except (ValueError, RecursionError):  # a number of thousands of digits, or endless nesting
@@ -38,8 +40,8 @@ def shown(value: object, width: int = 60) -> str:
 
 
 def alternatives(word: object, known: Iterable[str]) -> str:
-    """The end of an 'unknown X' message: the likely meaning, then the legal words."""
+    """Gives the end of an "unknown X" message, like "did you mean relu? known: relu, gelu"."""
     words = list(known)
-    close = difflib.get_close_matches(str(word)[:100], words, n=1)
+    close = difflib.get_close_matches(str(word)[:_COMPARED_CHARACTERS], words, n=1)
     guess = f"did you mean {close[0]}? " if close else ""
     return f"{guess}known: {', '.join(words) or 'none'}"

@@ -11,8 +11,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-# After this a fork goes ahead, in case the other thread is waiting for the one that forks.
-_PATIENCE_S = 60.0
+# After this long a fork goes ahead, in case the other thread is waiting for the one that forks.
+_LONGEST_WAIT_S = 60.0
 
 _entrance = threading.RLock()  # held through a fork, so that no new work starts
 _working: dict[int, threading.Lock] = {}  # by thread, and held until its work ends
@@ -20,7 +20,11 @@ _working: dict[int, threading.Lock] = {}  # by thread, and held until its work e
 
 @contextlib.contextmanager
 def postponing_forks() -> Iterator[None]:
-    """Marks work of a few seconds at most. Several threads may be inside at once, and it nests."""
+    """Makes a fork in any other thread wait until this block ends.
+
+    It is meant for work of a few seconds at most. Several threads may be inside at once, and it
+    nests.
+    """
     thread = threading.get_ident()
     if thread in _working:
         yield
@@ -36,8 +40,9 @@ def postponing_forks() -> Iterator[None]:
 
 
 def _wait_for_other_threads() -> None:
+    """Stops new work from starting before a fork, and waits for the work that has started."""
     _entrance.acquire()
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _LONGEST_WAIT_S
     for thread, unfinished in _working.copy().items():
         left_s = max(0.0, deadline - time.monotonic())
         if thread != threading.get_ident() and unfinished.acquire(timeout=left_s):
@@ -45,6 +50,7 @@ def _wait_for_other_threads() -> None:
 
 
 def _forget_other_threads() -> None:
+    """Drops, in a forked child, the records of threads that did not survive the fork."""
     for thread in _working.keys() - {threading.get_ident()}:
         del _working[thread]
     _entrance.release()

@@ -1,4 +1,4 @@
-"""The check that a caller's value is a whole number within bounds."""
+"""Checks that a caller's value is a whole number within bounds."""
 
 import numbers
 

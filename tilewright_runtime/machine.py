@@ -1,4 +1,4 @@
-"""This machine's architecture, and how many of its cores and bytes this process may use."""
+"""Finds this machine's architecture, and how many of its cores and bytes this process may use."""
 
 import math
 import os
@@ -29,35 +29,38 @@ def host_architecture() -> str:
 
 
 def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
-    """The cores in the affinity mask, or fewer if a cgroup's CPU quota allows fewer."""
+    """Counts the cores in the affinity mask, or gives fewer if a cgroup's CPU quota allows fewer."""
     allowed = [float(len(allowed_cpus()))]
     for folder in _cgroup_folders("cpu", cgroups, membership):
-        words = read_system_file(folder / "cpu.max").split()
-        words = words or [
-            read_system_file(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")
-        ]
+        words = read_system_file(folder / "cpu.max").split()  # the quota, then its period
+        if not words:  # cgroup v1 has a file for each
+            words = [read_system_file(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
         if len(words) == 2 and all(word.isdigit() for word in words):
-            allowed.append(int(words[0]) / int(words[1]))
+            quota_us, period_us = map(int, words)
+            allowed.append(quota_us / period_us)
     return max(1, math.floor(min(allowed)))
 
 
 def available_memory_bytes(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """Gives the memory that the system has available, or less if a cgroup's limit leaves less."""
     available = [int(psutil.virtual_memory().available)]
     for folder in _cgroup_folders("memory", cgroups, membership):
-        limit = read_system_file(folder / "memory.max") or read_system_file(
-            folder / "memory.limit_in_bytes"
-        )
+        limit = read_system_file(folder / "memory.max")
+        if not limit:  # cgroup v1
+            limit = read_system_file(folder / "memory.limit_in_bytes")
         if limit.isdigit():
-            # Only anonymous memory counts as used: the page cache gives way.
-            used = re.search(
-                r"^(?:anon|total_rss) (\d+)", read_system_file(folder / "memory.stat"), re.M
-            )
-            available.append(max(0, int(limit) - int(used[1] if used else 0)))
+            available.append(max(0, int(limit) - _used_bytes(folder)))
     return min(available)
 
 
+def _used_bytes(cgroup: Path) -> int:
+    """Gives a cgroup's anonymous memory. The page cache does not count, since it gives way."""
+    found = re.search(r"^(?:anon|total_rss) (\d+)", read_system_file(cgroup / "memory.stat"), re.M)
+    return int(found[1]) if found else 0
+
+
 def _cgroup_folders(controller: str, cgroups: Path, membership: Path) -> Iterator[Path]:
-    """This process's group and its ancestors, since any of them may set the limit."""
+    """Yields the folders of this process's cgroup and its ancestors, since any may set the limit."""
     for line in read_system_file(membership).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):  # cgroup v2, or v1

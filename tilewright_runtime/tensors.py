@@ -1,4 +1,4 @@
-"""Element types, and the description of a tensor that a kernel takes or gives."""
+"""Defines the element types, and the description of a tensor that a kernel takes or gives."""
 
 import importlib
 import math
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 DTYPE_BYTES = {"float32": 4, "float64": 8, "float16": 2, "bfloat16": 2, "int8": 1, "int32": 4}
 INTEGERS = ("int8", "int32")
-MAX_RANK = 16  # the native call keeps room for this many sizes for each tensor
+MAX_RANK = 16  # the native call has space for this many sizes of each tensor
 
 
 def numpy_dtype(dtype: str) -> "np.dtype[Any]":
@@ -27,7 +27,10 @@ def numpy_dtype(dtype: str) -> "np.dtype[Any]":
 
 @dataclass(frozen=True)
 class Tensor:
-    """A named row-major array. A constant one, such as a weight, may be packed ahead of the calls."""
+    """A tensor describes a named row-major array, and holds no data.
+
+    A constant one, such as a weight, may be packed ahead of the calls.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -43,5 +46,8 @@ class Tensor:
         return numpy_dtype(self.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Leaves the cached dtype behind: a native call knows it by address, and a copy has another."""
+        """Pickles the fields without the cached dtype.
+
+        The native call recognises a dtype by its address, and an unpickled copy would have another.
+        """
         return Tensor, (self.name, self.shape, self.dtype, self.constant)

@@ -1,4 +1,4 @@
-"""The usable cores when OpenMP binds threads."""
+"""Tests that the usable cores stay the same when OpenMP binds threads."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Kernels beside forks, pickles and busy processes."""
+"""Tests that kernels keep working beside forks, pickles and busy processes."""
 
 import ctypes
 import multiprocessing

@@ -1,4 +1,4 @@
-"""The cores and the memory that a container leaves this process."""
+"""Tests the count of the cores and the memory that a container leaves this process."""
 
 import os
 

@@ -1,5 +1,8 @@
-; A kernel's call from Python, with its arguments checked natively.
-; `runtime.py` fills in the placeholders, and `loader.py` builds the structures.
+; Calls a kernel from Python, and checks its arguments in native code.
+; `native.py` fills in the placeholders, and `loader.py` builds the structures.
+;
+; An Array is the start of NumPy's own structure. A Slot says what one argument must look like, and a
+; Frame holds all that one call needs. The line below each type names its fields.
 
 %Array = type { [$object_words x ptr], ptr, i32, ptr, ptr, ptr, ptr, i32 }
 ;               PyObject_HEAD, data, rank, shape, strides, base, dtype, flags
@@ -12,7 +15,9 @@ declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyBool_FromLong(i64)
 
-; call(frame, *tensors) -> bool, with METH_FASTCALL. False: some tensor needs converting first.
+; This is `call(frame, *tensors) -> bool`, a built-in function with METH_FASTCALL. It writes each
+; tensor's address into the frame's table, and runs the kernel with the GIL released. It gives False,
+; and runs nothing, if a tensor does not fit its slot or an output overlaps another tensor.
 define ptr @tw_call(ptr %self, ptr %arguments, i64 %given) nounwind {
 entry:
   %holder = load ptr, ptr %arguments
@@ -46,7 +51,7 @@ record:
   %is_output = icmp uge i64 %n, %first_output
   br i1 %is_output, label %compare, label %checked
 
-compare: ; an output with each tensor before it
+compare: ; an output must not overlap any tensor before it
   %m = phi i64 [0, %record], [%m.next, %overlap]
   %compared = icmp eq i64 %m, %n
   br i1 %compared, label %checked, label %overlap
@@ -85,6 +90,7 @@ refuse:
   ret ptr %false
 }
 
+; Says whether an object is an ndarray with the dtype, flags and shape that a slot asks for.
 define internal i1 @fits(ptr %array, ptr %ndarray, ptr %slot) nounwind {
 entry:
   %type.at = getelementptr ptr, ptr %array, i64 $type_word
@@ -131,6 +137,7 @@ no:
   ret i1 false
 }
 
+; Says whether the first slot's tensor ends at or before the start of the second's.
 define internal i1 @ends_before(ptr %table, ptr %first, ptr %second) nounwind {
   %first.place = load i64, ptr %first
   %first.at = getelementptr ptr, ptr %table, i64 %first.place

@@ -1,9 +1,22 @@
-"""Calls a loaded kernel on NumPy arrays. The native call checks them; converting is the caller's job."""
+"""Loads a compiled kernel, and calls it on NumPy arrays.
+
+    executable = Executable(Tensors(inputs, outputs), binary)
+    caller = Caller(executable, fixed={weights.name: w}, free=(activations,))
+    frame = caller.new_frame()
+    was_run = caller.call(frame, x, out)
+
+A kernel has two entry points. `tw_bind` fills the packed data from the constants, and `tw_run`
+computes the outputs. Both take the function that runs parallel loops, and a table with the address
+of each input, each output, the packed data and the scratch, in that order.
+
+The native call only checks the arrays. `tilewright_runtime.arguments` converts those that it
+declines.
+"""
 
 import ctypes
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +28,10 @@ Array: TypeAlias = NDArray[Any]
 
 BIND_SYMBOL, RUN_SYMBOL = "tw_bind", "tw_run"
 
-_ALIGNMENT = 4096
-_READABLE = 0x1 | 0x100  # NumPy's C_CONTIGUOUS and ALIGNED
-_WRITEABLE = _READABLE | 0x400
+_ALIGNMENT_BYTES = 4096
+_C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400  # NumPy's flags of an array
+_INPUT_FLAGS = _C_CONTIGUOUS | _ALIGNED
+_OUTPUT_FLAGS = _INPUT_FLAGS | _WRITEABLE
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -28,7 +42,7 @@ class Binary:
     code: bytes  # an object file with the bind and run entry points
     packed_bytes: int
     scratch_bytes: int
-    bind_inputs: frozenset[str]
+    bind_inputs: frozenset[str]  # the inputs that the bind entry point reads
 
 
 class Signature(Protocol):
@@ -41,86 +55,101 @@ class Signature(Protocol):
     def outputs(self) -> tuple[Tensor, ...]: ...
 
 
+class Tensors(NamedTuple):
+    """A `Signature` as plain data, for a process that has a `Binary` but not its program."""
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
 def aligned_bytes(size: int) -> Array:
-    raw = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
+    """Allocates `size` zeroed bytes that start at a multiple of 4 KiB."""
+    raw = np.zeros(size + _ALIGNMENT_BYTES, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT_BYTES
     return raw[start : start + size]
 
 
 class Frame(np.ndarray[Any, Any]):
-    """The `%Frame` of call.ll, which owns one call's scratch. Calls never share one."""
+    """A frame is the state of one call: its table of addresses, its scratch and what to check.
 
-    owned: tuple[object, ...]
+    Its elements are the fields of `%Frame` in call.ll. It may be used again, but never by two calls
+    at once.
+    """
+
+    owned: tuple[object, ...]  # keeps alive everything that the fields point to
 
 
 class Executable:
-    def __init__(self, program: Signature, binary: Binary) -> None:
-        self.program, self.binary = program, binary
+    """An executable is a `Binary` that has been loaded into this process."""
+
+    def __init__(self, signature: Signature, binary: Binary) -> None:
+        self.signature, self.binary = signature, binary
         self.code = LoadedObject(binary.code, (BIND_SYMBOL, RUN_SYMBOL))
 
 
 class Caller:
-    """A kernel with some inputs fixed. `call(frame, *free inputs, *outputs)` runs it.
+    """A caller is a kernel with some inputs fixed. `call(frame, *free inputs, *outputs)` runs it.
 
-    `call` returns False, having done nothing, unless every tensor is an exact, contiguous ndarray
-    of the right shape and dtype and no output overlaps another tensor.
+    `call` returns False, having run nothing, unless every tensor is a contiguous ndarray (not a
+    subclass) of the right shape and dtype, and no output overlaps another of the call's tensors.
     """
 
     def __init__(
         self, executable: Executable, fixed: Mapping[str, Array], free: tuple[Tensor, ...]
     ) -> None:
-        """`fixed` arrays must be contiguous and stay unchanged. `free` orders the other inputs."""
+        """Packs the constants now, if all that are to be packed are among the `fixed` arrays.
+
+        Those arrays must be contiguous and stay unchanged. `free` orders the other inputs.
+        """
         self._executable, self._fixed, self._free = executable, fixed, free
         self.call = runtime().call
-        program, binary = executable.program, executable.binary
-        self._places = {t.name: place for place, t in enumerate(program.inputs + program.outputs)}
+        signature, binary = executable.signature, executable.binary
+        tensors = signature.inputs + signature.outputs
+        self._places = {tensor.name: place for place, tensor in enumerate(tensors)}
         self._packed: Array | None = None
         if binary.bind_inputs <= fixed.keys():
-            self._packed, scratch = (
-                aligned_bytes(binary.packed_bytes),
-                aligned_bytes(binary.scratch_bytes),
-            )
+            self._packed = aligned_bytes(binary.packed_bytes)
+            scratch = aligned_bytes(binary.scratch_bytes)
             table = self._table(self._packed, scratch)
-            _ENTRY_POINT(executable.code.address(BIND_SYMBOL))(
-                table.ctypes.data, runtime().parallel_for
-            )
+            bind = _ENTRY_POINT(executable.code.address(BIND_SYMBOL))
+            bind(table.ctypes.data, runtime().parallel_for)
 
     def new_frame(self, scratch: Array | None = None) -> Frame:
-        executable, outputs = self._executable, self._executable.program.outputs
+        """Builds a frame for `call`, with scratch of its own unless some is given."""
+        executable, outputs = self._executable, self._executable.signature.outputs
         if scratch is None:
             scratch = aligned_bytes(executable.binary.scratch_bytes)
-        packed, bind = self._packed, 0
+        packed, bind_address = self._packed, 0
         if packed is None:  # some constant comes with each call, so each call packs
-            packed, bind = (
-                aligned_bytes(executable.binary.packed_bytes),
-                executable.code.address(BIND_SYMBOL),
-            )
+            packed = aligned_bytes(executable.binary.packed_bytes)
+            bind_address = executable.code.address(BIND_SYMBOL)
         table = self._table(packed, scratch)
-        slots = [self._slot(tensor, _READABLE) for tensor in self._free]
-        slots += [self._slot(tensor, _WRITEABLE) for tensor in outputs]
+        slots = [self._slot(tensor, _INPUT_FLAGS) for tensor in self._free]
+        slots += [self._slot(tensor, _OUTPUT_FLAGS) for tensor in outputs]
         slot_array = np.array(slots, np.uint64)
         fields = [
-            id(np.ndarray), bind, executable.code.address(RUN_SYMBOL), table.ctypes.data,
-            len(slots), len(self._free), slot_array.ctypes.data,
-        ]  # fmt: skip
+            id(np.ndarray),  # the type that every tensor must have
+            bind_address,
+            executable.code.address(RUN_SYMBOL),
+            table.ctypes.data,
+            len(slots),
+            len(self._free),  # the number of the first output's slot
+            slot_array.ctypes.data,
+        ]
         frame = np.array(fields, np.uint64).view(Frame)
         frame.owned = (executable, self._fixed, table, slot_array, packed, scratch)
         return frame
 
     def _table(self, packed: Array, scratch: Array) -> Array:
+        """Builds a table of addresses. Each call fills in those of its free inputs and outputs."""
         fixed = (
             self._fixed[name].ctypes.data if name in self._fixed else 0 for name in self._places
         )
         return np.array([*fixed, packed.ctypes.data, scratch.ctypes.data], np.uint64)
 
     def _slot(self, tensor: Tensor, flags: int) -> list[int]:
-        shape = [*tensor.shape, *[0] * (MAX_RANK - len(tensor.shape))]
-        dtype = id(tensor.array_dtype)  # NumPy's built-in dtypes are singletons
-        return [
-            self._places[tensor.name],
-            dtype,
-            flags,
-            tensor.size_bytes,
-            len(tensor.shape),
-            *shape,
-        ]
+        """Gives the fields of a `%Slot` in call.ll, which says what one argument must look like."""
+        place, rank = self._places[tensor.name], len(tensor.shape)
+        dtype_address = id(tensor.array_dtype)  # NumPy's built-in dtypes are singletons
+        unused_sizes = [0] * (MAX_RANK - rank)
+        return [place, dtype_address, flags, tensor.size_bytes, rank, *tensor.shape, *unused_sizes]

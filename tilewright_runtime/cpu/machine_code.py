@@ -1,4 +1,7 @@
-"""LLVM text to machine code, in process. Only the back end runs: O3 triples the time for no gain."""
+"""Compiles LLVM text to machine code, in this process.
+
+Only LLVM's back end runs. Its O3 pipeline would triple the time for no gain.
+"""
 
 import functools
 
@@ -9,19 +12,25 @@ BASE_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 
 
 def compile_object(text: str, architecture: str) -> bytes:
+    """Compiles a module of LLVM text to the bytes of an object file."""
     machine = _shared_machine(architecture)
     with _parsed(text, machine) as module:
         return bytes(machine.emit_object(module))
 
 
 def compile_assembly(text: str, architecture: str) -> str:
+    """Compiles a module of LLVM text to the assembly of the code that `compile_object` gives."""
     machine = _shared_machine(architecture)
     with _parsed(text, machine) as module:
         return str(machine.emit_assembly(module))
 
 
 def new_machine(architecture: str) -> binding.TargetMachine:
-    """For this system if it has that architecture, else for Linux. Features come with the text."""
+    """Creates LLVM's target machine for an architecture.
+
+    It is for this operating system if this machine has that architecture, and otherwise for Linux.
+    The processor's features are not set here, since they come with each module's text.
+    """
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     triple = binding.get_process_triple()
@@ -37,6 +46,7 @@ _shared_machine = functools.cache(new_machine)
 
 
 def _parsed(text: str, machine: binding.TargetMachine) -> binding.ModuleRef:
+    """Parses and verifies a module, and gives it the machine's triple and data layout."""
     # A context keeps every constant that it has seen, so each module gets one that dies with it.
     module = binding.parse_assembly(text, binding.create_context())
     module.triple = machine.triple

@@ -19,14 +19,14 @@ from tilewright_runtime.forks import postponing_forks
 from tilewright_runtime.machine import host_architecture
 from tilewright_runtime.tensors import MAX_RANK
 
-_METH_FASTCALL = 0x80
+_METH_FASTCALL = 0x80  # CPython's flag for a function that takes its arguments as a C array
 _EXPORTS = (
     "tw_call", "tw_parallel_for", "tw_start_team", "tw_thread_number", "tw_clock", "tw_backoff",
     "tw_small_until",
 )  # fmt: skip
 _PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyBool_FromLong")
 
-# How parallel loops give way on a busy machine; see parallel.ll.
+# These figures say when parallel loops use fewer threads on a busy machine; see parallel.ll.
 _STALLS = {
     "shortest_stall_ns": 300_000,  # waking a sleeping thread on an idle core takes less
     "longest_stall_ns": 25_000_000,  # more is a suspended process, not a scheduler's slice
@@ -37,12 +37,15 @@ _STALLS = {
 
 @functools.cache
 def _linker() -> Any:
-    # JITLink keeps an object's sections together, as the small code model needs. MCJIT does not.
+    """Gives the one linker of this process.
+
+    JITLink keeps an object's sections together, as the small code model needs. MCJIT does not.
+    """
     return binding.create_lljit_compiler(new_machine(host_architecture()), use_jit_link=True)
 
 
 class LoadedObject:
-    """Machine code, which stays callable for as long as this object lives."""
+    """An object file that is linked into this process. It is callable for as long as this lives."""
 
     _numbers = itertools.count()
 
@@ -61,6 +64,8 @@ class LoadedObject:
 
 
 class _MethodDef(ctypes.Structure):
+    """CPython's `PyMethodDef`, which describes a built-in function."""
+
     _fields_ = (
         ("name", ctypes.c_char_p),
         ("function", ctypes.c_void_p),
@@ -69,18 +74,33 @@ class _MethodDef(ctypes.Structure):
     )
 
 
+def _runtime_text() -> str:
+    """Gives call.ll and parallel.ll as one module, with their placeholders filled in."""
+    folder = resources.files(__package__)
+    text = "\n".join((folder / name).read_text() for name in ("call.ll", "parallel.ll"))
+    header_words = object.__basicsize__ // ctypes.sizeof(ctypes.c_void_p)
+    return string.Template(text).substitute(
+        _STALLS,
+        object_words=header_words,
+        type_word=header_words - 1,  # a Python object's header ends with its type
+        max_rank=MAX_RANK,
+        monotonic_clock=time.CLOCK_MONOTONIC,
+    )
+
+
 class Runtime:
+    """The runtime is the native code that all kernels share.
+
+    `call` is the built-in function of call.ll, and `parallel_for` is the address of the function in
+    parallel.ll. Without a usable OpenMP library, parallel loops run on the caller's thread.
+    """
+
     def __init__(self) -> None:
-        words = object.__basicsize__ // ctypes.sizeof(ctypes.c_void_p)
-        files = (resources.files(__package__) / name for name in ("call.ll", "parallel.ll"))
-        text = string.Template("\n".join(file.read_text() for file in files)).substitute(
-            _STALLS, object_words=words, type_word=words - 1, max_rank=MAX_RANK,
-            monotonic_clock=time.CLOCK_MONOTONIC,
-        )  # fmt: skip
         imports = {
             name: function_address(getattr(ctypes.pythonapi, name)) for name in _PYTHON_FUNCTIONS
         }
-        self._code = LoadedObject(compile_object(text, host_architecture()), _EXPORTS, imports)
+        code = compile_object(_runtime_text(), host_architecture())
+        self._code = LoadedObject(code, _EXPORTS, imports)
         self.parallel_for = self._code.address("tw_parallel_for")
 
         # A built-in function costs tens of nanoseconds to call; ctypes costs a microsecond.
@@ -103,6 +123,7 @@ class Runtime:
         self._set("tw_small_until", 0)
 
     def _set(self, symbol: str, value: int) -> None:
+        """Writes a global variable of the native code."""
         ctypes.c_void_p.from_address(self._code.address(symbol)).value = value
 
 
@@ -111,7 +132,7 @@ _loaded: list[Runtime] = []
 
 
 def runtime() -> Runtime:
-    """This process's runtime, which is compiled on first use."""
+    """Gives this process's runtime, which is compiled on first use."""
     if not _loaded:
         with postponing_forks(), _lock:
             if not _loaded:

@@ -1,4 +1,7 @@
-"""Finds an OpenMP runtime for parallel loops. Kernels need only `GOMP_parallel`, which all have."""
+"""Finds an OpenMP library for parallel loops.
+
+Kernels need only `GOMP_parallel` and `omp_get_thread_num`, which GNU's and LLVM's both have.
+"""
 
 import ctypes
 import importlib.util
@@ -24,26 +27,20 @@ _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 
 
 class OpenMP(NamedTuple):
+    """An OpenMP library that is loaded into this process."""
+
     name: str
-    start_team: int  # addresses
-    thread_number: int
+    start_team: int  # the address of GOMP_parallel
+    thread_number: int  # the address of omp_get_thread_num
 
     def is_inherited(self) -> bool:
-        """Whether this process was forked from one that may have started this library's threads.
+        """Says whether this process was forked from one that may have started this library's threads.
 
-        They do not survive a fork, and GNU's runtime would wait for them for ever. The fork may have
-        come before Tilewright was imported, so this asks the system. LLVM's runtime, which macOS
-        uses, starts afresh in a child by itself.
+        They do not survive a fork, and GNU's runtime would wait for them for ever. The fork may
+        have come before Tilewright was imported, so this asks the system. LLVM's runtime, which
+        macOS uses, starts afresh in a child by itself.
         """
-        if sys.platform != "linux":
-            return False
-        try:
-            flags = int(
-                Path("/proc/self/stat").read_text().rpartition(")")[2].split()[_FLAGS_FIELD]
-            )
-        except OSError:
-            return False
-        if not flags & _FORKED_WITHOUT_EXEC:
+        if sys.platform != "linux" or not _was_forked_without_exec():
             return False
         try:
             own = psutil.Process()
@@ -55,8 +52,17 @@ class OpenMP(NamedTuple):
             return True
 
 
+def _was_forked_without_exec() -> bool:
+    try:
+        status = Path("/proc/self/stat").read_text()
+    except OSError:
+        return False
+    fields = status.rpartition(")")[2].split()  # the command's name is in brackets
+    return bool(int(fields[_FLAGS_FIELD]) & _FORKED_WITHOUT_EXEC)
+
+
 def _mapping_at(pid: int, address: int) -> list[bytes] | None:
-    """The range, file offset, device and inode of what a process has mapped at an address."""
+    """Gives the range, file offset, device and inode of what a process has mapped at an address."""
     for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
         span, _, *file = line.split()[:5]
         start, end = (int(bound, 16) for bound in span.split(b"-"))
@@ -70,7 +76,8 @@ def function_address(function: Any) -> int:
 
 
 def find_openmp() -> OpenMP | None:
-    for name in _candidates():
+    """Loads the first OpenMP library that has the functions that we need, if there is one."""
+    for name in _library_names():
         try:
             library = ctypes.CDLL(name)
             functions = library.GOMP_parallel, library.omp_get_thread_num
@@ -80,7 +87,8 @@ def find_openmp() -> OpenMP | None:
     return None
 
 
-def _candidates() -> Iterator[str]:
+def _library_names() -> Iterator[str]:
+    """Yields the names and paths under which an OpenMP library may be found, the preferred first."""
     yield from _NAMES
     # A machine with no compiler may have no libgomp, but XGBoost's Linux wheels carry one.
     spec = importlib.util.find_spec("xgboost")

@@ -1,9 +1,9 @@
-; Parallel loops on OpenMP's threads. `runtime.py` fills in the placeholders.
+; Runs a kernel's parallel loops on OpenMP's threads. `native.py` fills in the placeholders.
 ;
 ; A loop ends only when every thread of its team has been on a core. On a busy machine that can take a
 ; scheduler's slice of several milliseconds, however short the loop is. So the caller times how long it
 ; waits for its team. After a stall, loops run on half the threads for a few times as long, which keeps
-; stalls to a small share of the time. `runtime.py` has the figures.
+; stalls to a small share of the time. `native.py` has the figures.
 
 %Job = type { ptr, ptr, i64, i64, i64, ptr, i64 }
 ;             body, table, tasks, threads, tasks per claim, a claim counter per thread,
@@ -13,13 +13,14 @@
 @tw_thread_number = global ptr null ; omp_get_thread_num
 @tw_clock = global ptr null ; clock_gettime
 @tw_backoff = global i64 $backoff ; how many times a stall's length the team stays small
-@tw_small_team = global i64 1
-@tw_small_until = global i64 0 ; on the clock
+@tw_small_team = global i64 1 ; how many threads a loop may use after a stall
+@tw_small_until = global i64 0 ; the time on the clock, in nanoseconds, until which that holds
 
 declare i64 @llvm.umin.i64(i64, i64)
 declare i64 @llvm.umax.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
 
+; Runs tasks 0 to `tasks` on up to `threads` threads, as calls of `body(table, thread, first, end)`.
 define void @tw_parallel_for(ptr %body, ptr %table, i64 %tasks, i64 %threads) nounwind {
 entry:
   %job = alloca %Job
@@ -54,7 +55,7 @@ clear:
   br i1 %cleared, label %start, label %clear
 
 start:
-  %claims = mul i64 %threads, 32
+  %claims = mul i64 %threads, 32 ; a thread claims a 32nd of its run at a time, or one task
   %share = udiv i64 %tasks, %claims
   %claim = call i64 @llvm.umax.i64(i64 %share, i64 1)
   %job.0 = insertvalue %Job poison, ptr %body, 0
@@ -92,6 +93,7 @@ done:
   ret void
 }
 
+; Gives the monotonic clock in nanoseconds.
 define internal i64 @now() nounwind {
   %time = alloca { i64, i64 }
   %clock = load ptr, ptr @tw_clock
@@ -104,8 +106,9 @@ define internal i64 @now() nounwind {
   ret i64 %total
 }
 
-; A thread takes its own run of tasks first, which keeps their data in its cache from call to call,
-; and then helps with the others' runs. So a slow core, or a team smaller than asked for, is no harm.
+; Does one thread's part of a job. The thread takes its own run of tasks first, which keeps their data
+; in its cache from call to call, and then helps with the others' runs. So a slow core, or a team
+; smaller than asked for, does no harm.
 define internal void @work(ptr %job.address) nounwind {
 entry:
   %job = load %Job, ptr %job.address

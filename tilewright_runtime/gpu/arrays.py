@@ -1,4 +1,8 @@
-"""CuPy and PyTorch behind one face. Each call allocates and runs as the caller's library would."""
+"""Puts CuPy and PyTorch behind one interface.
+
+A GPU kernel allocates its outputs with the library that its inputs came from, and runs on that
+library's current stream.
+"""
 
 import functools
 import sys
@@ -8,8 +12,12 @@ from tilewright_runtime.cpu.loader import Array
 from tilewright_runtime.gpu.device import import_cupy
 from tilewright_runtime.tensors import numpy_dtype
 
+_STREAM_PROTOCOL_VERSION = 0  # of `__cuda_stream__`
+
 
 class View(NamedTuple):
+    """A view is what a call has to know about an array on a device, whichever library owns it."""
+
     address: int
     shape: tuple[int, ...]
     dtype: str
@@ -18,16 +26,31 @@ class View(NamedTuple):
 
 
 class Library(Protocol):
-    """Its allocations are in the order of its current stream, so dropping one early is safe."""
+    """A library is the owner of a call's device arrays: CuPy or PyTorch.
 
-    def view(self, array: Any) -> View: ...
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any: ...
-    def copied(self, array: Any) -> Any: ...
-    def uploaded(self, array: Array) -> Any: ...
-    def stream(self) -> Any: ...
+    Its allocations are ordered on its current stream, so an array may be dropped while a kernel that
+    uses it is still queued.
+    """
+
+    def view(self, array: Any) -> View:
+        """Describes one of this library's arrays."""
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+        """Allocates an uninitialised array on the device."""
+
+    def copied(self, array: Any) -> Any:
+        """Gives a contiguous copy of an array that is on the device."""
+
+    def uploaded(self, array: Array) -> Any:
+        """Copies a NumPy array to the device."""
+
+    def stream(self) -> Any:
+        """Gives the library's current stream as a CuPy stream."""
 
 
 class CuPy:
+    """The `Library` for CuPy's arrays, on the current device."""
+
     def __init__(self) -> None:
         self._cupy = import_cupy()
 
@@ -49,6 +72,8 @@ class CuPy:
 
 
 class Torch:
+    """The `Library` for PyTorch's tensors on one device. The caller has already imported PyTorch."""
+
     def __init__(self, device: Any) -> None:
         self._torch, self._device = sys.modules["torch"], device
 
@@ -65,9 +90,8 @@ class Torch:
 
     def uploaded(self, array: Array) -> Any:
         raw = self._torch.frombuffer(bytearray(array.tobytes()), dtype=self._torch.uint8)
-        return (
-            raw.to(self._device).view(getattr(self._torch, array.dtype.name)).reshape(array.shape)
-        )
+        dtype = getattr(self._torch, array.dtype.name)
+        return raw.to(self._device).view(dtype).reshape(array.shape)
 
     def stream(self) -> Any:
         handle = self._torch.cuda.current_stream(self._device).cuda_stream
@@ -75,17 +99,21 @@ class Torch:
 
 
 def is_torch_cuda(value: Any) -> bool:
+    """Says whether `value` is a PyTorch tensor on a GPU, without importing PyTorch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor) and bool(value.is_cuda)
 
 
 class _StreamHandle(NamedTuple):
+    """A raw CUDA stream, in the form that CuPy accepts from other libraries."""
+
     handle: int
 
     def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
+        return _STREAM_PROTOCOL_VERSION, self.handle
 
 
 @functools.lru_cache(maxsize=64)
 def _borrowed_stream(handle: int, device: int) -> Any:
+    """Wraps another library's stream for CuPy. `device` only keeps the cache's entries apart."""
     return import_cupy().cuda.Stream.from_external(_StreamHandle(handle))

@@ -8,11 +8,14 @@ import numpy as np
 
 from tilewright_runtime.gpu.device import import_cupy
 
-_DEFAULT_SHARED_BYTES = 48 * 1024  # more has to be asked for
+_DEFAULT_SHARED_BYTES = 48 * 1024  # a kernel has to ask the driver for more shared memory than this
 
 
 class Launch(NamedTuple):
-    """How to start one kernel. Each argument points so many bytes into a slot of the table."""
+    """A launch says how to start one CUDA kernel.
+
+    Each argument is a pointer, given as a slot of the table of addresses and an offset in bytes.
+    """
 
     name: str
     blocks: int
@@ -22,7 +25,7 @@ class Launch(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """Of one thread of one kernel, as ptxas reports it."""
+    """The resources that one thread of a kernel uses, as ptxas reports them."""
 
     registers: int
     spilled_bytes: int
@@ -33,16 +36,20 @@ class GpuBinary:
     """A compiled kernel, as plain data that can pass between processes."""
 
     code: bytes  # a cubin
-    bind: tuple[Launch, ...]
+    bind: tuple[Launch, ...]  # these depend only on constants, and fill the packed data
     run: tuple[Launch, ...]
     usage: dict[str, Usage]  # by the launch's name
     packed_bytes: int
     scratch_bytes: int
-    bind_inputs: frozenset[str]
+    bind_inputs: frozenset[str]  # the inputs that the bind launches read
 
 
 class GpuExecutable:
-    """A table has the device address of each input, each output, the packed data and the scratch."""
+    """An executable is a `GpuBinary` that has been loaded onto the current device.
+
+    Its methods queue launches on a stream and do not wait for them. They take a table with the
+    device address of each input, each output, the packed data and the scratch, in that order.
+    """
 
     def __init__(self, binary: GpuBinary) -> None:
         cuda = import_cupy().cuda
