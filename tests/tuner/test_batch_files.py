@@ -1,3 +1,5 @@
+"""Tests that batch files are read as people save them, and that bad ones are refused with a cause."""
+
 import json
 
 import pytest

@@ -14,6 +14,9 @@ from tuner.batch_files.tables import read_table
 from tuner.batch_files.text import decode
 
 MAX_TEXT_BYTES = 8 * 2**20
+_REASONS_SHOWN = 5  # in the message for a file of which everything was skipped
+_MODEL_START = b"\x08"  # the tag of an ONNX model's first field, which is its version
+_ZIP_START, _OLD_EXCEL_START = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # an .xlsx file is a zip
 _READERS = {
     "json": documents.read_json,
     "jsonl": documents.read_json_lines,
@@ -26,9 +29,11 @@ _READERS = {
 
 
 def read_batch(data: bytes, name: str, op: str | None = None, sizes: Sequence[str] = ()) -> Listing:
-    """The name's suffix tells the kind, or failing that the content.
+    """Lists the workloads in a file's bytes, and merges those that compute the same.
 
-    `op` is for entries without one. `sizes` are a model's symbolic ones, like "batch=1".
+    The name's suffix tells the kind of file, or failing that the content does. `op` is for entries
+    that name none. `sizes` set a model's symbolic sizes, like "batch=1". Raises InputError if an
+    entry is wrong or there is none.
     """
     if op is not None:
         choice("op", op, OPS, InputError)
@@ -41,20 +46,22 @@ def read_batch(data: bytes, name: str, op: str | None = None, sizes: Sequence[st
     else:
         listing = _read_text(data, name, op)
     if not listing.entries:
-        reasons = "; ".join(f"{one['name']}: {one['reason']}" for one in listing.skipped[:5])
-        raise InputError(
-            f"{name} lists no workload" + f" that can be tuned ({reasons})" * bool(reasons)
-        )
+        if not listing.skipped:
+            raise InputError(f"{name} lists no workload")
+        reasons = [f"{one['name']}: {one['reason']}" for one in listing.skipped[:_REASONS_SHOWN]]
+        raise InputError(f"{name} lists no workload that can be tuned ({'; '.join(reasons)})")
     listing.entries = merged(listing.entries)
     return listing
 
 
 def is_model(data: bytes, name: str) -> bool:
-    """A model starts with its version, as field 1."""
-    return _suffix(name) == "onnx" or (data.startswith(b"\x08") and _suffix(name) not in _READERS)
+    """Says whether a file is an ONNX model, by its suffix or, if that is unknown, its first byte."""
+    suffix = _suffix(name)
+    return suffix == "onnx" or (suffix not in _READERS and data.startswith(_MODEL_START))
 
 
 def parse_sizes(words: Sequence[str]) -> dict[str, int]:
+    """Turns the values of `--dim`, like "batch=1", into a size for each symbol."""
     sizes = {}
     for word in words:
         symbol, _, size = word.rpartition("=")
@@ -71,7 +78,8 @@ def _suffix(name: str) -> str:
 
 
 def _read_text(data: bytes, name: str, op: str | None) -> Listing:
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+    """Reads a batch file that is not a model, after refusing one that is not text or is too large."""
+    if data.startswith((_ZIP_START, _OLD_EXCEL_START)):
         raise InputError(
             f"{name} is a spreadsheet or an archive; save a table as CSV, or a model as ONNX"
         )
@@ -80,10 +88,14 @@ def _read_text(data: bytes, name: str, op: str | None) -> Listing:
     text = decode(data, name)
     if not text.strip():
         raise InputError(f"{name} is empty")
-    return _READERS.get(_suffix(name), _READERS[_kind_of(text.strip())])(text, name, op)
+    kind = _suffix(name)
+    if kind not in _READERS:
+        kind = _kind_of(text.strip())
+    return _READERS[kind](text, name, op)
 
 
 def _kind_of(text: str) -> str:
+    """Tells the kind of a file from its text, and gives the suffix that such a file would have."""
     if text[0] in "[{":
         return "jsonl" if re.match(r"\{.*\}\s*\n\{", text) else "json"
     return "yaml" if re.search(r"^(- |workloads:|op: )", text, re.M) else "csv"

@@ -1,4 +1,8 @@
-"""JSON, JSON Lines and YAML: a list of workloads, an object with `workloads`, or a single one."""
+"""Reads batches in JSON, JSON Lines and YAML.
+
+A document is a list of workloads, an object with such a list under `workloads`, or a single
+workload.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +14,7 @@ from tuner.batch_files.text import parse_json
 from tuner.batch_files.yaml_text import parse_yaml
 
 _NOTES = ("group", "peer", "description", "comment")  # beside a `workload`, these only annotate it
+_COMMAND_OPTIONS = ("seconds", "trials", "target", "threads")
 
 
 def read_json(text: str, what: str, op: str | None) -> Listing:
@@ -18,7 +23,7 @@ def read_json(text: str, what: str, op: str | None) -> Listing:
 
 def read_json_lines(text: str, what: str, op: str | None) -> Listing:
     lines = ((f"{what}, line {number}", line) for number, line in enumerate(text.split("\n"), 1))
-    return _listing(((at, parse_json(line, at)) for at, line in lines if line.strip()), op)
+    return _listing(((place, parse_json(line, place)) for place, line in lines if line.strip()), op)
 
 
 def read_yaml(text: str, what: str, op: str | None) -> Listing:
@@ -27,22 +32,24 @@ def read_yaml(text: str, what: str, op: str | None) -> Listing:
 
 
 def _items(document: Any, what: str) -> Iterator[tuple[str, Any]]:
+    """Yields each item of a document after its place, like "a.json, workload 2 ('fc')"."""
     if isinstance(document, dict) and "workloads" in document:
-        if settings := [
-            key for key in ("seconds", "trials", "target", "threads") if key in document
-        ]:
-            raise InputError(
-                f"{what} has {settings[0]}, which is an option of the command; remove it"
-            )
+        for key in _COMMAND_OPTIONS:
+            if key in document:
+                raise InputError(f"{what} has {key}, which is an option of the command; remove it")
         document = document["workloads"]
-    for number, item in enumerate(document if isinstance(document, list) else [document], 1):
-        name = item.get("name") if isinstance(item, dict) else None
-        yield f"{what}, workload {number}" + f" ({shown(name)})" * bool(name), item
+    items = document if isinstance(document, list) else [document]
+    for number, item in enumerate(items, 1):
+        place = f"{what}, workload {number}"
+        if isinstance(item, dict) and item.get("name"):
+            place += f" ({shown(item['name'])})"
+        yield place, item
 
 
 def _listing(items: Iterator[tuple[str, Any]], op: str | None) -> Listing:
+    """Parses each item as a workload, with `op` for those that have none. An error names its place."""
     listing = Listing()
-    for at, item in items:
+    for place, item in items:
         if isinstance(item, dict) and "workload" in item:
             item = {key: value for key, value in item.items() if key not in _NOTES}
         elif isinstance(item, dict) and op and "program" not in item:
@@ -50,5 +57,5 @@ def _listing(items: Iterator[tuple[str, Any]], op: str | None) -> Listing:
         try:
             listing.entries.append(Entry.parse(item))
         except InputError as error:
-            raise InputError(f"{at}: {error}") from None
+            raise InputError(f"{place}: {error}") from None
     return listing

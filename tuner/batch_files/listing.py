@@ -1,4 +1,4 @@
-"""What a batch file turns out to hold."""
+"""Defines the result of reading a batch file."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -11,12 +11,12 @@ if TYPE_CHECKING:  # ONNX is an optional dependency
 
 @dataclass
 class Listing:
+    """A listing is the workloads that a batch file holds, and what in it was left out."""
+
     entries: list[Entry] = field(default_factory=list)
     skipped: list[dict[str, Any]] = field(default_factory=list)  # each has a name and a reason
-    ignored_columns: list[str] = field(default_factory=list)
-    covered_flops: float | None = (
-        None  # of a model: the share that the entries do, if that is known
-    )
+    ignored_columns: list[str] = field(default_factory=list)  # a table's headings, as written
+    covered_flops: float | None = None  # the entries' share of a model's flops, if it is known
 
     @staticmethod
     def of_model(model: "Import") -> "Listing":

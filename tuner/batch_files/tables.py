@@ -1,9 +1,14 @@
-"""CSV and TSV, as people and spreadsheets save them."""
+"""Reads batches in CSV and TSV, as people and spreadsheets save them.
+
+A table may have title rows above its header, and comments, blank rows and repeated headers below
+it.
+"""
 
 import csv
 import io
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tensor_ir.entries import Entry
 from tensor_ir.errors import InputError, shown
@@ -16,33 +21,33 @@ from tuner.batch_files.columns import (
 from tuner.batch_files.listing import Listing
 
 _DELIMITERS = ",;\t|"
-_TITLE_ROWS = 50  # at most, above the header
+_TITLE_ROWS = 50  # the header is looked for in this many lines
 _HEADER_CHARACTERS = 100_000  # the CSV reader refuses a cell that is much longer
 
 
+class _Header(NamedTuple):
+    line: int  # counted from 1
+    delimiter: str
+    headings: list[str]  # as they are written
+
+
 def read_table(text: str, what: str, op: str | None) -> Listing:
-    delimiter, header_line, headings = _header(text, what)
-    names = [column_name(heading) for heading in headings]
-    if twice := [name for name, n in Counter(names).items() if n > 1 and name in known_columns()]:
-        raise InputError(
-            f"{what}, row {header_line}: there are two columns for {twice[0]}; keep one"
-        )
-    width = max(place for place, name in enumerate(names, 1) if name)
-    rows = {}
-    for line, cells in _rows(text, delimiter, what, header_line):
-        if len(cells) < width or any(cells[len(names) :]):
+    """Lists a workload for each row, except that a row with a count of 0 is listed as skipped."""
+    header = _find_header(text, what)
+    names = [column_name(heading) for heading in header.headings]
+    for name, count in Counter(names).items():
+        if count > 1 and name in known_columns():
             raise InputError(
-                f"{what}, row {line}: it has {len(cells)} cell(s), and the header has {width}; "
-                f"put a cell that contains {shown(delimiter)} in quotes"
+                f"{what}, row {header.line}: there are two columns for {name}; keep one"
             )
-        if list(map(column_name, cells)) != names:  # tables that were joined repeat their header
-            rows[line] = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-    listing, unused = Listing(), set[str]()
+    rows = _named_rows(text, what, header, names)
     has_decimal_commas = any(map(shows_decimal_comma, rows.values()))
+    listing = Listing()
+    ignored = set(names) - known_columns() - {""}
     for line, row in rows.items():
         try:
             description, meaningless = describe_row(row, op, has_decimal_commas)
-            unused.update(meaningless)
+            ignored.update(meaningless)
             if description.get("count") == 0:
                 listing.skipped.append(
                     {"name": row.get("name") or f"row {line}", "reason": "its count is 0"}
@@ -51,31 +56,48 @@ def read_table(text: str, what: str, op: str | None) -> Listing:
                 listing.entries.append(Entry.parse(description))
         except (InputError, ValueError) as error:
             raise InputError(f"{what}, row {line}: {error}") from None
-    unused |= set(names) - known_columns() - {""}
-    listing.ignored_columns = [h for h, name in zip(headings, names, strict=True) if name in unused]
+    columns = zip(header.headings, names, strict=True)
+    listing.ignored_columns = [heading for heading, name in columns if name in ignored]
     return listing
 
 
-def _header(text: str, what: str) -> tuple[str, int, list[str]]:
-    """The delimiter and the row that give the most known columns.
+def _named_rows(
+    text: str, what: str, header: _Header, names: list[str]
+) -> dict[int, dict[str, str]]:
+    """Gives the rows by their line numbers, each with its cells by the names of their columns."""
+    width = max(place for place, name in enumerate(names, 1) if name)
+    rows = {}
+    for line, cells in _rows(text, header.delimiter, what, header.line):
+        if len(cells) < width or any(cells[len(names) :]):
+            raise InputError(
+                f"{what}, row {line}: it has {len(cells)} cell(s), and the header has {width}; "
+                f"put a cell that contains {shown(header.delimiter)} in quotes"
+            )
+        if list(map(column_name, cells)) != names:  # tables that were joined repeat their header
+            rows[line] = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    return rows
 
-    A row that starts with `#` is the header only if no other is: NumPy writes `# m,n,k`, and a
+
+def _find_header(text: str, what: str) -> _Header:
+    """Finds the line and the delimiter that give the most known columns, and at least two.
+
+    A line that starts with `#` is the header only if no other is: NumPy writes `# m,n,k`, and a
     column of row numbers is often headed `#`.
     """
-    found = []
+    best, best_rank = None, (False, 0)
     for line, content in enumerate(text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS], 1):
         for delimiter in _DELIMITERS:
             start = [content[:_HEADER_CHARACTERS]]
             cells = next(csv.reader(start, delimiter=delimiter, skipinitialspace=True), [])
             known = len(known_columns().intersection(map(column_name, cells)))
-            if known > 1:
-                rank = not _is_comment(content), known
-                found.append((rank, (delimiter, line, [cell.strip() for cell in cells])))
-    if not found:
+            rank = not _is_comment(content), known
+            if known > 1 and rank > best_rank:
+                best, best_rank = _Header(line, delimiter, [cell.strip() for cell in cells]), rank
+    if best is None:
         raise InputError(
             f"{what} has no header row that names an op's parameters, such as op,m,n,k"
         )
-    return max(found, key=lambda candidate: candidate[0])[1]
+    return best
 
 
 def _is_comment(line: str) -> bool:
@@ -83,14 +105,15 @@ def _is_comment(line: str) -> bool:
 
 
 def _rows(text: str, delimiter: str, what: str, after: int) -> Iterator[tuple[int, list[str]]]:
-    """Each with the number of its line. Blank rows and comments are left out.
+    """Yields the line number and the cells of each row below line `after`.
 
-    A comment never reaches the CSV reader, where a quote in it would swallow the rows below.
+    Blank rows and comments are left out. A comment never reaches the CSV reader, where a quote in
+    it would swallow the rows below.
     """
     lines = enumerate(io.StringIO(text), 1)
 
     def continued(number: int, first: str) -> Iterator[str]:
-        """The row's first line, and as many more as a quoted cell makes the reader ask for."""
+        """Yields a row's first line, and as many more as a quoted cell makes the reader ask for."""
         yield first
         for _, line in lines:
             yield line

@@ -1,4 +1,4 @@
-"""From bytes to text, and from text to values."""
+"""Turns bytes into text, and text into values. The command line reads its arguments with these too."""
 
 import json
 import re
@@ -6,11 +6,15 @@ from typing import Any
 
 from tensor_ir.errors import InputError, shown
 
-TEXT_PARAMETERS = ("name", "equation", "program")
+TEXT_PARAMETERS = (
+    "name",
+    "equation",
+    "program",
+)  # their values are never parsed as numbers or lists
 
 
 def decode(data: bytes, what: str) -> str:
-    """UTF-8, -16 or -32, with or without a byte-order mark. Lines then end in a line feed."""
+    """Decodes UTF-8, -16 or -32, with or without a byte-order mark, and makes each line end in LF."""
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -25,6 +29,8 @@ def decode(data: bytes, what: str) -> str:
 
 
 def parse_json(data: bytes | str, what: str) -> Any:
+    """Parses JSON, or raises InputError. A key may be repeated only with the same value."""
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for key, value in pairs:
@@ -38,11 +44,10 @@ def parse_json(data: bytes | str, what: str) -> Any:
     except InputError:
         raise
     except json.JSONDecodeError as error:
-        cause = (
-            f"{error.msg} at line {error.lineno}, column {error.colno}"
-            if error.doc.strip()
-            else "it is empty"
-        )
+        if error.doc.strip():
+            cause = f"{error.msg} at line {error.lineno}, column {error.colno}"
+        else:
+            cause = "it is empty"
     except UnicodeDecodeError as error:
         cause = f"byte {error.start} is not {error.encoding.upper()} text; save the file as UTF-8"
     except (ValueError, RecursionError):
@@ -51,7 +56,11 @@ def parse_json(data: bytes | str, what: str) -> Any:
 
 
 def parse_value(name: str, text: str) -> Any:
-    """`512`, `true`, `relu`, `1,2` (a list), `i:64,j:32` (an object), or any JSON."""
+    """Parses a parameter's value as a person types it.
+
+    It may be `512`, `true`, `relu`, `1,2` (a list), `i:64,j:32` (an object), or a JSON list or
+    object.
+    """
     if text.startswith(("[", "{")):
         return parse_json(text, f"the value of {name}")
     pairs = [re.split("[:=]", part, maxsplit=1) for part in text.split(",")]
@@ -61,6 +70,7 @@ def parse_value(name: str, text: str) -> Any:
 
 
 def _scalar(text: str) -> Any:
+    """Reads a number, a boolean or null. Any other text is given back as it is."""
     for parse in (int, float):
         try:
             return parse(text)

@@ -1,4 +1,8 @@
-"""From YAML text to values, without the surprises of PyYAML and with a limit on aliases."""
+"""Turns YAML text into values, without the surprises of PyYAML and with a limit on aliases.
+
+PyYAML first composes the text into nodes, in which an alias is only a reference. Those are checked
+before any value is built from them.
+"""
 
 import re
 from collections import Counter
@@ -12,13 +16,15 @@ from tensor_ir.errors import InputError, shown
 MAX_VALUES = 2_000_000
 MAX_CHARACTERS = 8 * 2**20
 
+_SHOWN_ERROR_CHARACTERS, _SHOWN_NUMBER_CHARACTERS = 200, 60
+
 _TAG = "tag:yaml.org,2002:"
 # PyYAML lets these escape when a value does not fit its tag, as in `!!bool maybe` or 2001-02-30.
 _VALUE_ERRORS = (ValueError, LookupError, AttributeError, ArithmeticError, TypeError)
 
 
 class _Loader(yaml.SafeLoader):
-    """Also reads 1e-5 as a number, as JSON and YAML 1.2 do."""
+    """A safe loader that also reads 1e-5 as a number, as JSON and YAML 1.2 do."""
 
 
 _Loader.add_implicit_resolver(
@@ -27,7 +33,7 @@ _Loader.add_implicit_resolver(
 
 
 def parse_yaml(text: str, what: str) -> list[Any]:
-    """The values of the documents in the text, but for empty ones."""
+    """Gives the value of each document in the text that is not empty, or raises InputError."""
     try:
         roots = list(yaml.compose_all(text, _Loader))
         checker = _Checker(what)
@@ -41,23 +47,28 @@ def parse_yaml(text: str, what: str) -> list[Any]:
     except RecursionError:
         raise InputError(f"{what} is not valid YAML: it nests too deeply") from None
     except yaml.YAMLError as error:
-        raise InputError(f"{what} is not valid YAML: {str(error)[:200]}") from None
+        cause = str(error)[:_SHOWN_ERROR_CHARACTERS]
+        raise InputError(f"{what} is not valid YAML: {cause}") from None
     except _VALUE_ERRORS as error:
+        cause = str(error)[:_SHOWN_ERROR_CHARACTERS]
         raise InputError(
-            f"{what} is not valid YAML: a value does not fit its type ({str(error)[:200]})"
+            f"{what} is not valid YAML: a value does not fit its type ({cause})"
         ) from None
     return [document for document in documents if document is not None]
 
 
 class _Checker:
-    """Visits each node once, however many aliases point to it, and adds up the written-out size."""
+    """Refuses nodes that PyYAML would misread, or that would be too large with aliases written out.
+
+    It visits each node once, however many aliases point to it.
+    """
 
     def __init__(self, what: str) -> None:
         self._what = what
         self._sizes: dict[yaml.Node, tuple[int, int] | None] = {}  # None while it is being visited
 
     def total_size(self, nodes: list[yaml.Node]) -> tuple[int, int]:
-        """The values and the characters in these nodes. Raises InputError past a limit."""
+        """Counts the values and the characters in these nodes, and raises InputError past a limit."""
         values = characters = 0
         for node in nodes:
             own_values, own_characters = self._size(node)
@@ -71,6 +82,7 @@ class _Checker:
         return values, characters
 
     def _size(self, node: yaml.Node) -> tuple[int, int]:
+        """Gives the values and the characters in one node, which it checks on the first visit."""
         if node not in self._sizes:
             self._sizes[node] = None
             if isinstance(node, yaml.ScalarNode):
@@ -85,7 +97,10 @@ class _Checker:
         return size
 
     def _pairs(self, mapping: yaml.MappingNode) -> list[yaml.Node]:
-        """Its keys and values. PyYAML would silently keep the last of two equal keys."""
+        """Gives a mapping's keys and values, and retags the value of `name` as text.
+
+        It refuses a key that is given twice, since PyYAML would silently keep the last.
+        """
         for place, (key, value) in enumerate(mapping.value):
             if not isinstance(key, yaml.ScalarNode):
                 raise self._error(mapping, "a key must be a word, not a list or a mapping")
@@ -99,12 +114,11 @@ class _Checker:
         return [part for pair in mapping.value for part in pair]
 
     def _check_number(self, node: yaml.ScalarNode) -> None:
-        """PyYAML would read 010 as 8, and 1:30 as 90."""
+        """Refuses numbers that are not decimal: PyYAML would read 010 as 8, and 1:30 as 90."""
         is_octal = node.tag == _TAG + "int" and re.match(r"[-+]?0[\d_]", node.value)
         if is_octal or (node.tag in (_TAG + "int", _TAG + "float") and ":" in node.value):
-            raise self._error(
-                node, f"YAML does not read {node.value[:60]} as a decimal number; rewrite it"
-            )
+            number = node.value[:_SHOWN_NUMBER_CHARACTERS]
+            raise self._error(node, f"YAML does not read {number} as a decimal number; rewrite it")
 
     def _error(self, node: yaml.Node, cause: str) -> InputError:
         return InputError(f"{self._what}, line {node.start_mark.line + 1}: {cause}")
