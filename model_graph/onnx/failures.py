@@ -1,4 +1,4 @@
-"""How the reader reports what it cannot do, keeping the model's faults apart from its own."""
+"""Reports what the reader cannot do, and keeps the model's faults apart from the reader's own."""
 
 import traceback
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ def owning_bugs(activity: str) -> Iterator[None]:
 
 
 def label(text: str) -> str:
-    """Text from a model, made short and printable enough for a name or a message."""
+    """Makes text from a model short and printable enough for a name or a message."""
     return "".join(c if c.isprintable() else "?" for c in text[:NAME_CHARACTERS])
 
 

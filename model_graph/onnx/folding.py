@@ -1,4 +1,11 @@
-"""Works out the elements of small constants, such as the arithmetic on shapes that exporters leave."""
+"""Works out the elements of small constants, such as the arithmetic on shapes that exporters leave.
+
+    sizes = Shape(x)                     [2, 3, 4], since the shape of x is known
+    rows = Slice(sizes, [0], [1])        folds to [2]
+    y = Reshape(x, Concat(rows, [-1]))   the Concat folds to [2, -1], so y has the shape (2, 12)
+
+ONNX's reference evaluator does the arithmetic.
+"""
 
 import warnings
 from collections.abc import Hashable, Sequence
@@ -35,14 +42,17 @@ _STAND_IN_ELEMENTS = 8  # a ConstantOfShape with more floats than this stands in
 
 
 class Folding:
-    """Counts its work against the limit, and does the work of equal nodes only once."""
+    """Folds the nodes of one model. It counts its work against a limit, and does equal work once."""
 
     def __init__(self, opset: int) -> None:
         self._opset, self._elements = opset, 0
-        self._answers: dict[Hashable, Tensors] = {}
+        self._cache: dict[Hashable, Tensors] = {}
 
     def fold(self, node: Any, inputs: Tensors, outputs: Tensors) -> Tensors:
-        """The outputs with their elements, or as they are if those are not to be worked out."""
+        """Gives a node's outputs with their elements, or unchanged if the node cannot be folded.
+
+        It can be if its inputs' elements are known, and its outputs are known to be small.
+        """
         given, made = [x for x in inputs if x], [y for y in outputs if y]
         if (
             node.op_type not in _FOLDED
@@ -51,18 +61,19 @@ class Folding:
             or not all(y.is_small and y.dtype != "object" for y in made)
         ):
             return outputs
-        question = (form_of(node), tuple(x and x.key for x in inputs))
-        if question not in self._answers:
+        key = (form_of(node), tuple(x.key if x else None for x in inputs))
+        if key not in self._cache:
             self._elements += sum(span(tensor.shape or ()) for tensor in given + made)
             if self._elements > limits.FOLDED_ELEMENTS:
                 raise PastLimitError(
                     f"takes constant folding past the limit of {limits.FOLDED_ELEMENTS:,} elements"
                 )
             is_wanted = _is_worth_folding(node.op_type, [x.elements for x in given], made[0])
-            self._answers[question] = self._evaluate(node, given, made) if is_wanted else outputs
-        return self._answers[question]
+            self._cache[key] = self._evaluate(node, given, made) if is_wanted else outputs
+        return self._cache[key]
 
     def _evaluate(self, node: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Tensors:
+        """Runs one node in ONNX's evaluator. If that fails, the outputs stay without elements."""
         # This import takes a second, and many models need none of it.
         from onnx.reference import ReferenceEvaluator
 

@@ -5,10 +5,12 @@ from typing import Any
 
 
 def is_standard(domain: str) -> bool:
+    """Says whether a domain is that of ONNX's own operators."""
     return domain in ("", "ai.onnx")
 
 
 def subgraphs(node: Any) -> list[Any]:
+    """Gives the graphs in a node's attributes, such as the branches of an If."""
     found = []
     for attribute in node.attribute:
         if attribute.HasField("g"):
@@ -18,7 +20,7 @@ def subgraphs(node: Any) -> list[Any]:
 
 
 def all_nodes(nodes: Iterable[Any]) -> Iterator[Any]:
-    """These nodes, and those in their subgraphs at any depth."""
+    """Yields these nodes, and those in their subgraphs at any depth."""
     pending = [nodes]
     while pending:
         for node in pending.pop():
@@ -27,7 +29,7 @@ def all_nodes(nodes: Iterable[Any]) -> Iterator[Any]:
 
 
 def read_names(node: Any) -> list[str]:
-    """The tensors that a node reads: its inputs, and what its subgraphs take from around them."""
+    """Names the tensors that a node reads: its inputs, and what its subgraphs take from outside."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
         own = {name for inner in graph.node for name in inner.output}

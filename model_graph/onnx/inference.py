@@ -19,11 +19,10 @@ from model_graph.onnx.failures import MalformedError, first_line
 from model_graph.onnx.tensors import Tensor
 
 Shape: TypeAlias = tuple[int, ...]
-Tensors: TypeAlias = Sequence[
-    Tensor | None
-]  # None is an input or output that is left out or unknown
+# A node's inputs or outputs. None stands for one that is left out or unknown.
+Tensors: TypeAlias = Sequence[Tensor | None]
 
-_LONGEST_LIST = 2 * limits.RANK  # of sizes, axes, pads or scales
+_LONGEST_LIST = 2 * limits.RANK  # of sizes, axes, pads or scales; pads have two for each dimension
 
 # Operators whose shape is worked out here, from the attributes and the shapes of the given inputs.
 _OWN_RULES: dict[str, Callable[[Attributes, list[Shape]], Shape]] = {
@@ -40,44 +39,47 @@ _OWN_RULES: dict[str, Callable[[Attributes, list[Shape]], Shape]] = {
 
 
 class Inferred(NamedTuple):
+    """The outputs that inference found for one node."""
+
     outputs: Tensors
     problem: str | None = None  # why the node can have no program
 
 
 class Inference:
-    """Remembers its answers, since a model repeats the same few nodes in each layer."""
+    """Infers the nodes of one model. It caches its results, since each layer repeats the same nodes."""
 
     def __init__(self, opset: int) -> None:
         self._opset = opset
-        self._answers: dict[Hashable, Inferred] = {}
+        self._cache: dict[Hashable, Inferred] = {}
 
     def infer(self, node: Any, inputs: Tensors) -> Inferred:
-        keys = tuple(x and (x.key if _may_set_a_shape(x) else x.type_key) for x in inputs)
-        question = (form_of(node), keys)
-        if question not in self._answers:
+        """Gives a node's outputs or, if it is malformed or unsupported, unknown ones and why."""
+        key = (form_of(node), tuple(_input_key(x) if x else None for x in inputs))
+        if key not in self._cache:
             try:
-                self._answers[question] = Inferred(self._outputs(node, inputs))
+                self._cache[key] = Inferred(self._outputs(node, inputs))
             except UnsupportedError as error:
-                self._answers[question] = Inferred([None] * len(node.output), str(error))
-        return self._answers[question]
+                self._cache[key] = Inferred([None] * len(node.output), str(error))
+        return self._cache[key]
 
     def _outputs(self, node: Any, inputs: Tensors) -> Tensors:
+        """Infers types with ONNX, and shapes too unless the operator has a rule of our own."""
         if (schema := _schema(node.op_type, self._opset)) is None:
             raise UnsupportedError("there is no program for it")
         _check_attributes(node)
         if node.op_type == "MeanVarianceNormalization" and inputs and inputs[0]:
-            return [
-                Tensor(inputs[0].type, inputs[0].shape) for _ in node.output
-            ]  # ONNX has no rule
+            # ONNX has no rule for this operator, whose output is like its input.
+            return [Tensor(inputs[0].type, inputs[0].shape) for _ in node.output]
         if (rule := _OWN_RULES.get(node.op_type)) is None:
             return self._ask_onnx(schema, node, _without_long_lists(schema, inputs))
-        outputs = self._ask_onnx(schema, node, [x and _without_shape(x) for x in inputs])
+        outputs = self._ask_onnx(schema, node, [_without_shape(x) if x else None for x in inputs])
         given = [x for x in inputs if x]
         shapes = [x.shape for x in given if x.shape is not None]
         shape = rule(Attributes(node), shapes) if len(shapes) == len(given) else None
-        return [y and Tensor.of_sizes(y.element_type, shape) for y in outputs]
+        return [Tensor.of_sizes(y.element_type, shape) if y else None for y in outputs]
 
     def _ask_onnx(self, schema: Any, node: Any, inputs: Tensors) -> Tensors:
+        """Runs ONNX's check and inference on one node, and raises UnsupportedError if they fail."""
         plain = with_plain_names(node)
         named = {name: x for name, x in zip(plain.input, inputs, strict=True) if x}
         types = {name: x.type for name, x in named.items()}
@@ -100,17 +102,17 @@ class Inference:
 
 
 def form_of(node: Any) -> Hashable:
-    """Equal for nodes that differ only in their names and inputs."""
+    """Gives a key that is equal for nodes which differ only in their names and inputs."""
     attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
     return node.op_type, attributes, tuple(map(bool, node.output))
 
 
 def with_plain_names(node: Any) -> Any:
-    """A copy of a standard node whose inputs and outputs are named by their position."""
+    """Copies a standard node, and names its inputs and outputs by their positions."""
     plain = helper.make_node(
         node.op_type,
-        [name and f"input{number}" for number, name in enumerate(node.input)],
-        [name and f"output{number}" for number, name in enumerate(node.output)],
+        [f"input{number}" if name else "" for number, name in enumerate(node.input)],
+        [f"output{number}" if name else "" for number, name in enumerate(node.output)],
     )
     # Opset 1 had `consumed_inputs` as a hint about memory.
     plain.attribute.extend(a for a in node.attribute if a.name != "consumed_inputs")
@@ -118,7 +120,8 @@ def with_plain_names(node: Any) -> Any:
 
 
 def _schema(operator: str, opset: int) -> Any:
-    """The operator's schema at this opset or, if that has no inference, the first later one that has.
+    """Finds an operator's schema at this opset or, if that has no inference, the first later one
+    that has.
 
     The later schema accepts the node only if its inputs and attributes have kept their form. This
     also finds operators that ONNX Runtime wrote before they were standard, such as layer norm.
@@ -132,7 +135,7 @@ def _schema(operator: str, opset: int) -> Any:
 
 @functools.cache
 def _schemas() -> dict[str, list[Any]]:
-    """The versions of each standard operator, oldest first."""
+    """Gives the versions of each standard operator, oldest first."""
     found: dict[str, list[Any]] = {}
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
         if not schema.domain:
@@ -141,6 +144,7 @@ def _schemas() -> dict[str, list[Any]]:
 
 
 def _check_attributes(node: Any) -> None:
+    """Refuses a node whose attributes are not safe to hand to ONNX's inference."""
     for attribute in node.attribute:
         if attribute.ref_attr_name:
             raise MalformedError("it refers to an attribute of a function outside any function")
@@ -149,9 +153,14 @@ def _check_attributes(node: Any) -> None:
 
 
 def _may_set_a_shape(tensor: Tensor) -> bool:
-    """Whether inference may need a tensor's elements. It never needs those of weights."""
+    """Says whether inference may need a tensor's elements. It never needs those of weights."""
     elements = tensor.elements
     return elements is not None and (elements.dtype.kind == "i" or elements.size <= _LONGEST_LIST)
+
+
+def _input_key(tensor: Tensor) -> bytes:
+    """Gives a key for all that inference may look at in an input."""
+    return tensor.key if _may_set_a_shape(tensor) else tensor.type_key
 
 
 def _without_shape(tensor: Tensor) -> Tensor:

@@ -20,26 +20,27 @@ from tensor_ir.errors import InputError, shown
 
 @dataclass
 class _Size:
-    """What some nodes amount to when every call among them is inlined."""
+    """A size is what some nodes amount to when every call among them is inlined."""
 
     nodes: int = 0
-    links: int = 0
+    links: int = 0  # the nodes, with one more for each of their inputs, outputs and attributes
     function_bytes: int = 0  # of the functions that are copied in
     references: int = 0  # attributes that are copied from a call
     nesting: int = 0  # of subgraphs
     depth: int = 0  # of calls and subgraphs
 
     def add(self, inner: "_Size", is_subgraph: bool) -> None:
+        """Adds the size of a function that is called, or of a subgraph."""
         self.nodes += inner.nodes
         self.links += inner.links
         self.function_bytes += inner.function_bytes
         self.references += inner.references
-        self.nesting = max(self.nesting, inner.nesting + is_subgraph)
+        self.nesting = max(self.nesting, inner.nesting + 1 if is_subgraph else inner.nesting)
         self.depth = max(self.depth, inner.depth + 1)
 
 
 def inline_functions(model: Any, what: str) -> Any:
-    """The model without calls of its own functions. Raises InputError if that is past a limit."""
+    """Gives the model with its own functions inlined, or raises InputError if that is past a limit."""
     _drop_functions_of_graphs(model)
     size = _Measurer(model, what).measure(model.graph.node, 0)
     when = " once its functions are inlined" if model.functions else ""
@@ -63,9 +64,13 @@ def inline_functions(model: Any, what: str) -> Any:
 
 
 def _identifier(domain: str, name: str, holder: Any) -> str:
-    """A function's identifier, spelt as the inliner does, so that both find the same callee."""
+    """Spells a function's identifier as ONNX's inliner does, so that both find the same callee.
+
+    `holder` is the function or a call of it.
+    """
+    identifier = f"{'' if is_standard(domain) else domain}::{name}"
     overload = getattr(holder, "overload", "")
-    return f"{'' if is_standard(domain) else domain}::{name}" + (overload and f"::{overload}")
+    return f"{identifier}::{overload}" if overload else identifier
 
 
 def _callee(node: Any) -> str:
@@ -77,6 +82,7 @@ def _functions(model: Any) -> dict[str, Any]:
 
 
 def _written_nodes(model: Any) -> Iterable[Any]:
+    """Gives every node that is written in the file: in its graph, functions and subgraphs."""
     return (node for body in (model.graph, *model.functions) for node in all_nodes(body.node))
 
 
@@ -85,7 +91,7 @@ def _links(node: Any) -> int:
 
 
 def _drop_functions_of_graphs(model: Any) -> None:
-    """Leaves the calls of a function that takes a graph as they are, to be listed as unsupported.
+    """Removes each function that takes a graph, so that its calls stay and are listed as unsupported.
 
     A graph that is passed on can double at each call, and it ends in control flow in any case.
     """
@@ -104,6 +110,8 @@ def _drop_functions_of_graphs(model: Any) -> None:
 
 
 class _Measurer:
+    """Works out what nodes would amount to once inlined, and visits each function only once."""
+
     def __init__(self, model: Any, what: str) -> None:
         self._functions, self._what = _functions(model), what
         if len(self._functions) < len(model.functions):
@@ -111,6 +119,7 @@ class _Measurer:
         self._sizes: dict[str, _Size | None] = {}  # None while the function is being measured
 
     def measure(self, nodes: Iterable[Any], depth: int) -> _Size:
+        """Gives the size of nodes that lie inside `depth` calls and subgraphs."""
         if depth > limits.CALL_DEPTH:
             raise InputError(
                 f"{self._what} has more levels of calls and subgraphs than the limit "
@@ -129,6 +138,7 @@ class _Measurer:
         return size
 
     def _function_size(self, identifier: str, depth: int) -> _Size:
+        """Gives the size that one call of a function adds, and refuses a function that calls itself."""
         function = self._functions[identifier]
         if identifier not in self._sizes:
             self._sizes[identifier] = None

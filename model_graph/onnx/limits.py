@@ -1,6 +1,6 @@
-"""Limits on an ONNX model. They lie well above real models and keep hostile files cheap to refuse.
+"""Sets the limits on an ONNX model.
 
-docs/onnx.md states each of them.
+They lie well above real models, and keep hostile files cheap to refuse. docs/onnx.md states each.
 """
 
 # These two count subgraphs too, and each call of a function as its whole body. An export of a

@@ -14,7 +14,10 @@ from tensor_ir.errors import InputError, shown
 
 
 def load_model(data: bytes, what: str) -> Any:
-    """Raises InputError if the file is no model, is damaged, or is past a limit."""
+    """Parses a model and prepares it for reading.
+
+    Raises InputError if the file is no model, is damaged, or is past a limit.
+    """
     model = _parse(data, what)
     bodies = (model.graph, *model.functions)
     if (count := sum(len(body.node) for body in bodies)) > limits.NODES:
@@ -32,23 +35,22 @@ def load_model(data: bytes, what: str) -> Any:
 
 
 def _parse(data: bytes, what: str) -> Any:
+    """Parses the bytes as a model that has nodes, outputs and an opset, or raises InputError."""
     try:
         model = onnx.load_model_from_string(data)
     except (DecodeError, ValueError):
         model = None
     if model is None or not (model.graph.node and model.graph.output and model.opset_import):
-        is_pointer = data.startswith(b"version https://git-lfs")
-        cause = (
-            "it is a Git LFS pointer; fetch the file"
-            if is_pointer
-            else "it is cut short, or another kind of file"
-        )
+        if data.startswith(b"version https://git-lfs"):
+            cause = "it is a Git LFS pointer; fetch the file"
+        else:
+            cause = "it is cut short, or another kind of file"
         raise InputError(f"{what} is not an ONNX model: {cause}")
     return model
 
 
 def _names(model: Any) -> Iterator[str | bytes]:
-    """Every text in the model that the reader looks at."""
+    """Yields every name in the model that the reader looks at."""
     graphs = [model.graph]
     for body in (model.graph, *model.functions):
         for node in all_nodes(body.node):

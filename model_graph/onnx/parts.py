@@ -17,6 +17,8 @@ from model_graph.writing import Fused
 
 @dataclass(eq=False)
 class Part:
+    """A part is one or more workloads whose inputs and outputs all have names in the model."""
+
     kernels: list[Fused] = field(default_factory=list)  # in an order in which they can run
     inputs: dict[str, Value] = field(default_factory=dict)  # by the model's names
     outputs: dict[str, Value] = field(default_factory=dict)
@@ -42,25 +44,29 @@ class Part:
 
 
 def parts_of(imported: Import) -> list[Part]:
-    """Two workloads are in one part if a tensor with no name passes between them."""
+    """Divides a model's workloads into parts. Two share one if an unnamed tensor passes between them."""
     # A kernel's output has no name of its own if its operator ends in a reshape.
     names = {_same_memory(v)[-1]: v for v in reversed(imported.values.values())}
-    makers = {value: n for n, fused in enumerate(imported.fused) for value in fused.outputs}
+    producers = {value: n for n, fused in enumerate(imported.fused) for value in fused.outputs}
     members = [[n] for n in range(len(imported.fused))]  # the same list for all in one part
     for number, fused in enumerate(imported.fused):
         for value in fused.inputs:
             stored = _same_memory(value)[-1]
-            if stored not in names and stored in makers:
-                ours, theirs = sorted((members[number], members[makers[stored]]), key=len)
-                if ours is not theirs:
-                    theirs += ours
-                    for member in ours:
-                        members[member] = theirs
+            if stored not in names and stored in producers:
+                smaller, larger = sorted((members[number], members[producers[stored]]), key=len)
+                if smaller is not larger:
+                    larger += smaller
+                    for member in smaller:
+                        members[member] = larger
     distinct = {id(numbers): numbers for numbers in members}.values()
     return [_part([imported.fused[n] for n in sorted(numbers)], names) for numbers in distinct]
 
 
 def _part(kernels: list[Fused], names: Mapping[Value, Value]) -> Part:
+    """Finds the named inputs and outputs of some workloads.
+
+    `names` maps each stored value to a value in the same memory that the model names.
+    """
     part, made, unread = Part(kernels), set[Value](), set[Value]()
     for fused in kernels:
         for value in fused.inputs:
@@ -77,12 +83,13 @@ def _part(kernels: list[Fused], names: Mapping[Value, Value]) -> Part:
                 part.outputs[names[value].name] = names[value]
             else:
                 unread.add(value)
-    part.is_whole &= not unread
+    if unread:  # the step that would read it has no program
+        part.is_whole = False
     return part
 
 
 def _same_memory(value: Value) -> list[Value]:
-    """The value, then what it is a reshape of, and so on to the one that is stored."""
+    """Lists the value, then what it is a reshape of, and so on to the one that is stored."""
     chain = [value]
     while (node := chain[-1].producer) and node.kind is Kind.RESHAPE:
         chain.append(node.operands[0])

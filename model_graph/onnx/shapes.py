@@ -18,24 +18,32 @@ from model_graph.onnx.inference import Inference, Tensors
 from model_graph.onnx.tensors import UNKNOWN_DTYPE, PastLimitError, Tensor, is_external
 from tensor_ir.errors import InputError, alternatives, shown
 
+# Operators whose names start with one of these are not constant, even if all their inputs are.
 _NEVER_CONSTANT = ("Bernoulli", "Dropout", "Multinomial", "Random", "Regex", "String")
 _NUMBER_ATTRIBUTES = {
     "value_int": ("i", np.int64), "value_ints": ("ints", np.int64),
     "value_float": ("f", np.float32), "value_floats": ("floats", np.float32),
 }  # fmt: skip
 _LAST_OPSET = 2**31 - 1  # ONNX keeps it in a C int
+_SHOWN_SYMBOLS, _SHOWN_SYMBOL_CHARACTERS = 9, 60  # in the message about sizes that are left open
 
 
 class Shapes:
+    """Holds what is known about each tensor of a model, by its name.
+
+    Making one goes through the nodes once, in order. `dimensions` must have a number for each
+    symbolic size of the model's inputs, and for nothing else.
+    """
+
     def __init__(self, model: Any, dimensions: Mapping[str, int], what: str) -> None:
         graph = model.graph
         versions = [opset.version for opset in model.opset_import if is_standard(opset.domain)]
         self.opset: int = max(versions, default=1)
         if not 1 <= self.opset <= _LAST_OPSET:
             raise InputError(f"{what} is damaged: its opset is {self.opset}")
-        self.types: dict[str, Any] = {}
-        self.values: dict[str, np.ndarray[Any, Any]] = {}
-        self.constants: set[str] = set()
+        self.types: dict[str, Any] = {}  # each is a TypeProto
+        self.values: dict[str, np.ndarray[Any, Any]] = {}  # the elements of small constants
+        self.constants: set[str] = set()  # tensors whose elements do not depend on an input's
         self.problems: dict[int, str] = {}  # why the node at this position can have no program
         self._tensors: dict[str, Tensor] = {}
         self._dimensions, self._what = dimensions, what
@@ -56,7 +64,7 @@ class Shapes:
 
     @contextmanager
     def _naming(self, name: str) -> Iterator[None]:
-        """Says which tensor it is that passes a limit."""
+        """Turns a PastLimitError into an InputError that names the tensor."""
         try:
             yield
         except PastLimitError as error:
@@ -69,6 +77,7 @@ class Shapes:
             self.values[name] = tensor.elements
 
     def _take_initializers(self, graph: Any) -> None:
+        """Records the tensors that are stored in the file, all of which are constant."""
         for stored in graph.initializer:
             with self._naming(stored.name):
                 self._keep(stored.name, Tensor.of_constant(stored))
@@ -80,8 +89,11 @@ class Shapes:
         self.constants.update(self._tensors)
 
     def _take_inputs(self, inputs: list[Any]) -> None:
-        """A size with no name goes by its input's name and its position, like `image.0`."""
-        symbols: dict[str, str] = {}
+        """Records the model's inputs with their symbolic sizes set, and refuses any that is left open.
+
+        A size with no name goes by its input's name and its position, like `image.0`.
+        """
+        symbols: dict[str, str] = {}  # each with the first input that has it
         for info in inputs:
             with self._naming(info.name):
                 Tensor.of_type(info.type, {})  # refuses a huge rank before each size gets a name
@@ -93,20 +105,30 @@ class Shapes:
                         symbols.setdefault(symbol, info.name)
                         size.dim_value = self._dimensions.get(symbol, 1)
                 self._keep(info.name, Tensor.of_type(own, {}))
+        self._check_symbols(symbols)
+
+    def _check_symbols(self, symbols: Mapping[str, str]) -> None:
+        """Raises InputError unless the caller has set exactly these symbolic sizes."""
         for symbol in self._dimensions:
             if symbol not in symbols:
                 known = alternatives(symbol, map(label, symbols))
                 raise InputError(f"{self._what} has no symbolic size {shown(symbol)}; {known}")
         if missing := [symbol for symbol in symbols if symbol not in self._dimensions]:
             named = ", ".join(
-                f"{shown(symbol)} (of {shown(symbols[symbol])})" for symbol in missing[:9]
+                f"{shown(symbol)} (of {shown(symbols[symbol])})"
+                for symbol in missing[:_SHOWN_SYMBOLS]
             )
             raise InputError(
                 f"{self._what} leaves sizes open: {named}; "
-                f"set each, like --dim {label(missing[0][:60])}=1"
+                f"set each, like --dim {label(missing[0][:_SHOWN_SYMBOL_CHARACTERS])}=1"
             )
 
     def _take_node(self, number: int, node: Any) -> None:
+        """Records a node's outputs, with the shapes that the file declares where inference finds none.
+
+        Once a declared shape has differed from an inferred one, those that follow from it are not
+        trusted.
+        """
         is_stale = not self._stale.isdisjoint(node.input)
         for name, found in zip(node.output, self._outputs(number, node), strict=True):
             if not name:
@@ -121,12 +143,12 @@ class Shapes:
                 self._keep(name, found)
 
     def _declaration(self, kind: Any) -> Tensor | None:
-        """The type that the file states, if it gives every size."""
+        """Gives the tensor that the file declares, if the declaration has every size."""
         tensor = None if kind is None else Tensor.of_type(kind, self._dimensions)
         return tensor if tensor and tensor.shape is not None else None
 
     def _outputs(self, number: int, node: Any) -> Tensors:
-        """What follows from the node's inputs. This also notes whether its outputs are constant."""
+        """Works out a node's outputs from its inputs, and notes whether they are constant."""
         unknown = [None] * len(node.output)
         if not is_standard(node.domain) or not any(node.output):
             return unknown
@@ -153,17 +175,18 @@ class Shapes:
         return self._folding.fold(node, inputs, outputs) if is_constant else outputs
 
     def _agreed_outputs(self, branches: list[Any], node: Any) -> Tensors:
-        """The outputs for which all branches state the same type and sizes."""
+        """Gives those outputs of an If for which all branches declare the same type and sizes."""
         if any(len(branch.output) != len(node.output) for branch in branches):
             return [None] * len(node.output)
         agreed = []
         for infos in zip(*(branch.output for branch in branches), strict=True):
             stated = [self._declaration(info.type) for info in infos]
-            agreed.append(stated[0] if len({x and x.type_key for x in stated}) == 1 else None)
+            types = {tensor.type_key if tensor else None for tensor in stated}
+            agreed.append(stated[0] if len(types) == 1 else None)
         return agreed
 
     def _stated_constant(self, node: Any, inputs: list[str]) -> Tensor | None:
-        """The output of a Constant, or of a Shape or Size whose input has a known shape."""
+        """Gives the output of a Constant, or of a Shape or Size whose input has a known shape."""
         if node.op_type not in ("Constant", "Shape", "Size"):
             return None
         attributes = {attribute.name: attribute for attribute in node.attribute}

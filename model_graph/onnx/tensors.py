@@ -1,4 +1,4 @@
-"""What is known about a tensor before the model runs: its type, and perhaps its shape and elements."""
+"""Holds what is known about a tensor before the model runs: its type, and perhaps shape and elements."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ class PastLimitError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """Sequences and optional values are tensors here too, with a type but never a shape."""
+    """A tensor of a model has a type, and has its shape and elements where those are known.
+
+    Sequences and optional values are tensors here too, with a type but never a shape.
+    """
 
     type: Any  # a TypeProto
     shape: tuple[int, ...] | None  # None unless every size is known
@@ -33,7 +36,10 @@ class Tensor:
 
     @staticmethod
     def of_type(kind: Any, dimensions: Mapping[str, int]) -> Tensor:
-        """The type is rebuilt without its texts, which would be copied for each node that reads it."""
+        """Makes a tensor from a TypeProto, with symbolic sizes looked up in `dimensions`.
+
+        The type is rebuilt without its texts, which would be copied for each node that reads it.
+        """
         if kind.HasField("sequence_type"):
             inner = Tensor.of_type(kind.sequence_type.elem_type, dimensions)
             return Tensor(helper.make_sequence_type_proto(inner.type), None)
@@ -49,7 +55,10 @@ class Tensor:
 
     @staticmethod
     def of_sizes(element_type: int, sizes: Sequence[int] | None) -> Tensor:
-        """A negative size is unknown, and so is the rank if `sizes` is None."""
+        """Makes a tensor with these sizes, or raises PastLimitError if it is too large.
+
+        A negative size is unknown, and so is the rank if `sizes` is None.
+        """
         if sizes is None:
             return Tensor(helper.make_tensor_type_proto(element_type, None), None)
         if len(sizes) > limits.RANK:
@@ -62,7 +71,10 @@ class Tensor:
 
     @staticmethod
     def of_constant(stored: Any) -> Tensor:
-        """From a TensorProto. Its elements are read only if they are few numbers in the file itself."""
+        """Makes a tensor from a TensorProto.
+
+        Its elements are read only if they are numbers, are few, and lie in the file itself.
+        """
         tensor = Tensor.of_sizes(stored.data_type, stored.dims)
         if (
             tensor.is_small
@@ -74,12 +86,13 @@ class Tensor:
         return tensor
 
     def holding(self, elements: np.ndarray[Any, Any]) -> Tensor:
-        """This tensor with these elements, unless they do not fit its shape and type."""
+        """Gives this tensor with these elements, or unchanged if they do not fit its shape and type."""
         fits = elements.shape == self.shape and str(elements.dtype) == self.dtype
         return Tensor(self.type, self.shape, elements) if fits else self
 
     @property
     def is_small(self) -> bool:
+        """Says whether it is known to have so few elements that they are worth keeping."""
         return self.shape is not None and span(self.shape) <= limits.KNOWN_ELEMENTS
 
     @property
@@ -99,16 +112,17 @@ class Tensor:
 
     @cached_property
     def key(self) -> bytes:
-        """Equal for two tensors about which the same is known."""
+        """Gives a key that is equal for two tensors about which the same is known."""
         if self.elements is None:
             return self.type_key
         return self.type_key + hashlib.sha256(self.elements.tobytes()).digest()
 
 
 def span(sizes: Sequence[int]) -> int:
-    """The count of elements with each empty dimension taken as 1, since work may run over the rest."""
+    """Counts elements with each empty dimension taken as 1, since work may run over the others."""
     return math.prod(max(size, 1) for size in sizes)
 
 
 def is_external(stored: Any) -> bool:
+    """Says whether a TensorProto keeps its data in another file."""
     return bool(stored.data_location == onnx.TensorProto.EXTERNAL or stored.external_data)
