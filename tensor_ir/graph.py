@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -215,8 +215,30 @@ class Graph:
         order = needed_order([tensor.name for tensor in self.outputs], sources)
         return replace(self, stages=tuple(stages[name] for name in order if name in stages))
 
+    def with_replaced_stages(
+        self, chosen: Container[str], replacement: Callable[[FlatStage], Sequence[FlatStage] | None]
+    ) -> Graph:
+        """Gives the graph with each chosen stage replaced by the stages that `replacement` gives.
+
+        The last of those takes over the stage's name. If there are none, the stage stays.
+        """
+        stages: list[FlatStage] = []
+        for stage in self.stages:
+            replaced = replacement(stage) if stage.name in chosen else None
+            stages += replaced or [stage]
+        return replace(self, stages=tuple(stages))
+
     def with_reads(self, change: Callable[[Read], Expr]) -> Graph:
         return replace(self, stages=tuple(stage.with_reads(change) for stage in self.stages))
+
+
+def unused_id(wanted: str, taken: Container[str]) -> str:
+    """Gives an id for a new stage or axis: `wanted` if it is free, else `wanted_2` and so on."""
+    name, number = wanted, 1
+    while name in taken:
+        number += 1
+        name = f"{wanted}_{number}"
+    return name
 
 
 @lru_cache(maxsize=16)  # each list of rewrites starts from the same graph

@@ -11,11 +11,11 @@ from tensor_ir import limits
 from tensor_ir.canonical import digest
 from tensor_ir.errors import ScheduleError, shown
 from tensor_ir.fields import choice, flag, listed, record, whole_number
+from tensor_ir.rewrites import MAX_REWRITES, REWRITES, canonical_spelling
 from tilewright_runtime.caching import cached_property
 
 SCHEDULE_VERSION = 1
 MAX_BUFFERS = 8
-MAX_REWRITES = 32  # each one passes over the whole graph
 MAX_LOOPS = 256  # of one stage
 
 
@@ -154,6 +154,13 @@ class Schedule:
     stages: tuple[StageSchedule, ...]
     threads: int
     version: int = SCHEDULE_VERSION
+
+    def __post_init__(self) -> None:
+        # The search makes many schedules, and its spellings are canonical already.
+        for rewrite in self.rewrites:
+            if not isinstance(rewrite, str) or rewrite not in REWRITES:
+                object.__setattr__(self, "rewrites", tuple(map(canonical_spelling, self.rewrites)))
+                break
 
     @cached_property
     def key(self) -> str:

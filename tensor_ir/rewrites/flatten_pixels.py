@@ -8,6 +8,7 @@
 That read is contiguous in `p`. The results between the rows are computed, and never used.
 """
 
+from collections.abc import Set
 from dataclasses import replace
 
 from tensor_ir.expression import Axis, Expr, Read, indices_of, map_reads, substitute
@@ -19,9 +20,8 @@ _LANES = 16  # the widest vectors; what fills those fills all
 _GAIN = 1.25  # the least by which it must fill them better than any other axis does
 
 
-def flatten_pixels(graph: Graph) -> Graph:
-    stages = (new for stage in graph.stages for new in _flattened(graph, stage) or [stage])
-    return replace(graph, stages=tuple(stages))
+def flatten_pixels(graph: Graph, chosen: Set[str]) -> Graph:
+    return graph.with_replaced_stages(chosen, lambda stage: _flattened(graph, stage))
 
 
 def _flattened(graph: Graph, stage: FlatStage) -> list[FlatStage] | None:

@@ -1,10 +1,11 @@
 """Axes that always travel together become one, so that a 1x1 convolution is a matrix product."""
 
 import itertools
+from collections.abc import Set
 from dataclasses import replace
 from typing import TypeAlias
 
-from tensor_ir.expression import Axis, Expr, Read, indices_of, map_reads, read_at, walk
+from tensor_ir.expression import Axis, Expr, Read, indices_of, map_reads, walk
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
 
@@ -13,23 +14,25 @@ _Dimensions: TypeAlias = tuple[str, int]
 _Axes: TypeAlias = tuple[str, str, str]
 
 
-def merge_axes(graph: Graph) -> Graph:
+def merge_axes(graph: Graph, chosen: Set[str]) -> Graph:
     """Merges a pair of axes in every stage, and of dimensions in every tensor, that it reaches.
 
     Y[f,y,x] = sum over c of X[c,y,x] * W[f,c]   becomes   Y[f,y_x] = sum over c of X[c,y_x] * W[f,c]
     """
-    while group := _mergeable_group(graph):
+    while group := _mergeable_group(graph, chosen):
         graph = _merge(graph, *group)
     return graph
 
 
-def _mergeable_group(graph: Graph) -> tuple[set[_Axes], set[_Dimensions]] | None:
+def _mergeable_group(graph: Graph, chosen: Set[str]) -> tuple[set[_Axes], set[_Dimensions]] | None:
     accesses: dict[str, list[tuple[FlatStage, Read]]] = {name: [] for name in graph.shapes}
     for stage in graph.stages:
         for access in _accesses(stage):
             accesses[access.tensor].append((stage, access))
     refused: set[_Axes] = set()
     for stage in graph.stages:
+        if stage.name not in chosen:
+            continue
         for axes in (stage.axes, stage.reduced):
             for outer, inner in itertools.pairwise(axes):
                 start = (stage.name, outer.name, inner.name)
@@ -39,7 +42,7 @@ def _mergeable_group(graph: Graph) -> tuple[set[_Axes], set[_Dimensions]] | None
 
 
 def _accesses(stage: FlatStage) -> list[Read]:
-    return [read_at(stage.name, stage.axes), *stage.reads]
+    return [stage.write, *stage.reads]
 
 
 def _closure(
@@ -122,13 +125,9 @@ def _merge(graph: Graph, pairs: set[_Axes], dimensions: set[_Dimensions]) -> Gra
             if (tensor.name, first) in dimensions:
                 shape[first : first + 2] = [shape[first] * shape[first + 1]]
         inputs.append(replace(tensor, shape=tuple(shape)))
-    stages = (
-        replace(
-            stage,
-            axes=merged_axes(stage, stage.axes),
-            reduced=merged_axes(stage, stage.reduced),
-            body=map_reads(stage.body, merged_read),
-        )
-        for stage in graph.stages
-    )
-    return replace(graph, inputs=tuple(inputs), stages=tuple(stages))
+
+    def merged_stage(stage: FlatStage) -> FlatStage:
+        axes, reduced = merged_axes(stage, stage.axes), merged_axes(stage, stage.reduced)
+        return replace(stage, axes=axes, reduced=reduced, body=map_reads(stage.body, merged_read))
+
+    return replace(graph, inputs=tuple(inputs), stages=tuple(map(merged_stage, graph.stages)))

@@ -13,7 +13,7 @@ So no whole row of x is ever needed, and the block sums are still plain register
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ from tensor_ir.expression import (
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
 
-_LEAST_BLOCK = 32
+LEAST_BLOCK, LARGEST_BLOCK = 32, 512  # elements of a row
 
 
 class _Sum(NamedTuple):
@@ -47,17 +47,20 @@ class _Sum(NamedTuple):
     extra: Axis | None
 
 
-def online_softmax(graph: Graph, largest_block: int = 512) -> Graph:
-    """Blocks are as large as divides the row into two or more."""
-    sizes = range(largest_block, _LEAST_BLOCK - 1, -1)
-    for name in list(graph.stage) if graph.may_round else ():
-        top = graph.stage.get(name)
-        if (
-            not top
-            or top.reducer != "max"
-            or len(top.reduced) != 1
-            or is_integer(top.body, graph.dtypes)
-        ):
+def online_softmax(graph: Graph, chosen: Set[str], largest_block: int) -> Graph:
+    """Rewrites each chosen stage that is the maximum of a softmax, and the sums that it weights.
+
+    The block is the largest, up to `largest_block`, that cuts the row into two or more equal parts.
+    One of the sums must have an axis that the maximum lacks, so a plain softmax is left alone.
+    """
+    if not graph.may_round:
+        return graph
+    sizes = range(largest_block, LEAST_BLOCK - 1, -1)
+    for name in [name for name in graph.stage if name in chosen]:
+        top = graph.stage.get(name)  # an earlier round may have dropped it
+        if not top or top.reducer != "max" or len(top.reduced) != 1:
+            continue
+        if is_integer(top.body, graph.dtypes):
             continue
         length = top.reduced[0].extent
         block = next((size for size in sizes if length % size == 0 and length > size), None)

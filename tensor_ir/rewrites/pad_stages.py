@@ -1,38 +1,40 @@
 """Padding becomes a stage, so that a schedule can choose between a padded copy and masks."""
 
 import math
+from collections.abc import Set
 from dataclasses import replace
 
 from tensor_ir.expression import Axis, Expr, Read, map_reads
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.graph import FlatStage, Graph, unused_id
 from tensor_ir.index import Index
 
 _MAX_GROWTH = 16  # a copy this much larger than its tensor is not worth offering
 
 
-def pad_stages(graph: Graph) -> Graph:
+def pad_stages(graph: Graph, chosen: Set[str]) -> Graph:
     """Gives the bordered reads of one tensor in one stage a common padded copy.
 
     Y[y] = sum over r of pad(X[y+r-1], 0)   becomes   Y.pad0[d0] = pad(X[d0-1], 0)
                                                       Y[y] = sum over r of Y.pad0[y+r]
     """
-    stages: list[FlatStage] = []
-    for stage in graph.stages:
-        groups: dict[Read, list[Read]] = {}
-        for read in stage.reads:
-            if read.border and read.tensor != stage.name:
-                groups.setdefault(replace(read, indices=()), []).append(read)
-        changes: dict[Read, Expr] = {}
-        for number, group in enumerate(groups.values()):
-            copy, group_changes = _padded_copy(graph, stage, group, f"{stage.name}.pad{number}")
-            stages += copy
-            changes |= group_changes
-        stages.append(replace(stage, body=_with_changes(stage.body, changes)))
-    return replace(graph, stages=tuple(stages))
+    return graph.with_replaced_stages(chosen, lambda stage: _with_padded_copies(graph, stage))
 
 
-def _with_changes(body: Expr, changes: dict[Read, Expr]) -> Expr:
-    return map_reads(body, lambda read: changes.get(read, read))
+def _with_padded_copies(graph: Graph, stage: FlatStage) -> list[FlatStage]:
+    """Gives the stage's padded copies, and then the stage as it reads them."""
+    groups: dict[Read, list[Read]] = {}  # the reads that share a tensor, a border and a fill
+    for read in stage.reads:
+        if read.border and read.tensor != stage.name:
+            groups.setdefault(replace(read, indices=()), []).append(read)
+    copies: list[FlatStage] = []
+    changes: dict[Read, Expr] = {}
+    for number, group in enumerate(groups.values()):
+        name = unused_id(f"{stage.name}.pad{number}", graph.stage)
+        copy, group_changes = _padded_copy(graph, stage, group, name)
+        copies += copy
+        changes |= group_changes
+    body = map_reads(stage.body, lambda read: changes.get(read, read))
+    return [*copies, replace(stage, body=body)]
 
 
 def _padded_copy(

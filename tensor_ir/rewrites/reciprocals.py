@@ -10,6 +10,7 @@ Any other constant is marked as a `Divisor`, which the code generator divides by
 """
 
 import math
+from collections.abc import Set
 from dataclasses import replace
 
 from tensor_ir.constants import Divisor
@@ -30,8 +31,8 @@ from tilewright_runtime.tensors import INTEGERS
 _MODERATE = 1e30  # a constant up to this size, and its reciprocal, are far from float32's limits
 
 
-def reciprocals(graph: Graph) -> Graph:
-    """Rewrites the divisions of every stage. It adds, drops and renames no stage or axis."""
+def reciprocals(graph: Graph, chosen: Set[str]) -> Graph:
+    """Rewrites the divisions of the chosen stages. It adds, drops and renames no stage or axis."""
     may_round = _may_round(graph)
 
     def change(node: Expr) -> Expr:
@@ -47,8 +48,10 @@ def reciprocals(graph: Graph) -> Graph:
             return Call("mul", (dividend, Call("div", (Const(1.0), divisor))))
         return node
 
-    stages = tuple(replace(stage, body=transform(stage.body, change)) for stage in graph.stages)
-    return replace(graph, stages=stages)
+    def rewritten(stage: FlatStage) -> list[FlatStage]:
+        return [replace(stage, body=transform(stage.body, change))]
+
+    return graph.with_replaced_stages(chosen, rewritten)
 
 
 def has_shared_divisions(graph: Graph) -> bool:

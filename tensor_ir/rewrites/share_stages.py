@@ -1,5 +1,6 @@
 """Stages that compute the same tensor are computed once."""
 
+from collections.abc import Set
 from dataclasses import replace
 
 from tensor_ir.expression import Expr, Read, map_reads, substitute
@@ -7,7 +8,7 @@ from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 
 
-def share_stages(graph: Graph) -> Graph:
+def share_stages(graph: Graph, chosen: Set[str]) -> Graph:
     """`(X[i] - mean[j](X[j])) * (X[i] - mean[k](X[k]))` sums once. Within a body, formulas share."""
     first: dict[object, str] = {}
     twins: dict[str, str] = {}
@@ -25,11 +26,10 @@ def share_stages(graph: Graph) -> Graph:
             stage.reducer,
             substitute(stage.body, numbered),
         )
-        if (
-            stage.name not in graph.output_names
-            and first.setdefault(meaning, stage.name) != stage.name
-        ):
-            twins[stage.name] = first[meaning]
+        is_output = stage.name in graph.output_names
+        earliest = stage.name if is_output else first.setdefault(meaning, stage.name)
+        if earliest != stage.name and stage.name in chosen:
+            twins[stage.name] = earliest
         else:
             stages.append(stage)
     return replace(graph, stages=tuple(stages))

@@ -1,5 +1,6 @@
 """An axis under `//` or `%` is split in two, which makes grouped reads affine."""
 
+from collections.abc import Set
 from dataclasses import replace
 
 from tensor_ir.expression import Axis, Expr, Read, indices_of, substitute, walk
@@ -7,12 +8,12 @@ from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index, Wrapped
 
 
-def split_axes(graph: Graph) -> Graph:
+def split_axes(graph: Graph, chosen: Set[str]) -> Graph:
     """Splits wherever the divisor divides the extent; readers of the stage follow suit.
 
     Y[f:8] = X[f // 4] * W[f]   becomes   Y[f.hi:2, f.lo:4] = X[f.hi] * W[4*f.hi + f.lo]
     """
-    for name in list(graph.stage):
+    for name in [name for name in graph.stage if name in chosen]:
         while found := _divided_axis(graph, graph.stage[name]):
             graph = _split(graph, graph.stage[name], *found)
     return graph

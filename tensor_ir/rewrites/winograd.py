@@ -9,7 +9,7 @@
 Along two dimensions, 36 multiplications give 16 outputs in place of 144.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -39,10 +39,14 @@ class _Slide(NamedTuple):
     output: Axis  # within a tile
 
 
-def winograd(graph: Graph, size: int) -> Graph:
-    """`size` is that of a tile of inputs. The filter must be constant, so that bind transforms it."""
-    stages = (new for stage in graph.stages for new in _rewritten(graph, stage, size) or [stage])
-    return replace(graph, stages=tuple(stages)) if graph.may_round else graph
+def winograd(graph: Graph, chosen: Set[str], size: int) -> Graph:
+    """Rewrites each chosen stage that is a convolution, on tiles of `size` inputs a side.
+
+    The filter must be constant, so that its transform runs once, in bind.
+    """
+    if not graph.may_round:
+        return graph
+    return graph.with_replaced_stages(chosen, lambda stage: _rewritten(graph, stage, size))
 
 
 def _rewritten(graph: Graph, stage: FlatStage, size: int) -> list[FlatStage] | None:
