@@ -30,6 +30,7 @@ _OPTIONS = [
 
 
 def load(text: str, name: str) -> Callable[..., Any]:
+    """Compiles an `mlir` export, and gives its function of that name."""
     command = [
         str(Path(sys.executable).with_name("iree-opt")),
         f"--pass-pipeline=builtin.module({_PASSES})",
@@ -47,9 +48,8 @@ def load(text: str, name: str) -> Callable[..., Any]:
     wrapped = re.sub(r"(func\.func .*\n)((?s:.*))\breturn (.*) : (.*)", as_dispatch, scheduled)
     try:
         binary = compiler.compile_str(wrapped, target_backends=["llvm-cpu"], extra_args=_OPTIONS)
-    except (
-        compiler.CompilerToolError
-    ):  # it cannot take every nest that way; then each tile is a dispatch
+    except compiler.CompilerToolError:
+        # IREE cannot take every nest as one dispatch. Each tile then becomes a dispatch of its own.
         binary = compiler.compile_str(scheduled, target_backends=["llvm-cpu"], extra_args=_OPTIONS)
     function: Callable[..., Any] = runtime.load_vm_flatbuffer(binary, driver="local-sync")[name]
     return function

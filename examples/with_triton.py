@@ -44,6 +44,8 @@ expected = a.float() @ b.float()
 
 
 def measure(config: dict[str, Any]) -> float | None:
+    """Gives one configuration's seconds, or None if it does not fit or is wrong."""
+
     def call() -> None:
         product[SIZE // config["BLOCK_M"], SIZE // config["BLOCK_N"]](a, b, c, SIZE, **config)
 
