@@ -11,7 +11,7 @@ import pytest
 from codegen.binary import build
 from measure.cases import WrongAnswerError
 from measure.testbench import Testbench
-from search_space.cpu.graph_space import GraphSpace
+from search_space.cpu.rules import GraphSpace
 from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import build_graph
 from tensor_ir.plan.planner import graph_for, plan
