@@ -1,4 +1,7 @@
-"""Where the wall time of a tuning run goes. Any layer may say what it is doing; only a run listens."""
+"""Accounts for where the wall time of a tuning run goes.
+
+Any layer may mark a block with `doing("compile")`. That has no effect unless a run is `recording`.
+"""
 
 import time
 from collections import Counter
@@ -14,7 +17,7 @@ Activity = Literal[
 
 
 class Breakdown:
-    """Each moment counts once, for the innermost activity."""
+    """A breakdown adds up the seconds of each activity. A moment counts for the innermost one only."""
 
     def __init__(self, started: float) -> None:
         self.seconds: dict[str, float] = {}
@@ -22,7 +25,7 @@ class Breakdown:
         self._since = started
 
     def switch(self, activity: Activity) -> Activity:
-        """Gives the one that has just ended."""
+        """Begins an activity, and gives the one that has just ended."""
         now, ended = time.monotonic(), self._activity
         self.seconds[ended] = self.seconds.get(ended, 0) + now - self._since
         self._activity, self._since = activity, now
@@ -34,7 +37,10 @@ _current: ContextVar[Breakdown | None] = ContextVar("breakdown", default=None)
 
 @contextmanager
 def recording(started: float) -> Iterator[dict[str, float]]:
-    """Gives the seconds of each activity, which are complete once the block ends."""
+    """Records a block, and yields the seconds of each activity, which are complete once it ends.
+
+    The time from `started` until the block begins counts as start-up.
+    """
     token = _current.set(breakdown := Breakdown(started))
     try:
         with doing("other"):
@@ -45,6 +51,7 @@ def recording(started: float) -> Iterator[dict[str, float]]:
 
 @contextmanager
 def doing(activity: Activity) -> Iterator[None]:
+    """Counts the time of a block, or of a function that it decorates, for this activity."""
     breakdown = _current.get()
     outer = breakdown.switch(activity) if breakdown else activity
     try:
@@ -55,7 +62,7 @@ def doing(activity: Activity) -> Iterator[None]:
 
 
 def added(breakdowns: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """The longest first, in whole milliseconds."""
+    """Adds breakdowns up, with the longest activity first and the seconds rounded to milliseconds."""
     total = Counter[str]()
     for breakdown in breakdowns:
         total.update(breakdown)

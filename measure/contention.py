@@ -12,17 +12,19 @@ from typing import NamedTuple
 
 _THREADS = Path("/proc/self/task")
 _CONTENDED = 0.25  # of the time spent waiting; housekeeping and wake-ups take a few percent
-_LEAST_WAIT_S = 0.01  # over a whole heat; less is a few time slices, which its medians ignore
+_LEAST_WAIT_S = 0.01  # in a whole timing batch; less is a few time slices, which its medians ignore
 
 
 class ThreadTimes(NamedTuple):
+    """The scheduler's account of one thread: how long it ran, and how long it waited to run."""
+
     ran_s: float = 0
     waited_s: float = 0
     slices: int = 0  # how often it was given a processor
 
 
 def thread_times() -> dict[int, ThreadTimes]:
-    """The totals so far of each thread of this process, by its id."""
+    """Gives the totals so far of each thread of this process, by its id."""
     found = {}
     with suppress(OSError):
         for thread in _THREADS.iterdir():
@@ -33,6 +35,7 @@ def thread_times() -> dict[int, ThreadTimes]:
 
 
 def _gains(before: dict[int, ThreadTimes], after: dict[int, ThreadTimes]) -> dict[int, ThreadTimes]:
+    """Gives what was added to each thread's account between two readings."""
     gains = {}
     for thread, new in after.items():
         old = before.get(thread, ThreadTimes())
@@ -43,13 +46,16 @@ def _gains(before: dict[int, ThreadTimes], after: dict[int, ThreadTimes]) -> dic
 
 
 class Period:
-    """A stretch of work that begins now and is judged as a whole. Idle time in it does not count."""
+    """A period is a stretch of work that begins now and is judged as a whole, without its idle time."""
 
     def __init__(self) -> None:
         self._before = thread_times()
 
     def is_disturbed(self) -> bool:
-        """One waiting thread holds a parallel kernel up, so the worst one decides."""
+        """Tells whether the threads have waited for a processor too much since the period began.
+
+        One waiting thread holds a parallel kernel up, so the worst one decides.
+        """
         gains = _gains(self._before, thread_times()).values()
         waited_s = max((gain.waited_s for gain in gains), default=0)
         busy_s = max((gain.ran_s + gain.waited_s for gain in gains), default=0)
@@ -57,19 +63,22 @@ class Period:
 
 
 class _Lap(NamedTuple):
+    """What the scheduler recorded during one lap."""
+
     seconds: float
     is_caller_disturbed: bool
     others_waited_s: float  # the longest wait of any thread but the one that calls the kernel
 
 
 class Laps:
-    """Short timings in a row, each the median of some samples, which are judged one by one."""
+    """Laps are short timings in a row, each the median of some samples, which are judged one by one."""
 
     def __init__(self) -> None:
         self._laps: list[_Lap] = []
         self._before, self._began = thread_times(), time.perf_counter()
 
     def end_lap(self, samples: int) -> None:
+        """Ends a lap in which so many samples were taken, and begins the next."""
         after, now = thread_times(), time.perf_counter()
         gains, seconds = _gains(self._before, after), now - self._began
         caller = gains.pop(threading.get_native_id(), ThreadTimes())
@@ -80,7 +89,10 @@ class Laps:
         self._before, self._began = after, now
 
     def disturbed(self) -> list[bool]:
-        """A wait is counted only when it ends, so a long one is laid on the laps before it too."""
+        """Tells for each lap whether it was disturbed.
+
+        The scheduler counts a wait only when it ends, so a long one is laid on the laps before it too.
+        """
         verdicts, waited_s = [], 0.0
         for lap in reversed(self._laps):
             waited_s = max(waited_s, lap.others_waited_s)

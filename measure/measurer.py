@@ -24,15 +24,24 @@ from tensor_ir.task import AnyTarget
 from tensor_ir.trial import Comparison, Roofline, Status, Trial, leaders
 from tilewright_runtime.machine import available_memory_bytes
 
+# When the runner is taken to hang.
 _PREPARE_TIMEOUT_S = 600.0
-_SLOWER = 4  # than its estimate, which the reference may be on a slow or busy machine
+_SLOWER = 4  # on a slow or busy machine, the reference may take so many times its estimate
 _FIRST_TRIAL_TIMEOUT_S = 120.0
-_HEAT_S, _HEAT_BYTES = 0.6, 256 * 2**20  # of checking, and of scratch held, before a heat is run
+_TRIAL_TIMEOUT_S = 2  # later trials get this, and `_TIMEOUT_FACTOR` times the quickest trial's time
+_TIMING_TIMEOUT_S = 5  # a timing batch gets this, and `_TIMEOUT_FACTOR` calls of each candidate
+_TIMEOUT_FACTOR = 30
+
+# A timing batch is closed after so much checking, or once its candidates hold so much memory.
+_BATCH_S = 0.6
+_BATCH_BYTES = 256 * 2**20
+_SLOW_CALL_S = _BATCH_S / 2  # a kernel this slow closes its batch, and is not used as a baseline
+
 _FAILURES = (ChildDiedError, ChildTimeoutError, RequestFailedError)
 
 
 def require_memory(program: Program) -> int:
-    """The bytes left for scratch while tuning; refuses before allocating if there are none."""
+    """Gives the bytes that are left for scratch while tuning, or refuses a program that does not fit."""
     needed, available = memory_needed_bytes(program), available_memory_bytes()
     if needed > available:
         raise WorkloadError(
@@ -48,6 +57,12 @@ def _with_latency(trial: Trial, latency_s: float) -> Trial:
 
 
 class Measurer(Measuring):
+    """Measures on this machine, in child processes: a pool of builders compiles, and one runner runs.
+
+    A candidate that crashes, hangs or gives a wrong answer becomes a failed trial, and the runner is
+    replaced. The two services are named as `module:class`, so that a subclass can bring its own.
+    """
+
     build_service = "measure.building:BuildService"
     run_service = "measure.running:RunService"
 
@@ -60,8 +75,8 @@ class Measurer(Measuring):
         self._builders = Builders(self.build_service, program, target)
         self._prepared: Program | None = None  # what the runner was last told to prepare
         self._is_preparing = self._has_scale = False
-        self._known_code: set[str] = set()
-        self._binaries: dict[Schedule, AnyBinary] = {}
+        self._known_code: set[str] = set()  # the keys of code that has had its trial
+        self._binaries: dict[Schedule, AnyBinary] = {}  # of those that passed the check
         self._leaders: list[Trial] = []
         self._best_s = math.inf
         self.trial_s = math.inf  # the least that checking and timing a candidate has taken
@@ -81,7 +96,7 @@ class Measurer(Measuring):
         return machine_lock(timeout_s, self.resource, keep_waiting)
 
     def load(self, program: Program) -> None:
-        """The children stay, since they take a second to start."""
+        """Turns to this program. The children stay, since they take a second to start."""
         if program != self._program:
             self._spare_bytes = require_memory(program)
             if self._is_preparing:
@@ -102,23 +117,26 @@ class Measurer(Measuring):
         self._builders.begin(schedules, self._known_code)
 
     def await_reference(self) -> None:
+        """Waits until the runner has computed the reference."""
         self._await_runner(math.inf)
 
     def remember(self, trials: Iterable[Trial], more_code: Iterable[str] = ()) -> None:
+        """Takes in earlier trials, and the keys of any more code that is not to be measured again."""
         trials = list(trials)
         self._known_code.update((trial.code_key for trial in trials), more_code)
         self._leaders = leaders([*self._leaders, *trials])
-        self._best_s = min(
-            self._best_s, *(t.latency_s or math.inf for t in self._leaders), math.inf
-        )
+        for leader in self._leaders:
+            self._best_s = min(self._best_s, leader.latency_s or math.inf)
 
     def timing_batches(
         self, schedules: Sequence[Schedule], deadline: float, enough: float = math.inf
     ) -> Iterator[list[Trial]]:
-        waiting: list[Trial] = []  # for their heat
-        held_bytes, opened = 0, math.inf
+        """Checks each candidate once it is compiled, and times those that wait when a batch is full."""
+        waiting: list[Trial] = []
+        held_bytes, opened = 0, math.inf  # `opened` is when the first of them had run
         for schedule, built in self._builders.build(schedules, self._known_code, deadline):
-            if min(opened, self._best_s) < math.inf and time.monotonic() >= enough:
+            has_result = opened < math.inf or self._best_s < math.inf
+            if has_result and time.monotonic() >= enough:
                 break
             if isinstance(built, str):
                 waiting.append(Trial(schedule, Status.BUILD_FAILED, detail=built))
@@ -129,8 +147,9 @@ class Measurer(Measuring):
                 waiting.append(trial)
                 held_bytes += built.binary.scratch_bytes + built.binary.packed_bytes
                 opened = min(opened, time.monotonic())
-                is_full = held_bytes > _HEAT_BYTES or time.monotonic() > opened + _HEAT_S
-                if is_full or trial.status is not Status.OK or (trial.latency_s or 0) > _HEAT_S / 2:
+                is_full = held_bytes > _BATCH_BYTES or time.monotonic() > opened + _BATCH_S
+                is_slow = (trial.latency_s or 0) > _SLOW_CALL_S
+                if is_full or is_slow or trial.status is not Status.OK:
                     yield self._timed(waiting)
                     waiting, held_bytes, opened = [], 0, math.inf
             else:
@@ -139,29 +158,40 @@ class Measurer(Measuring):
             yield self._timed(waiting)
 
     def _set_scale(self, deadline: float) -> None:
-        """A new runner gets an earlier trial as its first anchor: not the best, which was lucky."""
+        """Gives a new runner an earlier trial as its first baseline.
+
+        Timings from different processes are not comparable, so each new one also times a candidate
+        that is already known. That is the last of the leaders, since the best one was also lucky.
+        """
         self._has_scale = True
         clean = [trial for trial in self._leaders if not is_disturbed(trial.latency_s)]
-        if clean and self._best_s < _HEAT_S / 2:
+        if clean and self._best_s < _SLOW_CALL_S:
             known = clean[-1]
-            binary = self._binaries.get(known.schedule)
-            for _, built in (
-                [] if binary else self._builders.build([known.schedule], set(), deadline)
-            ):
+            if binary := self._binary_of(known.schedule, deadline):
+                self._optional("add_baseline", binary, known.latency_s, deadline=deadline)
+
+    def _binary_of(self, schedule: Schedule, deadline: float) -> AnyBinary | None:
+        """Gives a schedule's code, which is compiled if it is not at hand, or None if that fails."""
+        binary = self._binaries.get(schedule)
+        if not binary:
+            for _, built in self._builders.build([schedule], set(), deadline):
                 binary = built.binary if isinstance(built, Built) else None
-            if binary:
-                self._optional("anchor", binary, known.latency_s, deadline=deadline)
+        return binary
 
     @doing("time")
     def _timed(self, trials: list[Trial]) -> list[Trial]:
-        """With the latencies of their heat. If the child has been lost, their quick figures stand."""
+        """Times checked candidates together, and gives their trials with the new latencies.
+
+        If the runner has been lost, their quick figures stand.
+        """
         quick = [trial.latency_s for trial in trials if trial.latency_s]
         if quick and self._runner.is_running:
-            # The heat is a few more calls of what has just run, so it may finish past the deadline.
-            latest = time.monotonic() + 5 + 30 * sum(quick)
+            # This is a few more calls of what has just run, so it may finish past the deadline.
+            latest = time.monotonic() + _TIMING_TIMEOUT_S + _TIMEOUT_FACTOR * sum(quick)
             if not self._has_scale:
                 self._set_scale(latest)
-            timed = iter((self._optional("time_batch", deadline=latest) or quick)[-len(quick) :])
+            latencies_s = self._optional("time_batch", deadline=latest) or quick
+            timed = iter(latencies_s[-len(quick) :])  # a race may have left candidates before these
             trials = [_with_latency(t, next(timed)) if t.latency_s else t for t in trials]
         self.remember(trials)
         return trials
@@ -169,6 +199,7 @@ class Measurer(Measuring):
     def race(
         self, schedules: Sequence[Schedule], seconds: float, deadline: float
     ) -> dict[Schedule, list[float]]:
+        """Races the schedules, after compiling and checking those that have not run here yet."""
         unbuilt = [schedule for schedule in schedules if schedule not in self._binaries]
         for schedule, built in self._builders.build(unbuilt, set(), deadline):
             if isinstance(built, Built) and built.binary:
@@ -192,7 +223,7 @@ class Measurer(Measuring):
         return roofline
 
     def _optional(self, method: str, *arguments: object, deadline: float) -> Any:
-        """The runner's answer, or None if it has none in time."""
+        """Calls a method of the runner, and gives its answer, or None if it fails or is too late."""
         if not self._await_runner(deadline):
             return None
         try:
@@ -203,12 +234,14 @@ class Measurer(Measuring):
             return None
 
     def _start_runner(self) -> None:
+        """Tells the runner to prepare the program, unless it has been told. It does not wait."""
         if not self._runner.is_running or self._prepared is not self._program:
             self._runner.send("prepare", self._program)
             self._prepared, self._is_preparing, self._has_scale = self._program, True, False
 
     @doing("reference")
     def _await_runner(self, deadline: float) -> bool:
+        """Waits until the runner has prepared the program, and tells whether that was in time."""
         if time.monotonic() >= deadline:
             return False
         try:
@@ -233,7 +266,7 @@ class Measurer(Measuring):
         return self._runner.connection.poll(max(deadline - time.monotonic(), 0))
 
     def _refusal(self, binary: AnyBinary) -> tuple[Status, str] | None:
-        """Why a candidate that compiled is not to be run, if it is not."""
+        """Gives the reason why a compiled candidate must not be run, or None if it may."""
         needed, spare = binary.scratch_bytes + binary.packed_bytes, self._spare_bytes
         detail = f"it needs {needed:,} bytes of scratch, and {spare:,} are available"
         return (Status.OUT_OF_MEMORY, detail) if needed > spare else None
@@ -242,12 +275,16 @@ class Measurer(Measuring):
     def _run(
         self, schedule: Schedule, code_key: str, binary: AnyBinary, deadline: float
     ) -> Trial | None:
+        """Checks a candidate and gives its trial with a quick latency, or None past the deadline."""
         if refusal := self._refusal(binary):
             return Trial(schedule, refusal[0], None, code_key, refusal[1])
         if not self._await_runner(deadline):
             return None
         start = time.monotonic()
-        timeout_s = 2 + 30 * self.trial_s if self.trial_s < math.inf else _FIRST_TRIAL_TIMEOUT_S
+        if self.trial_s < math.inf:
+            timeout_s = _TRIAL_TIMEOUT_S + _TIMEOUT_FACTOR * self.trial_s
+        else:
+            timeout_s = _FIRST_TRIAL_TIMEOUT_S
         try:
             latency_s = self._runner.request(
                 "trial", binary, self._best_s, timeout_s=min(timeout_s, deadline - start)

@@ -14,9 +14,10 @@ from tensor_ir.trial import Comparison, Roofline, Trial
 
 
 class Measuring(ABC):
-    """Use it in a `with` block, and hold a `turn` around each call.
+    """A measurer compiles, checks and times the schedules of one program at a time.
 
-    A deadline is a `time.monotonic()` value. Work that it cuts short yields no result at all.
+    Use it in a `with` block, and hold a `turn` around each call. A deadline is a `time.monotonic()`
+    value. Work that it cuts short yields no result at all.
     """
 
     def __enter__(self) -> Self:
@@ -27,23 +28,26 @@ class Measuring(ABC):
 
     @property
     def width(self) -> int:
-        """How many candidates it can time at once."""
+        """The number of candidates that it can time at once."""
         return 1
 
     @property
     def outstanding(self) -> int:
-        """Schedules that it was given, and whose trials a later `timing_batches` will yield."""
+        """The number of schedules that it was given, and whose trials it has yet to yield."""
         return 0
 
     @property
     @abstractmethod
     def head_start(self) -> int:
-        """How many schedules `begin` can take."""
+        """The number of schedules that `begin` can take."""
 
     def turn(
         self, timeout_s: float | None = None, keep_waiting: KeepWaiting = lambda _: True
     ) -> AbstractContextManager[bool]:
-        """Yields whether the hardware became ours before the timeout, or `keep_waiting`, ended the wait."""
+        """Waits for the hardware and holds it for a block.
+
+        It yields False if the timeout, or `keep_waiting`, ended the wait first.
+        """
         return nullcontext(True)
 
     @abstractmethod
@@ -66,31 +70,33 @@ class Measuring(ABC):
     def timing_batches(
         self, schedules: Sequence[Schedule], deadline: float, enough: float = math.inf
     ) -> Iterator[list[Trial]]:
-        """Trials that were timed together. With no schedules, all that are outstanding.
+        """Measures schedules, and yields their trials in groups that were timed together.
 
-        Past the time `enough`, it starts no more trials if there is a result at all.
+        With no schedules, it finishes those that are outstanding. Past the time `enough`, it starts
+        no more trials if there is a result at all.
         """
 
     def measure(
         self, schedules: Sequence[Schedule], deadline: float, enough: float = math.inf
     ) -> Iterator[Trial]:
-        return (
-            trial for heat in self.timing_batches(schedules, deadline, enough) for trial in heat
-        )
+        """Does what `timing_batches` does, and yields the trials one by one."""
+        for trials in self.timing_batches(schedules, deadline, enough):
+            yield from trials
 
     @abstractmethod
     def race(
         self, schedules: Sequence[Schedule], seconds: float, deadline: float
     ) -> dict[Schedule, list[float]]:
-        """Fresh latencies from alternating rounds, for those schedules that still pass the check."""
+        """Gives fresh latencies from alternating rounds, for those schedules that still pass the check."""
 
     @abstractmethod
-    def roofline(self, deadline: float) -> Roofline | None: ...
+    def roofline(self, deadline: float) -> Roofline | None:
+        """Measures the hardware's peak arithmetic and bandwidth, or gives None if it cannot."""
 
     def beside_numpy(
         self, schedule: Schedule, seconds: float, deadline: float
     ) -> Comparison | None:
-        """For a schedule that has just raced."""
+        """Times a schedule that has just raced beside NumPy, or gives None if it cannot."""
         return None
 
     @abstractmethod
@@ -99,12 +105,12 @@ class Measuring(ABC):
 
 
 class Site(Protocol):
-    """Where workers are."""
+    """A site is where jobs find their workers: this machine, or a fleet."""
 
     is_one_machine: bool  # then two jobs at once would disturb each other
 
     def workers(self) -> dict[str, AnyTarget]:
-        """Each one's hardware, by name."""
+        """Gives each worker's hardware, by the worker's name."""
 
     def measurer(self, task: Task, hardware: AnyTarget) -> Measuring:
-        """It uses the workers that have this hardware."""
+        """Makes a measurer that uses the workers with this hardware."""

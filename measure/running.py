@@ -16,40 +16,50 @@ from tilewright_runtime.cpu.loader import Binary
 from tilewright_runtime.cpu.native import runtime
 
 _THREADS_SETTLE_S = 0.012  # how long idle OpenMP and BLAS threads keep spinning
-_HOPELESS = 3.0  # times the best so far
+_HOPELESS = 3.0  # a candidate so many times slower than the best so far is not timed again
 _COLD_START_S = 1e-3  # what waking threads and filling caches may add to a first call
 _DISTURBANCE_S = 0.03  # a first call up to this long may only have been unlucky
-_TOO_LONG_S = 0.25  # to be worth another call
+_TOO_LONG_S = 0.25  # a call longer than this is not worth repeating
 
 
 class RunService:
+    """Runs CPU candidates for a `Measurer`, which calls these methods by name from its own process."""
+
     def prepare(self, program: Program) -> None:
-        self.__dict__.clear()  # the last program's tensors make room first
+        """Turns to a program: draws its test cases and computes their reference."""
+        self.__dict__.clear()  # frees the last program's tensors first
         self._program, self._testbench, self._batches = program, Testbench(program), TimingBatches()
-        self._period: Period | None = None  # from the first trial of the next heat
+        self._period: Period | None = None  # begins with the first trial of each timing batch
         runtime().keep_whole_teams()
 
     def trial(self, binary: Binary, best_s: float) -> float:
-        """Checks a candidate, gives a quick figure, and enters it in the next heat unless hopeless."""
+        """Checks a candidate, adds it to the next timing batch, and gives a quick latency.
+
+        A candidate that is hopeless or very slow is not called again, and keeps that latency.
+        """
         self._period = self._period or Period()
         call, cold_s = self._testbench.check(binary)
         if _HOPELESS * best_s < cold_s < _DISTURBANCE_S:
             cold_s = min(cold_s, seconds_for(call))
         is_dropped = cold_s > min(_HOPELESS * best_s + _COLD_START_S, _TOO_LONG_S)
-        self._batches.enter(None if is_dropped else call, cold_s)
+        self._batches.add(None if is_dropped else call, cold_s)
         return cold_s
 
-    def anchor(self, binary: Binary, latency_s: float) -> None:
-        self._batches.anchor(self._testbench.check(binary)[0], latency_s)
+    def add_baseline(self, binary: Binary, latency_s: float) -> None:
+        """Puts later timings on the scale of another process, in which this candidate took so long."""
+        self._batches.add_baseline(self._testbench.check(binary)[0], latency_s)
 
     def time_batch(self) -> list[float]:
+        """Times the candidates of all trials since the last call together, and gives their latencies."""
         period, self._period = self._period or Period(), None
         return self._batches.run(period.is_disturbed)
 
     def race(self, binaries: list[Binary], seconds: float) -> list[list[float]]:
+        """Checks the candidates again, and gives each one's latency in each round of a race."""
         return race([self._testbench.check(binary)[0] for binary in binaries], seconds)
 
     def beside_numpy(self, binary: Binary, seconds: float) -> Comparison:
+        """Races a candidate against the same program in NumPy."""
         in_numpy = partial(run_in_numpy, self._program, self._testbench.inputs)
         ours, theirs = race(
             [self._testbench.check(binary)[0], in_numpy], seconds, _THREADS_SETTLE_S

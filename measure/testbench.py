@@ -10,6 +10,8 @@ from tilewright_runtime.cpu.loader import Array, Binary, Caller, Executable
 
 
 class Testbench:
+    """A testbench holds a program's test cases, and runs compiled candidates on them."""
+
     __test__ = False  # not for pytest to collect
 
     def __init__(self, program: Program, seed: int = 0) -> None:
@@ -19,10 +21,14 @@ class Testbench:
 
     @property
     def inputs(self) -> dict[str, Array]:
+        """The inputs of the last case, on which candidates are timed."""
         return self._cases[-1].inputs
 
     def check(self, binary: Binary) -> tuple[Callable[[], object], float]:
-        """Gives a call to time and the time of one cold call, or raises WrongAnswerError."""
+        """Runs a candidate on every case, and raises WrongAnswerError if it fails one.
+
+        It gives a call that runs the last case again, and the time that its first, cold call took.
+        """
         program, executable = self._program, Executable(self._program, binary)
         free = tuple(tensor for tensor in program.inputs if not tensor.constant)
         outputs = [g.as_tensor(t) for g, t in zip(self._outputs, program.outputs, strict=True)]

@@ -1,4 +1,8 @@
-"""Timing calls on a machine whose speed drifts."""
+"""Times calls on a machine whose speed drifts.
+
+A sample is one reading of a call's latency. A turn is a short run of samples of one call, and gives
+their median. In a round, each of several calls has one turn.
+"""
 
 import math
 import statistics
@@ -11,10 +15,14 @@ from tensor_ir.disturbance import Disturbed
 Call = Callable[[], object]
 
 _SAMPLE_S = 100e-6  # shorter calls are timed several at a time
+_LEAST_CALL_S = 1e-7  # a call is taken to last at least so long
 _UNWARMED_S = 0.05  # a call this long is not worth running twice
+_RACE_TURN_S = 0.004  # the length of one call's turn in a race, without pauses
+_RACE_ROUNDS = 8  # turns are shorter if that is needed to fit so many rounds in
 
 
 def seconds_for(call: Call, repeats: int = 1) -> float:
+    """Gives the mean time of so many calls in a row."""
     start = time.perf_counter()
     for _ in range(repeats):
         call()
@@ -22,15 +30,19 @@ def seconds_for(call: Call, repeats: int = 1) -> float:
 
 
 def _repeats(latency_s: float) -> int:
-    return math.ceil(_SAMPLE_S / max(latency_s, 1e-7))
+    return math.ceil(_SAMPLE_S / max(latency_s, _LEAST_CALL_S))
 
 
 def turn_s(call: Call, seconds: float, warm: bool = True) -> float:
-    """The median latency over about so long. `warm` runs it first, as another has had the caches."""
+    """Gives the median latency of a call over about so many seconds.
+
+    With `warm`, the first call does not count, since another kernel has just had the caches.
+    """
     return statistics.median(_samples_s(call, seconds, warm))
 
 
 def _samples_s(call: Call, seconds: float, warm: bool = True) -> list[float]:
+    """Takes samples for about so many seconds, and always at least one."""
     samples = [seconds_for(call)]
     if warm and samples[0] < _UNWARMED_S:
         samples = [seconds_for(call)]
@@ -41,12 +53,13 @@ def _samples_s(call: Call, seconds: float, warm: bool = True) -> list[float]:
 
 
 def race(calls: Sequence[Call], seconds: float, pause_s: float = 0) -> list[list[float]]:
-    """Each call's latency in each of several rounds. They take turns, so drift hits all alike.
+    """Gives each call's latency in each of several rounds. They take turns, so drift hits all alike.
 
-    A turn in which other work competed for the processor is marked as disturbed.
+    It sleeps for `pause_s` before each turn. A turn in which other work competed for the processor
+    is marked as disturbed.
     """
     end = time.perf_counter() + seconds
-    each_s = min(0.004 + 2 * pause_s, seconds / (8 * len(calls)))
+    each_s = min(_RACE_TURN_S + 2 * pause_s, seconds / (_RACE_ROUNDS * len(calls)))
     turns_s: list[float] = []
     laps = Laps()
     while not turns_s or time.perf_counter() < end:

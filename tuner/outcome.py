@@ -7,11 +7,15 @@ from typing import Literal
 from tensor_ir.trial import Comparison, Roofline, Status
 from tuner.answer import Answer
 
+# Why a run ended: its budget was spent, its search stopped gaining, its space had nothing left to
+# try, its caller told it to stop, or it got Ctrl-C or a signal.
 Ending = Literal["budget", "plateau", "exhausted", "stopped", "interrupted"]
 
 
 @dataclass(frozen=True)
 class Progress:
+    """The state of a run, which it reports after each trial and as its finals begin."""
+
     phase: str  # "ranking", "evolution", "descent" or "finals"
     elapsed_s: float
     remaining_s: float | None  # None under a budget in trials alone
@@ -24,11 +28,13 @@ class Progress:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of a run, and an account of how it got there."""
+
     answer: Answer
     statuses: Counter[Status]  # of this run's trials
     earlier_trials: int
     elapsed_s: float
     ending: Ending
     roofline: Roofline | None
-    comparison: Comparison | None
+    comparison: Comparison | None  # with NumPy, if that was asked for
     breakdown_s: dict[str, float]  # where `elapsed_s` went

@@ -42,7 +42,7 @@ def signals_as_interrupts() -> Iterator[list[int]]:
 
 @contextmanager
 def ending_in_order() -> Iterator[None]:
-    """Lets the block wind up after such a signal, and then has the signal end the process after all."""
+    """Lets the block wind up after SIGTERM or SIGHUP, and then has that signal end the process."""
     received: list[int] = []
     try:
         with signals_as_interrupts() as received:

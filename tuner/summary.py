@@ -11,15 +11,19 @@ COLUMNS = ("name", "count", "match", "latency_s", "total_s", "share", "id", "err
 
 
 def summarize(results: Iterable[tuple[str, int, Mapping[str, Any] | None]]) -> dict[str, Any]:
-    """From each workload's name, count and result so far. The total is of those with a latency."""
+    """Builds the table from each workload's name, count and result so far.
+
+    Workloads that compute the same share one row. The total is of those that have a latency.
+    """
     rows: dict[object, dict[str, Any]] = {}
     breakdowns = {}
     for position, (name, count, result) in enumerate(results):
-        known = {column: (result or {}).get(column) for column in COLUMNS}
-        key = (result or {}).get("workload_key", position)
-        known["disturbed"] = (result or {}).get("disturbed", False)
+        result = result or {}
+        known = {column: result.get(column) for column in COLUMNS}
+        known["disturbed"] = result.get("disturbed", False)
+        key = result.get("workload_key", position)
         row = rows.setdefault(key, known | {"name": name})
-        breakdowns[key] = (result or {}).get("breakdown_s", {})
+        breakdowns[key] = result.get("breakdown_s", {})
         row["count"] = (row["count"] or 0) + count
         row["total_s"] = row["latency_s"] and row["latency_s"] * row["count"]
     total_s = sum(row["total_s"] or 0 for row in rows.values())
@@ -33,6 +37,7 @@ def summarize(results: Iterable[tuple[str, int, Mapping[str, Any] | None]]) -> d
 
 
 def as_csv(summary: Mapping[str, Any]) -> str:
+    """Writes the rows of a summary as CSV, under a header."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(COLUMNS)
@@ -41,6 +46,6 @@ def as_csv(summary: Mapping[str, Any]) -> str:
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Puts a quote before text that starts like a formula, which a spreadsheet would run."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell

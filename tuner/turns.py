@@ -14,7 +14,7 @@ _USUAL_WAIT_S = 4.0  # another job's batch is over sooner, so only a longer wait
 
 
 class Turns:
-    """The turns of one run, or of all the runs of a batch."""
+    """Takes the turns of one run, or of all the runs of a batch, and adds up the time spent waiting."""
 
     def __init__(self, announce: Callable[[str | None], object] | None = None) -> None:
         """`announce` is told what is being waited for, and None when the wait is over.
@@ -29,22 +29,26 @@ class Turns:
 
     @property
     def waited_s(self) -> float:
+        """The time spent waiting so far, with a wait that is still going on."""
         finished_s, since = self._account
         return finished_s + (0 if since is None else time.monotonic() - since)
 
     def now(self) -> float:
-        """The clock that budgets go by: `time.monotonic()`, less all the waiting so far."""
+        """Reads the clock that budgets go by: `time.monotonic()`, less all the waiting so far."""
         return time.monotonic() - self.waited_s
 
     @contextmanager
     def take(
         self, measurer: Measuring, must_stop: Callable[[], bool], timeout_s: float | None = None
     ) -> Iterator[bool]:
-        """Yields whether the hardware became ours before the timeout, and before `must_stop` said so."""
+        """Waits for the hardware and holds it for the block.
+
+        It yields False if the timeout, or `must_stop`, ended the wait first.
+        """
         asked = time.monotonic()
 
         def keep_waiting(awaited: str) -> bool:
-            self._tell(awaited)
+            self._announce_change(awaited)
             is_long = time.monotonic() > asked + _USUAL_WAIT_S
             if is_long and not self._announce and awaited not in self._logged:
                 self._logged.add(awaited)
@@ -58,10 +62,10 @@ class Turns:
                     is_ours = stack.enter_context(measurer.turn(timeout_s, keep_waiting))
             finally:
                 self._account = self.waited_s, None
-            self._tell(None)
+            self._announce_change(None)
             yield is_ours
 
-    def _tell(self, awaited: str | None) -> None:
+    def _announce_change(self, awaited: str | None) -> None:
         if self._announce and awaited != self._awaited:
             self._awaited = awaited
             self._announce(awaited)

@@ -98,7 +98,7 @@ def test_a_disturbed_timing_batch_is_marked_and_does_not_set_the_scale_of_later_
     batches = TimingBatches()
     for slowdown in (30, 1, 30, 1):
         for latency_s in (1e-4, 2e-4):
-            batches.enter(lambda seconds=latency_s * slowdown: machine.run(seconds), latency_s)
+            batches.add(lambda seconds=latency_s * slowdown: machine.run(seconds), latency_s)
         figures = batches.run(lambda is_slow=slowdown > 1: is_slow)
         assert figures == pytest.approx([1e-4 * slowdown, 2e-4 * slowdown])
         assert list(map(is_disturbed, figures)) == [slowdown > 1] * 2

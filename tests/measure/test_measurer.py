@@ -100,7 +100,7 @@ def test_baselines_take_drift_out_of_later_timing_batches(monkeypatch):
     )
     for clock.slowdown in (1.0, 1.4, 0.8, 1.9):
         for latency_s in latencies:
-            batches.enter(clock.kernel(latency_s), 3 * latency_s)
+            batches.add(clock.kernel(latency_s), 3 * latency_s)
         assert batches.run() == pytest.approx(latencies)
 
 
@@ -111,5 +111,5 @@ def test_one_disturbed_round_does_not_change_a_timing_batch(monkeypatch):
         clock.now += 3e-4 if 0.005 < clock.now < 0.009 else 1e-4
 
     for _ in range(6):
-        batches.enter(kernel, 1e-4)
+        batches.add(kernel, 1e-4)
     assert batches.run() == pytest.approx([1e-4] * 6)
