@@ -16,10 +16,11 @@ from cost_model.model import CostModel
 from cost_model.prior import ANALYTICAL, shipped_prior
 from measure.lock import machine_lock
 from measure.measurer import Measurer
+from search_space.space import ScheduleSpace
 from tensor_ir.schedule import Schedule
 from tensor_ir.task import Task
 from tuner.search import Search
-from tuner.spaces import AnySpace, features_of, space_for
+from tuner.spaces import features_of, space_for
 
 _WORKLOADS = ("gemm_prime", "conv_deep", "depthwise", "softmax")
 _BATCH, _FIRST_EFFORT, _EFFORT = 8, 300, 80
@@ -31,7 +32,7 @@ class _Unlearning(CostModel):
     least_results = 10**9
 
 
-def at_random(space: AnySpace, measure: _Measure, trials: int, seed: int) -> Schedule:
+def at_random(space: ScheduleSpace, measure: _Measure, trials: int, seed: int) -> Schedule:
     """From the same space, whose rules already favour good tiles."""
     rng, drawn = random.Random(seed), dict[Schedule, None]()
     while len(drawn) < trials:
@@ -41,7 +42,7 @@ def at_random(space: AnySpace, measure: _Measure, trials: int, seed: int) -> Sch
 
 
 def searched(
-    space: AnySpace, measure: _Measure, trials: int, seed: int, model: CostModel
+    space: ScheduleSpace, measure: _Measure, trials: int, seed: int, model: CostModel
 ) -> Schedule:
     search = Search(space, lambda schedule: features_of(space.plan(schedule)), seed, model)
     for done in range(0, trials, _BATCH):
@@ -52,7 +53,7 @@ def searched(
     return search.fastest(1)[0]
 
 
-STRATEGIES: dict[str, Callable[[AnySpace, _Measure, int, int], Schedule]] = {
+STRATEGIES: dict[str, Callable[[ScheduleSpace, _Measure, int, int], Schedule]] = {
     "random": at_random,
     "analytical only": lambda s, m, n, seed: searched(s, m, n, seed, _Unlearning(seed)),
     "XGBoost from scratch": lambda s, m, n, seed: searched(

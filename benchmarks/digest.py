@@ -28,6 +28,10 @@ from tuner.spaces import features_of, space_for
 # every named op, every rewrite and every field of a schedule.
 CASES = Path(__file__).with_name("digest_cases.jsonl.xz")
 
+_COMPILED_FORMATS = {
+    "cpu": "llvm",
+    "cuda": "cuda",
+}  # the exports that hold the text which is compiled
 _SHOWN_DIGITS = 16
 _DRAWS = 6  # of each kind from each space, with --search
 
@@ -61,7 +65,7 @@ def stored_parts(case: Case) -> Iterator[Part]:
     for schedule in case.schedules:
         answer = Answer(task, schedule, "given")
         yield Part("keys", schedule.key)
-        yield Part("code", answer.export("llvm" if task.target.kind == "cpu" else "cuda"))
+        yield Part("code", answer.export(_COMPILED_FORMATS[task.target.kind]))
         yield Part("features", features_of(answer.plan).to_bytes().hex())
         yield Part("loop nests", answer.loop_nest)
     for name, export_format in FORMATS.items():

@@ -21,6 +21,7 @@ from measure.fleet.joining import Cluster
 from measure.fleet.site import Fleet
 from measure.fleet.station import Brief, Station
 from measure.fleet.worker import dask_worker
+from measure.measurer import Measurer
 from tensor_ir.schedule import Schedule
 from tensor_ir.task import Task
 from tensor_ir.trial import Status, Trial
@@ -54,7 +55,7 @@ class _WaitingStation(Station):
 class WorkersService:
     def work(self, cluster: Cluster, count: int, trial_s: float) -> None:
         async def serve() -> None:
-            stations = (_WaitingStation(_TASK.target) for _ in range(count))
+            stations = (_WaitingStation(_TASK.target, Measurer) for _ in range(count))
             workers = [
                 await dask_worker(cluster, station, f"simulated/{n}")
                 for n, station in enumerate(stations)

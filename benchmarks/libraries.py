@@ -16,7 +16,8 @@ import tilewright as tw
 from benchmarks.arena import Arena, speedup
 from benchmarks.cases import Case, select_cases
 from benchmarks.schedules import keep
-from tensor_ir.task import Task, resolve_target
+from tensor_ir.targets.kinds import resolve_target
+from tensor_ir.task import Task
 from tilewright.units import format_seconds
 
 PEERS = ("numpy", "torch", "onnxruntime", "halide")

@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import tilewright as tw
@@ -85,7 +84,7 @@ def training(db: str) -> Iterator[str]:
         results = Results(database)
         for copy, (task, trials) in itertools.product(range(99), archived):
             if stored < _TRAINING_TRIALS:
-                task = Task(task.workload, replace(task.target, name=f"copy {copy}"))
+                task = Task.parse(task.workload, task.target.to_json() | {"name": f"copy {copy}"})
                 results.register(task)
                 results.add_trials(task, trials)
                 stored += len(trials)

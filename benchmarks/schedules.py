@@ -11,12 +11,13 @@ import tilewright as tw
 from measure.lock import machine_lock
 from measure.measurer import Measurer
 from tensor_ir.schedule import Schedule
-from tensor_ir.task import AnyTarget, Task
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.task import Task
 from tensor_ir.workload import Workload
 
 
 def relative_speeds(
-    workload: Workload, target: AnyTarget, schedules: Sequence[Schedule], seconds_each: float = 0.4
+    workload: Workload, target: BaseTarget, schedules: Sequence[Schedule], seconds_each: float = 0.4
 ) -> list[float]:
     """Each one's speed over that of the first: the median of the rounds' ratios."""
     distinct = list(dict.fromkeys(schedules))

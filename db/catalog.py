@@ -34,7 +34,8 @@ from db.rows import (
 from db.workers import live_workers
 from tensor_ir.disturbance import Disturbed
 from tensor_ir.errors import WorkloadError
-from tensor_ir.task import AnyTarget, Task
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.task import Task
 from tensor_ir.workload import Workload
 
 _best, _trials = tables.best_schedules, tables.trials
@@ -72,7 +73,7 @@ class Listed(NamedTuple):
     id: str
     name: str
     input_shapes: list[list[int]]
-    target: AnyTarget
+    target: BaseTarget
     latency_s: float
     generator_version: int
     measured_at: float
@@ -202,9 +203,9 @@ class Catalog:
                 connection, query.order_by(_trials.c.id), _trial, "trial", limit=limit
             )
 
-    def targets(self) -> list[AnyTarget]:
+    def targets(self) -> list[BaseTarget]:
         """The workers' hardware, and all that anything was tuned for."""
-        stored: list[AnyTarget] = []
+        stored: list[BaseTarget] = []
         with passing_over_damaged_pages(), self._database.reading() as connection:
             stored = stored_targets(connection)
         present = (worker.target for worker in live_workers(self._database))

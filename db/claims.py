@@ -14,15 +14,15 @@ from db.damage import DamagedDatabaseError, Row, damaged_error, select_whole
 from db.jobs import JobState, add_event, read_items, read_job, set_state
 from db.tables import job_workloads, jobs
 from tensor_ir.errors import DatabaseUnavailableError
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.matching import Wanted, wanted_from_json
-from tensor_ir.task import AnyTarget
 
 LEASE_S = 15.0
 MAX_ATTEMPTS = 3  # in a row that store no trial
 _STALL_S = 5.0  # a longer wait for the database is an outage, which must not use up a job's budget
 
 # Gives the hardware that a job would get from this runner now, or None if it has none for it.
-Finder = Callable[[Wanted], AnyTarget | None]
+Finder = Callable[[Wanted], BaseTarget | None]
 
 _QUEUED, _RUNNING = (jobs.c.state == state.value for state in (JobState.QUEUED, JobState.RUNNING))
 
@@ -90,7 +90,7 @@ class Claim:
         connection: sa.Connection,
         job_id: str,
         epoch: int,
-        target: AnyTarget,
+        target: BaseTarget,
         lease_s: float,
     ) -> None:
         self._database, self.job_id, self.target, self.lease_s = database, job_id, target, lease_s

@@ -18,7 +18,9 @@ from tensor_ir.canonical import digest
 from tensor_ir.disturbance import Disturbed, disturbed_if
 from tensor_ir.errors import DatabaseError
 from tensor_ir.schedule import SCHEDULE_VERSION, Schedule
-from tensor_ir.task import AnyTarget, Task, target_from_json
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.targets.kinds import target_from_json
+from tensor_ir.task import Task
 from tensor_ir.trial import Roofline, Status, Trial
 
 _MODEL_FIELDS = {"footing": str, "sha256": str, "hardware": list, "trials": int}
@@ -44,7 +46,7 @@ def check_definition(definition: Mapping[str, Any], workload_key: str) -> None:
     require(digest(definition) == workload_key, "its program does not match its key")
 
 
-def read_target(description: Mapping[str, Any], key: str, threads: int | None = None) -> AnyTarget:
+def read_target(description: Mapping[str, Any], key: str, threads: int | None = None) -> BaseTarget:
     """A stored description has the threads of whichever task came first, unless they are given."""
     chosen = {"threads": threads} if threads is not None and "threads" in description else {}
     target = _target(json.dumps({**description, **chosen}))
@@ -53,7 +55,7 @@ def read_target(description: Mapping[str, Any], key: str, threads: int | None = 
 
 
 @functools.lru_cache(maxsize=256)
-def _target(description: str) -> AnyTarget:
+def _target(description: str) -> BaseTarget:
     return target_from_json(json.loads(description))
 
 

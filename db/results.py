@@ -38,7 +38,8 @@ from tensor_ir.canonical import describe
 from tensor_ir.disturbance import best_first, is_disturbed
 from tensor_ir.errors import ScheduleError
 from tensor_ir.schedule import Schedule
-from tensor_ir.task import AnyTarget, Task
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.task import Task
 from tensor_ir.trial import Roofline, Trial
 
 _RELATIVES = 150  # on each side
@@ -174,13 +175,13 @@ class Results:
             count_change(connection)
         return winner
 
-    def roofline(self, target: AnyTarget) -> Roofline | None:
+    def roofline(self, target: BaseTarget) -> Roofline | None:
         query = sa.select(tables.rooflines).filter_by(target_key=target.key, threads=target.threads)
         with passing_over_damaged_pages(), self._database.reading() as connection:
             return next(iter(select_whole(connection, query, read_roofline, "roofline")), None)
         return None
 
-    def set_roofline(self, target: AnyTarget, roofline: Roofline) -> None:
+    def set_roofline(self, target: BaseTarget, roofline: Roofline) -> None:
         identity = {"target_key": target.key, "threads": target.threads}
         with self._writing() as connection:
             connection.execute(sa.delete(tables.rooflines).filter_by(**identity))

@@ -14,7 +14,8 @@ from db.damage import MALFORMED, Row, require, select_whole
 from db.readers import check_definition, read_target, require_task_key
 from tensor_ir.canonical import describe
 from tensor_ir.errors import WorkloadError
-from tensor_ir.task import AnyTarget, Task
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.task import Task
 from tensor_ir.workload import Workload
 
 
@@ -88,7 +89,7 @@ def stored_tasks() -> sa.Select[Any]:
     return sa.select(tasks, *columns).select_from(tasks).join(workloads).join(tables.targets)
 
 
-def stored_targets(connection: sa.Connection) -> list[AnyTarget]:
+def stored_targets(connection: sa.Connection) -> list[BaseTarget]:
     query = sa.select(tables.targets).order_by(tables.targets.c.key)
     return select_whole(connection, query, lambda r: read_target(r.description, r.key), "target")
 
@@ -107,7 +108,7 @@ def whole_task_row(row: Row) -> Row:
     return row
 
 
-def target_of(row: Row) -> AnyTarget:
+def target_of(row: Row) -> BaseTarget:
     return read_target(row.description, row.target_key, row.threads)
 
 

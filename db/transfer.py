@@ -32,7 +32,8 @@ from tensor_ir.disturbance import Disturbed, best_first
 from tensor_ir.errors import InputError, shown
 from tensor_ir.fields import whole_number
 from tensor_ir.schedule import Schedule
-from tensor_ir.task import Task, target_from_json
+from tensor_ir.targets.kinds import target_from_json
+from tensor_ir.task import Task
 from tensor_ir.trial import Status, Trial
 from tensor_ir.workload import Workload
 

@@ -8,12 +8,13 @@ import sqlalchemy as sa
 from db.connection import Database
 from db.damage import Row, passing_over_damaged_pages, select_whole
 from db.tables import workers
-from tensor_ir.task import AnyTarget, target_from_json
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.targets.kinds import target_from_json
 
 
 class SeenWorker(NamedTuple):
     name: str
-    target: AnyTarget
+    target: BaseTarget
     job_id: str | None = None
 
 

@@ -8,7 +8,6 @@ import random
 import re
 
 from fuzz.mutations import with_changed_json, with_other_number, with_wrapped_operand
-from search_space.space import ScheduleSpace
 from tensor_ir.canonical import describe
 from tensor_ir.errors import TilewrightError
 from tensor_ir.expression import BINARY_FUNCTIONS, CASTS, REDUCTIONS, UNARY_FUNCTIONS
@@ -17,6 +16,7 @@ from tensor_ir.ops import OPS
 from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.workload import Workload
 from tuner.batch_files.text import parse_json
+from tuner.spaces import space_for
 
 _SHAPES = {
     "X": [60], "A": [6, 8], "B": [8, 6], "T": [2, 6, 8], "U": [1, 6], "c": [],
@@ -112,5 +112,5 @@ def _check_accepted(workload: Workload) -> None:
     assert workload.family_key
     assert build_graph(workload.program).flops >= 0
     if int(workload.key, 16) % _PLANNED_SHARE == 0:
-        space = ScheduleSpace(workload.program, PRESETS["cpu:avx2"])
+        space = space_for(workload.program, PRESETS["cpu:avx2"])
         assert [space.plan(seed) for seed in space.seeds()]

@@ -7,13 +7,11 @@ import json
 import random
 
 from fuzz.mutations import with_changed_json, with_other_number
-from search_space.gpu.rules import GpuSpace
-from search_space.space import ScheduleSpace
 from tensor_ir.rewrites import REWRITES
 from tensor_ir.schedule import LoopKind, MemoryChoices, Pack, PlaceKind, Schedule
-from tensor_ir.targets.gpu import GpuTarget
 from tensor_ir.task import Task
 from tuner.batch_files.text import parse_json
+from tuner.spaces import space_for
 
 _WORKLOADS = (
     {"op": "dense", "m": 24, "n": 40, "k": 17, "activation": "gelu"},
@@ -40,8 +38,7 @@ def seeds() -> list[bytes]:
     found = []
     for number, task in enumerate(_TASKS):
         program, target, rng = task.workload.program, task.target, random.Random(number)
-        is_gpu = isinstance(target, GpuTarget)
-        space = GpuSpace(program, target) if is_gpu else ScheduleSpace(program, target)  # type: ignore[arg-type]
+        space = space_for(program, target)
         schedules = [space.seeds()[0], *(space.sample(rng) for _ in range(_DRAWS))]
         found += [f"{number}\n{json.dumps(one.to_json())}".encode() for one in schedules if one]
     return found

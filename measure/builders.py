@@ -10,8 +10,8 @@ from measure.building import Built
 from measure.child import Child, ChildDiedError, ChildTimeoutError, RequestFailedError
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.host_cpu import host_target
-from tensor_ir.task import AnyTarget
 
 _MAX_BUILDERS = 12
 _BUILD_TIMEOUT_S = 20.0
@@ -20,7 +20,7 @@ _BACKLOG = 3  # requests that one child may have; so few always fit in its socke
 
 
 class Builders:
-    def __init__(self, service: str, program: Program, target: AnyTarget) -> None:
+    def __init__(self, service: str, program: Program, target: BaseTarget) -> None:
         self._program, self._target = program, target
         count = min(host_target().cores, _MAX_BUILDERS)
         self._sent: dict[Child, deque[Schedule]] = {

@@ -20,7 +20,7 @@ from tensor_ir.disturbance import is_disturbed
 from tensor_ir.errors import TuningError, WorkloadError
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
-from tensor_ir.task import AnyTarget
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.trial import Comparison, Roofline, Status, Trial, leaders
 from tilewright_runtime.machine import available_memory_bytes
 
@@ -66,7 +66,7 @@ class Measurer(Measuring):
     build_service = "measure.building:BuildService"
     run_service = "measure.running:RunService"
 
-    def __init__(self, program: Program, target: AnyTarget) -> None:
+    def __init__(self, program: Program, target: BaseTarget) -> None:
         self._program, self._target = program, target
         self._spare_bytes = require_memory(program)
         # BLAS threads spin for 2**22 cycles after a call here, not for the default 110 ms.

@@ -9,7 +9,8 @@ from typing import Protocol, Self
 from measure.lock import KeepWaiting
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
-from tensor_ir.task import AnyTarget, Task
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.task import Task
 from tensor_ir.trial import Comparison, Roofline, Trial
 
 
@@ -109,8 +110,8 @@ class Site(Protocol):
 
     is_one_machine: bool  # then two jobs at once would disturb each other
 
-    def workers(self) -> dict[str, AnyTarget]:
+    def workers(self) -> dict[str, BaseTarget]:
         """Gives each worker's hardware, by the worker's name."""
 
-    def measurer(self, task: Task, hardware: AnyTarget) -> Measuring:
+    def measurer(self, task: Task, hardware: BaseTarget) -> Measuring:
         """Makes a measurer that uses the workers with this hardware."""

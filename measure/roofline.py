@@ -9,8 +9,9 @@ from codegen.builder import Builder, index
 from codegen.ir import Address, Block, BufferRef, Module, Value
 from codegen.llvm.printer import print_module
 from measure.timing import seconds_for
+from tensor_ir.byte_sizes import MIB
 from tensor_ir.program import Program
-from tensor_ir.targets.cpu import MIB, Target
+from tensor_ir.targets.cpu import Target
 from tensor_ir.trial import Roofline
 from tilewright_runtime.cpu.loader import Binary, Caller, Executable, aligned_bytes
 from tilewright_runtime.cpu.machine_code import compile_object

@@ -3,68 +3,107 @@
 import functools
 import random
 import statistics
-from collections.abc import Hashable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
 
-from search_space.cpu.rules import GraphSpace
-from search_space.lean import LeanSpace
+from search_space.filters import Filter, first_rejecting, relative_filters
+from search_space.graph_space import GraphSpace
+from search_space.rules import AnyRules
+from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import build_graph
-from tensor_ir.plan.nest import Plan
+from tensor_ir.plan.nest import BasePlan
 from tensor_ir.program import Program
 from tensor_ir.rewrites import rewrite_choices
 from tensor_ir.schedule import Schedule
-from tensor_ir.targets.cpu import Target
+from tensor_ir.targets.base import BaseTarget
+from tilewright_runtime.caching import cached_property
 
 
 @functools.lru_cache(maxsize=16)
-def _rewrite_choices(program: Program) -> tuple[tuple[str, ...], ...]:
-    """Finding them applies every rewrite, and one lookup makes several spaces of its program."""
-    return tuple(rewrite_choices(build_graph(program)))
+def _rewrite_choices(program: Program, searched: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:
+    """Caches the choices: finding them applies every rewrite, and one lookup makes several spaces."""
+    return tuple(rewrite_choices(build_graph(program), searched))
 
 
-class ScheduleSpace(LeanSpace):
-    """The union of the spaces of each choice of rewrites."""
+class ScheduleSpace:
+    """The union of one `GraphSpace` for each list of rewrites that is worth searching.
 
-    def __init__(self, program: Program, target: Target) -> None:
-        choices = list(_rewrite_choices(program))
-        self.parts = {rewrites: GraphSpace(program, rewrites, target) for rewrites in choices}
-        self.target, self.graph = target, self.parts[choices[0]].graph
-        self.rewrite_choices = choices
+    A mutation stays within its list. `sample` and `mutate` give None for a candidate that was rejected,
+    and `rejections` counts those by the name of the filter.
+    """
+
+    def __init__(self, program: Program, target: BaseTarget, rules: type[AnyRules]) -> None:
+        self.target = target
+        self.rejections = Counter[str]()
+        self.rewrite_choices = list(_rewrite_choices(program, tuple(rules.searched_rewrites)))
+        self.parts = {
+            rewrites: GraphSpace(rules(program, rewrites, target), self.rejections)
+            for rewrites in self.rewrite_choices
+        }
+        self.usual = self.parts[self.rewrite_choices[0]]  # under only the rewrites that always pay
+        self.graph = self.usual.graph
+        # How much work a candidate is to plan, relative to a single nest.
         self.effort = statistics.mean(part.effort for part in self.parts.values())
 
+    def seeds(self) -> list[Schedule]:
+        """Gives the rules' own choices, which a search starts from. There is at least one."""
+        return list(self._kept_seeds)
+
     def sample(self, rng: random.Random) -> Schedule | None:
-        return self._lean(rng.choice(list(self.parts.values())).sample(rng))
+        """Draws a list of rewrites, and a schedule under it."""
+        parts, usual_share = list(self.parts.values()), self.usual.rules.plain_graph_share
+        if usual_share is not None:
+            parts = parts[1:] if len(parts) > 1 and rng.random() >= usual_share else parts[:1]
+        return self._kept(rng.choice(parts).sample(rng))
 
     def mutate(self, schedule: Schedule, rng: random.Random) -> Schedule | None:
-        return self._lean(self.parts[schedule.rewrites].mutate(schedule, rng))
+        """Draws a schedule that is related to the given one."""
+        return self._kept(self.parts[schedule.rewrites].mutate(schedule, rng))
 
     def neighbours(self, schedule: Schedule, rng: random.Random) -> Iterator[Schedule]:
-        return filter(self._lean, self.parts[schedule.rewrites].neighbours(schedule, rng))
+        """Gives every schedule that is one move away, in random order."""
+        return filter(self._kept, self.parts[schedule.rewrites].neighbours(schedule, rng))
 
-    def adapted(self, source: Plan) -> Iterator[Schedule]:
-        """What another shape's or processor's schedule becomes here."""
+    def adapted(self, source: BasePlan) -> Iterator[Schedule]:
+        """Gives what a plan for another shape, or for other hardware of this kind, becomes here."""
         found = (schedule for part in self.parts.values() for schedule in part.adapted(source))
-        return filter(self._lean, found)
+        return filter(self._kept, found)
+
+    def plan(self, schedule: Schedule) -> BasePlan:
+        """Plans a schedule of this space. Recent plans are cached."""
+        return self.parts[schedule.rewrites].plan(schedule)
+
+    def holds(self, schedule: Schedule) -> bool:
+        """Says whether a stored schedule can be planned and changed here."""
+        try:
+            return schedule.rewrites in self.parts and bool(self.plan(schedule))
+        except ScheduleError:
+            return False
+
+    def structure(self, schedule: Schedule) -> Hashable:
+        """Gives a value that is equal for similar schedules, so that a search can spread its trials."""
+        return schedule.rewrites, self.usual.rules.structure(schedule)
 
     def forget(self) -> None:
+        """Empties the caches, which hold tens of megabytes after a search."""
         for part in self.parts.values():
-            part.forget()
+            part.rules.forget()
 
+    @cached_property
     def _all_seeds(self) -> list[Schedule]:
         return [seed for part in self.parts.values() for seed in part.seeds()]
 
-    def plan(self, schedule: Schedule) -> Plan:
-        return self.parts[schedule.rewrites].plan(schedule)
+    @cached_property
+    def _kept_seeds(self) -> list[Schedule]:
+        return list(filter(self._kept, self._all_seeds))
 
-    def niche(self, schedule: Schedule) -> Hashable:
-        """The same for schedules that differ only in sizes and loop order."""
-        stages = (
-            (
-                s.place.kind,
-                s.loops[-1:],
-                tuple((p.read, p.depth > 0) for p in s.packs),
-                s.memory.stream,
-            )
-            for s in schedule.stages
-        )
-        prefetches = any(stage.memory.prefetch_bytes for stage in schedule.stages)
-        return schedule.rewrites, schedule.threads, prefetches, *stages
+    @cached_property
+    def _relative_filters(self) -> Mapping[str, Filter]:
+        return relative_filters(map(self.plan, self._all_seeds))
+
+    def _kept(self, schedule: Schedule | None) -> Schedule | None:
+        """Applies the filters that compare a candidate with the seeds of all parts."""
+        if schedule and (rejecting := first_rejecting(self._relative_filters, self.plan(schedule))):
+            self.rejections[rejecting] += 1
+            return None
+        return schedule

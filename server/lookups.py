@@ -18,7 +18,8 @@ from server.replies import reply
 from server.service import Service
 from tensor_ir.entries import Entry
 from tensor_ir.errors import InputError
-from tensor_ir.task import AnyTarget, Task
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.task import Task
 from tensor_ir.workload import Workload
 from tuner.answer import answer_json
 from tuner.budget import DEFAULT_SECONDS
@@ -85,7 +86,7 @@ class Lookups:
                 results.append({"error": str(error), "status": status_for(error)})
         return reply({"results": results} | queued)
 
-    def _target(self, options: LookupOptions, token: Token | None) -> AnyTarget:
+    def _target(self, options: LookupOptions, token: Token | None) -> BaseTarget:
         """It checks the other options too."""
         if options.format is not None:
             check_format(options.format)
@@ -135,14 +136,14 @@ class Lookups:
         return None
 
 
-def _keyed(workload: Workload, target: AnyTarget) -> Task:
+def _keyed(workload: Workload, target: BaseTarget) -> Task:
     """Gives the task with its key worked out, since that takes longer the larger the program is."""
     task = Task(workload, target)
     assert task.key
     return task
 
 
-def _task_or_error(description: object, target: AnyTarget) -> Task | InputError:
+def _task_or_error(description: object, target: BaseTarget) -> Task | InputError:
     try:
         return _keyed(Entry.parse(description).workload, target)
     except InputError as error:

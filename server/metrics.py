@@ -14,6 +14,7 @@ from db.jobs import JobQueue
 from db.pruning import count_rows
 from db.workers import live_workers
 from tensor_ir.errors import DatabaseError
+from tuner.backends import BACKENDS
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1, 5)
 
@@ -37,7 +38,7 @@ class Metrics(Collector):
             for state, count in JobQueue(self._database).counts().items():
                 jobs.add_metric([state.value], count)
             kinds = [worker.target.kind for worker in live_workers(self._database)]
-            for kind in ("cpu", "cuda"):
+            for kind in BACKENDS:
                 workers.add_metric([kind], kinds.count(kind))
             rows, is_up = count_rows(self._database), True
             yield from (jobs, workers)

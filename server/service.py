@@ -14,22 +14,25 @@ from server.metrics import Metrics
 from server.settings import Settings
 from tensor_ir.entries import Entry
 from tensor_ir.errors import TargetError
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.host_cpu import host_target
-from tensor_ir.targets.host_gpu import host_gpu
-from tensor_ir.targets.matching import ANY_GPU, Wanted, first_served, resolve_among, served_as
-from tensor_ir.task import AnyTarget
+from tensor_ir.targets.kinds import KINDS
+from tensor_ir.targets.matching import (
+    Wanted,
+    any_of_kind,
+    first_served,
+    is_absent_kind,
+    resolve_among,
+    served_as,
+)
 from tilewright_runtime.caching import cached_property
 
 if TYPE_CHECKING:
     from server.slow_work import SlowWork
 
 
-@functools.cache
-def _own_gpu() -> AnyTarget | None:
-    try:
-        return host_gpu()
-    except TargetError:
-        return None
+# Looking for a device that is not there takes long, and the answer does not change.
+_is_absent_kind = functools.cache(is_absent_kind)
 
 
 class Service:
@@ -38,7 +41,7 @@ class Service:
         self.catalog, self.queue = Catalog(database), JobQueue(database)
         self.metrics = Metrics(database)
         self.grades: list[str] = []  # of the lookups in the current request, for the metrics
-        self._targets: dict[tuple[str, int | None], AnyTarget] = {}
+        self._targets: dict[tuple[str, int | None], BaseTarget] = {}
 
     @cached_property
     def work(self) -> "SlowWork":
@@ -50,29 +53,32 @@ class Service:
     def close(self) -> None:
         self.catalog.close()
 
-    def hardware(self) -> list[AnyTarget]:
+    def hardware(self) -> list[BaseTarget]:
         return [worker.target for worker in live_workers(self.database)]
 
     def wanted(self, description: str | dict[str, Any], threads: int | None) -> Wanted:
-        """`cuda` is the server's GPU, or else any worker's."""
-        if description == ANY_GPU and _own_gpu() is None:
-            if threads is not None:
-                raise TargetError("threads is for CPU targets; leave it out for cuda")
-            return first_served(ANY_GPU, self.hardware()) or ANY_GPU
+        """Resolves a request's target. `cuda` is the server's own GPU, or else any worker's."""
+        if isinstance(description, str) and description in KINDS and _is_absent_kind(description):
+            wanted = any_of_kind(description, threads)
+            return first_served(wanted, self.hardware()) or wanted
         if len(self._targets) > 1000:
             self._targets.clear()
         target = resolve_among(description, threads, self.catalog.targets)
         self._targets[json.dumps(description), threads] = target
         return target
 
-    def target(self, description: str | dict[str, Any], threads: int | None) -> AnyTarget:
+    def target(self, description: str | dict[str, Any], threads: int | None) -> BaseTarget:
         known = self._targets.get((json.dumps(description), threads))
         wanted = known or self.wanted(description, threads)
         if not isinstance(wanted, str):
             return wanted
-        if stored := first_served(ANY_GPU, self.catalog.targets()):
+        if stored := first_served(wanted, self.catalog.targets()):
             return stored
-        raise TargetError("neither the server nor a worker has a GPU; name one, such as cuda:h100")
+        kind = KINDS[wanted]
+        raise TargetError(
+            f"neither the server nor a worker has any {kind.noun}; name one, such as "
+            f"{next(iter(kind.presets))}"
+        )
 
     def require_room(self, entries: Sequence[Entry], target: Wanted) -> None:
         """Refuses at once what this machine would tune and cannot hold. In a batch, it only fails."""

@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import pytest
 
-from search_space.space import ScheduleSpace
 from tensor_ir.graph import build_graph
 from tensor_ir.plan.planner import plan
 from tensor_ir.rewrites import rewrite_choices
@@ -26,6 +25,7 @@ from tensor_ir.task import Task
 from tensor_ir.workload import Workload
 from tuner.answer import Answer
 from tuner.backends.cpu.kernel import CpuKernel
+from tuner.spaces import space_for
 
 _KINDS = {kind[0]: kind for kind in LoopKind} | {"": "serial"}
 
@@ -75,7 +75,7 @@ def planned(workload, *stages, target=None):
 def kernel_for(workload, *stages):
     """With the given schedule, or the space's first choice."""
     task = Task.parse(workload, threads=2)
-    space = ScheduleSpace(task.workload.program, task.target)
+    space = space_for(task.workload.program, task.target)
     chosen = schedule(workload, *stages) if stages else space.seeds()[0]
     return CpuKernel(Answer(task, chosen, "predicted"))
 

@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from search_space.cpu.placing import possible_epilogues
+from search_space.fusion import possible_epilogues
 from tensor_ir.errors import ScheduleError, WorkloadError
 from tensor_ir.plan.fusion import can_inline, fuse
 from tensor_ir.schedule import INLINE, Loop, LoopKind, Pack, Place, PlaceKind, StageSchedule

@@ -11,7 +11,8 @@ from db.results import Results
 from tensor_ir.errors import InputError, ScheduleError, TuningError, shown
 from tensor_ir.fields import whole_number
 from tensor_ir.schedule import Schedule
-from tensor_ir.task import AnyTarget, Task
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.task import Task
 from tensor_ir.workload import Workload
 from tilewright.storage import Location, database_location, existing_results, find_target
 from tilewright.study import Study
@@ -31,7 +32,7 @@ def tune(
     seconds: float | None = None,
     *,
     trials: int | None = None,
-    target: AnyTarget | Mapping[str, Any] | str = "cpu",
+    target: BaseTarget | Mapping[str, Any] | str = "cpu",
     threads: int | None = None,
     seed: int | None = 0,
     db: Location | None = None,
@@ -73,7 +74,7 @@ def tune(
 def lookup(
     workload: Workload | Mapping[str, Any],
     *,
-    target: AnyTarget | Mapping[str, Any] | str = "cpu",
+    target: BaseTarget | Mapping[str, Any] | str = "cpu",
     threads: int | None = None,
     db: Location | None = None,
     format: str | None = None,
@@ -92,7 +93,7 @@ def compile(
     workload: Workload | Mapping[str, Any],
     schedule: Schedule | Mapping[str, Any] | str,
     *,
-    target: AnyTarget | Mapping[str, Any] | str = "cpu",
+    target: BaseTarget | Mapping[str, Any] | str = "cpu",
     threads: int | None = None,
 ) -> Kernel:
     """The kernel for a schedule that you wrote or edited, given as an object, a dict or JSON text.

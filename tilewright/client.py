@@ -3,14 +3,15 @@
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
 from tensor_ir.entries import parse_entries
-from tensor_ir.errors import InputError, ServerError, TargetError, TilewrightError, TuningError
-from tensor_ir.targets.matching import ANY_GPU, is_hardware_id
-from tensor_ir.task import AnyTarget, resolve_target
+from tensor_ir.errors import InputError, ServerError, TilewrightError, TuningError
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.targets.kinds import resolve_target
+from tensor_ir.targets.matching import is_absent_kind, is_hardware_id
 from tensor_ir.workload import Workload
 from tilewright.transport import Transport, error_for
 from tuner.answer import Answer
@@ -20,7 +21,7 @@ from tuner.kernels import Kernel
 from tuner.parameters.best import BestConfig
 
 Work: TypeAlias = Workload | Mapping[str, Any]
-Where: TypeAlias = AnyTarget | Mapping[str, Any] | str
+Where: TypeAlias = BaseTarget | Mapping[str, Any] | str
 Document: TypeAlias = dict[str, Any]
 JobRef: TypeAlias = str | Mapping[str, Any]  # an id, or what `submit` gave
 
@@ -234,9 +235,7 @@ def _job_path(job: JobRef) -> str:
 
 
 def _targeted(target: Where, threads: int | None) -> Document:
-    if target == ANY_GPU:
-        with suppress(TargetError):
-            return {"target": resolve_target(target, threads).to_json()}
-    if target == ANY_GPU or is_hardware_id(target):
+    """Describes this machine's hardware for the server, and leaves it what only the server can resolve."""
+    if is_absent_kind(target) or is_hardware_id(target):
         return {"target": target, "threads": threads}
     return {"target": resolve_target(target, threads).to_json()}

@@ -11,8 +11,8 @@ from db.catalog import Catalog
 from db.connection import Database
 from db.engines import database_url, public_name, sqlite_file
 from db.results import Results
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.matching import resolve_among
-from tensor_ir.task import AnyTarget
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -46,10 +46,10 @@ def existing_results(db: Location | None) -> Iterator[Results | None]:
         yield Results(database) if database else None
 
 
-def find_target(description: object, threads: object, db: Location | None) -> AnyTarget:
+def find_target(description: object, threads: object, db: Location | None) -> BaseTarget:
     """An id is sought in the database."""
 
-    def known() -> list[AnyTarget]:
+    def known() -> list[BaseTarget]:
         with existing_database(db) as database:
             return Catalog(database).targets() if database else []
 

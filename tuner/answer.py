@@ -8,9 +8,11 @@ from codegen.exports import export
 from codegen.exports.subject import Subject
 from db.results import Best
 from tensor_ir.disturbance import disturbed_if, is_disturbed
+from tensor_ir.plan.nest import BasePlan
 from tensor_ir.plan.printer import format_plan
 from tensor_ir.schedule import Schedule
-from tensor_ir.task import AnyPlan, Task, target_from_json
+from tensor_ir.targets.kinds import target_from_json
+from tensor_ir.task import Task
 from tensor_ir.workload import Workload
 from tilewright_runtime.caching import cached_property
 
@@ -45,14 +47,14 @@ class Answer:
         return is_disturbed(self.latency_s)
 
     @cached_property
-    def plan(self) -> AnyPlan:
+    def plan(self) -> BasePlan:
         return self.task.plan(self.schedule)
 
     @property
     def loop_nest(self) -> str:
         return format_plan(self.plan, self.task.workload.labels)
 
-    def subject(self, prefix: str | None = None) -> Subject:
+    def subject(self, prefix: str | None = None) -> Subject[BasePlan]:
         return Subject(self.task.workload, self.plan, self.latency_s, prefix)
 
     def export(self, format: str, prefix: str | None = None) -> str:

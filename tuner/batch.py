@@ -12,7 +12,8 @@ from measure.breakdown import added
 from measure.measuring import Measuring
 from tensor_ir.entries import Entry
 from tensor_ir.errors import DatabaseError, NoWorkerError, TilewrightError
-from tensor_ir.task import AnyTarget, Task
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.task import Task
 from tuner.answer import Answer
 from tuner.budget import Budget
 from tuner.conclusion import StoppedError
@@ -43,7 +44,7 @@ class Batch:
     def __init__(
         self,
         entries: Sequence[Entry],
-        target: AnyTarget,
+        target: BaseTarget,
         results: Results,
         new_measurer: Callable[[Task], Measuring],
         watcher: Watcher,

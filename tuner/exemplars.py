@@ -12,14 +12,16 @@ from collections.abc import Iterable
 from importlib import resources
 from typing import Any
 
+from search_space.space import ScheduleSpace
 from tensor_ir.canonical import describe, digest
 from tensor_ir.plan.planner import graph_for
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
-from tensor_ir.task import AnyTarget, Task, target_from_json
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.targets.kinds import target_from_json
+from tensor_ir.task import Task
 from tensor_ir.workload import Workload
-from tuner.nearest import adapted, hardware_point
-from tuner.spaces import AnySpace
+from tuner.nearest import adapted
 
 _EXEMPLARS = 4
 
@@ -38,10 +40,10 @@ def _structure(program: Program) -> str:
     return digest(stages)
 
 
-def _point(program: Program, target: AnyTarget) -> list[float]:
+def _point(program: Program, target: BaseTarget) -> list[float]:
     main = max(graph_for(program, ()).stages, key=lambda stage: len(stage.extents))
     moved = sum(tensor.size_bytes for tensor in program.inputs + program.outputs)
-    return [*map(math.log2, [*main.extents.values(), moved]), *hardware_point(target)]
+    return [*map(math.log2, [*main.extents.values(), moved]), *target.coordinates]
 
 
 def exemplars_file(winners: Iterable[tuple[Task, Schedule]]) -> bytes:
@@ -63,7 +65,7 @@ def _shipped(kind: str) -> dict[str, list[dict[str, Any]]]:
     return dict(json.loads(lzma.decompress(file.read_bytes()))) if file.is_file() else {}
 
 
-def exemplars(program: Program, target: AnyTarget, space: AnySpace) -> list[Schedule]:
+def exemplars(program: Program, target: BaseTarget, space: ScheduleSpace) -> list[Schedule]:
     """Legal schedules for the program, from those of the most similar sizes and hardware."""
     entries = _shipped(target.kind).get(_structure(program), [])
     own, count = _point(program, target), math.ceil(_EXEMPLARS / space.effort)

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from search_space.space import ScheduleSpace
 from tensor_ir.disturbance import best_first, is_disturbed
 from tensor_ir.schedule import Schedule
 from tensor_ir.trial import Status, Trial
 from tuner.search import Search
-from tuner.spaces import AnySpace
 
 _RESUMED_TRIALS = 400  # the fastest so many stored trials teach the model; fewer in a costly space
 _RANKED_DISTURBED = 60  # only the latest so many disturbed trials compete for a second chance
@@ -20,7 +20,7 @@ _HARMLESS = (Status.OK, Status.DUPLICATE, Status.REJECTED)
 class History:
     """A history holds a task's trials across the runs of one driver, and tells the search of each."""
 
-    def __init__(self, space: AnySpace, search: Search[Schedule], stored: list[Trial]) -> None:
+    def __init__(self, space: ScheduleSpace, search: Search[Schedule], stored: list[Trial]) -> None:
         self.space, self.search = space, search
         self.earlier = stored  # the trials from before the current run
         self.current: list[Trial] = []

@@ -9,7 +9,7 @@ from typing import Any
 
 from tensor_ir.errors import ArgumentError, alternatives
 from tensor_ir.schedule import Schedule
-from tensor_ir.task import AnyTarget
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.workload import Workload
 from tilewright_runtime.tensors import Tensor
 from tuner.answer import Answer, Match
@@ -58,7 +58,7 @@ class Kernel(ABC):
         return self._answer.task.workload
 
     @property
-    def target(self) -> AnyTarget:
+    def target(self) -> BaseTarget:
         return self._answer.task.target
 
     @property

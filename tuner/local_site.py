@@ -1,39 +1,33 @@
-"""This machine as a site."""
+"""This machine as the place where candidates are measured."""
 
 import functools
 import socket
 
-from codegen.cuda.compiler import import_nvrtc
-from measure.gpu.measurer import GpuMeasurer
 from measure.measurer import Measurer
 from tensor_ir.errors import TargetError
-from tensor_ir.program import Program
-from tensor_ir.targets.gpu import GpuTarget
-from tensor_ir.targets.host_cpu import host_target
-from tensor_ir.targets.host_gpu import host_gpu
-from tensor_ir.task import AnyTarget, Task
-
-
-def local_measurer(program: Program, target: AnyTarget) -> Measurer:
-    return (GpuMeasurer if isinstance(target, GpuTarget) else Measurer)(program, target)
-
-
-@functools.cache
-def usable_gpu() -> GpuTarget | None:
-    try:
-        gpu = host_gpu()
-        import_nvrtc()
-    except TargetError:
-        return None
-    return gpu
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.task import Task
+from tuner.backends import BACKENDS, backend_for
 
 
 class LocalSite:
+    """Offers this machine's processor and devices in the way that a fleet offers its workers."""
+
     is_one_machine = True
 
-    def workers(self) -> dict[str, AnyTarget]:
-        devices = filter(None, [host_target(), usable_gpu()])
-        return {f"{socket.gethostname()}/{device.kind}": device for device in devices}
+    def workers(self) -> dict[str, BaseTarget]:
+        usable = (BACKENDS[kind].tuning_hardware() for kind in BACKENDS if _is_usable(kind))
+        return {f"{socket.gethostname()}/{hardware.kind}": hardware for hardware in usable}
 
-    def measurer(self, task: Task, hardware: AnyTarget) -> Measurer:
-        return local_measurer(task.workload.program, task.target)
+    def measurer(self, task: Task, hardware: BaseTarget) -> Measurer:
+        return backend_for(task.target).measurer(task.workload.program, task.target)
+
+
+@functools.cache
+def _is_usable(kind: str) -> bool:
+    """Says whether this machine can tune for a kind of hardware. Finding that it cannot takes long."""
+    try:
+        BACKENDS[kind].tuning_hardware()
+    except TargetError:
+        return False
+    return True

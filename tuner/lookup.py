@@ -7,16 +7,20 @@ from cost_model.prior import Prior
 from db.results import Results
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
-from tensor_ir.task import AnyTarget, Task
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.task import Task
 from tuner.answer import Answer
+from tuner.backends import backend_for
 from tuner.exemplars import exemplars
 from tuner.nearest import adapted_winners
 from tuner.search import collector_paused
 from tuner.spaces import schedule_search, space_for
 from tuner.training.refreshing import current_prior
 
-_EFFORT = {"cpu": 100, "cuda": 500}  # candidates considered for a single nest, with no head start
-_WITH_EXEMPLARS, _WITH_NEIGHBOURS = 0.6, 0.3  # of that
+_WITH_EXEMPLARS, _WITH_NEIGHBOURS = (
+    0.6,
+    0.3,
+)  # the shares of the usual effort that a head start needs
 _TRUST = 1.12  # a neighbour's winner was measured, so it wins unless predicted this much slower
 
 
@@ -65,11 +69,11 @@ def _named(task: Task) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=256)
 def _predicted(
-    program: Program, target: AnyTarget, prior: Prior, has_neighbours: bool
+    program: Program, target: BaseTarget, prior: Prior, has_neighbours: bool
 ) -> tuple[Schedule, float]:
     space = space_for(program, target)
     search = schedule_search(space, prior)
-    effort = _EFFORT[target.kind] / space.effort
+    effort = backend_for(target).lookup_effort / space.effort
     if has_neighbours:
         effort *= _WITH_NEIGHBOURS
     elif known := exemplars(program, target, space):

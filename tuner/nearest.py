@@ -4,21 +4,20 @@ import math
 from collections.abc import Iterator, Sequence
 
 from db.results import Results, Winner
-from search_space.gpu.rules import GpuSpace
+from search_space.space import ScheduleSpace
 from tensor_ir.errors import ScheduleError
-from tensor_ir.plan.gpu.plan import GpuPlan
-from tensor_ir.plan.nest import Plan
 from tensor_ir.schedule import Schedule
-from tensor_ir.targets.gpu import GpuTarget
-from tensor_ir.task import AnyTarget, Task
-from tuner.spaces import AnySpace
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.task import Task
 
 _NEIGHBOURS = 4
 _OTHER_HARDWARE = 1.0  # it counts as much as one size that differs by a factor of two
 
 
-def adapted_winners(task: Task, space: AnySpace, results: Results | None) -> dict[Schedule, Task]:
-    """Legal schedules for the task, each with the task that it came from, the nearest first."""
+def adapted_winners(
+    task: Task, space: ScheduleSpace, results: Results | None
+) -> dict[Schedule, Task]:
+    """Gives legal schedules for the task, each with the task that it came from, the nearest first."""
     family = results.family(task) if results else []
     found: dict[Schedule, Task] = {}
     for winner in _nearest(task, family)[: math.ceil(_NEIGHBOURS / space.effort)]:
@@ -28,12 +27,6 @@ def adapted_winners(task: Task, space: AnySpace, results: Results | None) -> dic
     return found
 
 
-def hardware_point(target: AnyTarget) -> list[float]:
-    if isinstance(target, GpuTarget):
-        return [math.log2(target.multiprocessors), math.log2(target.shared_bytes)]
-    return [math.log2(n) for n in (target.threads, target.vector_bytes, target.vector_registers)]
-
-
 def _nearest(task: Task, family: Sequence[Winner]) -> Sequence[Winner]:
     if len(family) < 2:
         return family
@@ -41,9 +34,9 @@ def _nearest(task: Task, family: Sequence[Winner]) -> Sequence[Winner]:
         NearestNeighbors,
     )  # here, since it takes most of a second to import
 
-    def point(shapes: Sequence[Sequence[int]], target: AnyTarget) -> list[float]:
+    def point(shapes: Sequence[Sequence[int]], target: BaseTarget) -> list[float]:
         sizes = [math.log2(size) for shape in shapes for size in shape]
-        return [*sizes, *hardware_point(target), _OTHER_HARDWARE * (target.key != task.target.key)]
+        return [*sizes, *target.coordinates, _OTHER_HARDWARE * (target.key != task.target.key)]
 
     index = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(family)), algorithm="kd_tree")
     index.fit([point(winner.input_shapes, winner.target) for winner in family])
@@ -51,13 +44,10 @@ def _nearest(task: Task, family: Sequence[Winner]) -> Sequence[Winner]:
     return [family[number] for number in index.kneighbors([own], return_distance=False)[0]]
 
 
-def adapted(space: AnySpace, source: Task, schedule: Schedule) -> Iterator[Schedule]:
+def adapted(space: ScheduleSpace, source: Task, schedule: Schedule) -> Iterator[Schedule]:
+    """Gives what the schedule of another task becomes in this space."""
     try:
         plan = source.plan(schedule)
     except ScheduleError:  # one that an older generator stored may no longer be legal
         return iter(())
-    if isinstance(space, GpuSpace):
-        assert isinstance(plan, GpuPlan)
-        return space.adapted(plan)
-    assert isinstance(plan, Plan)
     return space.adapted(plan)

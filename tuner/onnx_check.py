@@ -13,7 +13,8 @@ from model_graph.onnx.importing import Import
 from model_graph.onnx.parts import Part, parts_of
 from model_graph.writing import Fused
 from tensor_ir.errors import InputError, TilewrightError
-from tensor_ir.task import Task, resolve_target
+from tensor_ir.targets.kinds import resolve_target
+from tensor_ir.task import Task
 from tensor_ir.workload import Workload
 from tilewright_runtime.machine import available_memory_bytes
 from tilewright_runtime.tensors import numpy_dtype

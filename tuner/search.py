@@ -77,7 +77,7 @@ class Space(Protocol[C]):
     def sample(self, rng: random.Random) -> C | None: ...
     def mutate(self, candidate: C, rng: random.Random, /) -> C | None: ...
     def neighbours(self, candidate: C, rng: random.Random, /) -> Iterator[C]: ...
-    def niche(self, candidate: C, /) -> Hashable: ...
+    def structure(self, candidate: C, /) -> Hashable: ...
 
 
 class Model(Protocol):
@@ -175,8 +175,8 @@ class Search(Generic[C]):
 
     def _unexplored(self) -> list[C]:
         """Gives the candidates in the pool whose structure has hardly been tried."""
-        tried = Counter(map(self._space.niche, self._asked))
-        return [c for c in self._pool if tried[self._space.niche(c)] < _EXPLORED_TRIALS]
+        tried = Counter(map(self._space.structure, self._asked))
+        return [c for c in self._pool if tried[self._space.structure(c)] < _EXPLORED_TRIALS]
 
     def tell(self, candidate: C, latency_s: float | None) -> None:
         """Reports a candidate's latency, or None for a failure, which the model learns from too."""
@@ -271,7 +271,7 @@ class Search(Generic[C]):
             if len(leaders) == count:
                 break
             estimate_s = self._features[candidate].estimate_s
-            others = taken.setdefault(self._space.niche(candidate), [])
+            others = taken.setdefault(self._space.structure(candidate), [])
             if len(others) < per_structure and all(
                 abs(other / estimate_s - 1) > _TWIN_GAP for other in others
             ):

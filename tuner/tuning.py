@@ -4,18 +4,14 @@ import logging
 import time
 from collections.abc import Callable
 
-from codegen.cuda.compiler import import_nvrtc
 from db.results import Results
 from measure.measurer import require_memory
 from measure.measuring import Measuring
-from tensor_ir.errors import TargetError
-from tensor_ir.targets.gpu import GpuTarget
-from tensor_ir.targets.host_cpu import host_target
-from tensor_ir.targets.host_gpu import host_gpu
-from tensor_ir.task import AnyTarget, Task, require_hardware
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.task import Task
+from tuner.backends import backend_for
 from tuner.budget import Budget
 from tuner.driver import Driver
-from tuner.local_site import local_measurer
 from tuner.outcome import Outcome, Progress
 from tuner.signals import ending_in_order
 from tuner.training.refreshing import refresh_if_due
@@ -26,19 +22,9 @@ logger = logging.getLogger("tilewright")
 _MAX_REFRESH_S = 10
 
 
-def require_tuning_hardware(target: AnyTarget) -> None:
-    require_hardware(target, "tune")
-    if target.threads > (cores := host_target().cores):
-        raise TargetError(
-            f"cannot tune for {target.threads} threads: this process may use {cores} "
-            f"core(s); set threads to at most {cores}"
-        )
-    if isinstance(target, GpuTarget):
-        import_nvrtc()
-        if target != (device := host_gpu()):  # the times would be stored under the wrong name
-            raise TargetError(
-                f"cannot tune for {target.name} on {device.name}; use the target cuda"
-            )
+def require_tuning_hardware(target: BaseTarget) -> None:
+    """Raises TargetError unless this machine can tune for the target."""
+    backend_for(target).require_tunable(target)
 
 
 def require_tunable(task: Task) -> None:
@@ -61,11 +47,12 @@ def tune_task(
     started = started or time.monotonic()
     if measurer is None:
         require_tunable(task)
-    compare_numpy &= not isinstance(task.target, GpuTarget)
+    backend = backend_for(task.target)
+    compare_numpy &= backend.races_numpy
     turns = Turns()
     with (
         ending_in_order(),
-        measurer or local_measurer(task.workload.program, task.target) as measuring,
+        measurer or backend.measurer(task.workload.program, task.target) as measuring,
     ):
         driver = Driver(task, results, measuring, seed, progress, turns=turns)
         outcome = driver.run(budget, started, compare_numpy=compare_numpy)
@@ -83,7 +70,7 @@ def disturbance_warning(names: str) -> str:
     )
 
 
-def refresh_within(budget: Budget, started: float, results: Results, target: AnyTarget) -> None:
+def refresh_within(budget: Budget, started: float, results: Results, target: BaseTarget) -> None:
     """Retrains the database's model if that is due, and fits in what a run may overshoot."""
     spare_s = started + budget.allowance_s - time.monotonic()
     refresh_if_due(results.learning, target.kind, min(spare_s / 2, _MAX_REFRESH_S))

@@ -1,25 +1,28 @@
 """A plan as text for other programs. The same plan always gives the same bytes."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from codegen.exports import c, cuda, halide, mlir, numba, plain, triton, tvm
 from codegen.exports.definitions import declarative_obstacle
 from codegen.exports.subject import Subject
 from tensor_ir.errors import InputError
 from tensor_ir.fields import choice
-from tensor_ir.task import AnyPlan
+from tensor_ir.plan.nest import BasePlan
+from tensor_ir.targets.kinds import KINDS
 
 
 class Format(NamedTuple):
-    write: Callable[[Subject], str]
+    """One export format: how it is written, and which plans it can express."""
+
+    write: Callable[[Subject[Any]], str]
     suffix: str
-    kinds: tuple[str, ...]  # of hardware
-    obstacle: Callable[[AnyPlan], str | None] = lambda plan: None
+    kinds: Collection[str]  # of hardware, whose plans `write` takes
+    obstacle: Callable[[BasePlan], str | None] = lambda plan: None
 
 
 FORMATS = {
-    "json": Format(plain.as_json, ".json", ("cpu", "cuda")),
+    "json": Format(plain.as_json, ".json", KINDS),
     "c": Format(c.as_one_file, ".c", ("cpu",)),
     "cuda": Format(cuda.as_one_file, ".cu", ("cuda",)),
     "llvm": Format(plain.as_llvm, ".ll", ("cpu",)),
@@ -29,7 +32,10 @@ FORMATS = {
     "mlir": Format(mlir.as_module, ".mlir", ("cpu",), declarative_obstacle),
     "triton": Format(triton.as_module, ".py", ("cuda",), triton.obstacle),
 }
-_PAIRS = {"c": c.as_header_and_source, "cuda": cuda.as_header_and_source}
+_PAIRS: dict[str, Callable[[Subject[Any]], tuple[str, str]]] = {
+    "c": c.as_header_and_source,
+    "cuda": cuda.as_header_and_source,
+}
 
 
 def check_format(name: object) -> str:
@@ -41,26 +47,29 @@ def formats_for(kind: str) -> list[str]:
 
 
 def require_kind(name: str, kind: str) -> None:
-    if kind not in FORMATS[check_format(name)].kinds:
-        other = "GPU targets, such as cuda:h100" if kind == "cpu" else "CPU targets"
+    """Raises InputError unless the format is for this kind of hardware."""
+    kinds = FORMATS[check_format(name)].kinds
+    if kind not in kinds:
+        own = KINDS[next(iter(kinds))]
         raise InputError(
-            f"the {name} format is for {other}; for this one use {', '.join(formats_for(kind))}"
+            f"the {name} format is for {own.noun} targets, such as {next(iter(own.presets))}; "
+            f"for this one use {', '.join(formats_for(kind))}"
         )
 
 
-def obstacle(name: str, plan: AnyPlan) -> str | None:
+def obstacle(name: str, plan: BasePlan) -> str | None:
     """Why the format cannot express this plan at all, if it cannot."""
     require_kind(name, plan.target.kind)
     return FORMATS[name].obstacle(plan)
 
 
-def export(subject: Subject, name: str) -> str:
+def export(subject: Subject[BasePlan], name: str) -> str:
     if reason := obstacle(name, subject.plan):
         raise InputError(f"the {name} format cannot express this kernel: {reason}")
     return FORMATS[name].write(subject)
 
 
-def export_files(subject: Subject, name: str) -> dict[str, str]:
+def export_files(subject: Subject[BasePlan], name: str) -> dict[str, str]:
     """By file name. C and CUDA come as a header and a source."""
     require_kind(name, subject.plan.target.kind)
     if name in _PAIRS:

@@ -34,7 +34,7 @@ _CHECKED_FEATURES = (
 )
 
 
-def as_one_file(subject: Subject) -> str:
+def as_one_file(subject: Subject[Plan]) -> str:
     """It is its own header too."""
     header, source = _header(subject), _source(subject)
     return (
@@ -43,11 +43,11 @@ def as_one_file(subject: Subject) -> str:
     )
 
 
-def as_header_and_source(subject: Subject) -> tuple[str, str]:
+def as_header_and_source(subject: Subject[Plan]) -> tuple[str, str]:
     return _header(subject), f'#include "{subject.prefix}.h"\n\n{_source(subject)}'
 
 
-def _header(subject: Subject) -> str:
+def _header(subject: Subject[Plan]) -> str:
     sizes = (
         size and size + CACHE_LINE_BYTES
         for size in (subject.plan.memory.packed_bytes, subject.plan.scratch_bytes)
@@ -69,9 +69,8 @@ def _header(subject: Subject) -> str:
     )
 
 
-def _source(subject: Subject) -> str:
+def _source(subject: Subject[Plan]) -> str:
     plan = subject.ordered_plan
-    assert isinstance(plan, Plan)
     target, printed = plan.target, print_c(lower(plan), plan.target)
     checked = [feature for feature in target.features if feature in _CHECKED_FEATURES]
     prelude = filled(

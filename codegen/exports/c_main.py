@@ -8,6 +8,7 @@ from codegen.exports.subject import Subject, filled
 from tensor_ir.expression import CASTS
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.plan.fusion import stage_formula
+from tensor_ir.plan.nest import BasePlan
 from tensor_ir.plan.planner import graph_for
 from tilewright_runtime.tensors import DTYPE_BYTES
 
@@ -31,7 +32,7 @@ _STARTS = {"sum": "0", "max": "-INFINITY", "min": "INFINITY"}
 _COMBINED = {"sum": "{0} + {1}", "max": _C.functions["maximum"], "min": _C.functions["minimum"]}
 
 
-def main_text(subject: Subject) -> str:
+def main_text(subject: Subject[BasePlan]) -> str:
     graph = graph_for(subject.workload.program, ())
     sizes = {name: math.prod(shape) for name, shape in graph.shapes.items()}
     setup = [

@@ -37,7 +37,7 @@ static cudaError_t start(const void *kernel, unsigned blocks, unsigned threads, 
 """
 
 
-def as_one_file(subject: Subject) -> str:
+def as_one_file(subject: Subject[GpuPlan]) -> str:
     heading, header, kernels, launcher = _parts(subject)
     return (
         f"{heading}\n{kernels}\n#if defined(__CUDACC__) && "
@@ -45,14 +45,13 @@ def as_one_file(subject: Subject) -> str:
     )
 
 
-def as_header_and_source(subject: Subject) -> tuple[str, str]:
+def as_header_and_source(subject: Subject[GpuPlan]) -> tuple[str, str]:
     heading, header, kernels, launcher = _parts(subject)
     return f"{heading}\n{header}", f'#include "{subject.prefix}.h"\n\n{kernels}{launcher}'
 
 
-def _parts(subject: Subject) -> tuple[str, str, str, str]:
+def _parts(subject: Subject[GpuPlan]) -> tuple[str, str, str, str]:
     plan = subject.ordered_plan
-    assert isinstance(plan, GpuPlan)
     text, *entries = cuda_source(plan)
     launches = {
         function: [

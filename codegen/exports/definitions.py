@@ -6,8 +6,7 @@ from typing import NamedTuple
 from codegen.exports.subject import Subject
 from tensor_ir.expression import CASTS
 from tensor_ir.plan.formula import Apply
-from tensor_ir.plan.nest import Nest, Plan, Storage
-from tensor_ir.task import AnyPlan
+from tensor_ir.plan.nest import BasePlan, Nest, Plan, Storage
 
 
 class Definition(NamedTuple):
@@ -27,7 +26,7 @@ class Definition(NamedTuple):
         return [axis for axis in self.nest.space.ranges if axis not in self.axes]
 
 
-def declarative_obstacle(plan: AnyPlan) -> str | None:
+def declarative_obstacle(plan: BasePlan) -> str | None:
     if any(stage.dependences for stage in plan.graph.stages):
         return "a stage reads its own earlier elements"
     formulas = (
@@ -113,7 +112,7 @@ def lost_everywhere(plan: Plan) -> Iterator[str]:
     yield "the number of threads, and our math functions and their handling of NaN"
 
 
-def reshaped(subject: Subject) -> str:
+def reshaped(subject: Subject[BasePlan]) -> str:
     """A note, where the plan sees a tensor in another shape than the caller does."""
     shapes = subject.plan.graph.shapes
     changed = [

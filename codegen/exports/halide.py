@@ -159,9 +159,8 @@ class _Writer:
         return f"place({name}, {outer}, {outer}_loops[:{definition.depth}])"
 
 
-def as_module(subject: Subject) -> str:
+def as_module(subject: Subject[Plan]) -> str:
     plan = subject.plan
-    assert isinstance(plan, Plan)
     writer, graph, defined = _Writer(plan), plan.graph, definitions(plan)
     inputs, outputs = (
         [subject.parameters[name] for name in subject.names(role)] for role in ("in", "out")

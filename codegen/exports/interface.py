@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from codegen.exports.subject import Subject
+from tensor_ir.plan.nest import BasePlan
 
 ELEMENTS = {
     "float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t",
@@ -11,7 +12,7 @@ ELEMENTS = {
 
 
 def signature(
-    subject: Subject, function: str, returned: str = "void", more: Sequence[str] = ()
+    subject: Subject[BasePlan], function: str, returned: str = "void", more: Sequence[str] = ()
 ) -> str:
     """`function` is "pack" or "run"."""
     names = subject.packed_from if function == "pack" else list(subject.parameters)
@@ -23,7 +24,7 @@ def signature(
     return f"{returned} {subject.prefix}_{function}({', '.join([*tensors, *memory, *more])})"
 
 
-def calls(subject: Subject, more: Sequence[str] = ()) -> str:
+def calls(subject: Subject[BasePlan], more: Sequence[str] = ()) -> str:
     """Shows both calls with their arguments, for the comment that heads an export."""
     pack, run = (
         ", ".join([*names, "packed", "scratch", *more])
@@ -35,7 +36,7 @@ def calls(subject: Subject, more: Sequence[str] = ()) -> str:
     )
 
 
-def table(subject: Subject, function: str, packed: str, scratch: str) -> str:
+def table(subject: Subject[BasePlan], function: str, packed: str, scratch: str) -> str:
     """The declaration of the kernel's table, inside that function."""
     given = subject.packed_from if function == "pack" else subject.parameters
     slots = [f"(char *){name}" if name in given else "0" for name in subject.parameters]
@@ -43,7 +44,7 @@ def table(subject: Subject, function: str, packed: str, scratch: str) -> str:
 
 
 def header(
-    subject: Subject, packed_bytes: int, scratch_bytes: int, declarations: Sequence[str]
+    subject: Subject[BasePlan], packed_bytes: int, scratch_bytes: int, declarations: Sequence[str]
 ) -> str:
     macro = subject.prefix.upper()
     return f"""\

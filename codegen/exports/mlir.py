@@ -97,9 +97,8 @@ class _Script:
         self.loops[nest.name] = handles
 
 
-def as_module(subject: Subject) -> str:
+def as_module(subject: Subject[Plan]) -> str:
     plan = subject.plan
-    assert isinstance(plan, Plan)
     lost = [*lost_everywhere(plan), "the choice of the vector axis", _FUSING]
     if any(stage.packs for stage in plan.schedule.stages):
         lost.append("packing")

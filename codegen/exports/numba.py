@@ -29,9 +29,8 @@ def _key(value: object) -> str:
     return f"0x{digest(value)[:15]}"
 
 
-def as_module(subject: Subject) -> str:
+def as_module(subject: Subject[Plan]) -> str:
     plan, parameters = subject.ordered_plan, subject.parameters
-    assert isinstance(plan, Plan)
     dtypes = {
         name: _ELEMENTS.get(tensor.dtype, tensor.dtype) for name, tensor in parameters.items()
     }

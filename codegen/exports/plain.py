@@ -4,7 +4,7 @@ import json
 
 from codegen.binary import llvm_text
 from codegen.exports.subject import Subject
-from tensor_ir.plan.nest import Plan
+from tensor_ir.plan.nest import BasePlan, Plan
 
 _LLVM_ABI = """
   void tw_bind(void **table, parallel_for *run_tasks);  once for each set of constants
@@ -20,7 +20,7 @@ Tensors are row-major, and no output may overlap another tensor.
 """
 
 
-def as_json(subject: Subject) -> str:
+def as_json(subject: Subject[BasePlan]) -> str:
     workload, plan = subject.workload, subject.plan
     document = {
         "workload": workload.to_json(),
@@ -33,14 +33,13 @@ def as_json(subject: Subject) -> str:
     return json.dumps(document, indent=2) + "\n"
 
 
-def table_text(subject: Subject) -> str:
+def table_text(subject: Subject[BasePlan]) -> str:
     plan, slots = subject.plan, list(subject.parameters)
     slots.append(f"{plan.memory.packed_bytes} bytes that tw_bind fills and tw_run reads")
     slots.append(f"{plan.scratch_bytes} bytes of scratch, for one call at a time")
     return "".join(f"table[{number}]: {slot}\n" for number, slot in enumerate(slots))
 
 
-def as_llvm(subject: Subject) -> str:
+def as_llvm(subject: Subject[Plan]) -> str:
     plan = subject.ordered_plan
-    assert isinstance(plan, Plan)
     return subject.heading(";", _LLVM_ABI + table_text(subject)) + "\n" + llvm_text(plan)

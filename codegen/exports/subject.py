@@ -8,16 +8,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import resources
+from typing import Generic, TypeVar
 
 from tensor_ir.errors import InputError, shown
 from tensor_ir.expression import text
+from tensor_ir.plan.nest import BasePlan
 from tensor_ir.program import Stage
-from tensor_ir.task import AnyPlan
 from tensor_ir.workload import Workload
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import Tensor
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_]\w{0,59}", re.ASCII)  # every export's language can spell it
+_PlanT = TypeVar("_PlanT", bound=BasePlan, covariant=True)
 
 
 def default_prefix(workload: Workload) -> str:
@@ -32,9 +34,11 @@ def filled(template: str, /, **values: object) -> str:
 
 
 @dataclass(frozen=True)
-class Subject:
+class Subject(Generic[_PlanT]):
+    """A planned workload that is to be exported, with the latency and the prefix that go with it."""
+
     workload: Workload
-    plan: AnyPlan
+    plan: _PlanT
     latency_s: float | None = None
     chosen_prefix: str | None = None
 
@@ -82,7 +86,7 @@ class Subject:
         return {tensor.name: name for name, tensor in self.parameters.items()}
 
     @cached_property
-    def ordered_plan(self) -> AnyPlan:
+    def ordered_plan(self) -> _PlanT:
         """The plan with its inputs in the caller's order, so that a kernel's table has that order too.
 
         The tuner's own plan has them in the order in which the program first reads them.

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from codegen.exports.subject import Subject
 from tensor_ir.plan.gpu.plan import GpuPlan
-from tensor_ir.plan.nest import Nest
+from tensor_ir.plan.nest import BasePlan, Nest
 from tensor_ir.targets.gpu import WARP_THREADS
-from tensor_ir.task import AnyPlan
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 _USAGE = """
@@ -30,7 +29,7 @@ class _Config(NamedTuple):
     stages: int
 
 
-def _contraction(plan: AnyPlan) -> tuple[Nest, list[list[str]]] | None:
+def _contraction(plan: BasePlan) -> tuple[Nest, list[list[str]]] | None:
     """The largest product, with the axes of only its first factor, only its second, and its sum."""
     found = []
     for nest in (nest for launch in plan.run for nest in launch.walk()):
@@ -46,7 +45,7 @@ def _contraction(plan: AnyPlan) -> tuple[Nest, list[list[str]]] | None:
     return max(found, key=lambda pair: math.prod(pair[0].extents.values()), default=None)
 
 
-def obstacle(plan: AnyPlan) -> str | None:
+def obstacle(plan: BasePlan) -> str | None:
     return (
         None
         if _contraction(plan)
@@ -54,10 +53,10 @@ def obstacle(plan: AnyPlan) -> str | None:
     )
 
 
-def as_module(subject: Subject) -> str:
+def as_module(subject: Subject[GpuPlan]) -> str:
     plan = subject.plan
     found = _contraction(plan)
-    assert isinstance(plan, GpuPlan) and found
+    assert found
     nest, axes = found
     m, n, k = (
         " and ".join(ascii(subject.workload.labels.within(nest.name, a)) for a in own)

@@ -229,9 +229,8 @@ class _Writer:
             yield f'reductions += annotate(sch, "{block}", {identifier(nest.name)}_loops, {kinds})'
 
 
-def as_module(subject: Subject) -> str:
+def as_module(subject: Subject[Plan]) -> str:
     plan = subject.plan
-    assert isinstance(plan, Plan)
     writer, graph = _Writer(plan), plan.graph
     parts = {
         "pack": [d for d in writer.definitions if d.is_constant],
@@ -292,7 +291,7 @@ def as_module(subject: Subject) -> str:
     )
 
 
-def _tensors(subject: Subject, names: list[str]) -> str:
+def _tensors(subject: Subject[Plan], names: list[str]) -> str:
     """Writes the code that checks these parameters' arrays, and turns them into TVM's tensors."""
     shapes, parameters = subject.plan.graph.shapes, subject.parameters
     return ", ".join(

@@ -11,7 +11,9 @@ from measure.fleet.joining import METADATA, Cluster, versions
 from measure.fleet.measurer import FleetMeasurer
 from measure.fleet.station import at_station
 from tensor_ir.errors import TilewrightError
-from tensor_ir.task import AnyTarget, Task, target_from_json
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.targets.kinds import target_from_json
+from tensor_ir.task import Task
 
 logger = logging.getLogger("tilewright")
 
@@ -28,7 +30,7 @@ class Fleet(AbstractContextManager["Fleet"]):
         self._client: Any = None
         self._complaint: type | None = None  # each kind of failure is logged once
         self._lock, self._seen_at = threading.Lock(), -_FRESH_S
-        self._hardware: dict[str, AnyTarget] = {}
+        self._hardware: dict[str, BaseTarget] = {}
         self._addresses: dict[str, str] = {}
 
     def __exit__(self, *_: object) -> None:
@@ -39,7 +41,7 @@ class Fleet(AbstractContextManager["Fleet"]):
             self._client = self._cluster.connect()
         return self._client
 
-    def workers(self) -> dict[str, AnyTarget]:
+    def workers(self) -> dict[str, BaseTarget]:
         with self._lock:
             if time.monotonic() > self._seen_at + _FRESH_S:
                 members = self._members()
@@ -51,7 +53,7 @@ class Fleet(AbstractContextManager["Fleet"]):
                 self._seen_at = time.monotonic()
             return self._hardware
 
-    def measurer(self, task: Task, hardware: AnyTarget) -> FleetMeasurer:
+    def measurer(self, task: Task, hardware: BaseTarget) -> FleetMeasurer:
         def equal_workers() -> list[str]:
             return [name for name, own in self.workers().items() if own == hardware]
 

@@ -4,7 +4,7 @@ import math
 import pickle
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -13,9 +13,8 @@ from distributed import get_worker
 from measure.measurer import Measurer
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
-from tensor_ir.task import AnyTarget
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.trial import Roofline, Trial
-from tuner.local_site import local_measurer
 
 _ORDER_S = 4.0  # it then hands back what it has, so that little is lost with a worker
 _IDLE_S = 120.0  # until it ends its children, which hold the last program's tensors
@@ -25,15 +24,19 @@ class Brief(NamedTuple):
     """All that a worker must know of a run. It keeps nothing from one order that the next relies on."""
 
     program: Program
-    target: AnyTarget
+    target: BaseTarget
     leaders: Sequence[Trial]
     known_code: frozenset[str]
 
 
 class Station:
-    def __init__(self, hardware: AnyTarget) -> None:
-        self.hardware = hardware
-        self._open: tuple[AnyTarget, Measurer] | None = None
+    """The part of a worker that measures. It keeps its measurer's children from one order to the next."""
+
+    def __init__(
+        self, hardware: BaseTarget, new_measurer: Callable[[Program, Any], Measurer]
+    ) -> None:
+        self.hardware, self._new_measurer = hardware, new_measurer
+        self._open: tuple[BaseTarget, Measurer] | None = None
         self._lock, self._used_at = threading.Lock(), 0.0
 
     def measure(self, brief: Brief, schedules: Sequence[Schedule]) -> list[Trial]:
@@ -66,7 +69,7 @@ class Station:
         with self._lock:
             if self._open is None or self._open[0] != brief.target:
                 self._close()
-                self._open = brief.target, local_measurer(brief.program, brief.target)
+                self._open = brief.target, self._new_measurer(brief.program, brief.target)
             measurer = self._open[1]
             try:
                 measurer.load(brief.program)

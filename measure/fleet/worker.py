@@ -6,20 +6,14 @@ import os
 import socket
 import time
 from contextlib import suppress
-from multiprocessing.connection import wait
 from typing import Any
 
 from distributed import Worker
 
-from codegen.cuda.compiler import import_nvrtc
 from measure.addresses import is_loopback
-from measure.child import Child, ChildDiedError, RequestFailedError
 from measure.fleet.joining import METADATA, NO_WEB_PAGES, Cluster, configure_dask, versions
 from measure.fleet.station import Station
-from tensor_ir.errors import NoWorkerError, TuningError
-from tensor_ir.targets.host_cpu import host_target
-from tensor_ir.targets.host_gpu import host_gpu
-from tilewright_runtime.gpu.device import import_cupy
+from tensor_ir.errors import NoWorkerError
 
 logger = logging.getLogger("tilewright")
 
@@ -61,40 +55,3 @@ def run_worker(cluster: Cluster, station: Station) -> None:
             with suppress(NoWorkerError):
                 cluster.connect().close()
                 break
-
-
-def run_cpu_worker(cluster: Cluster) -> None:
-    run_worker(cluster, Station(host_target()))
-
-
-class GpuWorkerService:
-    def work(self, cluster: Cluster) -> None:
-        logging.basicConfig(format="%(message)s")
-        logger.setLevel(logging.INFO)
-        run_worker(cluster, Station(host_gpu()))
-
-
-def run_gpu_workers(cluster: Cluster) -> None:
-    """One process for each visible GPU, which sees only that one. If one ends, all do."""
-    host_gpu()
-    import_nvrtc()
-    cluster.connect().close()
-    count, chosen = (
-        import_cupy().cuda.runtime.getDeviceCount(),
-        os.environ.get("CUDA_VISIBLE_DEVICES"),
-    )
-    devices = chosen.split(",")[:count] if chosen else map(str, range(count))
-    service = f"{__name__}:GpuWorkerService"
-    children = [
-        Child(service, {"CUDA_VISIBLE_DEVICES": device}, is_quiet=False) for device in devices
-    ]
-    try:
-        for child in children:
-            child.send("work", cluster)
-        ended = wait([child.connection for child in children])
-        next(child for child in children if child.connection in ended).receive(0)
-    except (ChildDiedError, RequestFailedError) as error:
-        raise TuningError(f"a GPU's worker ended: {error}") from None
-    finally:
-        for child in children:
-            child.stop()

@@ -1,5 +1,7 @@
 """The measurer for a GPU. What ptxas reports about a candidate can rule it out before it runs."""
 
+from typing import cast
+
 from measure.building import AnyBinary
 from measure.measurer import Measurer
 from tensor_ir.program import Program
@@ -49,11 +51,10 @@ class GpuMeasurer(Measurer):
 
     def _refusal(self, binary: AnyBinary) -> tuple[Status, str] | None:
         """Only once some candidate has run without objection: a program may be unable to."""
-        target = self._target
+        target = cast(GpuTarget, self._target)
 
         def objection_to(candidate: AnyBinary) -> str | None:
-            assert isinstance(candidate, GpuBinary) and isinstance(target, GpuTarget)
-            return objection(candidate, target)
+            return objection(cast(GpuBinary, candidate), target)
 
         why = objection_to(binary)
         is_avoidable = why and not all(map(objection_to, self._binaries.values()))

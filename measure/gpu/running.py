@@ -10,7 +10,7 @@ import numpy as np
 
 from measure.cases import GUARD_BYTES, Case, Guarded, WrongAnswerError, draw_cases
 from measure.gpu.timing import Stopwatch, race
-from search_space.gpu.rules import GpuSpace
+from search_space.gpu.rules import may_use_tensor_cores
 from tensor_ir.errors import WorkloadError
 from tensor_ir.program import Program
 from tensor_ir.targets.host_gpu import host_gpu
@@ -56,7 +56,7 @@ class GpuRunService:
         self._stream = self._cupy.cuda.Stream(
             non_blocking=True
         )  # the default one cannot be captured
-        tensor_cores = GpuSpace(program, host_gpu()).may_use_tensor_cores
+        tensor_cores = may_use_tensor_cores(program, host_gpu())
         cases = draw_cases(program, offset=0, tensor_cores=tensor_cores)
         self._cases = [(case, list(map(_Mirror, case.guarded))) for case in cases]
         self._outputs = [_Mirror(Guarded(tensor.size_bytes, 0)) for tensor in program.outputs]

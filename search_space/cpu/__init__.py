@@ -1,1 +1,4 @@
-"""The space of schedules, derived by rules from a program's structure and the hardware."""
+"""The rules for a CPU: register tiles, the loops and packs around them, and where producers run.
+
+`rules.CpuRules` is the entry. `mutators` has the tables of what the search may change.
+"""

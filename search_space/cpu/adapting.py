@@ -3,18 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from search_space.cpu.draft import Draft, Item, PackMark, Sketch, Tile, from_schedule
+from search_space.cpu.draft import CpuSketch, Draft, Item, PackMark, Tile, from_schedule
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.plan.nest import Plan
 from tensor_ir.schedule import Loop, LoopKind
 from tensor_ir.targets.cpu import Target
 
 
-def adapted_sketches(source: Plan, graph: Graph, target: Target) -> Iterator[Sketch]:
+def adapted_sketches(source: Plan, graph: Graph, target: Target) -> Iterator[CpuSketch]:
     """With the same steps, and with as many parallel tasks for each thread. Either may be illegal."""
     sketch = from_schedule(source.schedule, source.graph)
-    if graph.stage.keys() != source.graph.stage.keys():
-        return
     threads = target.threads if source.schedule.threads > 1 else 1
     for keeps_tasks in (False, True):
         drafts = {}

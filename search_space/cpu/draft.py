@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+from search_space.sketch import Sketch
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import (
@@ -60,12 +60,12 @@ class PackMark:
 
 
 @dataclass(frozen=True)
-class GuestMark:
+class ProducerMark:
     stage: str
     kind: PlaceKind = field(default=PlaceKind.AT, compare=False)
 
 
-Item: TypeAlias = Loop | PackMark | GuestMark
+Item: TypeAlias = Loop | PackMark | ProducerMark
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,8 @@ class Draft:
     memory: MemoryChoices = PLAIN_MEMORY
 
     @cached_property
-    def guests(self) -> list[GuestMark]:
-        return [item for item in self.outer if isinstance(item, GuestMark)]
+    def producers(self) -> list[ProducerMark]:
+        return [item for item in self.outer if isinstance(item, ProducerMark)]
 
     @property
     def parallel_count(self) -> int:
@@ -94,37 +94,40 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Sketch:
-    """A draft for each stage that has loops, and how the others are fused into those."""
+class CpuSketch(Sketch[Draft]):
+    """A sketch with its number of threads. Where a producer runs is marked in its consumer's draft."""
 
-    inlined: frozenset[str]
-    epilogues: frozenset[tuple[str, str]]  # (reduction, its epilogue)
-    drafts: Mapping[str, Draft]
     threads: int
 
-    def with_draft(self, stage: str, draft: Draft) -> Sketch:
-        return Sketch(self.inlined, self.epilogues, {**self.drafts, stage: draft}, self.threads)
+    def with_draft(self, stage: str, draft: Draft) -> CpuSketch:
+        # A search calls this so often that `dataclasses.replace` would show in its profile.
+        return CpuSketch(self.inlined, self.epilogues, {**self.drafts, stage: draft}, self.threads)
 
     @cached_property
-    def hosts(self) -> dict[str, str]:
-        return {guest.stage: name for name, draft in self.drafts.items() for guest in draft.guests}
+    def consumer_of(self) -> dict[str, str]:
+        """For each stage that runs inside another nest, the stage of that nest."""
+        return {mark.stage: name for name, draft in self.drafts.items() for mark in draft.producers}
+
+    def threads_for(self, stage: str) -> int:
+        """Gives how many threads a stage's own loops may use. A placed one runs on its consumer's."""
+        return 1 if stage in self.consumer_of else self.threads
 
 
-def to_schedule(sketch: Sketch, graph: Graph, rewrites: tuple[str, ...]) -> Schedule:
-    hosts = sketch.hosts
+def to_schedule(sketch: CpuSketch, graph: Graph, rewrites: tuple[str, ...]) -> Schedule:
+    consumer_of = sketch.consumer_of
     places = dict.fromkeys(sketch.inlined, INLINE)
     places |= {name: Place(PlaceKind.EPILOGUE, reduction) for reduction, name in sketch.epilogues}
     built: dict[str, StageSchedule] = {}
     for name, draft in sketch.drafts.items():
         stage = graph.stage[name]
         tile = _fitted(draft.tile, stage)
-        outer = _tidied(draft.outer, tile, stage, sketch.threads > 1 and name not in hosts)
+        outer = _tidied(draft.outer, tile, stage, sketch.threads > 1 and name not in consumer_of)
         loops: list[Loop] = []
         packs = [Pack(read, 0) for read in draft.root_packs]
         for item in outer:
             if isinstance(item, Loop):
                 loops.append(item)
-            elif isinstance(item, GuestMark):
+            elif isinstance(item, ProducerMark):
                 places[item.stage] = Place(item.kind, name, len(loops))
             else:
                 packs.append(Pack(item.read, _pack_depth(stage, item.read, loops, draft, outer)))
@@ -160,7 +163,7 @@ def _placed(schedule: StageSchedule, place: Place, is_output: bool) -> StageSche
     return StageSchedule(schedule.stage, place, loops, packs, schedule.accumulate_at, memory)
 
 
-def from_schedule(schedule: Schedule, graph: Graph) -> Sketch:
+def from_schedule(schedule: Schedule, graph: Graph) -> CpuSketch:
     by_kind = {kind: [s for s in schedule.stages if s.place.kind is kind] for kind in PlaceKind}
     drafts = {
         stage.stage: _draft_of(
@@ -171,7 +174,7 @@ def from_schedule(schedule: Schedule, graph: Graph) -> Sketch:
     }
     inlined = frozenset(stage.stage for stage in by_kind[PlaceKind.INLINE])
     epilogues = frozenset((stage.place.stage, stage.stage) for stage in by_kind[PlaceKind.EPILOGUE])
-    return Sketch(inlined, epilogues, drafts, schedule.threads)
+    return CpuSketch(inlined, epilogues, drafts, schedule.threads)
 
 
 def _draft_of(schedule: StageSchedule, stage: FlatStage, placed: list[StageSchedule]) -> Draft:
@@ -188,7 +191,9 @@ def _draft_of(schedule: StageSchedule, stage: FlatStage, placed: list[StageSched
     outer: list[Item] = []
     for level in range(depth + 1):
         outer += [
-            GuestMark(s.stage, s.place.kind) for s in placed if s.place[1:] == (stage.name, level)
+            ProducerMark(s.stage, s.place.kind)
+            for s in placed
+            if s.place[1:] == (stage.name, level)
         ]
         outer += [PackMark(pack.read) for pack in schedule.packs if pack.depth == level > 0]
         outer += walking[level : min(level + 1, depth)]
@@ -247,10 +252,10 @@ def _pack_depth(
     """Lifts a pack out of loops that it does not depend on, which would only repeat the copy."""
     used, depth = stage.reads[read].variables(), len(loops)
     floor = sum(loop.kind is LoopKind.PARALLEL for loop in loops)
-    if draft.guests:  # it may read one of them, so it stays below those that stand before it
+    if draft.producers:  # it may read one of them, so it stays below those that stand before it
         before = list(itertools.takewhile(lambda item: item != PackMark(read), outer))
         for position, item in enumerate(before):
-            if isinstance(item, GuestMark):
+            if isinstance(item, ProducerMark):
                 floor = max(floor, sum(isinstance(other, Loop) for other in before[:position]))
     while depth > floor and loops[depth - 1].axis not in used:
         depth -= 1

@@ -1,151 +1,149 @@
-"""Fusion choices: what is inlined, what becomes an epilogue, and what runs at a consumer's loop."""
+"""Where a producer runs among its consumer's loops on a CPU, and how that place may change."""
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
-from search_space.cpu.draft import GuestMark, Sketch
-from search_space.growth import InliningGrowth
-from tensor_ir.constants import Divisor
+from search_space.cpu.draft import CpuSketch, ProducerMark
+from search_space.cpu.sampling import step_choices
+from search_space.fusion import (
+    has_long_cases,
+    possible_consumers,
+    possible_epilogues,
+    reader_chains,
+)
 from tensor_ir.errors import ScheduleError
-from tensor_ir.expression import Call, walk
-from tensor_ir.graph import FlatStage, Graph
-from tensor_ir.plan.fusion import Group, can_inline, fuse
-from tensor_ir.schedule import PlaceKind
+from tensor_ir.graph import Graph
+from tensor_ir.plan.fusion import Group, can_inline
+from tensor_ir.plan.nest import Plan, Storage
+from tensor_ir.schedule import Loop
 
-_CHEAP_FUNCTIONS = ("add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum")
-_CHEAP_STEPS = 6  # recomputing this much costs no more than storing and loading it
+_DEEPER_CHANCE = 0.6  # at temperature 1, that a first producer goes deeper than the parallel loops
+# A consumer's tiles are sized so that its producers' buffers fill half of L2. At temperature 1 that
+# aim is multiplied by a power of two from this range.
+_L2_SHARE_EXPONENTS = (-3, 1.5)
+_WORTHWHILE_SHRINKING = (
+    0.7  # a further loop must cut those buffers to this share, or it is left out
+)
 
 
-def sample_inlined(graph: Graph, rng: random.Random, daring: float) -> frozenset[str]:
-    """Inlines a stage where that adds little work, and with `daring` sometimes against that rule.
+class Opening(NamedTuple):
+    """A nest that a producer could run inside."""
 
-    A stage stays stored where inlining would make its readers' bodies or indices too large.
+    consumer: str
+    deepest: int  # the last position in its draft that still encloses all the producer's readers
+    mark: ProducerMark
+
+
+def openings(
+    sketch: CpuSketch, graph: Graph, groups: tuple[Group, ...], producer: Group
+) -> Iterator[Opening]:
+    """Gives the nests that a producer could run inside, the most promising first."""
+    later = groups[groups.index(producer) + 1 :]
+    chains = reader_chains(producer, later, sketch.consumer_of)
+    for consumer, kind in possible_consumers(graph, producer, later, sketch.consumer_of):
+        outer = sketch.drafts[consumer].outer
+        inside = (chain[chain.index(consumer) - 1] for chain in chains if consumer in chain[1:])
+        deepest = min([len(outer), *(outer.index(ProducerMark(stage)) for stage in inside)])
+        yield Opening(consumer, deepest, ProducerMark(producer.stage.name, kind))
+
+
+def with_producer(
+    sketch: CpuSketch, opening: Opening, rng: random.Random, temperature: float
+) -> CpuSketch:
+    """Marks a producer in its consumer's draft, as a rule just inside the parallel loops."""
+    consumer, deepest, mark = opening
+    draft = sketch.drafts[consumer]
+    position = min(draft.parallel_count, deepest)
+    if draft.producers:
+        position = min(deepest, draft.outer.index(draft.producers[0]))
+    elif consumer in sketch.consumer_of:  # a recurrence, so go inside the loop over its steps
+        position = min(1, deepest)
+    elif rng.random() < _DEEPER_CHANCE * temperature:
+        position = rng.randint(position, deepest)
+    return sketch.with_draft(consumer, draft.inserted(position, mark))
+
+
+def sample_buffer_bytes(l2_bytes: int, rng: random.Random, temperature: float) -> float:
+    """Draws how large the buffers of one nest's producers should be together."""
+    return float(l2_bytes * 2 ** (temperature * rng.uniform(*_L2_SHARE_EXPONENTS) - 1))
+
+
+def tiled_for_cache(
+    sketch: CpuSketch, group: Group, wanted_bytes: float, plan: Callable[[CpuSketch], Plan]
+) -> CpuSketch:
+    """Adds loops around a nest's producers, outer axes first, until their buffers are small enough.
+
+    for y by 64:                      for y by 64:
+      blur_x  # 64 rows       ->        for y by 8:
+      for y, x: blur_y                    blur_x  # 8 rows
+                                          for y, x: blur_y
     """
-    uses: dict[str, float] = {}  # evaluations of each tensor's elements, if it were inlined
-    inlined, growth = set(), InliningGrowth()
-    flip = 0.3 * daring / math.sqrt(len(graph.stages))
-    for stage in reversed(graph.stages):
-        evaluations = stage.points / math.prod(stage.cases.values())
-        if can_inline(graph, stage):
-            is_constant = stage.name in graph.constants
-            if _stays_put(stage):  # a constant one is computed into its reader's panel
-                is_inlined = is_constant
-            else:
-                added = (uses[stage.name] / stage.points - 1) * _steps(graph, stage)
-                is_inlined = (added <= _CHEAP_STEPS and not is_constant) != (rng.random() < flip)
-            if is_inlined and growth.allows(stage):
-                inlined.add(stage.name)
-                evaluations = uses[stage.name]
-        growth.add(stage, stage.name in inlined)
-        for read in stage.reads:
-            uses[read.tensor] = uses.get(read.tensor, 0) + evaluations
-    return frozenset(inlined)
-
-
-def _stays_put(stage: FlatStage) -> bool:
-    """Inlined, a stage with cases would work all of them out for each element."""
-    return bool(stage.cases) and len(stage.nodes) > 3 * _CHEAP_STEPS
-
-
-def _is_cheap(call: Call) -> bool:
-    return call.function in _CHEAP_FUNCTIONS or isinstance(call.arguments[-1], Divisor)
-
-
-def _steps(graph: Graph, stage: FlatStage) -> int:
-    calls = (node for node in walk(stage.body) if isinstance(node, Call))
-    steps = sum(1 if _is_cheap(call) else 8 for call in calls)
-    for read in stage.reads:
-        is_across = bool(stage.axes) and graph.slope(read, stage.axes[-1].name) not in (0, 1)
-        steps += 1 + 4 * bool(read.border) + 8 * is_across
-    return steps - 1
-
-
-def possible_epilogues(graph: Graph, inlined: frozenset[str]) -> frozenset[tuple[str, str]]:
-    """For each stage that could be one, the largest reduction whose epilogue it could be."""
-    pairs = set()
-    for group in fuse(graph, inlined, frozenset()):
-        producers = (graph.stage.get(read.tensor) for read in group.reads)
-        reductions = [stage for stage in producers if stage and stage.reducer]
-        for reduction in (
-            sorted(reductions, key=lambda stage: -stage.points) if not group.stage.reducer else ()
-        ):
-            pair = reduction.name, group.stage.name
-            if (reduction.name in graph.constants) != (group.stage.name in graph.constants):
+    consumer, axes = group.stage.name, [axis.name for axis in group.stage.axes]
+    with suppress(ScheduleError):
+        size_bytes, spans = _producer_buffers(plan(sketch), consumer)
+        for axis in [a for a in axes if a in group.grains] or axes:
+            draft = sketch.drafts[consumer]
+            unit = math.lcm(draft.tile.size(axis), group.grains.get(axis, 1))
+            steps = step_choices(spans[axis], unit)
+            if size_bytes <= wanted_bytes or not steps:
                 continue
-            try:
-                fuse(graph, inlined, frozenset([pair]))
-            except ScheduleError:
-                continue
-            pairs.add(pair)
-            break
-    return frozenset(pairs)
+            fitting = [step for step in steps if step <= spans[axis] * wanted_bytes / size_bytes]
+            loop = Loop(axis, max(fitting, default=steps[0]))
+            tiled = sketch.with_draft(
+                consumer, draft.inserted(draft.outer.index(draft.producers[0]), loop)
+            )
+            tiled_bytes, tiled_spans = _producer_buffers(plan(tiled), consumer)
+            if tiled_bytes < _WORTHWHILE_SHRINKING * size_bytes:
+                sketch, size_bytes, spans = tiled, tiled_bytes, tiled_spans
+    return sketch
 
 
-def hosting(
-    sketch: Sketch, graph: Graph, groups: tuple[Group, ...], guest: Group
-) -> Iterator[tuple[str, int, GuestMark]]:
-    """Nests that `guest` could run in, each with the deepest position that encloses its readers.
-
-    First those that hold all of its readers: a recurrence, whose steps then drive the guest, or a
-    nest at the root. Failing that, siblings of the same shape.
-    """
-    name, result, hosts = guest.stage.name, guest.write.tensor, sketch.hosts
-    if result in graph.constants:
-        return
-    later = groups[groups.index(guest) + 1 :]
-    chains = [[g.stage.name] for g in later if any(read.tensor == result for read in g.reads)]
-    for chain in chains:  # each reader, and the nests around it
-        while chain[-1] in hosts:
-            chain.append(hosts[chain[-1]])
-
-    def deepest(host: str) -> int:
-        outer = sketch.drafts[host].outer
-        inner = (chain[chain.index(host) - 1] for chain in chains if host in chain[1:])
-        return min([len(outer), *(outer.index(GuestMark(stage)) for stage in inner)])
-
-    if result not in graph.output_names and len({chain[-1] for chain in chains}) == 1:
-        for host in chains[0]:
-            can_host = host not in hosts or graph.stage[host].dependences
-            if can_host and all(host in chain for chain in chains):
-                yield host, deepest(host), GuestMark(name)
-        return
-    sources = {read.tensor for read in guest.reads} | {result}
-    for other in later:
-        host, is_related = other.stage.name, any(read.tensor in sources for read in other.reads)
-        if (
-            is_related
-            and host not in hosts
-            and graph.shapes[other.write.tensor] == graph.shapes[result]
-        ):
-            yield host, deepest(host), GuestMark(name, PlaceKind.WITH)
+def _producer_buffers(plan: Plan, consumer: str) -> tuple[int, Mapping[str, int]]:
+    """Gives the bytes of a nest's producers' buffers, and the extents of the tile that they serve."""
+    (nest,) = (launch for launch in plan.bind + plan.run if launch.name == consumer)
+    producers = [(depth, child) for depth, child in nest.children if not child.is_pack]
+    buffers = (plan.buffers[inner.write.tensor] for _, child in producers for inner in child.walk())
+    size_bytes = sum(buffer.size_bytes for buffer in buffers if buffer.storage is Storage.LOCAL)
+    first_depth, _ = producers[0]
+    return size_bytes, nest.space.spans[first_depth]
 
 
-def placement_changes(sketch: Sketch, graph: Graph) -> Iterator[Sketch]:
-    """Sketches that differ in one stage's place. A nest whose draft is missing needs a new one."""
-    groups = fuse(graph, sketch.inlined, sketch.epilogues)
-    hosts = sketch.hosts
-    for stage in graph.stages:
-        if can_inline(graph, stage) and not _stays_put(stage):
-            toggled = replace(sketch, inlined=sketch.inlined ^ {stage.name})
-            yield toggled
-            for host, draft in sketch.drafts.items() if stage.name in sketch.inlined else ():
-                if draft.guests:  # its readers may be among them, so it joins them
-                    position = draft.outer.index(draft.guests[0])
-                    yield toggled.with_draft(host, draft.inserted(position, GuestMark(stage.name)))
+def placement_changes(sketch: CpuSketch, graph: Graph) -> Iterator[CpuSketch]:
+    """Lists the sketches that differ in one stage's place. A nest that needs new loops has no draft."""
+    yield from _inlining_changes(sketch, graph)
     for pair in sorted(possible_epilogues(graph, sketch.inlined)):
         yield replace(sketch, epilogues=sketch.epilogues ^ {pair})
+    groups = sketch.groups(graph)
     for group in groups:
         name = group.stage.name
-        if name in hosts:
+        if consumer := sketch.consumer_of.get(name):
             lifted = sketch.with_draft(
-                hosts[name], sketch.drafts[hosts[name]].without(GuestMark(name))
+                consumer, sketch.drafts[consumer].without(ProducerMark(name))
             )
-            yield replace(lifted, drafts={k: v for k, v in lifted.drafts.items() if k != name})
+            yield lifted.without_drafts(name)
             continue
-        for host, deepest, mark in hosting(sketch, graph, groups, group):
-            marks = [mark] if group.stage.dependences else [*sketch.drafts[name].guests, mark]
+        for consumer, deepest, mark in openings(sketch, graph, groups, group):
+            # Only a recurrence keeps producers of its own once it is placed. Others hand theirs over.
+            marks = [mark] if group.stage.dependences else [*sketch.drafts[name].producers, mark]
             emptied = sketch.with_draft(name, sketch.drafts[name].without(*marks))
-            for position in range(sketch.drafts[host].parallel_count, deepest + 1):
-                yield emptied.with_draft(host, sketch.drafts[host].inserted(position, *marks))
+            draft = sketch.drafts[consumer]
+            for position in range(draft.parallel_count, deepest + 1):
+                yield emptied.with_draft(consumer, draft.inserted(position, *marks))
+
+
+def _inlining_changes(sketch: CpuSketch, graph: Graph) -> Iterator[CpuSketch]:
+    for stage in graph.stages:
+        if not can_inline(graph, stage) or has_long_cases(stage):
+            continue
+        yield (toggled := replace(sketch, inlined=sketch.inlined ^ {stage.name}))
+        if stage.name in sketch.inlined:
+            for consumer, draft in sketch.drafts.items():
+                if draft.producers:  # its readers may be among them, so it may join them
+                    position = draft.outer.index(draft.producers[0])
+                    yield toggled.with_draft(
+                        consumer, draft.inserted(position, ProducerMark(stage.name))
+                    )

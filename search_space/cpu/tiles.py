@@ -24,7 +24,7 @@ _UNROLLED_STEPS = 1200  # of a formula; more only lengthens the compile
 
 
 @dataclass(frozen=True, eq=False)
-class Setting:
+class NestContext:
     """What the rules know about one nest. `sizes` is what it covers, where it is placed."""
 
     graph: Graph
@@ -145,14 +145,14 @@ class Setting:
             rankings = [[(c, tile.with_copies(axis, count)) for c, tile in r] for r in rankings]
         return rankings
 
-    def sample_tile(self, rng: random.Random, daring: float) -> Tile:
-        """With `daring` 0 the best tile by these rules; larger values reach further down."""
+    def sample_tile(self, rng: random.Random, temperature: float) -> Tile:
+        """With `temperature` 0 the best tile by these rules; larger values reach further down."""
         rankings = self.ranked_tiles
-        if not daring:
+        if not temperature:
             return rankings[0][0][1]
-        weights = [(rankings[0][0][0] / ranking[0][0]) ** (3 / daring) for ranking in rankings]
+        weights = [(rankings[0][0][0] / ranking[0][0]) ** (3 / temperature) for ranking in rankings]
         (ranking,) = rng.choices(rankings, weights)
-        return ranking[int(rng.expovariate(1 / (7 * daring))) % len(ranking)][1]
+        return ranking[int(rng.expovariate(1 / (7 * temperature))) % len(ranking)][1]
 
     def _tiles_along(self, vector: str) -> list[tuple[float, Tile]]:
         partners = sorted((a for a in self.spatial if a != vector), key=lambda a: -self.sizes[a])[

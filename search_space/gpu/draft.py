@@ -2,16 +2,17 @@
 
 The loops of a nest always come in this order, and those with one trip are left out:
 
-    blocks | steps of a recurrence | guests | rounds | accumulators | chunks of the reduction |
-    late guests, packs | rounds in a chunk | repeats, warps and threads | width, or matrix
+    blocks | steps of a recurrence | producers | rounds | accumulators | chunks of the reduction |
+    late producers, packs | rounds in a chunk | repeats, warps and threads | width, or matrix
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from search_space.sketch import Sketch
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, MATRIX_ROWS, Tile
@@ -59,26 +60,24 @@ class Draft:
         return replace(self, factors={**self.factors, axis: self.factors[axis]._replace(**changes)})
 
 
-class Site(NamedTuple):
-    host: str
+class Attachment(NamedTuple):
+    """Where a producer runs inside its consumer's kernel."""
+
+    consumer: str
     kind: PlaceKind = PlaceKind.AT
-    is_late: bool = False
+    is_late: bool = False  # once for each chunk of the consumer's reduction, and not once before it
 
 
 @dataclass(frozen=True)
-class Sketch:
-    inlined: frozenset[str]
-    epilogues: frozenset[tuple[str, str]]  # (reduction, its epilogue)
-    sites: Mapping[str, Site]
-    drafts: Mapping[str, Draft] = field(default_factory=dict)
+class GpuSketch(Sketch[Draft]):
+    """A sketch that also says which nests share a kernel."""
 
-    def with_draft(self, stage: str, draft: Draft) -> Sketch:
-        return replace(self, drafts={**self.drafts, stage: draft})
+    attachments: Mapping[str, Attachment]  # by producer
 
 
 class Written(NamedTuple):
     schedule: StageSchedule
-    early: int  # the depths at which guests go
+    early: int  # the depths at which producers go
     late: int
 
 
@@ -136,22 +135,24 @@ def _placed_pack(stage: FlatStage, pack: Pack, loops: list[Loop], early: int, de
     return pack._replace(depth=depth, buffers=pack.buffers if can_fetch_ahead else 1)
 
 
-def place_of(sketch: Sketch, stage: str, written: Mapping[str, Written]) -> Place:
-    if (site := sketch.sites.get(stage)) is None:
+def place_of(sketch: GpuSketch, stage: str, written: Mapping[str, Written]) -> Place:
+    if (attachment := sketch.attachments.get(stage)) is None:
         return ROOT
-    host = written[site.host]
-    return Place(site.kind, site.host, host.late if site.is_late else host.early)
+    host = written[attachment.consumer]
+    return Place(
+        attachment.kind, attachment.consumer, host.late if attachment.is_late else host.early
+    )
 
 
-def to_schedule(sketch: Sketch, graph: Graph, rewrites: tuple[str, ...]) -> Schedule:
+def to_schedule(sketch: GpuSketch, graph: Graph, rewrites: tuple[str, ...]) -> Schedule:
     stages = {name: StageSchedule(name, INLINE) for name in graph.stage}
     for reduction, name in sketch.epilogues:
         stages[name] = StageSchedule(name, Place(PlaceKind.EPILOGUE, reduction))
     written: dict[str, Written] = {}
 
     def write(name: str) -> None:
-        if (site := sketch.sites.get(name)) and site.host not in written:
-            write(site.host)
+        if (attachment := sketch.attachments.get(name)) and attachment.consumer not in written:
+            write(attachment.consumer)
         place = place_of(sketch, name, written)
         written[name] = write_nest(graph.stage[name], sketch.drafts[name], place)
 
@@ -161,23 +162,23 @@ def to_schedule(sketch: Sketch, graph: Graph, rewrites: tuple[str, ...]) -> Sche
     return Schedule(rewrites, tuple(stages.values()), 1)
 
 
-def from_plan(plan: GpuPlan) -> Sketch:
+def from_plan(plan: GpuPlan) -> GpuSketch:
     """The sketch nearest to a plan, whose schedule need not have come from one."""
     of = {stage.stage: stage for stage in plan.schedule.stages}
     nests = [n for launch in plan.bind + plan.run for n in launch.walk() if not n.is_pack]
     drafts = {nest.name: _draft_of(nest, of[nest.name], plan.tiles[nest.name]) for nest in nests}
-    sites = {}
+    attachments = {}
     for name in drafts:
         kind, host, depth = of[name].place
         if kind is not PlaceKind.ROOT:
             early = write_nest(plan.graph.stage[host], drafts[host], of[host].place).early
-            sites[name] = Site(host, kind, depth > early)
+            attachments[name] = Attachment(host, kind, depth > early)
     places = {name: stage.place for name, stage in of.items()}
-    return Sketch(
+    return GpuSketch(
         frozenset(name for name, place in places.items() if place == INLINE),
         frozenset((p.stage, name) for name, p in places.items() if p.kind is PlaceKind.EPILOGUE),
-        sites,
         drafts,
+        attachments,
     )
 
 

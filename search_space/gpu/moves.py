@@ -1,71 +1,69 @@
 """Small changes to one nest's draft. Each move lists all of its variants."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from search_space.gpu.draft import WHOLE, Draft, Factors
-from search_space.gpu.sampling import Setting
+from search_space.gpu.sampling import NestContext
 from tensor_ir.schedule import Pack
-
-Move = Callable[[Draft, Setting], Iterator[Draft]]
 
 _PADS = (0, 1, 4, 8)
 _BUFFERS = (1, 2, 3, 4)
 
 
-def _slots(draft: Draft, setting: Setting) -> Iterator[tuple[str, str, int]]:
+def _slots(draft: Draft, context: NestContext) -> Iterator[tuple[str, str, int]]:
     """Each factor that may change, with its axis, role and value."""
     for axis, factors in draft.factors.items():
         for role, count in zip(Factors._fields, factors, strict=True):
             is_fixed = count == WHOLE or (role == "width" and axis in draft.matrix)
             is_idle = (role == "threads" and draft.matrix) or (
-                role == "group" and not setting.sides
+                role == "group" and not context.sides
             )
-            if setting.sizes[axis] > 1 and not (is_fixed or is_idle):
+            if context.sizes[axis] > 1 and not (is_fixed or is_idle):
                 yield axis, role, count
 
 
-def resize(draft: Draft, setting: Setting) -> Iterator[Draft]:
-    for axis, role, count in _slots(draft, setting):
+def resize(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    for axis, role, count in _slots(draft, context):
         counts = {count * 2, count // 2}
         if role in ("repeats", "rounds", "warps") and count > 1:  # odd counts suit odd sizes
             counts |= {count - 1, count + 1}
         for changed in sorted(counts - {0}):
-            if changed < count or draft.factors[axis].tile < setting.sizes[axis]:
+            if changed < count or draft.factors[axis].tile < context.sizes[axis]:
                 yield draft.with_factors(axis, **{role: changed})
 
 
-def trade(draft: Draft, setting: Setting) -> Iterator[Draft]:
+def trade(draft: Draft, context: NestContext) -> Iterator[Draft]:
     """Moves a factor of two to another role on its axis, or to another axis in its role."""
-    for giver, taker in itertools.permutations(_slots(draft, setting), 2):
+    for giver, taker in itertools.permutations(_slots(draft, context), 2):
         is_related = giver[0] == taker[0] or giver[1] == taker[1]
         if is_related and giver[2] % 2 == 0 and "group" not in (giver[1], taker[1]):
             halved = draft.with_factors(giver[0], **{giver[1]: giver[2] // 2})
             yield halved.with_factors(taker[0], **{taker[1]: taker[2] * 2})
 
 
-def change_buffers(draft: Draft, setting: Setting) -> Iterator[Draft]:
+def change_buffers(draft: Draft, context: NestContext) -> Iterator[Draft]:
     for buffers in _BUFFERS if draft.packs else ():
         yield replace(draft, packs=tuple(pack._replace(buffers=buffers) for pack in draft.packs))
 
 
-def change_pack(draft: Draft, setting: Setting) -> Iterator[Draft]:
+def change_pack(draft: Draft, context: NestContext) -> Iterator[Draft]:
     packs = {pack.read: pack for pack in draft.packs}
-    for number, read in enumerate(setting.group.stage.reads):
+    for number, read in enumerate(context.group.stage.reads):
         others = [pack for pack in draft.packs if pack.read != number]
-        axes = [axis for axis in read.variables() if setting.sizes[axis] > 1]
+        axes = [axis for axis in read.variables() if context.sizes[axis] > 1]
         variants: list[list[Pack]] = []
         if pack := packs.get(number):
             variants = [[], [pack._replace(pad=0, swizzle=True)]]
             variants += [[pack._replace(pad=pad, swizzle=False)] for pad in _PADS]
             variants += [[pack._replace(along=axis)] for axis in axes]
-        elif axes and (setting.reduced or setting.contiguous(number) not in setting.spatial[-1:]):
-            variants = [[Pack(number, 0, pad=1 - bool(setting.reduced))]]
+        elif axes and (context.reduced or context.contiguous(number) not in context.spatial[-1:]):
+            variants = [[Pack(number, 0, pad=1 - bool(context.reduced))]]
         yield from (replace(draft, packs=tuple(sorted(others + variant))) for variant in variants)
 
 
-def reorder_threads(draft: Draft, setting: Setting) -> Iterator[Draft]:
+def reorder_threads(draft: Draft, context: NestContext) -> Iterator[Draft]:
     """Another axis along which neighbouring threads lie."""
     for axis, factors in list(draft.factors.items())[:-1]:
         if factors.threads * factors.warps > 1:
@@ -73,10 +71,6 @@ def reorder_threads(draft: Draft, setting: Setting) -> Iterator[Draft]:
             yield replace(draft, factors=others | {axis: factors})
 
 
-def pad_rows(draft: Draft, setting: Setting) -> Iterator[Draft]:
-    if len(setting.spatial) > 1 and setting.group.write.tensor not in setting.graph.output_names:
+def pad_rows(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    if len(context.spatial) > 1 and context.group.write.tensor not in context.graph.output_names:
         yield replace(draft, pad_rows=not draft.pad_rows)
-
-
-MOVES: tuple[Move, ...] = (resize, trade, change_buffers, change_pack, reorder_threads, pad_rows)
-WEIGHTS = (5, 5, 1, 2, 0.5, 0.5)

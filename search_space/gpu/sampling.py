@@ -24,7 +24,7 @@ _UNROLLED_STEPS = 600  # of a formula without reuse; more only costs registers
 
 
 @dataclass(frozen=True, eq=False)
-class Setting:
+class NestContext:
     """What the rules know about one nest. `sizes` is what it covers, where it is placed."""
 
     graph: Graph
@@ -41,7 +41,7 @@ class Setting:
         return [axis for axis in axes if self.sizes[axis] > 1 and axis not in carriers]
 
     @property
-    def is_guest(self) -> bool:
+    def is_placed(self) -> bool:
         return self.sizes != self.group.stage.extents
 
     @cached_property
@@ -127,18 +127,18 @@ class _Cutter:
         }
 
 
-def sample_draft(setting: Setting, threads: int, whole: set[str], rng: random.Random) -> Draft:
+def sample_draft(context: NestContext, threads: int, whole: set[str], rng: random.Random) -> Draft:
     """Aims at `threads` in a block. One block covers all of each axis in `whole`."""
-    if setting.matrix_dtype and rng.random() < 0.9:
-        draft = _on_tensor_cores(setting, threads, rng)
-    elif setting.sides and rng.random() < 0.9:
-        draft = _register_tiled(setting, threads, rng)
+    if context.matrix_dtype and rng.random() < 0.9:
+        draft = _on_tensor_cores(context, threads, rng)
+    elif context.sides and rng.random() < 0.9:
+        draft = _register_tiled(context, threads, rng)
     else:
-        draft = _streaming(setting, threads, whole, rng)
+        draft = _streaming(context, threads, whole, rng)
     for axis in whole:
         draft = draft.with_factors(axis, rounds=WHOLE)
-    if setting.sides and rng.random() < 0.6:
-        rows, _ = setting.sides.values()
+    if context.sides and rng.random() < 0.6:
+        rows, _ = context.sides.values()
         draft = draft.with_factors(rows[-1], group=rng.choice([4, 8, 16]))
     return draft
 
@@ -150,47 +150,47 @@ def _share_warps(cutter: _Cutter, threads: int, sides: list[list[str]], rng: ran
     cutter.give("warps", rest, sides[1] + sides[0])
 
 
-def _register_tiled(setting: Setting, threads: int, rng: random.Random) -> Draft:
+def _register_tiled(context: NestContext, threads: int, rng: random.Random) -> Draft:
     """Each thread holds a few rows by a few columns, and both operands pass through shared memory."""
-    cutter, (rows, columns) = _Cutter(setting.sizes), setting.sides.values()
+    cutter, (rows, columns) = _Cutter(context.sizes), context.sides.values()
     size = rng.choice([2, 4, 4, 8, 8, 8])
     points = [size, min(8, size * rng.choice([1, 1, 2]))]
     rng.shuffle(points)
-    results = math.prod(setting.sizes[axis] for axis in rows + columns)
-    while setting.is_guest and math.prod(points) * threads > max(results, threads):
+    results = math.prod(context.sizes[axis] for axis in rows + columns)
+    while context.is_placed and math.prod(points) * threads > max(results, threads):
         points[points.index(max(points))] //= 2  # so that no thread of its kernel is left idle
     across = rng.choice([4, 8, 8, 16])
     spare = 1
     for side, count, lanes in zip(
         (columns, rows), points, (across, WARP_THREADS // across), strict=True
     ):
-        width = math.gcd(4, count, setting.sizes[side[-1]] if rng.random() < 0.3 else 4)
+        width = math.gcd(4, count, context.sizes[side[-1]] if rng.random() < 0.3 else 4)
         cutter.give("width", width, side[-1:])
         spare = cutter.give("threads", lanes * spare, side)
         cutter.give("repeats", count // width, side)
-    cutter.give("threads", spare, setting.spatial)
+    cutter.give("threads", spare, context.spatial)
     _share_warps(cutter, threads, [rows, columns], rng)
-    chunk = rng.choice([8, 16, 16, 32]) * (3 if len(setting.reduced) > 1 else 1)
+    chunk = rng.choice([8, 16, 16, 32]) * (3 if len(context.reduced) > 1 else 1)
     chunk //= (unrolled := rng.choice([4, 8]))
     cutter.give(
-        "rounds", chunk * cutter.give("width", unrolled, setting.reduced[-1:]), setting.reduced
+        "rounds", chunk * cutter.give("width", unrolled, context.reduced[-1:]), context.reduced
     )
     buffers, packs = rng.choice([1, 2, 2, 3]), []
-    for number, side in sorted(setting.sides.items()):
-        source = setting.contiguous(number)
-        along = source if source in setting.reduced and rng.random() < 0.4 else side[-1]
-        pad = 0 if along == source == side[-1] else ACCESS_BYTES // DTYPE_BYTES[setting.graph.dtype]
+    for number, side in sorted(context.sides.items()):
+        source = context.contiguous(number)
+        along = source if source in context.reduced and rng.random() < 0.4 else side[-1]
+        pad = 0 if along == source == side[-1] else ACCESS_BYTES // DTYPE_BYTES[context.graph.dtype]
         if rng.random() < 0.9:
             packs.append(Pack(number, 0, buffers, along, pad))
     return Draft(cutter.ordered(rows + columns), tuple(packs))
 
 
-def _on_tensor_cores(setting: Setting, threads: int, rng: random.Random) -> Draft:
-    cutter, (rows, columns) = _Cutter(setting.sizes), setting.sides.values()
-    depth = MATRIX_DEPTHS[str(setting.matrix_dtype)]
+def _on_tensor_cores(context: NestContext, threads: int, rng: random.Random) -> Draft:
+    cutter, (rows, columns) = _Cutter(context.sizes), context.sides.values()
+    depth = MATRIX_DEPTHS[str(context.matrix_dtype)]
     row, column, inner = (
-        max(reversed(axes), key=lambda axis: min(setting.sizes[axis], size))
-        for axes, size in ((rows, MATRIX_ROWS), (columns, MATRIX_COLUMNS), (setting.reduced, depth))
+        max(reversed(axes), key=lambda axis: min(context.sizes[axis], size))
+        for axes, size in ((rows, MATRIX_ROWS), (columns, MATRIX_COLUMNS), (context.reduced, depth))
     )
     for axis, size in ((row, MATRIX_ROWS), (column, MATRIX_COLUMNS), (inner, depth)):
         cutter.give("width", size, [axis], exactly=True)
@@ -200,46 +200,46 @@ def _on_tensor_cores(setting: Setting, threads: int, rng: random.Random) -> Draf
     _share_warps(cutter, threads, [rows, columns], rng)
     cutter.give("repeats", rng.choice([1, 2, 2, 4]), [inner])
     buffers, packs = rng.choice([1, 2, 3, 3, 4]), []
-    for number, own in zip(setting.sides, (row, column), strict=True):
-        along = own if setting.contiguous(number) == own else inner
+    for number, own in zip(context.sides, (row, column), strict=True):
+        along = own if context.contiguous(number) == own else inner
         length = cutter.factors[along].tile
         swizzle = (
-            length <= setting.sizes[along] and not length & (length - 1) and rng.random() < 0.5
+            length <= context.sizes[along] and not length & (length - 1) and rng.random() < 0.5
         )
         pad = 0 if swizzle else 8 if depth == 16 or along == own else 4
         packs.append(Pack(number, 0, buffers, along, pad, swizzle))
     return Draft(cutter.ordered(rows + columns), tuple(sorted(packs)), (row, column, inner))
 
 
-def _streaming(setting: Setting, threads: int, whole: set[str], rng: random.Random) -> Draft:
+def _streaming(context: NestContext, threads: int, whole: set[str], rng: random.Random) -> Draft:
     """Neighbouring threads lie along the axis on which the most bytes coalesce."""
-    cutter, spatial, reduced = _Cutter(setting.sizes), setting.spatial, setting.reduced
-    if not setting.traffic:
+    cutter, spatial, reduced = _Cutter(context.sizes), context.spatial, context.reduced
+    if not context.traffic:
         return Draft(cutter.factors)
-    weights = [(moved / max(setting.traffic.values())) ** 3 for moved in setting.traffic.values()]
-    (lane,) = rng.choices(list(setting.traffic), weights)
-    if not reduced and (transposing := _transposing(setting, threads, rng)):
+    weights = [(moved / max(context.traffic.values())) ** 3 for moved in context.traffic.values()]
+    (lane,) = rng.choices(list(context.traffic), weights)
+    if not reduced and (transposing := _transposing(context, threads, rng)):
         return transposing
     others = [axis for axis in spatial if axis != lane]
-    room = max(1, _UNROLLED_STEPS // len(setting.group.formula.steps))
-    width = setting.widest(lane) if rng.random() < 0.85 else 1
+    room = max(1, _UNROLLED_STEPS // len(context.group.formula.steps))
+    width = context.widest(lane) if rng.random() < 0.85 else 1
     cutter.give("width", width, [lane])
     lanes = max(
-        threads // (1 << (math.prod(setting.sizes[axis] for axis in others) - 1).bit_length()),
+        threads // (1 << (math.prod(context.sizes[axis] for axis in others) - 1).bit_length()),
         min(threads, rng.choice([8, 16, 32, 32, 64, 128, 256, 1024])),
     )
     rest = threads // lanes * cutter.give("threads", lanes, [lane])
-    sharing = [axis for axis in reduced if axis != lane and setting.sizes[axis] > _WINDOW]
+    sharing = [axis for axis in reduced if axis != lane and context.sizes[axis] > _WINDOW]
     rest = cutter.give(
         "threads", rest, others + sharing if rng.random() < 0.4 else sharing + others
     )
     for axis in reversed(reduced):
-        if axis != lane and setting.sizes[axis] <= min(_WINDOW, room):
-            cutter.give("width", setting.sizes[axis], [axis])
-            room //= setting.sizes[axis]
+        if axis != lane and context.sizes[axis] <= min(_WINDOW, room):
+            cutter.give("width", context.sizes[axis], [axis])
+            room //= context.sizes[axis]
     repeats = min(rng.choice([1, 2, 4, 4, 8]), max(1, room // width))
     along = [*sharing, lane] if lane in reduced or lane in whole else sharing or [lane]
-    is_stencil = len(setting.group.formula.reads) > 2 or (bool(reduced) and not sharing)
+    is_stencil = len(context.group.formula.reads) > 2 or (bool(reduced) and not sharing)
     if others and is_stencil and lane not in reduced and rng.random() < 0.6:
         cutter.give("width", repeats, others[-1:])  # neighbouring rows share their reads
     else:
@@ -247,20 +247,20 @@ def _streaming(setting: Setting, threads: int, whole: set[str], rng: random.Rand
     return Draft(cutter.ordered([lane]))
 
 
-def _transposing(setting: Setting, threads: int, rng: random.Random) -> Draft | None:
+def _transposing(context: NestContext, threads: int, rng: random.Random) -> Draft | None:
     """Reads that lie across the result pass through shared memory, so that both sides coalesce."""
-    stage, spatial = setting.group.stage, setting.spatial
+    stage, spatial = context.group.stage, context.spatial
     crossing = {
         number: axis
         for number, read in enumerate(stage.reads)
         if spatial[-1] in read.variables()
-        and (axis := setting.contiguous(number)) in spatial[:-1]
+        and (axis := context.contiguous(number)) in spatial[:-1]
         and read.tensor != stage.name
     }
     if not crossing or rng.random() < 0.15:
         return None
-    cutter, lane, across = _Cutter(setting.sizes), spatial[-1], next(iter(crossing.values()))
-    width, lanes = setting.widest(lane), rng.choice([8, 16, 32])
+    cutter, lane, across = _Cutter(context.sizes), spatial[-1], next(iter(crossing.values()))
+    width, lanes = context.widest(lane), rng.choice([8, 16, 32])
     cutter.give("width", width, [lane])
     rest = threads // lanes * cutter.give("threads", lanes, [lane])
     cutter.give("threads", max(rest, 1), [*(a for a in spatial[:-1] if a != across), across])
@@ -268,7 +268,7 @@ def _transposing(setting: Setting, threads: int, rng: random.Random) -> Draft | 
     cutter.give(role, max(1, rng.choice([32, 64]) // cutter.factors[across].threads), [across])
     length = cutter.factors[across].tile
     swizzle = (
-        16 <= length <= setting.sizes[across] and not length & (length - 1) and rng.random() < 0.3
+        16 <= length <= context.sizes[across] and not length & (length - 1) and rng.random() < 0.3
     )
     pad = 0 if swizzle else rng.choice([1, 1, 4])
     packs = tuple(Pack(number, 0, 1, "", pad, swizzle) for number in crossing)

@@ -29,8 +29,8 @@ from server.settings import MAX_JOB_TRIALS
 from tensor_ir.canonical import digest
 from tensor_ir.entries import parse_entries
 from tensor_ir.errors import DatabaseError, InputError, WorkloadError
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.matching import waiting_for, wanted_to_json
-from tensor_ir.task import AnyTarget
 from tuner.budget import Budget, check_seed
 from tuner.messages import (
     BatchListing,
@@ -52,7 +52,7 @@ _Events = tuple[JobState, list[Event]] | None
 _EventNumber = Annotated[int, Query(ge=0, lt=2**31, description="The last event that was seen.")]
 
 
-def _summary(job: Job, hardware: list[AnyTarget]) -> dict[str, Any]:
+def _summary(job: Job, hardware: list[BaseTarget]) -> dict[str, Any]:
     return {
         "id": job.id,
         "state": job.state,

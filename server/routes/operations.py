@@ -33,7 +33,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         """The server's CPU, the workers' hardware, all that has results, and the presets."""
         present, items = service.hardware(), list[dict[str, object]]()
         for key, target in known_hardware(service.catalog.targets()).items():
-            least = target.with_threads(1) if target.kind == "cpu" else target
+            least = target.preferring_threads(1)
             able = sum(served_as(least, hardware) is not None for hardware in present)
             items.append(
                 {"id": key, "name": target.name, "workers": able, "target": target.to_json()}

@@ -14,6 +14,7 @@ from tensor_ir.index import Index
 from tensor_ir.plan.formula import Formula
 from tensor_ir.rounding import round_up
 from tensor_ir.schedule import PLAIN_MEMORY, LoopKind, MemoryChoices, Schedule
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.cpu import Target
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import DTYPE_BYTES
@@ -240,7 +241,7 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class BasePlan:
-    """What the plans for all kinds of hardware have."""
+    """A legal schedule worked out in full: its nests in the order in which they run, and its buffers."""
 
     graph: Graph
     schedule: Schedule
@@ -248,6 +249,20 @@ class BasePlan:
     bind: tuple[Nest, ...]  # launches that depend only on constants
     run: tuple[Nest, ...]
     memory: Memory
+    target: BaseTarget
+
+    def launch_note(self, launch: Nest) -> str | None:
+        """Says how a launch is started, for the printed loop nest, if its loops do not show that."""
+        return None
+
+    def accumulator_note(self, nest: Nest, written: str) -> str:
+        """Says how a reduction's accumulators are held. `written` is the element that they become."""
+        space = nest.space
+        tile = " x ".join(str(loop.trips) for loop in space.unrolled if not loop.reduces) or "1"
+        unit = f"vectors of {space.lanes}" if space.lanes > 1 else "scalars"
+        return f"{tile} {unit} in registers" + (
+            f", continuing {written}" if space.passes > 1 else ""
+        )
 
     @property
     def scratch_bytes(self) -> int:
@@ -263,6 +278,6 @@ class BasePlan:
 
 @dataclass(frozen=True, eq=False)
 class Plan(BasePlan):
-    """For a CPU."""
+    """A plan for a CPU. Each launch is a nest, which its parallel loops share among the threads."""
 
     target: Target

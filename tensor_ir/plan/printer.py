@@ -1,23 +1,24 @@
-"""A plan as an indented loop nest, in the caller's names."""
+"""Prints a plan as an indented loop nest, in the caller's names."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from tensor_ir.byte_sizes import format_bytes
 from tensor_ir.canonical import Labels
 from tensor_ir.expression import Call, Expr, Read, Reduce, text
 from tensor_ir.graph import Graph
 from tensor_ir.plan.formula import Apply, Formula
-from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.nest import BasePlan, Buffer, Nest, PlannedLoop, Storage
 from tensor_ir.schedule import LoopKind
 
 _UPDATES = {"sum": "+=", "max": "max=", "min": "min="}
 _MAX_NESTED_STEPS = 16  # a longer expression is broken up with temporaries
-_MAX_PRINTED_STEPS = 40
+_MAX_PRINTED_STEPS = 40  # a longer formula is only summarised
 
 
 def format_plan(plan: BasePlan, labels: Labels) -> str:
+    """Writes the loop nest that `Kernel.loop_nest` and `tilewright explain` show."""
     lines = []
     for title, launches in (("once, in bind:", plan.bind), ("on each call:", plan.run)):
         if launches and plan.bind:
@@ -28,7 +29,7 @@ def format_plan(plan: BasePlan, labels: Labels) -> str:
 
 
 def format_graph(graph: Graph) -> str:
-    """The stages after rewriting, with the ids that a schedule uses."""
+    """Writes the stages after rewriting, with the ids that a schedule uses."""
     lines = []
     for stage in graph.stages:
         axes = ",".join(f"{axis.name}:{axis.extent}" for axis in stage.axes)
@@ -37,27 +38,18 @@ def format_graph(graph: Graph) -> str:
     return "\n".join(lines)
 
 
-def format_bytes(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1000:
-            return f"{size:.3g} {unit}"
-        size /= 1024
-    return f"{size:.3g} TiB"
-
-
 def _indented(lines: Iterator[str], depth: int) -> Iterator[str]:
     return ("  " * depth + line for line in lines)
 
 
 def _launch_lines(plan: BasePlan, launch: Nest, labels: Labels) -> Iterator[str]:
-    if isinstance(plan, GpuPlan):
-        blocks, threads, shared_bytes, _ = plan.geometries[launch.name]
-        shared = f", {format_bytes(shared_bytes)} of shared memory" if shared_bytes else ""
-        yield f"# kernel: {blocks} block{'s' * (blocks > 1)} of {threads} threads{shared}"
+    if note := plan.launch_note(launch):
+        yield f"# {note}"
     yield from _nest_lines(plan, launch, labels)
 
 
 def _nest_lines(plan: BasePlan, nest: Nest, labels: Labels) -> Iterator[str]:
+    """Gives one nest with those placed inside it. Loops of one trip are left out."""
     label = partial(labels.within, nest.name)
     buffer, space = plan.buffers[nest.write.tensor], nest.space
     if nest.is_pack:
@@ -67,7 +59,7 @@ def _nest_lines(plan: BasePlan, nest: Nest, labels: Labels) -> Iterator[str]:
         return
     if buffer.storage is not Storage.ARGUMENT:
         yield f"buffer {label(buffer.name)}{_layout(nest, buffer, label)}"
-    if notes := _memory_notes(nest):
+    if notes := list(_memory_notes(nest)):
         yield f"# {label(buffer.name)}: {', '.join(notes)}"
     written = text(nest.write, label)
     indent = tile_indent = 0
@@ -76,7 +68,7 @@ def _nest_lines(plan: BasePlan, nest: Nest, labels: Labels) -> Iterator[str]:
             yield from _indented(_nest_lines(plan, child, labels), indent)
         if nest.reducer and depth == space.tile_depth:
             tile_indent = indent
-            yield "  " * indent + _accumulator_line(plan, nest, written)
+            yield "  " * indent + f"acc = {plan.accumulator_note(nest, written)}"
         if depth < len(space.loops) and space.loops[depth].trips > 1:
             yield "  " * indent + _loop_line(space.loops[depth], label, plan.schedule.threads)
             indent += 1
@@ -89,21 +81,13 @@ def _nest_lines(plan: BasePlan, nest: Nest, labels: Labels) -> Iterator[str]:
         yield "  " * tile_indent + f"{written} = acc"
 
 
-def _memory_notes(nest: Nest) -> list[str]:
-    notes = ["rolling buffer"] * (nest.fresh_share < 1) + ["streaming stores"] * nest.memory.stream
-    return notes + [f"prefetch {nest.memory.prefetch_bytes} bytes ahead"] * bool(
-        nest.memory.prefetch_bytes
-    )
-
-
-def _accumulator_line(plan: BasePlan, nest: Nest, written: str) -> str:
-    if isinstance(plan, GpuPlan):
-        return f"acc = {plan.tiles[nest.name].results} in each thread's registers"
-    space = nest.space
-    tile = " x ".join(str(loop.trips) for loop in space.unrolled if not loop.reduces) or "1"
-    unit = f"vectors of {space.lanes}" if space.lanes > 1 else "scalars"
-    split = space.passes > 1
-    return f"acc = {tile} {unit} in registers" + (f", continuing {written}" if split else "")
+def _memory_notes(nest: Nest) -> Iterator[str]:
+    if nest.fresh_share < 1:
+        yield "rolling buffer"
+    if nest.memory.stream:
+        yield "streaming stores"
+    if nest.memory.prefetch_bytes:
+        yield f"prefetch {nest.memory.prefetch_bytes} bytes ahead"
 
 
 def _loop_line(loop: PlannedLoop, label: Callable[[str], str], threads: int) -> str:
@@ -118,8 +102,12 @@ def _loop_line(loop: PlannedLoop, label: Callable[[str], str], threads: int) -> 
 def _layout(nest: Nest, buffer: Buffer, label: Callable[[str], str]) -> str:
     axes = [index.text(label) for index in nest.write.indices]
     levels = ", ".join(f"{axes[level.dimension]}:{level.tiles}" for level in buffer.levels)
-    notes = [format_bytes(buffer.size_bytes), *[f"{buffer.copies} buffers"] * (buffer.copies > 1)]
-    return f"[{levels}]  # {', '.join(notes + ['swizzled'] * bool(buffer.swizzle))}"
+    notes = [format_bytes(buffer.size_bytes)]
+    if buffer.copies > 1:
+        notes.append(f"{buffer.copies} buffers")
+    if buffer.swizzle:
+        notes.append("swizzled")
+    return f"[{levels}]  # {', '.join(notes)}"
 
 
 def _assignment(
@@ -133,7 +121,7 @@ def _assignment(
 def _formula_lines(
     formula: Formula, label: Callable[[str], str], accumulated: str = ""
 ) -> list[str]:
-    """Lines that name the shared steps, and then the result's expression."""
+    """Gives lines that name the shared steps, and then the result's expression."""
     if len(formula.steps) > _MAX_PRINTED_STEPS:
         sources = ", ".join(dict.fromkeys(label(read.tensor) for read in formula.reads))
         return [f"<{len(formula.steps)} steps on {len(formula.reads)} elements of {sources}>"]

@@ -1,20 +1,22 @@
-"""Targets: the hardware that a schedule is for, and how many of its cores a kernel may use."""
+"""CPU targets: a processor, and how many of its cores a kernel may use."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
 from tensor_ir import limits
+from tensor_ir.byte_sizes import KIB, MIB, format_bytes
 from tensor_ir.canonical import digest
 from tensor_ir.errors import TargetError, shown
 from tensor_ir.fields import choice, listed, record, whole_number
+from tensor_ir.targets.base import BaseTarget
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import DTYPE_BYTES
 
-KIB, MIB = 2**10, 2**20
 CACHE_LINE_BYTES = 64
 ARCHITECTURES = ("x86_64", "aarch64")
 
@@ -30,7 +32,9 @@ FEATURES = {
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(BaseTarget):
+    """A processor, described by its instruction sets and caches, and a number of threads."""
+
     name: str  # the processor's model name, or the preset's
     architecture: str
     cpu: str  # LLVM's name for the microarchitecture
@@ -45,7 +49,7 @@ class Target:
 
     @cached_property
     def key(self) -> str:
-        """Identifies the hardware. A result is keyed by this and by `threads`."""
+        """A digest of the hardware. It leaves out the cores, which differ between containers."""
         hardware = self._fields()
         del hardware["cores"], hardware["threads"]
         return digest(hardware)
@@ -68,12 +72,29 @@ class Target:
         names = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "neon": "NEON"}
         return next((name for key, name in names.items() if key in self.features), "SSE")
 
+    @property
+    def coordinates(self) -> list[float]:
+        return [math.log2(n) for n in (self.threads, self.vector_bytes, self.vector_registers)]
+
     def lanes(self, dtype: str) -> int:
+        """Gives how many elements of `dtype` one vector register holds."""
         return self.vector_bytes // DTYPE_BYTES[dtype]
 
     def runs_on(self, machine: Target) -> bool:
         same = self.architecture == machine.architecture
         return same and set(self.features) <= set(machine.features)
+
+    def measured_on(self, hardware: Target) -> Target | None:
+        """A preset names an instruction set, so any machine with that and with enough cores will do."""
+        is_preset = self.name in PRESETS and self.runs_on(hardware)
+        matches = is_preset or self.key == hardware.key
+        return self if matches and self.threads <= hardware.cores else None
+
+    def preferring_threads(self, threads: int) -> Target:
+        return self.with_threads(threads)
+
+    def using_all_cores(self) -> Target:
+        return replace(self, threads=self.cores)
 
     def with_threads(self, threads: object) -> Target:
         if threads is None:
@@ -83,7 +104,17 @@ class Target:
         )
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.isa}), {self.threads} thread{'s' * (self.threads > 1)}"
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        return f"{self.name} ({self.isa}), {threads}"
+
+    def facts(self) -> dict[str, str]:
+        caches = {"L1": self.l1_bytes, "L2": self.l2_bytes, "L3": self.l3_bytes}
+        return {
+            "processor": f"{self.architecture}, {self.cpu}",
+            "vectors": f"{self.isa}, {self.vector_registers} registers of {self.vector_bytes} bytes",
+            "caches": ", ".join(f"{level} {format_bytes(size)}" for level, size in caches.items()),
+            "cores": f"{self.cores} usable; {self.threads} thread(s)",
+        }
 
     def _fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "kind"}
@@ -93,8 +124,8 @@ class Target:
         described = self._fields() | {"features": list(self.features)}
         return {"kind": self.kind, "id": self.key, **described, **derived}
 
-    @staticmethod
-    def from_json(value: Mapping[str, Any]) -> Target:
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> Target:
         required = [field.name for field in fields(Target) if field.name != "threads"]
         optional = ["kind", "id", "threads", "vector_bytes", "vector_registers"]
         record("the target", value, required, optional, TargetError)
@@ -111,7 +142,7 @@ class Target:
         ]
         cores = whole_number("cores", value["cores"], 1, limits.THREADS, TargetError)
         ordered = tuple(feature for feature in known if feature in features)
-        target = Target(
+        target = cls(
             value["name"], architecture, value["cpu"], ordered,
             caches[0], caches[1], caches[2], cores, cores,
         )  # fmt: skip

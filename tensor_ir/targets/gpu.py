@@ -1,17 +1,19 @@
-"""GPU targets: an NVIDIA device, described by what bounds a kernel and what ranks it."""
+"""GPU targets, and the facts that all NVIDIA devices share."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar
 
+from tensor_ir.byte_sizes import KIB, MIB, format_bytes
 from tensor_ir.canonical import digest
 from tensor_ir.errors import TargetError, shown
 from tensor_ir.fields import record, whole_number
-from tensor_ir.rounding import ceil_div, round_up
-from tensor_ir.targets.cpu import KIB, MIB
+from tensor_ir.rounding import round_up
+from tensor_ir.targets.base import BaseTarget
 from tilewright_runtime.caching import cached_property
 
 WARP_THREADS = 32
@@ -20,7 +22,12 @@ MAX_BLOCKS = 2**31 - 1
 ACCESS_BYTES = 16  # the widest load or store of one thread
 BANK_ROW_BYTES = 128  # shared memory serves 32 banks of 4 bytes at once
 
-_REGISTERS, _THREAD_REGISTERS = 65536, 255
+_REGISTERS = 65536  # of a multiprocessor
+_THREAD_REGISTERS = 255
+_REGISTER_UNIT = 8  # a thread's registers are allotted in multiples of this
+_SCHEDULERS = 4  # of a multiprocessor
+_THREADS_PER_BLOCK_SLOT = 64  # 2,048 resident threads come with room for 32 blocks
+_AMPERE = 80  # as a compute capability
 _RESERVED_SHARED_BYTES = KIB  # the driver's own, in each block
 _RANGES = {
     "capability": (75, 999),
@@ -34,7 +41,9 @@ _RANGES = {
 
 
 @dataclass(frozen=True)
-class GpuTarget:
+class GpuTarget(BaseTarget):
+    """An NVIDIA device, described by the limits that a kernel must keep and by its nominal speeds."""
+
     name: str
     capability: int  # 90 for compute capability 9.0
     multiprocessors: int
@@ -45,7 +54,7 @@ class GpuTarget:
     memory_bytes_per_s: int
 
     kind: ClassVar[str] = "cuda"
-    threads: ClassVar[int] = 1  # of the host, which only launches
+    threads = 1  # of the host, which only launches
 
     @cached_property
     def key(self) -> str:
@@ -56,20 +65,32 @@ class GpuTarget:
         return f"sm_{self.capability}"
 
     @property
+    def isa(self) -> str:
+        return self.architecture
+
+    @property
+    def coordinates(self) -> list[float]:
+        return [math.log2(self.multiprocessors), math.log2(self.shared_bytes)]
+
+    @property
     def has_tensor_cores(self) -> bool:
-        """Those that the generator can use."""
-        return self.capability >= 80
+        """Whether it has tensor cores with the `mma.sync` shapes that the generator uses."""
+        return self.capability >= _AMPERE
 
     def register_limit(self, block_threads: int) -> int:
-        """For each thread. Warps are dealt out to four schedulers, each with its own registers."""
-        rounded = ceil_div(block_threads, 4 * WARP_THREADS) * 4 * WARP_THREADS
-        return min(_THREAD_REGISTERS, _REGISTERS // rounded // 8 * 8)
+        """Gives the most registers that each thread of such a block can have.
+
+        Warps are dealt out to the schedulers, and each scheduler has its own share of the registers.
+        """
+        rounded = round_up(block_threads, _SCHEDULERS * WARP_THREADS)
+        return min(_THREAD_REGISTERS, _REGISTERS // rounded // _REGISTER_UNIT * _REGISTER_UNIT)
 
     def resident_blocks(self, block_threads: int, registers: int, shared_bytes: int) -> int:
-        """How many blocks fit on one multiprocessor at once."""
-        warps = _REGISTERS // 4 // (round_up(max(registers, 1), 8) * WARP_THREADS) * 4
+        """Gives how many such blocks fit on one multiprocessor at once."""
+        warp_registers = round_up(max(registers, 1), _REGISTER_UNIT) * WARP_THREADS
+        warps = _REGISTERS // _SCHEDULERS // warp_registers * _SCHEDULERS
         return min(
-            self.resident_threads // 64,
+            self.resident_threads // _THREADS_PER_BLOCK_SLOT,
             min(self.resident_threads, warps * WARP_THREADS) // block_threads,
             (self.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES),
         )
@@ -77,19 +98,28 @@ class GpuTarget:
     def runs_on(self, device: GpuTarget) -> bool:
         return self.capability == device.capability and self.shared_bytes <= device.shared_bytes
 
-    def with_threads(self, threads: object) -> GpuTarget:
-        if threads is not None:
-            raise TargetError(f"threads is for CPU targets; leave it out for {self.name}")
-        return self
+    def measured_on(self, hardware: GpuTarget) -> GpuTarget | None:
+        """A preset names a product, whose boards differ, so timings go under the board that took them."""
+        product = self.name.removeprefix("cuda:").replace("rtx", "")
+        is_product = product in hardware.name.lower().replace("-", " ").split()
+        return hardware if self == hardware or (self.name in GPU_PRESETS and is_product) else None
 
     def __str__(self) -> str:
         return f"{self.name} ({self.architecture})"
 
+    def facts(self) -> dict[str, str]:
+        return {
+            "processor": f"{self.architecture}, {self.multiprocessors} multiprocessors of "
+            f"{self.resident_threads} threads, {self.clock_hz / 1e9:.2f} GHz",
+            "memory": f"{format_bytes(self.shared_bytes)} shared in a block, L2 "
+            f"{format_bytes(self.l2_bytes)}, nominally {self.memory_bytes_per_s / _GB:.0f} GB/s",
+        }
+
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, "id": self.key, **asdict(self)}
 
-    @staticmethod
-    def from_json(value: Mapping[str, Any]) -> GpuTarget:
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> GpuTarget:
         required = [field.name for field in fields(GpuTarget)]
         record("the target", value, required, ["kind", "id"], TargetError)
         if not isinstance(value["name"], str) or not re.fullmatch(r"[ -~]{1,200}", value["name"]):
@@ -98,7 +128,7 @@ class GpuTarget:
             key: whole_number(key, value[key], least, most, TargetError)
             for key, (least, most) in _RANGES.items()
         }
-        return GpuTarget(value["name"], **numbers)
+        return cls(value["name"], **numbers)
 
 
 _MHZ, _GB = 10**6, 10**9

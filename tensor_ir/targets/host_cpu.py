@@ -7,13 +7,15 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-from tensor_ir.targets.cpu import FEATURES, KIB, MIB, Target
+from tensor_ir.byte_sizes import KIB, MIB
+from tensor_ir.targets.cpu import FEATURES, Target
 from tilewright_runtime.machine import host_architecture, read_system_file, usable_cores
 
-_USUAL_CACHES = {1: 32 * KIB, 2: 512 * KIB}
+_USUAL_CACHES = {1: 32 * KIB, 2: 512 * KIB}  # for a system that does not report them
 
 
 def host_target() -> Target:
+    """Describes this machine's processor, with a thread for each core that this process may use."""
     cores = usable_cores()
     return replace(_hardware(), cores=cores, threads=cores)
 
@@ -39,6 +41,7 @@ def _hardware() -> Target:
 
 
 def _cache_sizes() -> dict[int, int]:
+    """Gives the bytes of each level of data cache that Linux or macOS reports."""
     sizes = {}
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         size = re.fullmatch(r"(\d+)([KM])", read_system_file(folder / "size"))

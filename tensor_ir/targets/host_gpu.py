@@ -16,6 +16,7 @@ _CLOCK_KHZ, _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 13, 36, 37
 
 @functools.cache
 def host_gpu(device: int = 0) -> GpuTarget:
+    """Describes one of this machine's GPUs, or raises TargetError with the reason why none is usable."""
     try:
         runtime = import_cupy().cuda.runtime
     except TargetError as error:

@@ -9,12 +9,12 @@ from benchmarks.cases import select_cases
 from codegen.binary import build
 from measure.cases import WrongAnswerError
 from measure.testbench import Testbench
-from search_space.space import ScheduleSpace
 from tensor_ir.plan.printer import format_plan
 from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.workload import Workload
 from tests.random_programs import random_workload, schedule_from_space, wild_schedule
+from tuner.spaces import space_for
 
 # For a longer hunt: SEEDS=1000:5000 pytest tests/codegen/test_any_schedule.py
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:70").split(":")))
@@ -92,7 +92,7 @@ LAYERS = [
 
 def check_schedules(workload, seed, count):
     rng, bench = random.Random(seed), Testbench(workload.program, seed)
-    space = ScheduleSpace(workload.program, rng.choice(RUNNABLE).with_threads(2))
+    space = space_for(workload.program, rng.choice(RUNNABLE).with_threads(2))
     for number in range(count):
         schedule = (wild_schedule if number % 2 else schedule_from_space)(space, rng)
         plan = space.plan(schedule)
@@ -114,6 +114,6 @@ def test_layer(seed):
 
 @pytest.mark.parametrize("case", select_cases([]), ids=lambda case: case.name)
 def test_suite_program_at_full_size(case):
-    space = ScheduleSpace(case.workload.program, host_target())
+    space = space_for(case.workload.program, host_target())
     call, _ = Testbench(case.workload.program).check(build(space.plan(space.seeds()[0])))
     assert call() is True

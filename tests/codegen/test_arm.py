@@ -10,13 +10,13 @@ import pytest
 from codegen.binary import llvm_text
 from measure.reference.evaluate import evaluate
 from measure.reference.expectation import Expectation
-from search_space.space import ScheduleSpace
 from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.workload import Workload
 from tests.building import program, require_program
 from tests.codegen.test_any_schedule import LAYERS
 from tests.random_programs import schedule_from_space, wild_schedule
 from tilewright_runtime.cpu.machine_code import compile_object
+from tuner.spaces import space_for
 
 _START = """
     .macro transfer call, file      // all of the memory, by Linux's read (63) or write (64)
@@ -108,7 +108,7 @@ def test_neon_kernel_equals_the_reference(seed, tmp_path):
     values = np.random.default_rng(seed)
     inputs = {t.name: values.standard_normal(t.shape).astype(t.dtype) for t in code.inputs}
     reference = evaluate(code, inputs)
-    space, rng = ScheduleSpace(code, PRESETS["cpu:neon"]), random.Random(seed)
+    space, rng = space_for(code, PRESETS["cpu:neon"]), random.Random(seed)
     for schedule in (space.seeds()[0], schedule_from_space(space, rng), wild_schedule(space, rng)):
         found = run_emulated(space.plan(schedule), inputs, tmp_path)
         for tensor, output in zip(code.outputs, found, strict=True):

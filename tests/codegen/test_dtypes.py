@@ -6,10 +6,10 @@ import tilewright as tw
 from codegen.binary import build
 from measure.cases import WrongAnswerError
 from measure.testbench import Testbench
-from search_space.space import ScheduleSpace
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.workload import Workload
 from tests.building import kernel_for, matmul, random_inputs
+from tuner.spaces import space_for
 
 EDGES = np.array(
     [
@@ -106,7 +106,7 @@ def test_a_long_half_precision_sum_split_across_threads_is_accepted(dtype):
         }
     )
     space, bench = (
-        ScheduleSpace(workload.program, host_target().with_threads(2)),
+        space_for(workload.program, host_target().with_threads(2)),
         Testbench(workload.program),
     )
     assert any("split_reductions" in seed.rewrites and seed.threads == 2 for seed in space.seeds())
@@ -121,7 +121,7 @@ def test_a_saturated_output_does_not_hide_a_wrong_kernel():
             {"program": text, "inputs": {"A": [9, 200], "B": [200, 9]}, "dtype": "int8"}
         ).program
 
-    space = ScheduleSpace(product(199), host_target())
+    space = space_for(product(199), host_target())
     with pytest.raises(WrongAnswerError):
         Testbench(product(200)).check(build(space.plan(space.seeds()[0])))
 

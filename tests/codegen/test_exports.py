@@ -14,7 +14,6 @@ from codegen.exports import FORMATS, export, formats_for, obstacle
 from codegen.exports.subject import Subject
 from db.results import Best
 from measure.cases import draw_cases
-from search_space.space import ScheduleSpace
 from tensor_ir.schedule import MemoryChoices, Pack
 from tensor_ir.task import Task
 from tensor_ir.trial import Status, Trial
@@ -25,6 +24,7 @@ from tests.codegen.test_any_schedule import LAYERS, RUNNABLE
 from tests.processes import run
 from tests.random_programs import random_workload, schedule_from_space, wild_schedule
 from tuner.exporting import lookup_for
+from tuner.spaces import space_for
 
 ROOT = Path(__file__).parents[2]
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:12").split(":")))
@@ -80,7 +80,7 @@ def test_any_schedule_of_the_space_runs_in_a_scheduling_language(format, seed, t
         {"op": "attention", "heads": 2, "m": 24, "d": 8, "causal": True},
     ]
     task, rng = Task.parse(works[seed * 7 % len(works)]), random.Random(seed)
-    space = ScheduleSpace(task.workload.program, task.target)
+    space = space_for(task.workload.program, task.target)
     subject = Subject(task.workload, space.plan(schedule_from_space(space, rng)))
     check(subject, CONSUMERS[format](subject, export(subject, format), tmp_path))
 
@@ -100,7 +100,7 @@ def test_a_reduction_shorter_than_its_one_vector_keeps_its_panel_whole(format, t
 @pytest.mark.parametrize("format", CONSUMERS)
 def test_a_searched_rewrite_runs_in_every_consumer(format, change, tmp_path):
     task = Task.parse(CONV | change)
-    space = ScheduleSpace(task.workload.program, task.target)
+    space = space_for(task.workload.program, task.target)
     part = space.parts[space.rewrite_choices[1]]
     subject = Subject(task.workload, part.plan(part.seeds()[0]))
     check(subject, CONSUMERS[format](subject, export(subject, format), tmp_path))
@@ -111,7 +111,7 @@ def test_a_searched_rewrite_runs_in_every_consumer(format, change, tmp_path):
 def test_any_schedule_of_any_program_is_right_in_c(seed, tmp_path):
     rng = random.Random(seed)
     workload = random_workload(seed) if seed % 3 else Workload.parse(rng.choice(LAYERS))
-    space = ScheduleSpace(workload.program, rng.choice(RUNNABLE).with_threads(2))
+    space = space_for(workload.program, rng.choice(RUNNABLE).with_threads(2))
     subject = Subject(
         workload, space.plan(rng.choice([wild_schedule, schedule_from_space])(space, rng))
     )
@@ -217,7 +217,7 @@ def test_exports_are_the_same_bytes_in_every_process_and_need_no_hardware():
 def test_a_lookup_with_a_format_gives_the_best_that_it_can_express(results):
     task = Task.parse({"op": "attention", "heads": 1, "m": 8, "n": 1024, "d": 8}, "cpu:avx2")
     plain, *_, online = (
-        part.seeds()[0] for part in ScheduleSpace(task.workload.program, task.target).parts.values()
+        part.seeds()[0] for part in space_for(task.workload.program, task.target).parts.values()
     )
     results.register(task)
     results.publish(task, Best(online, 1e-3), None)
@@ -283,7 +283,7 @@ def test_the_published_schema_holds_every_schedule():
     validator = jsonschema.Draft202012Validator(schema)
     records = [tw.lookup(PROGRAMS["convolution"], target="cuda:h100").schedule.to_json()]
     for seed in range(20):
-        space = ScheduleSpace(random_workload(seed).program, RUNNABLE[0])
+        space = space_for(random_workload(seed).program, RUNNABLE[0])
         records.append(wild_schedule(space, random.Random(seed)).to_json())
     assert all(map(validator.is_valid, records)) and not validator.is_valid(
         records[0] | {"version": 2}

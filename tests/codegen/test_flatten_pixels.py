@@ -6,10 +6,10 @@ import pytest
 
 from codegen.binary import build, llvm_text
 from measure.testbench import Testbench
-from search_space.space import ScheduleSpace
 from tensor_ir.workload import Workload
 from tests.codegen.test_any_schedule import RUNNABLE
 from tests.random_programs import schedule_from_space
+from tuner.spaces import space_for
 
 NARROW = {"op": "conv2d", "c": 5, "h": 9, "w": 7, "k": 3, "r": 3, "s": 3, "pad": 1}
 WORKS = [
@@ -21,7 +21,7 @@ WORKS = [
 
 
 def flattened(work, target=RUNNABLE[0]):
-    space = ScheduleSpace(Workload.parse(work).program, target.with_threads(2))
+    space = space_for(Workload.parse(work).program, target.with_threads(2))
     return next((part for names, part in space.parts.items() if "flatten_pixels" in names), None)
 
 

@@ -9,7 +9,6 @@ import tilewright as tw
 from benchmarks.scaling import pipeline
 from codegen.binary import build, llvm_text
 from measure.testbench import Testbench
-from search_space.space import ScheduleSpace
 from tensor_ir.plan.nest import Storage
 from tensor_ir.schedule import MemoryChoices, Pack, PlaceKind
 from tensor_ir.targets.host_cpu import host_target
@@ -19,12 +18,13 @@ from tests.building import at, kernel_for, planned, program, random_inputs, stag
 from tests.random_programs import schedule_from_space, wild_schedule
 from tuner.answer import Answer
 from tuner.backends.cpu.kernel import CpuKernel
+from tuner.spaces import space_for
 
 BLUR = program("H[y,x:30] = I[y,x] + I[y,x+2]", "V[y:19,x] = H[y,x] + H[y+3,x]", I=[22, 32])
 
 
 def space_with(workload, rewrite=None):
-    space = ScheduleSpace(Workload.parse(workload).program, host_target().with_threads(2))
+    space = space_for(Workload.parse(workload).program, host_target().with_threads(2))
     (part,) = (
         [part for names, part in space.parts.items() if rewrite in names]
         if rewrite
@@ -191,13 +191,13 @@ def test_online_softmax_is_found_by_structure_and_masks_as_the_reference_does():
     assert np.isnan(online).all(0).tolist() == [False, True, False]
     strict = Workload.parse(workload.to_json() | {"numerics": {"rewrites": False}})
     assert not any(
-        "online_softmax" in names for names in ScheduleSpace(strict.program, host_target()).parts
+        "online_softmax" in names for names in space_for(strict.program, host_target()).parts
     )
 
 
 def test_the_search_never_meets_a_schedule_with_needless_gigabytes_of_scratch():
     workload = Workload.parse({"op": "attention", "heads": 8, "m": 8192, "d": 64})
-    space, rng = ScheduleSpace(workload.program, host_target().with_threads(2)), random.Random(0)
+    space, rng = space_for(workload.program, host_target().with_threads(2)), random.Random(0)
     drawn = [*space.seeds(), *filter(None, (space.sample(rng) for _ in range(25)))]
     assert len(drawn) > 8 and max(space.plan(s).scratch_bytes for s in drawn) < 68e6
 

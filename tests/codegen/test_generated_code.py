@@ -7,10 +7,10 @@ import pytest
 from codegen.binary import llvm_text
 from codegen.lowering.nests import lower
 from codegen.pseudocode import format_module
-from search_space.space import ScheduleSpace
 from tensor_ir.targets.cpu import PRESETS
 from tests.building import matmul, planned, program, stage
 from tilewright_runtime.cpu.machine_code import compile_assembly
+from tuner.spaces import space_for
 
 
 def assembly(plan):
@@ -43,7 +43,7 @@ def test_a_product_has_twelve_fmas_and_no_spill_in_its_inner_loop(preset, lanes,
 @pytest.mark.parametrize("preset", PRESETS)
 def test_math_functions_call_no_library(preset):
     workload = program("Y[i] = exp(X[i]) + log(X[i]) * erf(X[i]) - tanh(X[i]) ** 2.3", X=[999])
-    space = ScheduleSpace(workload.program, PRESETS[preset].with_threads(1))
+    space = space_for(workload.program, PRESETS[preset].with_threads(1))
     called = re.findall(r"^\s+(?:callq?|bl)\s+(\S+)", assembly(space.plan(space.seeds()[0])), re.M)
     assert all("tasks" in name for name in called)
 

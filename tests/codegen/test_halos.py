@@ -7,12 +7,12 @@ import pytest
 
 from codegen.binary import build
 from measure.testbench import Testbench
-from search_space.space import ScheduleSpace
 from tensor_ir.plan.planner import plan
 from tensor_ir.schedule import MemoryChoices, Schedule
 from tensor_ir.targets.host_cpu import host_target
 from tests.building import at, program, stage
 from tests.codegen.test_any_schedule import check_schedules
+from tuner.spaces import space_for
 
 # For a longer hunt: SEEDS=100:1000 pytest tests/codegen/test_halos.py
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:8").split(":")))
@@ -58,7 +58,7 @@ def test_the_halos_of_a_chain_add_up():
         for n in range(3)
     ]
     workload = program(*lines, X=[500, 500])
-    space = ScheduleSpace(workload.program, host_target().with_threads(1))
+    space = space_for(workload.program, host_target().with_threads(1))
     assert min(space.plan(seed).scratch_bytes for seed in space.seeds()) < 500 * 500 * 4 // 2
 
 

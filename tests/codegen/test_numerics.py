@@ -7,7 +7,6 @@ import pytest
 
 from codegen.binary import llvm_text
 from codegen.lowering.division import reciprocal_parts
-from search_space.space import ScheduleSpace
 from tensor_ir.graph import build_graph
 from tensor_ir.rewrites import rewrite_choices
 from tensor_ir.targets.cpu import PRESETS
@@ -18,6 +17,7 @@ from tests.building import kernel_for, program, random_inputs
 from tests.random_programs import wild_schedule
 from tuner.answer import Answer
 from tuner.backends.cpu.kernel import CpuKernel
+from tuner.spaces import space_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -25,13 +25,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def kernels(workload, count=4):
     """With the space's first choice, and then with arbitrary inlining, placing and packing."""
     task, rng = Task.parse(workload, threads=2), random.Random(0)
-    space = ScheduleSpace(task.workload.program, task.target)
+    space = space_for(task.workload.program, task.target)
     schedules = [space.seeds()[0], *(wild_schedule(space, rng) for _ in range(count))]
     return [CpuKernel(Answer(task, schedule, "given")) for schedule in schedules]
 
 
 def code_for(workload):
-    space = ScheduleSpace(Workload.parse(workload).program, PRESETS["cpu:avx2"])
+    space = space_for(Workload.parse(workload).program, PRESETS["cpu:avx2"])
     return llvm_text(space.plan(space.seeds()[0]))
 
 
@@ -185,7 +185,7 @@ def test_float16_and_division_are_exact_without_f16c_or_fma(features):
     def apply(body, x, dtype):
         inputs = {"X": {"shape": x.shape, "dtype": x.dtype.name}}
         task = Task.parse({"program": body, "inputs": inputs, "outputs": {"Y": dtype}}, target)
-        schedule = ScheduleSpace(task.workload.program, task.target).seeds()[0]
+        schedule = space_for(task.workload.program, task.target).seeds()[0]
         return CpuKernel(Answer(task, schedule, "given"))(x)
 
     floats = floats.astype(np.float32)

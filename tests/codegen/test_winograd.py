@@ -9,7 +9,6 @@ from codegen.binary import build
 from measure.cases import draw_cases
 from measure.reference.bounded import WINOGRAD_ULPS
 from measure.testbench import Testbench
-from search_space.space import ScheduleSpace
 from tensor_ir.graph import build_graph
 from tensor_ir.rewrites import WINOGRAD, rewrite_choices
 from tensor_ir.task import Task
@@ -18,6 +17,7 @@ from tests.codegen.test_any_schedule import RUNNABLE
 from tests.random_programs import schedule_from_space
 from tuner.answer import Answer
 from tuner.backends.cpu.kernel import CpuKernel
+from tuner.spaces import space_for
 
 
 def conv(**more):
@@ -66,7 +66,7 @@ def test_it_is_not_offered_where_it_is_forbidden_or_cannot_pay(change):
 @pytest.mark.parametrize("seed", range(2 * len(WORKS)))
 def test_any_schedule_is_right(seed):
     program, rng = Workload.parse(WORKS[seed // 2]).program, random.Random(seed)
-    space = ScheduleSpace(program, rng.choice(RUNNABLE).with_threads(2))
+    space = space_for(program, rng.choice(RUNNABLE).with_threads(2))
     part, bench = space.parts[space.rewrite_choices[-1 - seed % 2]], Testbench(program)
     assert space.rewrite_choices[-1][-1] == "winograd_6"
     for schedule in (part.seeds()[0], schedule_from_space(part, rng)):
@@ -75,7 +75,7 @@ def test_any_schedule_is_right(seed):
 
 def kernel(work, choice):
     task = Task.parse(work, threads=2)
-    space = ScheduleSpace(task.workload.program, task.target)
+    space = space_for(task.workload.program, task.target)
     return CpuKernel(Answer(task, space.parts[space.rewrite_choices[choice]].seeds()[0], "given"))
 
 

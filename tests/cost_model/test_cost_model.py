@@ -7,11 +7,11 @@ from scipy.stats import spearmanr
 from cost_model.estimate import estimate
 from cost_model.features import extract, named_features
 from cost_model.model import CostModel
-from search_space.space import ScheduleSpace
 from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.workload import Workload
 from tests.building import matmul, planned, stage
 from tests.random_programs import random_workload
+from tuner.spaces import space_for
 
 AVX2 = PRESETS["cpu:avx2"]
 TILE = "| r0:1 a0:1u a1:8u a1:1v"
@@ -45,7 +45,7 @@ def test_spills_uneven_tasks_and_needless_threads_cost():
 def test_every_plan_has_the_same_features_and_a_finite_estimate():
     layouts = set()
     for seed in range(25):
-        space = ScheduleSpace(random_workload(seed).program, AVX2)
+        space = space_for(random_workload(seed).program, AVX2)
         for plan in map(space.plan, space.seeds()):
             assert 0 < estimate(plan).latency_s < math.inf
             layouts.add(tuple(named_features(plan, estimate(plan))))
@@ -55,7 +55,7 @@ def test_every_plan_has_the_same_features_and_a_finite_estimate():
 def test_the_model_learns_what_the_estimate_misses_and_what_fails():
     """On simulated timings: a machine that dislikes packs, and crashes on one thread."""
     space, rng = (
-        ScheduleSpace(Workload.parse(matmul(256, 256, 256)).program, AVX2),
+        space_for(Workload.parse(matmul(256, 256, 256)).program, AVX2),
         random.Random(0),
     )
     schedules = [schedule for _ in range(260) if (schedule := space.sample(rng))]

@@ -12,7 +12,8 @@ from db.tokens import Tokens
 from db.workers import SeenWorker, announce, live_workers
 from tensor_ir.entries import Entry
 from tensor_ir.errors import InputError
-from tensor_ir.task import Task, resolve_target
+from tensor_ir.targets.kinds import resolve_target
+from tensor_ir.task import Task
 from tensor_ir.trial import Status, Trial
 from tests.building import matmul
 from tests.storing import rows_of

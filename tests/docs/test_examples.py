@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tensor_ir.task import resolve_target
+from tensor_ir.targets.kinds import resolve_target
 from tests.building import require_module, require_program
 from tests.docs.pages import PAGES, Block, blocks
 from tests.docs.running import SERVER, Reader

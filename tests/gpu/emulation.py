@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from codegen.cuda.compiler import cuda_source
 from measure.cases import POISON, WrongAnswerError, draw_cases
-from search_space.gpu.rules import GpuSpace
+from search_space.gpu.rules import may_use_tensor_cores
 from tests.building import require_program
 
 _HERE = Path(__file__).parent
@@ -66,7 +66,7 @@ def _main(plan, source):
 
 def gpu_cases(program, target, seed=0):
     """Gives the cases with the bounds that the GPU's worker would use."""
-    return draw_cases(program, seed, tensor_cores=GpuSpace(program, target).may_use_tensor_cores)
+    return draw_cases(program, seed, tensor_cores=may_use_tensor_cores(program, target))
 
 
 def check_emulated(plan, cases, edit=str):

@@ -13,7 +13,6 @@ import tilewright as tw
 from codegen.cuda.compiler import build_gpu
 from measure.gpu.measurer import GpuMeasurer, objection
 from measure.gpu.running import GpuRunService
-from search_space.gpu.rules import GpuSpace
 from tensor_ir.targets.gpu import GPU_PRESETS
 from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.task import Task
@@ -26,6 +25,7 @@ from tests.codegen.test_any_schedule import LAYERS
 from tests.gpu.fixtures import ON_HARDWARE
 from tests.random_programs import random_workload, schedule_from_space
 from tilewright_runtime.gpu.loader import GpuBinary, Launch, Usage
+from tuner.spaces import space_for
 
 AFFINE = {
     "program": ["scale[j] = sum[k](W[k,j])", "Y[i,j] = X[i,j] * scale[j] + b"],
@@ -37,7 +37,9 @@ hardware_only = pytest.mark.skipif(not ON_HARDWARE, reason="it needs a GPU")
 
 def plain_kernel(work):
     task = Task.parse(work, "cuda")
-    return tw.compile(work, GpuSpace(task.workload.program, task.target).plain(), target="cuda")
+    return tw.compile(
+        work, space_for(task.workload.program, task.target).usual.plain(), target="cuda"
+    )
 
 
 def test_a_tuned_kernel_is_stored_and_computes_the_product(cupy):
@@ -116,7 +118,7 @@ def test_a_cuda_fault_is_one_failed_trial(stand_in, tmp_path, monkeypatch):
     monkeypatch.setenv("GPU_FAULT", str(marker))
     program = Workload.parse(matmul(8, 40, 8)).program
     with GpuMeasurer(program, host_gpu()) as measurer:
-        seeds = GpuSpace(program, host_gpu()).seeds()
+        seeds = space_for(program, host_gpu()).seeds()
         first, second = measurer.measure([seeds[0], seeds[-1]], time.monotonic() + 120)
     assert first.status is Status.CRASHED and "illegal memory access" in first.detail
     assert second.status is Status.OK
@@ -157,7 +159,7 @@ def test_random_schedules_on_the_gpu(seed):
     workload = Workload.parse(layers[seed]) if seed < len(layers) else random_workload(seed)
     rng, space, service = (
         random.Random(seed),
-        GpuSpace(workload.program, host_gpu()),
+        space_for(workload.program, host_gpu()),
         GpuRunService(),
     )
     service.prepare(workload.program)

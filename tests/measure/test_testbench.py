@@ -8,13 +8,13 @@ import pytest
 from codegen.binary import build, llvm_text
 from measure.cases import WrongAnswerError
 from measure.testbench import Testbench
-from search_space.space import ScheduleSpace
 from tensor_ir.targets.host_cpu import host_target
 from tests.building import planned, program, stage
+from tuner.spaces import space_for
 
 
 def first_plan(workload):
-    space = ScheduleSpace(workload.program, host_target())
+    space = space_for(workload.program, host_target())
     return space.plan(space.seeds()[0])
 
 

@@ -8,11 +8,11 @@ from onnx import helper, numpy_helper, parser
 
 from model_graph.onnx.importing import Import
 from model_graph.onnx.parts import parts_of
-from search_space.space import ScheduleSpace
 from tensor_ir.task import Task
 from tests.building import require_module
 from tuner.answer import Answer
 from tuner.backends.cpu.kernel import CpuKernel
+from tuner.spaces import space_for
 
 
 def model(text, opset=17, **weights):
@@ -98,5 +98,5 @@ def _kernel(workload):
 @functools.lru_cache(maxsize=512)
 def _compiled(description):
     task = Task.parse(json.loads(description), threads=1)
-    schedule = ScheduleSpace(task.workload.program, task.target).seeds()[0]
+    schedule = space_for(task.workload.program, task.target).seeds()[0]
     return CpuKernel(Answer(task, schedule, "predicted"))

@@ -7,7 +7,8 @@ from codegen.binary import build
 from codegen.cuda.compiler import build_gpu
 from measure.cases import draw_cases
 from measure.testbench import Testbench
-from tensor_ir.task import Task, resolve_target
+from tensor_ir.targets.kinds import resolve_target
+from tensor_ir.task import Task
 from tests.building import require_module
 from tests.gpu.emulation import check_emulated
 from tests.release.releases import RELEASES

@@ -4,11 +4,11 @@ import random
 import pytest
 
 from search_space.cpu.draft import from_schedule, to_schedule
-from search_space.space import ScheduleSpace
 from tensor_ir.schedule import LoopKind, PlaceKind
 from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.workload import Workload
 from tests.building import matmul, program
+from tuner.spaces import space_for
 
 CONV = {
     "op": "conv2d",
@@ -24,7 +24,7 @@ CONV = {
 
 
 def space_of(description, preset="cpu:avx2"):
-    return ScheduleSpace(Workload.parse(description).program, PRESETS[preset])
+    return space_for(Workload.parse(description).program, PRESETS[preset])
 
 
 def samples(space, count=150):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from benchmarks.worst_workloads import WORST, balanced_sum, chain, nested
-from search_space.space import ScheduleSpace
 from tensor_ir import limits
 from tensor_ir.canonical import describe
 from tensor_ir.errors import ScheduleError, WorkloadError
@@ -16,6 +15,7 @@ from tensor_ir.schedule import PlaceKind, Schedule
 from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.workload import Workload
 from tests.building import kernel_for, program
+from tuner.spaces import space_for
 
 RANGE_TEST = "where(0 < @ < 2, 1, 0)"
 SHUFFLE = "@[(i % 3) * 20 + i // 3] + 1"
@@ -145,7 +145,7 @@ def repeated(step, times):
 )
 def test_the_space_cuts_a_long_chain_into_inlined_runs(description, expected):
     workload = Workload.parse(description)
-    space = ScheduleSpace(workload.program, PRESETS["cpu:avx2"])
+    space = space_for(workload.program, PRESETS["cpu:avx2"])
     seed = space.seeds()[0]
     inlined = frozenset(s.stage for s in seed.stages if s.place.kind is PlaceKind.INLINE)
     assert len(seed.stages) / 2 < len(inlined) < len(seed.stages) - 1
@@ -179,5 +179,5 @@ def test_a_schedule_has_limits(change, cause):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WORST)
 def test_the_worst_workloads_are_within_the_limits_and_have_a_plan(name):
-    space = ScheduleSpace(Workload.parse(WORST[name]).program, PRESETS["cpu:avx2"].with_threads(1))
+    space = space_for(Workload.parse(WORST[name]).program, PRESETS["cpu:avx2"].with_threads(1))
     assert space.plan(space.seeds()[0]).run

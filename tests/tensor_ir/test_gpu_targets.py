@@ -9,7 +9,8 @@ import pytest
 import tilewright as tw
 from codegen.cuda.compiler import compile_cubin
 from tensor_ir.targets.gpu import GPU_PRESETS
-from tensor_ir.task import Task, resolve_target
+from tensor_ir.targets.kinds import resolve_target
+from tensor_ir.task import Task
 from tests.building import matmul
 
 H100 = GPU_PRESETS["cuda:h100"]
@@ -74,7 +75,9 @@ def test_a_bad_target_is_named(target, threads, message):
 def test_formats_go_with_their_hardware_and_tf32_is_part_of_the_key():
     with pytest.raises(tw.InputError, match="the llvm format is for CPU targets"):
         tw.lookup(matmul(1, 1, 1), target=H100).export("llvm")
-    with pytest.raises(tw.InputError, match="the cuda format is for GPU targets"):
+    with pytest.raises(
+        tw.InputError, match="the cuda format is for NVIDIA GPU targets, such as cuda:a100"
+    ):
         tw.lookup(matmul(1, 1, 1)).export("cuda")
     keys = {Task.parse(matmul(8, 8, 8, numerics={"tf32": on}), H100).key for on in (False, True)}
     assert len(keys) == 2

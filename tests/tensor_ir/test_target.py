@@ -4,7 +4,8 @@ import pytest
 
 from tensor_ir.errors import TargetError
 from tensor_ir.targets.cpu import PRESETS
-from tensor_ir.task import Task, resolve_target
+from tensor_ir.targets.kinds import resolve_target
+from tensor_ir.task import Task
 from tests.building import matmul
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from tensor_ir.entries import Entry
 from tensor_ir.errors import InputError
+from tensor_ir.targets.kinds import resolve_target, target_from_json
 from tensor_ir.targets.matching import served_as, waiting_for
-from tensor_ir.task import resolve_target, target_from_json
 from tuner.batch_files.batch_file import read_batch
 
 CONV = {"op": "conv2d", "c": 8, "h": 9, "w": 9, "k": 4, "r": 3, "s": 3}

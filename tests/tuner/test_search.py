@@ -25,7 +25,7 @@ class Cube:
     def mutate(self, point, rng):
         return rng.choice([*self.neighbours(point, rng), None])
 
-    def niche(self, point):
+    def structure(self, point):
         return point[2] // 4
 
 

@@ -5,17 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from codegen.binary import llvm_text
-from codegen.cuda.compiler import cuda_source
-from codegen.cuda.lowering import lower_gpu
 from codegen.exports import check_format, export_files
-from codegen.lowering.nests import lower
-from codegen.pseudocode import format_module
 from tensor_ir.canonical import describe
 from tensor_ir.entries import Entry
 from tensor_ir.errors import InputError
 from tensor_ir.fields import choice
-from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.printer import format_graph
 from tensor_ir.task import Task
 from tensor_ir.trial import Roofline
@@ -24,8 +18,8 @@ from tilewright.cli import inputs, reports
 from tilewright.cli.output import write_texts
 from tilewright.cli.request import refuse_both
 from tilewright.storage import existing_results
-from tilewright_runtime.cpu.machine_code import compile_assembly
 from tuner.answer import Answer
+from tuner.backends import backend_for
 from tuner.explain import explanation
 from tuner.exporting import library_files, lookup_for
 
@@ -62,16 +56,7 @@ def _steps(answer: Answer) -> dict[str, Callable[[], str]]:
         "graph": lambda: format_graph(plan.graph),
         "plan": lambda: answer.loop_nest,
     }
-    if isinstance(plan, GpuPlan):
-        return steps | {
-            "ir": lambda: format_module(lower_gpu(plan)),
-            "cuda": lambda: cuda_source(plan).text,
-        }
-    return steps | {
-        "ir": lambda: format_module(lower(plan)),
-        "llvm": lambda: llvm_text(plan),
-        "assembly": lambda: compile_assembly(llvm_text(plan), plan.target.architecture),
-    }
+    return steps | backend_for(plan.target).passes(plan)
 
 
 def lookup(

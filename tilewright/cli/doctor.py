@@ -24,7 +24,7 @@ def _llvm() -> str:
 
 
 def _target() -> str:
-    from tensor_ir.plan.printer import format_bytes
+    from tensor_ir.byte_sizes import format_bytes
     from tensor_ir.targets.host_cpu import host_target
     from tilewright_runtime.machine import available_memory_bytes
 
@@ -70,16 +70,15 @@ def _lock() -> str:
 
 
 def _kernel(target: str = "cpu") -> str:
-    from measure.gpu.measurer import GpuMeasurer
-    from measure.measurer import Measurer
     from tensor_ir.task import Task
     from tensor_ir.trial import Status
+    from tuner.backends import backend_for
     from tuner.spaces import space_for
 
     task = Task.parse({"op": "dense", "m": 67, "n": 131, "k": 53, "activation": "gelu"}, target)
     program = task.workload.program
     schedule = space_for(program, task.target).seeds()[0]
-    with (Measurer if target == "cpu" else GpuMeasurer)(program, task.target) as measurer:
+    with backend_for(task.target).measurer(program, task.target) as measurer:
         trial = next(measurer.measure([schedule], time.monotonic() + 60), None)
     if trial is None or trial.status is not Status.OK:
         raise TuningError(f"{trial.status}: {trial.detail}" if trial else "no result in a minute")

@@ -10,9 +10,10 @@ from pathlib import Path
 from measure.fleet.certificates import make_certificates
 from measure.fleet.joining import Cluster
 from measure.fleet.scheduler import run_scheduler
-from measure.fleet.worker import logger, run_cpu_worker, run_gpu_workers
+from measure.fleet.worker import logger
 from tensor_ir.errors import InputError
 from tensor_ir.fields import choice
+from tuner.backends import BACKENDS
 
 
 def cluster(host: str, port: int, certificates: Path | None) -> None:
@@ -33,8 +34,8 @@ def cluster(host: str, port: int, certificates: Path | None) -> None:
 
 
 def worker(address: str, device: str, certificates: Path | None) -> None:
-    is_cpu = choice("device", device, ["cpu", "cuda"], InputError) == "cpu"
+    backend = BACKENDS[choice("device", device, BACKENDS, InputError)]
     logging.basicConfig(format="%(message)s")
     logger.setLevel(logging.INFO)
     with suppress(KeyboardInterrupt):
-        (run_cpu_worker if is_cpu else run_gpu_workers)(Cluster.parse(address, certificates))
+        backend.run_workers(Cluster.parse(address, certificates))

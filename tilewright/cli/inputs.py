@@ -6,15 +6,17 @@ from typing import Any
 
 from tensor_ir.errors import InputError, WorkloadError, alternatives, shown
 from tensor_ir.ops import OPS
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.targets.kinds import resolve_target
 from tensor_ir.targets.matching import is_hardware_id
-from tensor_ir.task import AnyTarget, resolve_target
 from tensor_ir.workload import Workload
+from tuner.backends import BACKENDS
 from tuner.batch_files.text import TEXT_PARAMETERS, parse_json, parse_value
 
 _MAX_FILE_BYTES = 8 * 2**20
 
 
-def read_target(name: str, threads: int | None, db: str | None = None) -> AnyTarget:
+def read_target(name: str, threads: int | None, db: str | None = None) -> BaseTarget:
     if is_hardware_id(name):
         from tilewright.storage import find_target  # only this needs a database
 
@@ -23,9 +25,9 @@ def read_target(name: str, threads: int | None, db: str | None = None) -> AnyTar
 
 
 def target_description(name: str) -> Any:
-    is_file = (
-        not name.startswith(("cpu", "cuda", "{")) and _looks_like_file(name)
-    ) or name.endswith(".json")
+    is_file = (not name.startswith((*BACKENDS, "{")) and _looks_like_file(name)) or name.endswith(
+        ".json"
+    )
     return read_json(name) if is_file else name
 
 

@@ -13,6 +13,7 @@ from tensor_ir.targets.host_cpu import host_target
 from tilewright.cli import reports
 from tilewright.cli.model_plots import draw_plots, import_figure
 from tilewright.storage import database_location, existing_results
+from tuner.backends import BACKENDS
 from tuner.training import evaluation
 from tuner.training.refreshing import load_examples, refresh
 
@@ -21,7 +22,7 @@ _SHOWN_FEATURES = 10
 
 @contextmanager
 def _learning(kind: str, db: str | None) -> Iterator[Learning]:
-    choice("kind", kind, ["cpu", "cuda"], InputError)
+    choice("kind", kind, BACKENDS, InputError)
     with existing_results(db) as results:
         if results is None or not results.learning.count(kind):
             raise InputError(f"{database_location(db)} has no {kind} trials; tune something first")

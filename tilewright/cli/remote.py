@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensor_ir.entries import Entry
-from tensor_ir.task import target_from_json
+from tensor_ir.targets.kinds import target_from_json
 from tensor_ir.trial import Roofline
 from tensor_ir.workload import Workload
 from tilewright.cli import batch_table, reports

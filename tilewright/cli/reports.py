@@ -7,9 +7,8 @@ import time
 from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensor_ir.plan.printer import format_bytes
-from tensor_ir.targets.cpu import Target
-from tensor_ir.targets.gpu import GpuTarget
+from tensor_ir.byte_sizes import format_bytes
+from tensor_ir.targets.base import BaseTarget
 from tilewright.units import format_flops, format_seconds
 
 if TYPE_CHECKING:
@@ -159,22 +158,5 @@ def _roofline_rows(roofline: Mapping[str, Any] | None) -> dict[str, str]:
     }
 
 
-def target_report(target: Target | GpuTarget) -> str:
-    if isinstance(target, GpuTarget):
-        return table({
-            "name": target.name,
-            "id": target.key,
-            "processor": f"{target.architecture}, {target.multiprocessors} multiprocessors of "
-            f"{target.resident_threads} threads, {target.clock_hz / 1e9:.2f} GHz",
-            "memory": f"{format_bytes(target.shared_bytes)} shared in a block, L2 "
-            f"{format_bytes(target.l2_bytes)}, nominally {target.memory_bytes_per_s / 1e9:.0f} GB/s",
-        })  # fmt: skip
-    caches = (target.l1_bytes, target.l2_bytes, target.l3_bytes)
-    return table({
-        "name": target.name,
-        "id": target.key,
-        "processor": f"{target.architecture}, {target.cpu}",
-        "vectors": f"{target.isa}, {target.vector_registers} registers of {target.vector_bytes} bytes",
-        "caches": ", ".join(f"L{n} {format_bytes(size)}" for n, size in enumerate(caches, start=1)),
-        "cores": f"{target.cores} usable; {target.threads} thread(s)",
-    })  # fmt: skip
+def target_report(target: BaseTarget) -> str:
+    return table({"name": target.name, "id": target.key} | target.facts())

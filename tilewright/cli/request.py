@@ -10,16 +10,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from measure.measuring import Measuring
-from tensor_ir.errors import InputError, TargetError
+from tensor_ir.errors import InputError
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.matching import (
-    ANY_GPU,
     Wanted,
+    any_of_kind,
     first_served,
+    is_absent_kind,
     resolve_among,
     served_as,
     waiting_for,
 )
-from tensor_ir.task import AnyTarget, Task
+from tensor_ir.task import Task
 from tilewright.cli import inputs
 from tilewright.cli.options import STARTED
 from tuner.budget import Budget, check_seed
@@ -28,7 +30,7 @@ INTERRUPTED = 130  # the exit status, as a shell reports Ctrl-C
 
 
 class Place(NamedTuple):
-    target: AnyTarget
+    target: BaseTarget
     new_measurer: Callable[[Task], Measuring]
     started: float  # of the budget
 
@@ -91,12 +93,7 @@ class Request:
                 time.monotonic() if said else STARTED,
             )
 
-    def _wanted(self, present: list[AnyTarget]) -> Wanted:
-        try:
-            return resolve_among(
-                inputs.target_description(self.target), self.threads, lambda: present
-            )
-        except TargetError:
-            if self.target != ANY_GPU or self.threads is not None:
-                raise
-            return ANY_GPU
+    def _wanted(self, present: list[BaseTarget]) -> Wanted:
+        if is_absent_kind(self.target):
+            return any_of_kind(self.target, self.threads)
+        return resolve_among(inputs.target_description(self.target), self.threads, lambda: present)

@@ -12,7 +12,8 @@ import torch
 
 from tensor_ir.entries import Entry
 from tensor_ir.errors import TargetError
-from tensor_ir.task import AnyTarget, resolve_target
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.targets.kinds import resolve_target
 from tensor_ir.workload import Workload
 from tilewright.pytorch import report
 from tilewright.pytorch.aliasing import remove_private_updates, storages_at_barriers
@@ -100,10 +101,10 @@ class _Graph:
         if not (regions := translate(graph, weights, device_type)):
             return []
         threads = self._options.threads or torch.get_num_threads()
-        target = resolve_target(device_type, threads if device_type == "cpu" else None)
+        target = resolve_target(device_type).preferring_threads(threads)
         return self._steps_for(regions, target)
 
-    def _steps_for(self, regions: Sequence[Region], target: AnyTarget) -> list[KernelStep]:
+    def _steps_for(self, regions: Sequence[Region], target: BaseTarget) -> list[KernelStep]:
         known: dict[str, Kernel] = {}
 
         def kernels_for(workloads: list[Workload]) -> list[Kernel]:

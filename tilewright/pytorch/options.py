@@ -13,7 +13,7 @@ from db.results import Results
 from tensor_ir.entries import Entry, merged
 from tensor_ir.errors import InputError, ServerError
 from tensor_ir.fields import flag, record, whole_number
-from tensor_ir.task import AnyTarget
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.workload import Workload
 from tilewright.api import lookup
 from tilewright.client import Client
@@ -54,7 +54,7 @@ class Options:
             raise InputError("server and db exclude each other: the server has its own database")
         return options
 
-    def look_up(self, workloads: Sequence[Workload], target: AnyTarget) -> list[Kernel]:
+    def look_up(self, workloads: Sequence[Workload], target: BaseTarget) -> list[Kernel]:
         """If the server is away, the model still runs, with what this machine can predict."""
         found: Sequence[object] = [None] * len(workloads)
         if self.server and workloads:
@@ -68,7 +68,7 @@ class Options:
             k if isinstance(k, Kernel) else lookup(w, target=target, db=self.db) for k, w in pairs
         ]
 
-    def tune(self, entries: Sequence[Entry], target: AnyTarget) -> bool:
+    def tune(self, entries: Sequence[Entry], target: BaseTarget) -> bool:
         """With what is left of the budget. False if nothing is."""
         if not (entries and self.seconds and self.seconds > 0):
             return False
@@ -91,7 +91,7 @@ class Options:
         self.seconds -= time.monotonic() - started
         return True
 
-    def queue(self, misses: Sequence[Entry], target: AnyTarget) -> None:
+    def queue(self, misses: Sequence[Entry], target: BaseTarget) -> None:
         if self.server and self.tune_on_miss and (distinct := merged(misses)):
             with suppress(ServerError), Client(self.server, self.token) as client:
                 client.submit(distinct, DEFAULT_SECONDS * len(distinct), target=target)

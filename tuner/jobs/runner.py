@@ -13,8 +13,8 @@ from db.results import Results
 from db.workers import SeenWorker, announce
 from measure.measuring import Site
 from tensor_ir.errors import DatabaseError, DatabaseUnavailableError
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.matching import Wanted, first_served, served_as
-from tensor_ir.task import AnyTarget
 from tuner.jobs.execution import Execution
 from tuner.training.refreshing import refresh_if_due
 
@@ -24,7 +24,7 @@ _POLL_S = 0.15
 _RETRY_S = 2.0  # between attempts while the database is away
 
 
-def by_size(workers: dict[str, AnyTarget]) -> list[AnyTarget]:
+def by_size(workers: dict[str, BaseTarget]) -> list[BaseTarget]:
     """Each kind of hardware, that with the most workers first."""
     return [hardware for hardware, _ in Counter(workers.values()).most_common()]
 
@@ -32,7 +32,7 @@ def by_size(workers: dict[str, AnyTarget]) -> list[AnyTarget]:
 class Runner:
     def __init__(self, database: Database, site: Site, lease_s: float = LEASE_S) -> None:
         self._database, self._site, self._lease_s = database, site, lease_s
-        self._running: dict[AnyTarget, tuple[Execution, threading.Thread]] = {}
+        self._running: dict[BaseTarget, tuple[Execution, threading.Thread]] = {}
         self._announced: list[SeenWorker] = []
         self._announced_at = 0.0
         self._is_leaving = threading.Event()

@@ -115,7 +115,7 @@ class ParameterSpace:
         rng.shuffle(nearby)
         return filter(self._holds, nearby)
 
-    def niche(self, point: Point) -> Hashable:
+    def structure(self, point: Point) -> Hashable:
         return point
 
     def features(self, point: Point) -> Features:

@@ -17,7 +17,8 @@ from db.results import Results
 from tensor_ir.canonical import describe
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.host_cpu import host_target
-from tensor_ir.task import Task, resolve_target
+from tensor_ir.targets.kinds import resolve_target
+from tensor_ir.task import Task
 from tensor_ir.trial import Status, Trial
 from tensor_ir.workload import Workload
 from tuner.exemplars import exemplars_file, file_name

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from search_space.cpu.placing import possible_epilogues
+from search_space.fusion import possible_epilogues
 from search_space.gpu.draft import Draft, Factors, write_nest
 from tensor_ir.errors import ScheduleError
 from tensor_ir.plan.fusion import can_inline, fuse
@@ -21,7 +21,8 @@ from tensor_ir.schedule import (
 
 
 def wild_gpu_schedule(space, rng):
-    rewrites, graph = rng.choice(list(space.graphs.items()))
+    rewrites = rng.choice(space.rewrite_choices)
+    graph = space.parts[rewrites].graph
     inlined = frozenset(s.name for s in graph.stages if can_inline(graph, s) and rng.random() < 0.4)
     pairs = sorted(possible_epilogues(graph, inlined))
     epilogues = frozenset(pair for pair in pairs if rng.random() < 0.7)

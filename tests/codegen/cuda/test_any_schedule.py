@@ -7,13 +7,13 @@ import pytest
 
 from codegen.cuda.compiler import compile_cubin, cuda_source
 from measure.cases import WrongAnswerError
-from search_space.gpu.rules import GpuSpace
 from tensor_ir.targets.gpu import GPU_PRESETS
 from tensor_ir.workload import Workload
 from tests.codegen.cuda.random_schedules import wild_gpu_schedule
 from tests.codegen.test_any_schedule import LAYERS
 from tests.gpu.emulation import EmulatorFault, check_emulated, gpu_cases
 from tests.random_programs import random_workload, schedule_from_space
+from tuner.spaces import space_for
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +36,7 @@ GPU_LAYERS = [
 
 
 def check_schedules(workload, seed, count):
-    space = GpuSpace(workload.program, GPU_PRESETS["cuda:a100"])
+    space = space_for(workload.program, GPU_PRESETS["cuda:a100"])
     rng, cases = random.Random(seed), gpu_cases(workload.program, space.target, seed)
     for number in range(seed, seed + count):
         schedule = (wild_gpu_schedule if number % 2 else schedule_from_space)(space, rng)

@@ -11,13 +11,13 @@ import tilewright as tw
 from benchmarks.cases import select_cases
 from codegen.cuda.compiler import build_gpu, cuda_source
 from measure.cases import WrongAnswerError
-from search_space.gpu.rules import GpuSpace
 from tensor_ir.schedule import LoopKind, Schedule
 from tensor_ir.task import Task
 from tests.building import at, matmul, program, stage
 from tests.codegen.cuda.shrinking import shrunk
 from tests.gpu.emulation import EmulatorFault, check_emulated, gpu_cases
 from tuner.lookup import lookup
+from tuner.spaces import space_for
 
 STAGED = stage(
     "s0", "a0:32b a1:32b | r0:8 r0:1 a0:4t a1:4t a0:1u a1:1u", [(0, 3, 1, "a0", 4), (1, 3)]
@@ -149,7 +149,7 @@ def test_fused_attention_in_both_forms():
     task = Task.parse(
         {"op": "attention", "heads": 2, "m": 24, "n": 96, "d": 16, "causal": True}, "cuda:h100"
     )
-    space = GpuSpace(task.workload.program, task.target)
+    space = space_for(task.workload.program, task.target)
     fused = {s.rewrites[-1]: s for s in space.seeds() if len(space.plan(s).run) == 1}
     assert {"reciprocals", "online_softmax_64"} <= fused.keys()
     for name in ("reciprocals", "online_softmax_64"):

@@ -4,7 +4,7 @@ import pytest
 
 from measure.cases import WrongAnswerError, draw_cases
 from measure.gpu.running import GpuRunService
-from search_space.gpu.rules import GpuSpace
+from search_space.gpu.rules import may_use_tensor_cores
 from tensor_ir.targets.gpu import GPU_PRESETS
 from tensor_ir.workload import Workload
 from tests.building import matmul, stage
@@ -83,8 +83,7 @@ def test_one_term_dropped_from_any_one_result_is_still_caught(work):
     ids=["float16", "tf32", "cast", "float32", "dot", "layer_norm"],
 )
 def test_only_programs_with_a_product_for_tensor_cores_get_their_bound(work, expected):
-    space = GpuSpace(Workload.parse(work).program, GPU_PRESETS["cuda:h100"])
-    assert space.may_use_tensor_cores is expected
+    assert may_use_tensor_cores(Workload.parse(work).program, GPU_PRESETS["cuda:h100"]) is expected
 
 
 def test_the_worker_checks_with_that_bound(stand_in, monkeypatch):

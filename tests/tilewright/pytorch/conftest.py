@@ -4,11 +4,11 @@ import logging
 
 import pytest
 
-from search_space.space import ScheduleSpace
 from tensor_ir.task import Task
 from tests.building import require_module
 from tuner.answer import Answer
 from tuner.backends.cpu.kernel import CpuKernel
+from tuner.spaces import space_for
 
 
 class Counts:
@@ -41,7 +41,7 @@ def torch(monkeypatch, counts):
             return call
 
     def look_up(_, workloads, target):
-        schedules = (ScheduleSpace(w.program, target).seeds()[0] for w in workloads)
+        schedules = (space_for(w.program, target).seeds()[0] for w in workloads)
         pairs = zip(workloads, schedules, strict=True)
         return [CountedKernel(Answer(Task(w, target), s, "predicted")) for w, s in pairs]
 

@@ -1,1 +1,81 @@
-"""Backends."""
+"""The backend for x86-64 and Arm processors. LLVM compiles its kernels in this process."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from codegen.binary import llvm_text
+from codegen.lowering.nests import lower
+from codegen.pseudocode import format_module
+from cost_model.estimate import estimate
+from cost_model.features import Features, extract, named_features
+from measure.measurer import Measurer
+from search_space.cpu.rules import CpuRules
+from tensor_ir.errors import TargetError
+from tensor_ir.plan.nest import Plan
+from tensor_ir.program import Program
+from tensor_ir.targets.cpu import Target
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.targets.kinds import CPU, require_runnable
+from tensor_ir.trial import Roofline
+from tilewright_runtime.cpu.machine_code import compile_assembly
+from tuner.answer import Answer
+from tuner.backends.cpu import reports
+from tuner.backends.cpu.kernel import CpuKernel
+from tuner.backends.protocol import Backend
+
+if TYPE_CHECKING:
+    from measure.fleet.joining import Cluster
+
+
+class CpuBackend(Backend[Target, Plan]):
+    """Joins the CPU's planner, rules, cost model, code generator and measurer."""
+
+    kind = CPU
+    rules = CpuRules
+    lookup_effort = 100
+    races_numpy = True
+
+    def features(self, plan: Plan) -> Features:
+        return extract(plan)
+
+    def feature_names(self, plan: Plan) -> list[str]:
+        return list(named_features(plan, estimate(plan)))
+
+    def estimate_report(self, plan: Plan) -> dict[str, Any]:
+        return reports.estimate_report(plan)
+
+    def roofline_report(
+        self, plan: Plan, latency_s: float | None, roofline: Roofline
+    ) -> dict[str, Any]:
+        return reports.roofline_report(plan, latency_s, roofline)
+
+    def passes(self, plan: Plan) -> dict[str, Callable[[], str]]:
+        return {
+            "ir": lambda: format_module(lower(plan)),
+            "llvm": lambda: llvm_text(plan),
+            "assembly": lambda: compile_assembly(llvm_text(plan), plan.target.architecture),
+        }
+
+    def kernel(self, answer: Answer) -> CpuKernel:
+        return CpuKernel(answer)
+
+    def measurer(self, program: Program, target: Target) -> Measurer:
+        return Measurer(program, target)
+
+    def tuning_hardware(self) -> Target:
+        return host_target()
+
+    def require_tunable(self, target: Target) -> None:
+        machine = self.tuning_hardware()
+        require_runnable(target, machine, "tune")
+        if target.threads > machine.cores:
+            raise TargetError(
+                f"cannot tune for {target.threads} threads: this process may use {machine.cores} "
+                f"core(s); set threads to at most {machine.cores}"
+            )
+
+    def run_workers(self, cluster: "Cluster") -> None:
+        from measure.fleet.station import Station  # here, since Dask is optional
+        from measure.fleet.worker import run_worker
+
+        run_worker(cluster, Station(self.tuning_hardware(), self.measurer))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from codegen.binary import build
 from tensor_ir.errors import ArgumentError, TuningError
 from tensor_ir.plan.nest import Plan
-from tensor_ir.task import require_hardware
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.targets.kinds import require_runnable
 from tilewright_runtime.arguments import as_input, as_output, in_order
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.cpu.loader import Array, Caller, Executable, Frame, aligned_bytes
@@ -87,9 +88,8 @@ class CpuKernel(Kernel):
     @cached_property
     @postponing_forks()
     def _executable(self) -> Executable:
-        require_hardware(self.target, "run a kernel")
-        plan = self._answer.plan
-        assert isinstance(plan, Plan)
+        require_runnable(self.target, host_target(), "run a kernel")
+        plan = cast(Plan, self._answer.plan)
         needed, available = plan.scratch_bytes + plan.memory.packed_bytes, available_memory_bytes()
         if needed > available:
             raise TuningError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from codegen.cuda.compiler import build_gpu
 from tensor_ir.errors import ArgumentError
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.targets.gpu import ACCESS_BYTES
-from tensor_ir.task import require_hardware
+from tensor_ir.targets.host_gpu import host_gpu
+from tensor_ir.targets.kinds import require_runnable
 from tilewright_runtime.arguments import as_input, in_order, require_match
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.gpu.arrays import CuPy, Library, Torch, View, is_torch_cuda
@@ -88,7 +89,7 @@ class GpuKernel(Kernel):
         if len(devices) > 1:
             raise ArgumentError(f"the tensors are on GPUs {sorted(devices)}; move them to one")
         if not self._executables:
-            require_hardware(self.target, "run a kernel", min(devices, default=0))
+            require_runnable(self.target, host_gpu(min(devices, default=0)), "run a kernel")
         device = devices.pop() if devices else import_cupy().cuda.Device().id
         return _library_of(arrays[0]) if arrays else CuPy(), device
 
@@ -135,14 +136,13 @@ class GpuKernel(Kernel):
 
     def _executable(self, device: int) -> GpuExecutable:
         if device not in self._executables:
-            require_hardware(self.target, "run a kernel", device)
+            require_runnable(self.target, host_gpu(device), "run a kernel")
             self._executables.setdefault(device, GpuExecutable(self._binary))
         return self._executables[device]
 
     @cached_property
     def _binary(self) -> GpuBinary:
-        assert isinstance(self._answer.plan, GpuPlan)
-        return build_gpu(self._answer.plan)
+        return build_gpu(cast(GpuPlan, self._answer.plan))
 
 
 def _library_of(array: Any) -> Library:
