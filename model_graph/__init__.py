@@ -1,1 +1,16 @@
-"""A model as a graph of operators, whichever framework it came from, and its fused workloads."""
+"""A model as a graph of operators, whichever framework it came from, and its fused workloads.
+
+    ONNX or PyTorch --reader--> Network --group_nodes--> groups --write_group--> workloads
+
+| module | holds |
+|---|---|
+| `nodes` | Values, nodes and their kinds. |
+| `primitives` | The operators that are one node each: their shapes, dtypes and work. |
+| `builder` | `Network`, which adds the layers that take several nodes. |
+| `grouping` | Which nodes share a kernel. |
+| `writing` | A group as a workload. |
+| `onnx` | The ONNX reader. PyTorch's is `tilewright.pytorch`. |
+
+What an operator computes is defined in `tensor_ir.ops`. This package may import only `tensor_ir` and
+`tilewright_runtime`.
+"""

@@ -1,62 +1,73 @@
-"""Builds a network. The layers that all frameworks have are composed of primitives here."""
+"""`Network`, which readers add a model's operators to, and the layers that take several nodes."""
 
+import operator
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from model_graph.nodes import Value
 from model_graph.primitives import Primitives
+from tensor_ir.ops import rows
+from tensor_ir.ops.activations import Activation
+from tensor_ir.ops.formulas import Formula, function, mask_scores
 
 _LOWEST_FLOAT32 = -3.4028234663852886e38
 
-ACTIVATIONS = {
-    "relu": "relu({0})",
-    "gelu": "0.5 * {0} * (1 + erf({0} / sqrt(2)))",
-    "gelu_tanh": "0.5 * {0} * (1 + tanh(0.7978845608028654 * ({0} + 0.044715 * {0} ** 3)))",
-    "silu": "{0} * sigmoid({0})",
-    "hard_swish": "{0} * minimum(relu({0} + 3), 6) / 6",
-    "softplus": "relu({0}) + log(1 + exp(-abs({0})))",
-    "mish": "{0} * tanh(relu({0}) + log(1 + exp(-abs({0}))))",
-}
+
+class _Rows(NamedTuple):
+    """Takes each step of an operator as a node. Rows run along `dimensions`."""
+
+    network: Primitives
+    dimensions: Sequence[int]
+
+    def map(self, formula: Formula, *operands: Value) -> Value:
+        return self.network.map(formula, *operands)
+
+    def reduce(self, reducer: str, x: Value) -> Value:
+        return self.network.reduce(reducer, x, self.dimensions)
+
+    def named(self, name: str, x: Value) -> Value:
+        return x
 
 
 class Network(Primitives):
+    """A network is a model's nodes, each after those that it reads.
+
+    Each method adds the nodes of one layer and gives its result.
+    """
+
     def along_channels(self, x: Value, like: Value) -> Value:
+        """Reshapes one number for each channel so that it broadcasts over the image `like`."""
         return self.reshape(x, [x.size, *[1] * (len(like.shape) - 2)])
 
     def as_float32(self, x: Value) -> Value:
         """Converts integers, so that arithmetic on them cannot wrap around."""
         # A node takes its dtype from its float operands, so this one needs such an operand.
-        return self.map("cast({0}, float32) * {1}", x, self.number(1))
+        return self.map(lambda x, one: function("float32")(x) * one, x, self.number(1))
+
+    def activate(self, activation: Activation, x: Value, parameters: Sequence[float] = ()) -> Value:
+        return self.map(activation.formula, x, *map(self.number, parameters))
 
     def softmax(self, x: Value, dimensions: Sequence[int], is_logarithm: bool = False) -> Value:
-        top = self.reduce("max", x, dimensions)
-        weights = self.map("exp({0} - {1})", x, top)
-        total = self.reduce("sum", weights, dimensions)
-        return (
-            self.map("{0} - {1} - log({2})", x, top, total)
-            if is_logarithm
-            else self.map("{0} / {1}", weights, total)
-        )
+        define = rows.log_softmax if is_logarithm else rows.softmax
+        return define(_Rows(self, dimensions), x)
 
-    def normalize(
-        self, x: Value, dimensions: Sequence[int], epsilon: float, centre: str | None = "mean"
+    def standardize(
+        self, x: Value, dimensions: Sequence[int], epsilon: float, mean_reducer: str = "mean"
     ) -> Value:
-        """Scales rows to a mean square of 1, after subtracting their `centre`, which is a reducer."""
-        operands = [x, self.reduce(centre, x, dimensions)] if centre else [x]
-        centred = "({0} - {1})" if centre else "{0}"
-        power = self.reduce("mean", self.map(f"{centred} ** 2", *operands), dimensions)
-        return self.map(f"{centred} * rsqrt({{{len(operands)}}} + {epsilon!r})", *operands, power)
+        return rows.standardize(_Rows(self, dimensions), x, epsilon, mean_reducer)
+
+    def rms_normalize(self, x: Value, dimensions: Sequence[int], epsilon: float) -> Value:
+        return rows.rms_normalize(_Rows(self, dimensions), x, epsilon)
 
     def scale_and_shift(self, x: Value, scale: Value | None, shift: Value | None) -> Value:
-        x = self.map("{0} * {1}", x, scale) if scale else x
-        return self.map("{0} + {1}", x, shift) if shift else x
+        return rows.scale_and_shift(self, x, scale, shift)
 
     def batch_norm(
         self, x: Value, scale: Value, shift: Value, mean: Value, variance: Value, epsilon: float
     ) -> Value:
-        """The two factors depend only on constants, so a kernel works them out once."""
-        factor = self.map(f"{{0}} * rsqrt({{1}} + {epsilon!r})", scale, variance)
-        offset = self.map("{0} - {1} * {2}", shift, mean, factor)
+        """Adds batch norm for inference. All but `x` have one number for each channel."""
+        factor, offset = rows.batch_norm_terms(self, scale, shift, mean, variance, epsilon)
         return self.scale_and_shift(
             x, self.along_channels(factor, x), self.along_channels(offset, x)
         )
@@ -64,21 +75,19 @@ class Network(Primitives):
     def attend(
         self, q: Value, k: Value, v: Value, scale: float, mask: Value | None, is_causal: bool
     ) -> Value:
-        """Heads come before tokens. Keys and values may have fewer."""
+        """Adds attention, on tensors that end in heads, tokens and width.
+
+        Keys and values may have fewer heads than the queries. A mask of floats is added to the
+        scores, and any other hides those where it is zero.
+        """
         if len(q.shape) > 2 and k.shape[-3] < q.shape[-3]:
             k, v = (self.repeat(x, (*x.shape[:-3], q.shape[-3], *x.shape[-2:])) for x in (k, v))
         keys = self.transpose(k, [*range(len(k.shape) - 2), -1, -2])
-        scores = self.map(f"{{0}} * {scale!r}", self.matmul(q, keys))
+        scores = self.map(lambda product: product * scale, self.matmul(q, keys))
+        lowest = None
         if mask:
-            scores = self.map(
-                "{0} + {1}" if "float" in mask.dtype else "where({1} != 0, {0}, -inf)", scores, mask
-            )
-        scores = self.mask_later(scores) if is_causal else scores
-        top = self.reduce("max", scores, [-1])
-        # A query that may see no key gives zeros. Any other total is at least 1.
-        lowest = -sys.float_info.max if scores.dtype == "float64" else _LOWEST_FLOAT32
-        top = self.map(f"maximum({{0}}, {lowest!r})", top) if mask else top
-        weights = self.map("exp({0} - {1})", scores, top)
-        total = self.reduce("sum", weights, [-1])
-        total = self.map("maximum({0}, 1e-30)", total) if mask else total
-        return self.map("{0} / {1}", self.matmul(weights, v), total)
+            scores = self.map(operator.add if "float" in mask.dtype else mask_scores, scores, mask)
+            lowest = -sys.float_info.max if scores.dtype == "float64" else _LOWEST_FLOAT32
+        if is_causal:
+            scores = self.mask_later(scores)
+        return rows.attention(_Rows(self, [-1]), scores, lambda e: self.matmul(e, v), lowest)

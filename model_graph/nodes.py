@@ -1,16 +1,15 @@
-"""Values and nodes. A node knows how to write one element of its output in the program language."""
+"""The values and nodes of a network. A node builds the expression for one element of its output."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol, TypeAlias
 
-from tensor_ir.index import Index
-
-At: TypeAlias = Sequence[Index]
+from tensor_ir.expression import Expr
+from tensor_ir.ops.operands import At, Operand, Scope
 
 
 class UnsupportedError(Exception):
@@ -18,6 +17,8 @@ class UnsupportedError(Exception):
 
 
 class Kind(Enum):
+    """A node's kind says how it reads its operands. Grouping does not know which operator it is."""
+
     PRODUCT = auto()  # a convolution or a matrix product
     WINDOW = auto()  # anything else that reads its operand at other places
     REDUCE = auto()
@@ -32,11 +33,13 @@ VIEWS = (Kind.VIEW, Kind.RESHAPE)
 
 @dataclass(eq=False)
 class Value:
-    name: str
+    """A value is a tensor of the network: an input, a weight, or the output of a node."""
+
+    name: str  # in the model; empty for a step inside one of the model's operators
     shape: tuple[int, ...]
     dtype: str
     is_constant: bool = False
-    literal: float | None = None  # of every element, if that is known
+    literal: float | None = None  # the number in every element, if that is known
     producer: Node | None = field(default=None, repr=False)
 
     @property
@@ -44,28 +47,27 @@ class Value:
         return math.prod(self.shape)
 
 
-class Scope(Protocol):
-    def read(self, value: Value, at: At, fill: str | None = None) -> str:
-        """With a `fill`, the place may lie outside."""
+class GroupScope(Scope, Protocol):
+    """A GroupScope is what a node sees of the workload that it is being written into."""
 
-    def bind(self, extents: Sequence[int]) -> tuple[str, list[Index]]:
-        """New axes for a reduction: their declaration, and each as an index."""
+    def operand(self, value: Value) -> Operand:
+        """Gives a value in the form that an operator's definition reads."""
 
-    def simplified(self, index: Index) -> Index: ...
-
-    def is_turned(self, value: Value) -> bool:
-        """Whether the value lies in memory with its channels last."""
+    def is_channels_last(self, value: Value) -> bool:
+        """Says whether the value lies in memory with its channels last."""
 
 
-Element: TypeAlias = Callable[[Scope, At], str]
+Element: TypeAlias = Callable[[GroupScope, At], Expr]
 
 
 @dataclass(eq=False)
 class Node:
+    """A node computes one value. One of a framework's operators may become several nodes."""
+
     kind: Kind
     operands: tuple[Value, ...]  # one that an element reads twice is listed twice
     output: Value
-    element: Element
+    element: Element | None  # None if the node is opaque
     flops: int
     origin: Hashable  # the framework's operator that it is, or is a part of
     reduced: tuple[int, ...] = ()  # a REDUCE's dimensions

@@ -1,4 +1,11 @@
-"""Writes a group of nodes as a program."""
+"""Writes a group of nodes as a workload.
+
+A node becomes a stage, or a part of the one expression that reads it:
+
+    MatMul, Add, Relu   becomes   Y0[i0,i1] = relu(sum[k0](X0[i0,k0] * W1[k0,i1]) + W2[i1])
+
+Inputs are called X, or W if they are constant. Outputs are called Y, and other stages T.
+"""
 
 import functools
 import math
@@ -8,9 +15,12 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from model_graph.grouping import Group
-from model_graph.nodes import VIEWS, At, Kind, Node, Value
+from model_graph.nodes import VIEWS, Kind, Node, Value
 from tensor_ir.errors import WorkloadError
+from tensor_ir.expression import Axis, Const, Expr, extents_of
 from tensor_ir.index import Index
+from tensor_ir.ops.operands import At, Operand, channels_first, channels_last, stored_element
+from tensor_ir.program import Stage
 from tensor_ir.workload import Workload
 from tilewright_runtime.tensors import Tensor
 
@@ -20,44 +30,42 @@ T = TypeVar("T")
 # each one. A node that is read at indices past these sizes gets a stage, where they start afresh.
 _MAX_INLINED_TERMS = 128
 _MAX_INLINED_NESTING = 12
-# Of nodes written inside one another. Grouping stays below it, except along a chain of constants.
+# The most nodes that are written inside one another. Grouping stays below it, except along a chain
+# of constants.
 _MAX_DEPTH = 128
 
 
 class Fused(NamedTuple):
+    """A Fused is a group's workload, with the network's values that it reads and writes."""
+
     workload: Workload
     inputs: list[Value]  # in the workload's order
     outputs: list[Value]
     origins: list[Hashable]  # the framework's operators that it does the work of
 
 
-def channels_last(items: Sequence[T]) -> list[T]:
-    return [items[0], *items[2:], items[1]]
-
-
-def write_group(group: Group, name: str, turned: Container[Value] = ()) -> Fused:
-    """The `turned` values lie in memory with their channels last.
+def write_group(group: Group, name: str, with_channels_last: Container[Value] = ()) -> Fused:
+    """Gives a group's workload. The values in `with_channels_last` lie in memory in that layout.
 
     Raises WorkloadError if the program is past one of the language's limits.
     """
-    writer = _Writer(group, turned)
-    outputs = tuple((writer.stage(value), value.dtype) for value in group.outputs)
+    writer = _Writer(group, with_channels_last)
+    outputs = tuple((writer.stage_name(value), value.dtype) for value in group.outputs)
     inputs = tuple(
         Tensor(key, tuple(writer.laid_out(value, value.shape)), value.dtype, value.is_constant)
         for value, key in writer.inputs.items()
     )
-    workload = replace(_parsed(tuple(writer.lines), inputs, outputs), name=name)
+    workload = replace(_workload(tuple(writer.stages), inputs, outputs), name=name)
     origins = list(dict.fromkeys(node.origin for node in group.nodes))
     return Fused(workload, list(writer.inputs), group.outputs, origins)
 
 
 @functools.lru_cache(maxsize=256)
-def _parsed(
-    lines: tuple[str, ...], inputs: tuple[Tensor, ...], outputs: tuple[tuple[str, str], ...]
+def _workload(
+    stages: tuple[Stage, ...], inputs: tuple[Tensor, ...], outputs: tuple[tuple[str, str], ...]
 ) -> Workload:
-    """A model repeats the same few programs in each layer, so each is parsed only once."""
-    return Workload.parse({
-        "program": lines,
+    """Checks a program. A model repeats the same few in each layer, so the results are kept."""
+    return Workload.from_stages(stages, {
         "inputs": {tensor.name: {"shape": tensor.shape, "dtype": tensor.dtype} for tensor in inputs},
         "constants": [tensor.name for tensor in inputs if tensor.constant],
         "outputs": dict(outputs),
@@ -65,79 +73,88 @@ def _parsed(
 
 
 class _Writer:
-    def __init__(self, group: Group, turned: Container[Value]) -> None:
-        self._turned = turned
+    """Builds a group's stages by recursion from its outputs. It is the `GroupScope` of its nodes."""
+
+    def __init__(self, group: Group, with_channels_last: Container[Value]) -> None:
+        self._with_channels_last = with_channels_last
         self._group, self._members = group, set(group.nodes)
         self._uses = Counter(
             _underneath(operand) for node in group.nodes for operand in node.operands
         )
-        self._extents: dict[str, int] = {}
-        self._stages: dict[Value, str] = {}
-        self._readers: list[Node] = []  # whose element is being written
+        self._extents: dict[str, int] = {}  # of the axes in the stage that is being built
+        self._stage_names: dict[Value, str] = {}
+        self._readers: list[Node] = []  # whose elements are being built, the innermost last
         self.inputs: dict[Value, str] = {}
-        self.lines: list[str] = []
+        self.stages: list[Stage] = []
 
-    def stage(self, value: Value) -> str:
-        if value not in self._stages:
+    def stage_name(self, value: Value) -> str:
+        """Gives the name of the stage that holds a value, and builds that stage if it is new."""
+        if value not in self._stage_names:
             assert value.producer
             outer, self._extents = self._extents, {}
-            declared, axes = self._declare("i", self.laid_out(value, value.shape))
-            body = self._element(
-                value.producer, [axes[0], axes[-1], *axes[1:-1]] if value in self._turned else axes
-            )
+            axes, at = self._declare("i", self.laid_out(value, value.shape))
+            if self.is_channels_last(value):
+                at = channels_first(at)
+            body = self._element(value.producer, at)
             self._extents = outer
-            self._stages[value] = name = (
-                f"{'Y' if value in self._group.outputs else 'T'}{len(self.lines)}"
-            )
-            self.lines.append(f"{name}[{declared}] = {body}" if axes else f"{name} = {body}")
-        return self._stages[value]
+            prefix = "Y" if value in self._group.outputs else "T"
+            self._stage_names[value] = name = f"{prefix}{len(self.stages)}"
+            self.stages.append(Stage(name, axes, body))
+        return self._stage_names[value]
 
-    def is_turned(self, value: Value) -> bool:
-        return value in self._turned
+    def is_channels_last(self, value: Value) -> bool:
+        return value in self._with_channels_last
 
     def laid_out(self, value: Value, items: Sequence[T]) -> Sequence[T]:
-        return channels_last(items) if value in self._turned else items
+        """Puts a value's sizes or indices into the order in which it lies in memory."""
+        return channels_last(items) if self.is_channels_last(value) else items
 
-    def bind(self, extents: Sequence[int]) -> tuple[str, list[Index]]:
+    def bind(self, extents: Sequence[int]) -> tuple[tuple[Axis, ...], list[Index]]:
         return self._declare("k", extents)
 
     def simplified(self, index: Index) -> Index:
         return index.simplified(self._extents)
 
-    def read(self, value: Value, at: At, fill: str | None = None) -> str:
+    def operand(self, value: Value) -> Operand:
+        return Operand(value.shape, functools.partial(self._read, value))
+
+    def _read(self, value: Value, at: At, fill: float | None = None) -> Expr:
+        """Gives an element as a number, a read of an input or a stage, or its node's own expression."""
         node = value.producer
         if value.literal is not None and not math.isnan(value.literal) and fill is None:
-            return repr(value.literal) if value.literal >= 0 else f"({value.literal!r})"
-        if node is None or not self._is_ours(node):
+            return Const(value.literal)
+        if node is None or not self._is_computed_here(node):
             prefix = "W" if value.is_constant else "X"
             name = self.inputs.setdefault(value, f"{prefix}{len(self.inputs)}")
         elif fill is None and self._is_inlined(node) and _is_short(at):
-            text = self._element(node, at)
-            return text if node.kind in (*VIEWS, Kind.REDUCE) else f"({text})"
+            return self._element(node, at)
         else:
-            name = self.stage(value)
-        element = f"{name}[{','.join(map(str, self.laid_out(value, at)))}]" if at else name
-        return element if fill is None else f"pad({element}, {fill})"
+            name = self.stage_name(value)
+        return stored_element(name, self.laid_out(value, at), fill)
 
-    def _declare(self, letter: str, extents: Sequence[int]) -> tuple[str, list[Index]]:
+    def _declare(self, letter: str, extents: Sequence[int]) -> tuple[tuple[Axis, ...], list[Index]]:
+        """Gives new axes, numbered on from the stage's others with this letter, and their indices."""
         first = sum(name.startswith(letter) for name in self._extents)
-        axes = {f"{letter}{number}": extent for number, extent in enumerate(extents, first)}
-        self._extents |= axes
-        return ",".join(f"{name}:{extent}" for name, extent in axes.items()), list(
-            map(Index.of, axes)
-        )
+        axes = tuple(Axis(f"{letter}{n}", extent) for n, extent in enumerate(extents, first))
+        self._extents |= extents_of(axes)
+        return axes, [Index.of(axis.name) for axis in axes]
 
-    def _element(self, node: Node, at: At) -> str:
+    def _element(self, node: Node, at: At) -> Expr:
+        assert node.element
         if len(self._readers) >= _MAX_DEPTH:
             raise WorkloadError(f"its chain of operations is longer than the limit of {_MAX_DEPTH}")
+        # A view from outside the group is transparent: its reader counts as reading what it reads.
         is_view = node.kind in VIEWS and node not in self._members
         self._readers.append(self._readers[-1] if is_view and self._readers else node)
-        text = node.element(self, at)
+        expr = node.element(self, at)
         self._readers.pop()
-        return text
+        return expr
 
-    def _is_ours(self, node: Node) -> bool:
-        """A reshape of what is stored elsewhere is the same memory, so it is an input by itself."""
+    def _is_computed_here(self, node: Node) -> bool:
+        """Says whether this workload computes a node's output, which is an input otherwise.
+
+        A reshape of what is stored elsewhere is the same memory, so it is an input by itself.
+        """
         if node in self._members:
             return True
         if node.kind is Kind.RESHAPE:
@@ -146,11 +163,12 @@ class _Writer:
             return (
                 is_unnamed
                 or source.literal is not None
-                or bool(source.producer and self._is_ours(source.producer))
+                or bool(source.producer and self._is_computed_here(source.producer))
             )
         return node.is_unstored
 
     def _is_inlined(self, node: Node) -> bool:
+        """Says whether a node's expression takes the place of its read, so that it needs no stage."""
         if node.kind in VIEWS and node not in self._members:
             return True
         reader, value = self._readers[-1], node.output
@@ -171,6 +189,7 @@ def _squeezed(value: Value) -> list[int]:
 
 
 def _underneath(value: Value) -> Value:
+    """Gives the value that lies under any views which are not stored."""
     while (node := value.producer) and node.kind in VIEWS and node.is_unstored:
         value = node.operands[0]
     return value

@@ -1,6 +1,9 @@
 """The expressions that a stage computes.
 
-expr := Const | IndexValue | IndexTest | Read | Call(function, expr...) | Reduce(kind, axes, expr)
+    expr := Const | IndexValue | IndexTest | Read | Call(function, expr...) | Reduce(kind, axes, expr)
+
+Expressions are immutable trees. Python's arithmetic operators build them, so that an operator's
+definition reads like its formula: `x * x + 1` is `Call("add", (Call("mul", (x, x)), Const(1)))`.
 """
 
 from __future__ import annotations
@@ -9,7 +12,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 from tensor_ir.index import Index
 from tilewright_runtime.caching import cached_property
@@ -26,35 +29,85 @@ COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 REDUCTIONS = ("sum", "mean", "max", "min")
 
 
+class _Arithmetic:
+    """Makes `+ - * / **` on expressions and numbers build a `Call`. Nothing is simplified."""
+
+    __slots__ = ()
+
+    def __add__(self, other: Expr | float) -> Call:
+        return call("add", cast("Expr", self), other)
+
+    def __radd__(self, other: float) -> Call:
+        return call("add", other, cast("Expr", self))
+
+    def __sub__(self, other: Expr | float) -> Call:
+        return call("sub", cast("Expr", self), other)
+
+    def __rsub__(self, other: float) -> Call:
+        return call("sub", other, cast("Expr", self))
+
+    def __mul__(self, other: Expr | float) -> Call:
+        return call("mul", cast("Expr", self), other)
+
+    def __rmul__(self, other: float) -> Call:
+        return call("mul", other, cast("Expr", self))
+
+    def __truediv__(self, other: Expr | float) -> Call:
+        return call("div", cast("Expr", self), other)
+
+    def __rtruediv__(self, other: float) -> Call:
+        return call("div", other, cast("Expr", self))
+
+    def __pow__(self, exponent: float) -> Call:
+        return call("pow", cast("Expr", self), exponent)
+
+    def __neg__(self) -> Call:
+        return call("neg", cast("Expr", self))
+
+    def __abs__(self) -> Call:
+        return call("abs", cast("Expr", self))
+
+
 @dataclass(frozen=True, slots=True)
 class Axis:
+    """An axis is a named variable of a stage or a reduction, which runs from 0 to `extent - 1`."""
+
     name: str
     extent: int
 
 
 @dataclass(frozen=True, slots=True)
-class Const:
+class Const(_Arithmetic):
+    """A Const is a number."""
+
     value: float
 
 
 @dataclass(frozen=True, slots=True)
-class IndexValue:
-    """An index expression used as a number."""
+class IndexValue(_Arithmetic):
+    """An IndexValue is an index expression that is used as a number."""
 
     index: Index
 
 
 @dataclass(frozen=True, slots=True)
-class IndexTest:
-    """`index <comparison> 0`, decided in integers and so exact at any size."""
+class IndexTest(_Arithmetic):
+    """An IndexTest is the condition `index <comparison> 0`.
+
+    It is decided in integers, so it is exact at any size.
+    """
 
     comparison: str
     index: Index
 
 
 @dataclass(frozen=True)
-class Read:
-    """An element. Outside the tensor it is `fill` ("pad") or the nearest element ("clamp")."""
+class Read(_Arithmetic):
+    """A Read is one element of a tensor.
+
+    With a `border` its indices may lie outside the tensor. Its value there is `fill` ("pad") or
+    the nearest element ("clamp").
+    """
 
     tensor: str
     indices: tuple[Index, ...]
@@ -62,12 +115,15 @@ class Read:
     fill: float = 0.0
 
     def variables(self) -> list[str]:
-        """The axes that the read depends on, each once, in order of appearance."""
+        """Gives the axes that the read depends on, each once, in order of appearance."""
         return list(self.slopes)
 
     @cached_property
     def slopes(self) -> Mapping[str, tuple[tuple[int, int], ...] | None]:
-        """For each of its axes, the dimensions that one step moves and how far; None if that varies."""
+        """Gives, for each axis, the dimensions in which one step moves the read, and how far.
+
+        An axis has None if its steps are not all alike, as under `//` or `%`.
+        """
         slopes: dict[str, tuple[tuple[int, int], ...] | None] = {}
         for axis in dict.fromkeys(name for index in self.indices for name in index.variables()):
             each = [index.slope(axis) for index in self.indices]
@@ -75,7 +131,7 @@ class Read:
         return slopes
 
     def flat_slope(self, strides: tuple[int, ...], axis: str) -> int | None:
-        """How far its address moves for one step of `axis`; None if that varies."""
+        """Gives how far the address moves for one step of `axis`, or None if that varies."""
         if (moves := self.slopes.get(axis, ())) is not None:
             return sum([slope * strides[dimension] for dimension, slope in moves])
         return _address(self, strides).slope(axis)
@@ -88,15 +144,21 @@ def _address(read: Read, strides: tuple[int, ...]) -> Index:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
-    """A function, an operator of INFIX, a dtype to cast to, or one of `neg`, `not` and `where`."""
+class Call(_Arithmetic):
+    """A Call applies a function to its arguments.
+
+    `function` is a unary or binary function, an operator of INFIX, a dtype to cast to, or one of
+    `neg`, `not` and `where`.
+    """
 
     function: str
     arguments: tuple[Expr, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Reduce:
+class Reduce(_Arithmetic):
+    """A Reduce combines `body` over all points of `axes`. `kind` is one of REDUCTIONS."""
+
     kind: str
     axes: tuple[Axis, ...]
     body: Expr
@@ -104,6 +166,12 @@ class Reduce:
 
 Leaf: TypeAlias = Const | IndexValue | IndexTest | Read
 Expr: TypeAlias = Leaf | Call | Reduce
+
+
+def call(function: str, *arguments: Expr | float) -> Call:
+    """Builds a `Call`, in which each plain number becomes a `Const`."""
+    parts = [Const(part) if isinstance(part, int | float) else part for part in arguments]
+    return Call(function, tuple(parts))
 
 
 def extents_of(axes: tuple[Axis, ...]) -> dict[str, int]:
@@ -119,7 +187,7 @@ def read_at(tensor: str, axes: tuple[Axis, ...]) -> Read:
 
 
 def walk(expr: Expr) -> Iterator[Expr]:
-    """Every node, parents first, left to right."""
+    """Gives every node, parents first and from left to right."""
     pending = [expr]
     while pending:
         node = pending.pop()
@@ -131,19 +199,19 @@ def walk(expr: Expr) -> Iterator[Expr]:
 
 
 def reads(expr: Expr) -> list[Read]:
-    """The distinct reads, left to right."""
+    """Gives the distinct reads, from left to right."""
     return list(dict.fromkeys(node for node in walk(expr) if isinstance(node, Read)))
 
 
 def indices_of(node: object) -> tuple[Index, ...]:
-    """The index expressions that belong to this very node."""
+    """Gives the index expressions of this very node, without those of its arguments."""
     if isinstance(node, Read):
         return node.indices
     return (node.index,) if isinstance(node, IndexValue | IndexTest) else ()
 
 
 def variables(expr: Expr) -> list[str]:
-    """Every axis that appears, each once, in order of appearance."""
+    """Gives every axis that appears, each once, in order of appearance."""
     indices = (index for node in walk(expr) for index in indices_of(node))
     return list(dict.fromkeys(name for index in indices for name in index.variables()))
 
@@ -158,6 +226,8 @@ def transform(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
 
 
 def map_indices(expr: Expr, change: Callable[[Index], Index]) -> Expr:
+    """Rebuilds the expression with each index passed through `change`."""
+
     def visit(node: Expr) -> Expr:
         if isinstance(node, Read):
             return Read(node.tensor, tuple(map(change, node.indices)), node.border, node.fill)
@@ -177,7 +247,10 @@ def map_reads(expr: Expr, change: Callable[[Read], Expr]) -> Expr:
 
 
 def text(expr: Expr, label: Callable[[str], str] = str, nested: bool = False) -> str:
-    """The expression in the program language; `label` renames tensors and axes."""
+    """Writes the expression in the canonical spelling, with `label` renaming tensors and axes.
+
+    Keys are digests of this text, so it must never change. `language.printer` writes for people.
+    """
     match expr:
         case Const(value):
             return repr(value).removesuffix(".0")

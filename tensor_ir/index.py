@@ -82,6 +82,9 @@ class Index:
             return Index()
         return Index(tuple((atom, c * factor) for atom, c in self.terms), self.offset * factor)
 
+    def __rmul__(self, factor: int) -> Index:
+        return self * factor
+
     def __floordiv__(self, by: int) -> Index:
         if by < 0:
             return (self * -1) // -by

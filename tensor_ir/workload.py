@@ -5,8 +5,9 @@ from __future__ import annotations
 import keyword
 import math
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from tensor_ir import limits
@@ -14,9 +15,11 @@ from tensor_ir.canonical import Labels, canonicalize, describe, describe_family,
 from tensor_ir.errors import WorkloadError, shown
 from tensor_ir.expression import reads
 from tensor_ir.fields import choice, flag, listed, record, whole_number
-from tensor_ir.language.parser import parse_stages
-from tensor_ir.language.source import STORED, TYPED, TextLimits, split_lines
-from tensor_ir.ops import OPS, expand_op
+from tensor_ir.language.admission import admit_stages
+from tensor_ir.language.indices import Shapes
+from tensor_ir.language.parser import Listing, parse_program
+from tensor_ir.language.source import STORED, TYPED
+from tensor_ir.ops import OPS, build_op
 from tensor_ir.program import Numerics, Program, Stage
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import DTYPE_BYTES, Tensor
@@ -40,14 +43,35 @@ class Workload:
         """Checks a description in either form, a named op or a program."""
         if isinstance(description, Workload):
             return description
-        return Workload._checked(_as_program(description), TYPED)
+        fields = _in_one_form(description)
+        if "op" in fields:
+            return Workload._from_op(fields)
+        record("a workload", fields, ["program"], ["inputs", *_SHARED_FIELDS])
+        return Workload._checked(fields, partial(parse_program, fields["program"], most=TYPED))
 
     @staticmethod
-    def _checked(fields: Mapping[str, Any], most: TextLimits) -> Workload:
+    def from_stages(stages: Sequence[Stage], fields: Mapping[str, Any]) -> Workload:
+        """Makes a workload of stages that operators have built, under the same rules as `parse`.
+
+        `fields` are those of a description in program form, without the `program` itself.
+        """
+        return Workload._checked(fields, partial(admit_stages, stages))
+
+    @staticmethod
+    def _from_op(fields: Mapping[str, Any]) -> Workload:
+        shared = {key: value for key, value in fields.items() if key in _SHARED_FIELDS}
+        parameters = {k: v for k, v in fields.items() if k != "op" and k not in shared}
+        built = build_op(fields["op"], parameters)
+        defaults = {"name": fields["op"], "inputs": built.inputs, "constants": built.constants}
+        given = {key: value for key, value in shared.items() if value is not None}
+        return Workload.from_stages(built.stages, defaults | given)
+
+    @staticmethod
+    def _checked(fields: Mapping[str, Any], listing_for: Callable[[Shapes], Listing]) -> Workload:
+        """Checks the fields, and the program that `listing_for` gives for the inputs' shapes."""
         dtype = _dtype(fields.get("dtype") or "float32")
         inputs = _inputs(fields.get("inputs", {}), dtype, fields.get("constants") or [])
-        shapes = {tensor.name: tensor.shape for tensor in inputs}
-        stages = parse_stages(fields["program"], shapes, most)
+        lines, stages = listing_for({tensor.name: tensor.shape for tensor in inputs})
         read = {
             element.tensor
             for stage in stages
@@ -63,7 +87,6 @@ class Workload:
         program = Program(inputs, tuple(stages), outputs, _numerics(fields.get("numerics") or {}))
         for tensor in (*outputs, *(Tensor(s.name, s.shape, program.dtype) for s in stages)):
             _check_size(tensor)
-        lines = tuple(line.text for line in split_lines(fields["program"], most.characters))
         name = _label(fields.get("name") or outputs[-1].name)
         return Workload(name, inputs, outputs, lines, *canonicalize(program))
 
@@ -71,14 +94,14 @@ class Workload:
     def from_definition(name: str, definition: Mapping[str, Any]) -> Workload:
         """Reads back what `describe` wrote. The names are then the canonical ones."""
         inputs = definition["inputs"]
-        return Workload._checked({
+        fields = {
             "name": name,
-            "program": definition["program"],
             "inputs": {key: {"shape": shape, "dtype": dtype} for key, shape, dtype, _ in inputs},
             "constants": [key for key, *_, is_constant in inputs if is_constant],
             "outputs": dict(definition["outputs"]),
             "numerics": definition["numerics"],
-        }, STORED)  # fmt: skip
+        }  # fmt: skip
+        return Workload._checked(fields, partial(parse_program, definition["program"], most=STORED))
 
     @cached_property
     def key(self) -> str:
@@ -101,7 +124,8 @@ class Workload:
         }
 
 
-def _as_program(description: object) -> Mapping[str, Any]:
+def _in_one_form(description: object) -> Mapping[str, Any]:
+    """Gives the description back if it is an object with either an op or a program."""
     if not isinstance(description, Mapping):
         raise WorkloadError(
             f"a workload is an object with an op or a program, not {shown(description)}"
@@ -110,13 +134,7 @@ def _as_program(description: object) -> Mapping[str, Any]:
         raise WorkloadError(
             f"a workload has either an op ({', '.join(OPS)}) or a program with its inputs"
         )
-    if "program" in description:
-        return record("a workload", description, ["program"], ["inputs", *_SHARED_FIELDS])
-    shared = {key: value for key, value in description.items() if key in _SHARED_FIELDS}
-    parameters = {k: v for k, v in description.items() if k != "op" and k not in shared}
-    expanded = expand_op(description["op"], parameters)
-    given = {key: value for key, value in shared.items() if value is not None}
-    return {"name": description["op"]} | expanded | given
+    return description
 
 
 def _label(name: object) -> str:

@@ -1,4 +1,4 @@
-"""One node as its translation sees it."""
+"""`Call`, which is all that the translation of one ONNX node is given."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -10,11 +10,11 @@ from model_graph.onnx.failures import MalformedError
 
 
 class Call(NamedTuple):
-    """One node that its schema accepts, with all that is known about it."""
+    """A call is one node that its schema accepts, with all that is known about it."""
 
     net: Network
     opset: int
-    given: Sequence[Value | None]
+    given: Sequence[Value | None]  # its inputs, with None for one that is left out
     known: Sequence[Any]  # each input's array, or None
     attributes: Attributes
     shapes: Sequence[tuple[int, ...]]  # of the outputs that it names
@@ -22,6 +22,7 @@ class Call(NamedTuple):
 
     @property
     def x(self) -> Value:
+        """Gives the first input."""
         return self.input(0)
 
     @property
@@ -37,10 +38,11 @@ class Call(NamedTuple):
         return value
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Gives an attribute, and marks it as honoured."""
         return self.attributes.get(name, default)
 
     def numbers(self, name: str, position: int) -> list[Any] | None:
-        """The numbers of an attribute that later opsets have made the input at `position`."""
+        """Gives the numbers of an attribute that later opsets have made the input at `position`."""
         if self.optional(position) is None:
             value = self.get(name)
             return value if value is None or isinstance(value, list) else [value]
@@ -49,7 +51,7 @@ class Call(NamedTuple):
         return list(self.known[position].ravel().tolist())
 
     def dimensions(self, name: str, axes: Iterable[int]) -> list[int]:
-        """Axes of the first input, counted from its front. `name` says what gave them."""
+        """Gives axes of the first input as counted from its front. `name` is for the error."""
         rank, listed = len(self.x.shape), list(axes)
         if not all(-rank <= axis < rank for axis in listed):
             raise MalformedError(f"its {name} lies outside its input's rank of {rank}")
@@ -62,10 +64,11 @@ class Call(NamedTuple):
         return dimensions
 
     def axis(self, default: int) -> int:
+        """Gives the dimension that the attribute `axis` names."""
         return self.dimensions("axis", [self.get("axis", default)])[0]
 
     def per_channel(self, number: int, channels: int) -> Value:
-        """An input that must have one number for each channel."""
+        """Gives an input that must have one number for each channel."""
         if self.input(number).shape != (channels,):
             raise MalformedError(f"input {number} needs one number for each of {channels} channels")
         return self.input(number)

@@ -5,12 +5,13 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from model_graph.onnx.failures import MalformedError
+from tensor_ir.ops.contractions import implicit_result
 
 _TERM = re.compile(r"([A-Za-z]*+)(\.\.\.)?([A-Za-z]*+)")
 
 
 class Equation(NamedTuple):
-    """Each dimension has a letter, or a negative number if an ellipsis stands for it."""
+    """An equation gives each dimension a letter, or a negative number if an ellipsis stands for it."""
 
     terms: list[list[Hashable]]
     result: list[Hashable]
@@ -18,6 +19,7 @@ class Equation(NamedTuple):
 
 
 def parse_equation(text: str, shapes: Sequence[Sequence[int]]) -> Equation:
+    """Reads an equation like `...ij,...jk` for inputs of these shapes. Raises MalformedError."""
     left, arrow, right = text.replace(" ", "").partition("->")
     if left.count(",") + 1 != len(shapes):
         raise MalformedError("its equation needs one term for each input")
@@ -33,8 +35,7 @@ def parse_equation(text: str, shapes: Sequence[Sequence[int]]) -> Equation:
                 raise MalformedError("its equation gives one letter two sizes")
             sizes[letter] = known if size == 1 else size
     if not arrow:
-        single = (letter for letter in set(left) if letter.isalpha() and left.count(letter) == 1)
-        right = "..." + "".join(sorted(single))
+        right = "..." + implicit_result(left)
     unnamed = sum(isinstance(letter, int) for letter in sizes)
     result = _letters(right, len(right.replace("...", "")) + unnamed)
     if len(set(result)) < len(result) or not all(letter in sizes for letter in result):
@@ -43,6 +44,7 @@ def parse_equation(text: str, shapes: Sequence[Sequence[int]]) -> Equation:
 
 
 def _letters(term: str, rank: int) -> list[Hashable]:
+    """Gives the letters of one term: `a...b` at rank 4 is `["a", -2, -1, "b"]`."""
     if not (found := _TERM.fullmatch(term)):
         raise MalformedError("its equation may hold only letters, and one ellipsis in each term")
     first, ellipsis, last = found.groups()

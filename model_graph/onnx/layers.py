@@ -1,6 +1,11 @@
-"""The operators that sum over their inputs: products, windows, reductions, norms and attention."""
+"""Translates the ONNX operators that sum: products, windows, reductions, norms and attention.
+
+Each public function checks one node against the specification, adds it to the network, and gives
+its output.
+"""
 
 import math
+import operator
 
 from onnx import TensorProto
 
@@ -9,7 +14,10 @@ from model_graph.onnx import windows
 from model_graph.onnx.calls import Call
 from model_graph.onnx.equations import parse_equation
 from model_graph.onnx.failures import MalformedError
-from model_graph.primitives import Side
+from tensor_ir.ops.formulas import Formula, square
+from tensor_ir.ops.windows import Side
+
+_DEFAULT_EPSILON = 1e-5  # of every norm in the specification
 
 
 def convolution(is_transposed: bool, c: Call) -> Value:
@@ -28,11 +36,7 @@ def pool(reducer: str, c: Call) -> Value:
     if not counts_padding and any(map(windows.may_see_only_padding, sides, c.x.shape[2:])):
         raise UnsupportedError("its pads may leave a window with nothing of the input")
     is_dilated = any(side.dilation > 1 for side in sides)
-    if (
-        counts_padding
-        and is_dilated
-        and any(map(windows.overhangs, sides, c.x.shape[2:], shape[2:]))
-    ):
+    if counts_padding and is_dilated and any(map(Side.overhangs, sides, c.x.shape[2:], shape[2:])):
         # ONNX's own tests then count the places beyond the padding, and ONNX Runtime does not.
         raise UnsupportedError(
             "its ceil_mode, dilations and count_include_pad leave the divisor open"
@@ -45,7 +49,7 @@ def global_pool(reducer: str, c: Call) -> Value:
 
 
 def gemm(c: Call) -> Value:
-    """From opset 29 on, the left factor may have any rank."""
+    """Adds `alpha * A @ B + beta * C`. From opset 29 on, the left factor may have any rank."""
     a, b = c.x, c.input(1)
     if not a.shape or len(b.shape) != 2:
         raise MalformedError("its factors are not matrices")
@@ -59,10 +63,10 @@ def gemm(c: Call) -> Value:
     y = c.net.einsum([left, right], result, a, b)
     alpha, beta, bias = c.get("alpha", 1), c.get("beta", 1), c.optional(2)
     if alpha != 1:
-        y = c.net.map(f"{alpha!r} * {{0}}", y)
+        y = c.net.map(lambda y: alpha * y, y)
     if bias is None or beta == 0:  # not even a NaN in the bias reaches the result then
         return y
-    return c.net.map("{0} + {1}" if beta == 1 else f"{{0}} + {beta!r} * {{1}}", y, bias)
+    return c.net.map(operator.add if beta == 1 else lambda y, bias: y + beta * bias, y, bias)
 
 
 def matmul(c: Call) -> Value:
@@ -77,8 +81,8 @@ def einsum(c: Call) -> Value:
     return c.net.einsum(terms, result, *c.inputs)
 
 
-def reduction(before: str, reducer: str, after: str, c: Call) -> Value:
-    """`before` and `after` are the templates, if any, of what is done around the reducer."""
+def reduction(before: Formula | None, reducer: str, after: Formula | None, c: Call) -> Value:
+    """Adds `after(reducer(before(x)))`, without a formula that is None."""
     everything = [] if c.attributes.flag("noop_with_empty_axes") else range(len(c.x.shape))
     axes = c.dimensions("axes", c.numbers("axes", 1) or everything)
     x = c.net.map(before, c.x) if before else c.x
@@ -87,39 +91,45 @@ def reduction(before: str, reducer: str, after: str, c: Call) -> Value:
 
 
 def softmax(is_logarithm: bool, c: Call) -> Value:
-    """Before opset 13 it runs over all dimensions from its axis on."""
+    """Adds a softmax. Before opset 13 it runs over all dimensions from its axis on."""
     axes = [c.axis(-1)] if c.opset >= 13 else range(c.axis(1), len(c.x.shape))
     return c.net.softmax(c.x, axes, is_logarithm)
 
 
 def response_norm(c: Call) -> Value:
+    """Adds LRN, which scales each element by the squares in a window over its channels."""
     size = c.get("size")
     if size < 1 or len(c.x.shape) < 2:
         raise MalformedError("it needs channels, and a size from 1 up")
     others = [Side(1, 1, 1, 0, 0)] * (len(c.x.shape) - 2)
     sides = [Side(size, 1, 1, (size - 1) // 2, size // 2), *others]
-    squares = c.net.pool("sum", c.net.map("{0} ** 2", c.x), sides, c.x.shape)
-    base = f"{c.get('bias', 1.0)!r} + {c.get('alpha', 1e-4) / size!r} * {{1}}"
-    return c.net.map(f"{{0}} * ({base}) ** {-c.get('beta', 0.75)!r}", c.x, squares)
+    squares = c.net.pool("sum", c.net.map(square, c.x), sides, c.x.shape)
+    bias, weight, beta = c.get("bias", 1.0), c.get("alpha", 1e-4) / size, c.get("beta", 0.75)
+    return c.net.map(lambda x, total: x * (bias + weight * total) ** -beta, c.x, squares)
 
 
 def row_norm(centres: bool, c: Call) -> Value:
+    """Adds a layer norm if it `centres` its rows, and an RMS norm otherwise."""
     _require_precision(c, "stash_type")
     axes = range(c.axis(-1), len(c.x.shape))
-    normal = c.net.normalize(c.x, axes, c.get("epsilon", 1e-5), "mean" if centres else None)
+    normalize = c.net.standardize if centres else c.net.rms_normalize
+    normal = normalize(c.x, axes, c.get("epsilon", _DEFAULT_EPSILON))
     return c.net.scale_and_shift(normal, c.input(1), c.optional(2))
 
 
 def instance_norm(c: Call) -> Value:
     if len(c.x.shape) < 3:
         raise MalformedError("its input needs a batch, channels and an image")
-    normal = c.net.normalize(c.x, range(2, len(c.x.shape)), c.get("epsilon", 1e-5))
+    normal = c.net.standardize(c.x, range(2, len(c.x.shape)), c.get("epsilon", _DEFAULT_EPSILON))
     scale, shift = (c.net.along_channels(c.per_channel(n, c.x.shape[1]), c.x) for n in (1, 2))
     return c.net.scale_and_shift(normal, scale, shift)
 
 
 def batch_norm(c: Call) -> Value:
-    """In training it would use the batch's own statistics. Each opset has its way to ask for that."""
+    """Adds a batch norm for inference.
+
+    In training it would use the batch's own statistics. Each opset has its way to ask for that.
+    """
     if len(c.shapes) > 1:
         raise UnsupportedError("it is in training mode, since it has the outputs of training")
     if c.opset < 7 and not c.get("is_test"):
@@ -130,10 +140,11 @@ def batch_norm(c: Call) -> Value:
         raise MalformedError("its input needs a batch")
     channels = c.x.shape[1] if len(c.x.shape) > 1 else 1
     scale, shift, mean, variance = (c.per_channel(n, channels) for n in range(1, 5))
-    return c.net.batch_norm(c.x, scale, shift, mean, variance, c.get("epsilon", 1e-5))
+    return c.net.batch_norm(c.x, scale, shift, mean, variance, c.get("epsilon", _DEFAULT_EPSILON))
 
 
 def attention(c: Call) -> Value:
+    """Adds attention, without a cache, a cap on its scores or a sliding window."""
     if any(c.given[4:]):
         raise UnsupportedError("it has a cache")
     for name, unused in (("softcap", 0), ("left_window_size", -1), ("right_window_size", -1)):
@@ -155,7 +166,7 @@ def attention(c: Call) -> Value:
 
 
 def _by_heads(c: Call, number: int, attribute: str) -> Value:
-    """An input of attention as [batch, heads, tokens, width]."""
+    """Gives an input of attention as [batch, heads, tokens, width]."""
     x, heads = c.input(number), c.get(attribute)
     if len(x.shape) != len(c.x.shape) or len(x.shape) not in (3, 4):
         raise MalformedError("its queries, keys and values must all have rank 3, or all rank 4")
@@ -168,6 +179,7 @@ def _by_heads(c: Call, number: int, attribute: str) -> Value:
 
 
 def _check_mask(shape: tuple[int, ...], dtype: str, scores: tuple[int, ...]) -> None:
+    """Refuses a mask of this shape and dtype unless it suits scores of the shape `scores`."""
     if dtype != "bool" and "float" not in dtype:
         raise UnsupportedError(f"its mask is of {dtype}")
     if shape[-1:] != scores[-1:]:

@@ -1,38 +1,36 @@
-"""ONNX's operators, in terms of a network's. Each function gives its node's outputs.
+"""The table of ONNX's operators, each with the function that adds its node to a network.
 
 Those that work element by element or only move elements are here, and the rest in `layers`.
+Activations come from the table in `tensor_ir.ops.activations`.
 """
 
 import math
+import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 
-from model_graph.builder import ACTIVATIONS
 from model_graph.nodes import UnsupportedError, Value
 from model_graph.onnx import layers
 from model_graph.onnx.calls import Call
 from model_graph.onnx.failures import MalformedError
-from tensor_ir.expression import UNARY_FUNCTIONS
+from tensor_ir.ops import formulas
+from tensor_ir.ops.activations import ACTIVATIONS, Activation
+from tensor_ir.ops.formulas import Formula, function, log, maximum, minimum, sqrt, square
 
-_MAPS = {
-    **{name.title(): f"{name}({{0}})" for name in UNARY_FUNCTIONS if name != "rsqrt"},
-    "Add": "{0} + {1}", "Sub": "{0} - {1}", "Mul": "{0} * {1}", "Div": "{0} / {1}", "Neg": "-{0}",
-    "Ceil": "-floor(-{0})", "Reciprocal": "1 / {0}", "Softsign": "{0} / (1 + abs({0}))",
-    "Where": "where({0} != 0, {1}, {2})",
-    "Softplus": ACTIVATIONS["softplus"], "HardSwish": ACTIVATIONS["hard_swish"], "Mish": ACTIVATIONS["mish"],
+_MAPS: dict[str, Formula] = {
+    **{name: function(name.lower()) for name in ("Exp", "Log", "Sqrt", "Erf", "Abs", "Floor", "Sin", "Cos")},
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv,
+    "Neg": operator.neg, "Ceil": formulas.ceil, "Reciprocal": formulas.reciprocal, "Where": formulas.select,
 }  # fmt: skip
-_LEAKY = "where({0} < 0, {0} * {1}, {0})"
-_SCALED_MAPS = {  # a template, and the attributes that fill it with their defaults
-    "LeakyRelu": (_LEAKY, {"alpha": 0.01}),
-    "Elu": ("where({0} < 0, {1} * (exp({0}) - 1), {0})", {"alpha": 1.0}),
-    "HardSigmoid": ("minimum(relu({1} * {0} + {2}), 1)", {"alpha": 0.2, "beta": 0.5}),
-    "Swish": ("{0} * sigmoid({1} * {0})", {"alpha": 1.0}),
+# For ReduceSum and the others: the formula before the reducer, the reducer, and the formula after it.
+_REDUCTIONS: dict[str, tuple[Formula | None, str, Formula | None]] = {
+    "Sum": (None, "sum", None), "Mean": (None, "mean", None),
+    "Max": (None, "max", None), "Min": (None, "min", None),
+    "L1": (abs, "sum", None), "L2": (square, "sum", sqrt),
+    "SumSquare": (square, "sum", None), "LogSum": (None, "sum", log),
 }  # fmt: skip
-_REDUCTIONS = {  # what comes before, the reducer, and what comes after
-    "Sum": ("", "sum", ""), "Mean": ("", "mean", ""), "Max": ("", "max", ""), "Min": ("", "min", ""),
-    "L1": ("abs({0})", "sum", ""), "L2": ("{0} ** 2", "sum", "sqrt({0})"),
-    "SumSquare": ("{0} ** 2", "sum", ""), "LogSum": ("", "sum", "log({0})"),
-}  # fmt: skip
+_SELU_BEFORE_OPSET_6 = replace(ACTIVATIONS["selu"], parameters={"alpha": 1.6732, "gamma": 1.0507})
 
 # The attributes that a translation honours without looking at them, by the reason for that.
 _PASSED_OVER = {
@@ -49,73 +47,80 @@ _PASSED_OVER = {
 }  # fmt: skip
 
 
-def translate(operator: str, c: Call) -> list[Value]:
+def translate(op_type: str, c: Call) -> list[Value]:
     """Adds a node to the network, and gives its leading outputs.
 
     Raises UnsupportedError unless every attribute has been honoured.
     """
-    c.attributes.pass_over(["consumed_inputs", *_PASSED_OVER.get(operator, ())])
-    made = OPERATORS[operator](c)
+    c.attributes.pass_over(["consumed_inputs", *_PASSED_OVER.get(op_type, ())])
+    made = OPERATORS[op_type](c)
     c.attributes.refuse_unread()
     return made if isinstance(made, list) else [made]
 
 
-def _map(template: str, c: Call) -> Value:
+def _map(formula: Formula, c: Call) -> Value:
     if "axis" in c.attributes:
         raise UnsupportedError("its axis broadcasts as opsets before 7 did")
-    return c.net.map(template, *c.inputs)
+    return c.net.map(formula, *c.inputs)
 
 
-def _scaled_map(template: str, defaults: dict[str, float], c: Call) -> Value:
-    return c.net.map(template, c.x, *(c.net.number(c.get(*item)) for item in defaults.items()))
+def _activation(activation: Activation, c: Call) -> Value:
+    given = [c.get(name, default) for name, default in activation.parameters.items()]
+    return c.net.activate(activation, c.x, given)
 
 
 def _selu(c: Call) -> Value:
-    alpha, gamma = (1.67326319, 1.05070102) if c.opset >= 6 else (1.6732, 1.0507)
-    template = "{2} * where({0} < 0, {1} * (exp({0}) - 1), {0})"
-    return _scaled_map(template, {"alpha": alpha, "gamma": gamma}, c)
+    return _activation(ACTIVATIONS["selu"] if c.opset >= 6 else _SELU_BEFORE_OPSET_6, c)
 
 
 def _prelu(c: Call) -> Value:
+    """Adds a leaky ReLU whose slope is a tensor."""
     if c.opset < 7:
         raise UnsupportedError("it broadcasts as opsets before 7 did")
-    return _map(_LEAKY, c)
+    return _map(ACTIVATIONS["leaky_relu"].formula, c)
 
 
 def _gelu(c: Call) -> Value:
     is_tanh = c.attributes.choice("approximate", "none", "tanh") == "tanh"
-    return c.net.map(ACTIVATIONS["gelu_tanh" if is_tanh else "gelu"], c.x)
+    return _activation(ACTIVATIONS["gelu_tanh" if is_tanh else "gelu"], c)
 
 
-def _folded(template: str, c: Call) -> Value:
-    return reduce(partial(c.net.map, template), c.inputs[1:], c.x) if c.inputs[1:] else _reshape(c)
+def _pairwise(formula: Formula, c: Call) -> Value:
+    """Combines any number of inputs from left to right, with a node for each pair."""
+    if len(c.inputs) == 1:
+        return _reshape(c)
+    return reduce(partial(c.net.map, formula), c.inputs[1:], c.x)
 
 
 def _power(c: Call) -> Value:
     exponent = c.input(1).literal
-    is_constant = exponent is not None and math.isfinite(exponent)
-    if not is_constant or "float" not in c.x.dtype or c.x.shape != c.shapes[0]:
+    keeps_floats = "float" in c.x.dtype and c.x.shape == c.shapes[0]
+    if exponent is None or not math.isfinite(exponent) or not keeps_floats:
         raise UnsupportedError("it is no power of floats by one constant")
-    return c.net.map(f"{{0}} ** {exponent!r}", c.x)
+    return c.net.map(lambda x: x**exponent, c.x)
 
 
 def _clip(c: Call) -> Value:
+    """Adds a node for each bound that is given, as an attribute or in later opsets as an input."""
     x = c.x
-    for position, name, function in ((1, "min", "maximum"), (2, "max", "minimum")):
-        if bound := c.net.number(c.get(name)) if name in c.attributes else c.optional(position):
+    for position, name, formula in ((1, "min", maximum), (2, "max", minimum)):
+        bound = c.net.number(c.get(name)) if name in c.attributes else c.optional(position)
+        if bound:
             if bound.size != 1 or math.isnan(bound.literal or 0):
                 raise MalformedError(f"its {name} is not one number")
-            x = c.net.map(f"{function}({{0}}, {{1}})", x, bound)
+            x = c.net.map(formula, x, bound)
     return _reshape(c) if x is c.x else x
 
 
 def _reshape(c: Call) -> Value:
+    """Gives the input the shape that has been inferred for the output."""
     if math.prod(c.shapes[0]) != c.x.size:
         raise MalformedError("its output has another number of elements than its input")
     return c.net.reshape(c.x, c.shapes[0])
 
 
 def _dropout(c: Call) -> Value:
+    """Passes the input on, as dropout does in inference."""
     if any(c.numbers("training_mode", 2) or ()):
         raise UnsupportedError("it is in training mode")
     if c.opset < 7 and not c.get("is_test"):
@@ -184,14 +189,14 @@ def _pad(c: Call) -> Value:
 
 
 OPERATORS: dict[str, Callable[[Call], Value | list[Value]]] = {
-    **{name: partial(_map, template) for name, template in _MAPS.items()},
-    **{name: partial(_scaled_map, *form) for name, form in _SCALED_MAPS.items()},
+    **{name: partial(_map, formula) for name, formula in _MAPS.items()},
+    **{entry.onnx: partial(_activation, entry) for entry in ACTIVATIONS.values() if entry.onnx},
     **{f"Reduce{name}": partial(layers.reduction, *form) for name, form in _REDUCTIONS.items()},
     **dict.fromkeys(("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), _reshape),
-    "Sum": partial(_folded, "{0} + {1}"),
-    "Max": partial(_folded, "maximum({0}, {1})"),
-    "Min": partial(_folded, "minimum({0}, {1})"),
-    "Selu": _selu,
+    "Sum": partial(_pairwise, operator.add),
+    "Max": partial(_pairwise, maximum),
+    "Min": partial(_pairwise, minimum),
+    "Selu": _selu,  # in place of the table's, since its defaults depend on the opset
     "PRelu": _prelu,
     "Gelu": _gelu,
     "Pow": _power,

@@ -3,11 +3,9 @@
 import ast
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 from tensor_ir import limits
 from tensor_ir.dependence import dependences
@@ -29,6 +27,7 @@ from tensor_ir.expression import (
     reads,
 )
 from tensor_ir.language.expansion import Expansion, Size
+from tensor_ir.language.folding import folded_call, is_finite_constant
 from tensor_ir.language.indices import (
     Shapes,
     as_index,
@@ -48,20 +47,24 @@ _COMPARISONS = {
 _NAMED_NUMBERS = {"inf": math.inf, "pi": math.pi}
 _ARITIES = dict.fromkeys(UNARY_FUNCTIONS, 1) | dict.fromkeys(BINARY_FUNCTIONS, 2)
 _ARITIES |= {"where": 3, "pad": 2, "clamp": 1, "cast": 2}
-_FOLDED: dict[str, Callable[..., Any]] = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power,
-    "neg": np.negative, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x),
-}  # fmt: skip
 
 
-def parse_stages(program: object, input_shapes: Shapes, most: TextLimits = TYPED) -> list[Stage]:
+class Listing(NamedTuple):
+    """A listing is a program's checked stages, with the line of text that spells each."""
+
+    lines: tuple[str, ...]
+    stages: list[Stage]
+
+
+def parse_program(program: object, input_shapes: Shapes, most: TextLimits = TYPED) -> Listing:
+    """Parses a string or a list of lines. Raises WorkloadError, which points at the fault."""
     shapes, expansion = dict(input_shapes), Expansion(most.operations)
-    stages = []
-    for line in split_lines(program, most.characters):
+    lines, stages = split_lines(program, most.characters), []
+    for line in lines:
         stage = _parse_stage(line, line.assignment(most.nesting), shapes, expansion)
         shapes[stage.name] = stage.shape
         stages.append(stage)
-    return stages
+    return Listing(tuple(line.text for line in lines), stages)
 
 
 def _parse_stage(line: Line, assignment: ast.Assign, shapes: Shapes, expansion: Expansion) -> Stage:
@@ -140,7 +143,7 @@ class _Scope:
                     self.value(left),
                     self.value(right),
                 )
-                if function == "pow" and not _is_finite_constant(second):
+                if function == "pow" and not is_finite_constant(second):
                     raise self.line.error(
                         right, "the exponent must be a finite constant; write exp(b * log(a))"
                     )
@@ -296,15 +299,7 @@ class _Scope:
         return links
 
     def _apply(self, node: ast.expr, function: str, *arguments: Expr) -> Expr:
-        constants = [argument.value for argument in arguments if isinstance(argument, Const)]
-        if function not in _FOLDED or len(constants) < len(arguments):
-            return Call(function, arguments)
-        with np.errstate(all="ignore"):
-            folded = float(_FOLDED[function](*constants))
-        if math.isnan(folded):
+        result = folded_call(function, arguments)
+        if isinstance(result, Const) and math.isnan(result.value):
             raise self.line.error(node, "this constant is not a number")
-        return Const(folded + 0.0)  # adding 0.0 turns -0.0 into 0.0
-
-
-def _is_finite_constant(expr: Expr) -> bool:
-    return isinstance(expr, Const) and math.isfinite(expr.value)
+        return result

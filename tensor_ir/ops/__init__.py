@@ -1,26 +1,19 @@
-"""Named ops. Each only writes a program; nothing downstream sees its name."""
+"""Operators. Each is defined here once, as a function that builds the expression of one element.
 
-import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+Named ops, ONNX and PyTorch all call these definitions. Nothing downstream sees an operator's name.
 
-from tensor_ir.fields import choice, record
-from tensor_ir.ops import contractions, rows, windows
+| module | holds |
+|---|---|
+| `operands` | What a definition is given: operands to read, and a scope for new axes. |
+| `formulas` | The language's functions, and arithmetic that works element by element. |
+| `activations` | The one table of activations. |
+| `contractions` | Einsum, which includes matrix products, and reductions. |
+| `windows` | Convolutions and pooling, and the geometry of their windows. |
+| `views` | Operators that only move elements. |
+| `rows` | Softmax, the norms and attention, which take several steps. |
+| `named` | The ops that a workload can name, such as `conv2d`, with their parameters. |
+"""
 
-_FUNCTIONS: tuple[Callable[..., dict[str, Any]], ...] = (
-    contractions.matmul, contractions.dense, contractions.einsum, contractions.transpose,
-    windows.conv1d, windows.conv2d, windows.conv3d, windows.depthwise_conv2d,
-    windows.conv_transpose2d, windows.max_pool2d, windows.avg_pool2d,
-    rows.softmax, rows.layer_norm, rows.rms_norm, rows.attention,
-)  # fmt: skip
-OPS = {op.__name__: op for op in _FUNCTIONS}
-_SIGNATURES = {op: inspect.signature(op).parameters.values() for op in _FUNCTIONS}
+from tensor_ir.ops.named import OPS, build_op
 
-
-def expand_op(name: object, parameters: Mapping[str, object]) -> dict[str, Any]:
-    """The `program`, `inputs` and `constants` that a named op stands for."""
-    op = OPS[choice("op", name, OPS)]
-    signature = _SIGNATURES[op]
-    required = [p.name for p in signature if p.default is p.empty]
-    optional = [p.name for p in signature if p.default is not p.empty]
-    return op(**record(op.__name__, parameters, required, optional))
+__all__ = ["OPS", "build_op"]

@@ -1,81 +1,69 @@
-"""Products, and other ops that only combine and permute axes."""
+"""Operators that combine the elements along whole dimensions: einsum and reductions."""
 
-import re
-from typing import Any
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from functools import reduce
+from typing import NamedTuple
 
-from tensor_ir import limits
-from tensor_ir.errors import WorkloadError, shown
-from tensor_ir.fields import flag, listed, record, whole_number
-from tensor_ir.ops.activations import activated
+from tensor_ir.expression import Expr, Reduce
+from tensor_ir.index import Index
+from tensor_ir.ops.operands import At, Operand, Scope, broadcast
 
-
-def matmul(
-    m: object, n: object, k: object,
-    batch: object = None, trans_a: object = False, trans_b: object = False,
-) -> dict[str, Any]:  # fmt: skip
-    sizes = {"i": whole_number("m", m), "j": whole_number("n", n), "k": whole_number("k", k)}
-    lead = ""
-    if batch is not None:
-        lead, sizes["b"] = "b", whole_number("batch", batch)
-    left = "ki" if flag("trans_a", trans_a) else "ik"
-    right = "jk" if flag("trans_b", trans_b) else "kj"
-    return einsum(f"{lead}{left},{lead}{right}->{lead}ij", sizes)
+# A mean that sums the differences from a row's first element. It costs a subtraction for each term,
+# and is exact for equal values, whose plain sum would round.
+SHIFTED_MEAN = "shifted mean"
 
 
-def dense(m: object, n: object, k: object, activation: object = None) -> dict[str, Any]:
-    rows, columns, depth = whole_number("m", m), whole_number("n", n), whole_number("k", k)
-    return {
-        "program": activated("i,j", "i,j", "sum[k](X[i,k] * W[k,j]) + bias[j]", activation),
-        "inputs": {"X": [rows, depth], "W": [depth, columns], "bias": [columns]},
-        "constants": ["W", "bias"],
-    }
+class Contraction(NamedTuple):
+    """A contraction is an einsum's equation. Any hashable value can serve as a letter."""
+
+    terms: Sequence[Sequence[Hashable]]  # the letters of each operand
+    result: Sequence[Hashable]
+    sizes: Mapping[Hashable, int]  # of the letters, in order of appearance
+
+    @property
+    def summed(self) -> list[Hashable]:
+        return [letter for letter in self.sizes if letter not in self.result]
+
+    def shape_of(self, letters: Sequence[Hashable]) -> list[int]:
+        return [self.sizes[letter] for letter in letters]
 
 
-def einsum(equation: object, sizes: object) -> dict[str, Any]:
-    compact = "".join(equation.split()) if isinstance(equation, str) else ""
-    if len(compact) > 1000 or not re.fullmatch(r"[a-zA-Z,]*[a-zA-Z],*(->[a-zA-Z]*)?", compact):
-        raise WorkloadError(
-            f"equation must be letters, commas and one ->, like 'ik,kj->ij', not {shown(equation)}"
-        )
-    left, arrow, result = compact.partition("->")
-    operands = left.split(",")
-    letters = list(dict.fromkeys(left.replace(",", "")))
-    if not arrow:  # as in NumPy: the letters that appear once, in alphabetical order
-        result = "".join(sorted(letter for letter in letters if left.count(letter) == 1))
-    for letter in result:
-        if letter not in letters or result.count(letter) > 1:
-            raise WorkloadError(f"{letter} must appear in an operand, and only once in the result")
-    if len(operands) > 24:
-        raise WorkloadError(f"the equation has {len(operands)} operands; the limit is 24")
-    given = record("sizes", sizes, letters)
-    extents = {letter: whole_number(f"the size of {letter}", given[letter]) for letter in letters}
-
-    def element(name: str, axes: str) -> str:
-        # A capital letter could clash with the name of a scalar operand.
-        names = [f"{letter}_" if letter.isupper() else letter for letter in axes]
-        return f"{name}[{','.join(names)}]" if axes else name
-
-    *names, output = (chr(ord("A") + number) for number in range(len(operands) + 1))
-    value = " * ".join(map(element, names, operands))
-    if summed := "".join(letter for letter in letters if letter not in result):
-        value = f"{element('sum', summed)}({value})"
-    shapes = ([extents[letter] for letter in operand] for operand in operands)
-    return {
-        "program": [f"{element(output, result)} = {value}"],
-        "inputs": dict(zip(names, shapes, strict=True)),
-    }
+def implicit_result(left: str) -> str:
+    """Gives the result of an equation without `->`: as in NumPy, its single letters in order."""
+    return "".join(sorted(x for x in set(left) if x.isalpha() and left.count(x) == 1))
 
 
-def transpose(shape: object, perm: object = None) -> dict[str, Any]:
-    """Dimension `n` of the result is dimension `perm[n]` of the input; reversed by default."""
-    sizes = listed("shape", shape)
-    if not 1 <= len(sizes) <= limits.RANK:
-        raise WorkloadError(f"shape must have from 1 to {limits.RANK} sizes, not {len(sizes)}")
-    own = list(range(len(sizes)))
-    order = (
-        own[::-1] if perm is None else [whole_number("perm", n, 0) for n in listed("perm", perm)]
-    )
-    if sorted(order) != own:
-        raise WorkloadError(f"perm must list each of {own} once, not {shown(perm)}")
-    left, right = (",".join(f"i{n}" for n in axes) for axes in (order, own))
-    return {"program": [f"T[{left}] = A[{right}]"], "inputs": {"A": sizes}}
+def einsum(scope: Scope, contraction: Contraction, operands: Sequence[Operand], at: At) -> Expr:
+    """Builds `sum[k](A[i,k] * B[k,j])` for `ik,kj->ij`. A dimension of size 1 is broadcast."""
+    summed = contraction.summed
+    axes, indices = scope.bind(contraction.shape_of(summed))
+    places = dict(zip([*contraction.result, *summed], [*at, *indices], strict=True))
+    factors = []
+    for letters, operand in zip(contraction.terms, operands, strict=True):
+        place = [places[letter] for letter in letters]
+        factors.append(operand.read(broadcast(place, contraction.shape_of(letters), operand.shape)))
+    product: Expr = reduce(operator.mul, factors)
+    return Reduce("sum", axes, product) if axes else product
+
+
+def reduction(
+    scope: Scope, reducer: str, x: Operand, dimensions: Sequence[int], kept_at: At
+) -> Expr:
+    """Builds `max[k](X[i,k])`, for any of the language's reductions or SHIFTED_MEAN.
+
+    `dimensions` are the reduced ones in rising order, and `kept_at` is the place in all others.
+    """
+
+    def read(reduced_at: At) -> Expr:
+        place = list(kept_at)
+        for dimension, index in zip(dimensions, reduced_at, strict=True):
+            place.insert(dimension, index)
+        return x.read(place)
+
+    axes, indices = scope.bind([x.shape[dimension] for dimension in dimensions])
+    term = read(indices)
+    if reducer != SHIFTED_MEAN:
+        return Reduce(reducer, axes, term)
+    first = read([Index()] * len(dimensions))
+    return first + Reduce("mean", axes, term - first)

@@ -1,72 +1,103 @@
-"""Ops that normalise each row: softmax, the norms, and attention."""
+"""Operators that reduce each row and then use the result along that row: softmax, norms, attention.
 
-from typing import Any
+These take several steps, so they are written against `Rows`. A named op takes a step as an
+expression, and makes a stage of each one that is `named` here. A model takes a step as a node, and
+its grouping decides where the stages end.
+"""
 
-from tensor_ir.errors import WorkloadError, shown
-from tensor_ir.fields import flag, whole_number
+import operator
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
+from tensor_ir.expression import Expr
+from tensor_ir.ops.formulas import Formula, exp, log, maximum, rsqrt, square
 
-def softmax(m: object, n: object) -> dict[str, Any]:
-    program = [
-        "top[i] = max[j](X[i,j])",
-        "E[i,j] = exp(X[i,j] - top[i])",
-        "total[i] = sum[j](E[i,j])",
-        "Y[i,j] = E[i,j] / total[i]",
-    ]
-    return {"program": program, "inputs": {"X": [whole_number("m", m), whole_number("n", n)]}}
+T = TypeVar("T")
 
-
-def layer_norm(m: object, n: object, eps: object = 1e-5) -> dict[str, Any]:
-    program = [
-        "mu[i] = mean[j](X[i,j])",
-        "var[i] = mean[j]((X[i,j] - mu[i]) ** 2)",
-        f"Y[i,j] = (X[i,j] - mu[i]) * rsqrt(var[i] + {_epsilon(eps)}) * gamma[j] + beta[j]",
-    ]
-    return _norm(program, m, n, ["gamma", "beta"])
+# Any row with a key that it may see has a total of at least 1, so this changes only the other rows.
+_LEAST_TOTAL = 1e-30
 
 
-def rms_norm(m: object, n: object, eps: object = 1e-6) -> dict[str, Any]:
-    program = [
-        "power[i] = mean[j](X[i,j] ** 2)",
-        f"Y[i,j] = X[i,j] * rsqrt(power[i] + {_epsilon(eps)}) * gamma[j]",
-    ]
-    return _norm(program, m, n, ["gamma"])
+class Mapper(Protocol[T]):
+    def map(self, formula: Formula, *operands: T) -> T:
+        """Applies a formula element by element, with broadcasting."""
 
 
-def attention(
-    heads: object, m: object, d: object,
-    n: object = None, kv_heads: object = None, causal: object = False,
-) -> dict[str, Any]:  # fmt: skip
-    """`m` queries against `n` keys. With `causal`, the queries are the last `m` of those tokens."""
-    count, queries, width = whole_number("heads", heads), whole_number("m", m), whole_number("d", d)
-    keys = queries if n is None else whole_number("n", n)
-    shared = count if kv_heads is None else whole_number("kv_heads", kv_heads)
-    if count % shared:
-        raise WorkloadError(f"kv_heads={shared} must divide heads={count}")
-    head = "h" if shared == count else f"h // {count // shared}"
-    score = f"sum[d](Q[h,i,d] * K[{head},j,d]) / sqrt({width})"
-    if flag("causal", causal):
-        if queries > keys:
-            raise WorkloadError(f"causal attention needs n={keys} to be at least m={queries}")
-        score = f"where(j <= i + {keys - queries}, {score}, -inf)"
-    program = [
-        f"S[h,i,j] = {score}",
-        "top[h,i] = max[j](S[h,i,j])",
-        "E[h,i,j] = exp(S[h,i,j] - top[h,i])",
-        "total[h,i] = sum[j](E[h,i,j])",
-        f"O[h,i,d] = sum[j](E[h,i,j] * V[{head},j,d]) / total[h,i]",
-    ]
-    cache = [shared, keys, width]
-    return {"program": program, "inputs": {"Q": [count, queries, width], "K": cache, "V": cache}}
+class Rows(Mapper[T], Protocol[T]):
+    """Rows takes the steps of an operator, on tensors of type `T`. It knows which way rows run."""
+
+    def reduce(self, reducer: str, x: T) -> T:
+        """Reduces each row to one value, which broadcasts along that row."""
+
+    def named(self, name: str, x: T) -> T:
+        """Gives `x` back. A named op stores it in a stage of this name."""
 
 
-def _norm(program: list[str], m: object, n: object, weights: list[str]) -> dict[str, Any]:
-    rows, columns = whole_number("m", m), whole_number("n", n)
-    inputs = {"X": [rows, columns]} | {name: [columns] for name in weights}
-    return {"program": program, "inputs": inputs, "constants": weights}
+def softmax(rows: Rows[T], x: T) -> T:
+    _, weights, total = _exponentials(rows, x)
+    return rows.map(operator.truediv, weights, total)
 
 
-def _epsilon(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e30:
-        raise WorkloadError(f"eps must be a small number that is not negative, not {shown(value)}")
-    return float(value)
+def log_softmax(rows: Rows[T], x: T) -> T:
+    top, _, total = _exponentials(rows, x)
+    return rows.map(lambda x, top, total: x - top - log(total), x, top, total)
+
+
+def attention(rows: Rows[T], scores: T, weigh: Callable[[T], T], lowest: float | None = None) -> T:
+    """Gives the softmax of the scores times the values, which `weigh` multiplies its argument by.
+
+    If a mask may hide all keys from a query, `lowest` is the least finite number of the scores'
+    dtype. Such a query then gives zeros.
+
+    The caller scales the scores: a named op divides them by `sqrt(d)`, and a model multiplies them
+    by its own factor. Keys depend on that difference.
+    """
+    _, weights, total = _exponentials(rows, scores, lowest)
+    if lowest is not None:
+        total = rows.map(lambda total: maximum(total, _LEAST_TOTAL), total)
+    return rows.map(operator.truediv, weigh(weights), total)
+
+
+def _exponentials(rows: Rows[T], x: T, lowest: float | None = None) -> tuple[T, T, T]:
+    """Gives each row's maximum, `exp(x - maximum)`, which cannot overflow, and its sum."""
+    top = rows.named("top", rows.reduce("max", x))
+    if lowest is not None:
+        top = rows.map(lambda top: maximum(top, lowest), top)
+    weights = rows.named("E", rows.map(lambda x, top: exp(x - top), x, top))
+    return top, weights, rows.named("total", rows.reduce("sum", weights))
+
+
+def standardize(rows: Rows[T], x: T, epsilon: float, mean_reducer: str = "mean") -> T:
+    """Gives each row a mean of 0 and a variance of 1, as layer norm does."""
+    mean = rows.named("mu", rows.reduce(mean_reducer, x))
+    squares = rows.map(lambda x, mean: square(x - mean), x, mean)
+    variance = rows.named("var", rows.reduce("mean", squares))
+    return rows.map(lambda x, mean, var: _over_root(x - mean, var, epsilon), x, mean, variance)
+
+
+def rms_normalize(rows: Rows[T], x: T, epsilon: float) -> T:
+    """Gives each row a mean square of 1."""
+    power = rows.named("power", rows.reduce("mean", rows.map(square, x)))
+    return rows.map(lambda x, power: _over_root(x, power, epsilon), x, power)
+
+
+def batch_norm_terms(
+    steps: Mapper[T], scale: T, shift: T, mean: T, variance: T, epsilon: float
+) -> tuple[T, T]:
+    """Gives the factor and the offset for which batch norm is `x * factor + offset`.
+
+    They depend only on constants, so a kernel works them out once.
+    """
+    factor = steps.map(lambda scale, var: _over_root(scale, var, epsilon), scale, variance)
+    return factor, steps.map(lambda shift, mean, factor: shift - mean * factor, shift, mean, factor)
+
+
+def scale_and_shift(steps: Mapper[T], x: T, scale: T | None, shift: T | None) -> T:
+    """Gives `x * scale + shift`, without whichever of the two is None."""
+    if scale is not None:
+        x = steps.map(operator.mul, x, scale)
+    return x if shift is None else steps.map(operator.add, x, shift)
+
+
+def _over_root(x: Expr, mean_square: Expr, epsilon: float) -> Expr:
+    return x * rsqrt(mean_square + epsilon)

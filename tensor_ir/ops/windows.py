@@ -1,222 +1,173 @@
-"""Ops that slide a window over an image: convolutions and pooling."""
+"""Operators that slide a window over an image: convolutions and pooling.
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+An image has the dimensions `n, c` and then its pixels'. A tap is one place in the window.
+"""
 
-from tensor_ir.errors import WorkloadError, shown
-from tensor_ir.fields import choice, flag, whole_number
-from tensor_ir.ops.activations import activated
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+from tensor_ir.expression import Expr, Reduce
+from tensor_ir.index import Index
+from tensor_ir.ops.formulas import both, is_at_most, is_below, where
+from tensor_ir.ops.operands import At, Operand, Scope
 from tensor_ir.rounding import ceil_div
 
-# For each image dimension: the output's axis, and the window's.
-_AXES = {"d": ("z", "t"), "h": ("y", "r"), "w": ("x", "s")}
 
+class Side(NamedTuple):
+    """A side says how a window moves along one dimension of an image."""
 
-class _Side(NamedTuple):
-    axis: str
-    tap: str
-    size: int
     window: int
     stride: int
     dilation: int
-    before: int
+    before: int  # the padding at each end
     after: int
 
     @property
-    def source(self) -> str:
-        return f"{self.stride}*{self.axis} + {self.dilation}*{self.tap} - {self.before}"
+    def span(self) -> int:
+        """Gives the distance that one window covers."""
+        return (self.window - 1) * self.dilation + 1
+
+    def source(self, place: Index, tap: Index) -> Index:
+        """Gives the pixel that a tap of the window for the output's `place` lies on."""
+        return self.stride * place + self.dilation * tap - self.before
+
+    def count_in(self, size: int) -> int:
+        """Gives how many whole windows fit into `size` pixels with their padding."""
+        return (self.before + size + self.after - self.span) // self.stride + 1
+
+    def reach(self, count: int) -> int:
+        """Gives the distance from the start of the first of `count` windows to the end of the last."""
+        return (count - 1) * self.stride + self.span
+
+    def leaves(self, size: int, count: int) -> bool:
+        """Says whether any of `count` windows reads outside an image of `size` pixels."""
+        return self.before != 0 or self.reach(count) > size
+
+    def overhangs(self, size: int, count: int) -> bool:
+        """Says whether the last of `count` windows ends beyond the padding, as `ceil_mode` allows."""
+        return self.reach(count) > self.before + size + self.after
+
+
+class Windows(NamedTuple):
+    """All the windows of a convolution or a pool."""
+
+    sides: Sequence[Side]
+    counts: Sequence[int]  # the output's size along each side
+    # Whether the image is read through `pad`. A named op does so if it is given any padding, and a
+    # model only if a window gets there. Keys depend on that difference.
+    is_padded: bool
+
+    def sources(self, places: At, taps: At) -> list[Index]:
+        return [s.source(p, t) for s, p, t in zip(self.sides, places, taps, strict=True)]
+
+
+def convolution(
+    scope: Scope, x: Operand, weights: Operand, windows: Windows, groups: int, at: At
+) -> Expr:
+    """Builds `sum[c,r,s](pad(X[n,c,y+r-1,x+s-1], 0) * W[f,c,r,s])`, for any rank and geometry.
+
+    Each group of filters reads only its own group of channels.
+    """
+    image, output_channel, *places = at
+    filters, channels_per_group = weights.shape[:2]
+    axes, (channel, *taps) = scope.bind(weights.shape[1:])
+    source_channel = channel
+    if groups > 1:
+        source_channel = output_channel // (filters // groups) * channels_per_group + channel
+    source = [image, source_channel, *windows.sources(places, taps)]
+    pixel = x.read(source, 0 if windows.is_padded else None)
+    return Reduce("sum", axes, pixel * weights.read([output_channel, channel, *taps]))
+
+
+def pool(
+    scope: Scope, reducer: str, x: Operand, windows: Windows, at: At, counts_padding: bool
+) -> Expr:
+    """Builds `max[r,s](pad(X[n,c,2*y+r-1,2*x+s-1], -inf))`, over the last dimensions of `x`.
+
+    A mean divides by the number of taps that count. Those on the padding count if `counts_padding`
+    is set, and those beyond the padding never do.
+    """
+    lead = len(x.shape) - len(windows.sides)
+    axes, taps = scope.bind([side.window for side in windows.sides])
+    sources = windows.sources(at[lead:], taps)
+    fill = -math.inf if reducer == "max" else 0
+    pixel = x.read([*at[:lead], *sources], fill if windows.is_padded else None)
+    tests = []
+    for side, source, size, count in zip(
+        windows.sides, sources, x.shape[lead:], windows.counts, strict=True
+    ):
+        if counts_padding:
+            low, high, may_miss = -side.before, size + side.after, side.overhangs(size, count)
+        else:
+            low, high, may_miss = 0, size, side.leaves(size, count)
+        if may_miss:
+            tests += [is_at_most(Index((), low), source), is_below(source, high)]
+    if reducer != "mean" or not tests:
+        return Reduce(reducer, axes, pixel)
+    return Reduce("sum", axes, pixel) / Reduce("sum", axes, where(reduce(both, tests), 1, 0))
+
+
+@dataclass(frozen=True)
+class TransposedConvolution:
+    """A transposed convolution multiplies every pixel by every tap, and adds up what meets in an output.
+
+        P[n,f,r,s,y,x] = sum[c](X[n,c,y,x] * W[c,f,r,s])                            `product`
+        Y[n,f,y,x] = sum[r,s](pad(P[n,f, 2*r+y%2, 2*s+x%2, y//2-r, x//2-s], 0))     `gather`
+
+    An output sees only every `stride`-th tap, so the second sum runs over those and not over zeros.
+    Only finished products are padded: a padded factor would turn an infinity into NaN at outputs that
+    do not depend on it. If the windows tile the output exactly, each output is one product, and no
+    stage P is needed. No side may have both a stride and a dilation.
+    """
+
+    sides: Sequence[Side]
+    groups: int = 1
 
     @property
-    def positions(self) -> int:
-        covered, padded = (
-            self.dilation * (self.window - 1) + 1,
-            self.before + self.size + self.after,
-        )
-        if covered > padded:
-            raise WorkloadError(
-                f"the filter covers {covered} along {self.axis}, but the padded image has only "
-                f"{padded}; use a smaller {self.tap} or more pad"
-            )
-        return (padded - covered) // self.stride + 1
+    def steps(self) -> list[int]:
+        """Gives, for each side, the most taps that meet in one output."""
+        return [ceil_div(side.window, side.stride) for side in self.sides]
 
-
-class _Image:
-    """The geometry of a windowed op, from that op's parameters."""
-
-    def __init__(self, dimensions: str, given: Mapping[str, Any]) -> None:
-        rank, layout = len(dimensions), given["layout"]
-        layouts = f"nc{dimensions}", f"n{dimensions}c"
-        self._channels_last = (
-            choice("layout", layout.lower() if isinstance(layout, str) else layout, layouts)
-            == layouts[1]
-        )
-        self.batch, self.channels = whole_number("n", given["n"]), whole_number("c", given["c"])
-        strides = _repeated("stride", given["stride"], rank, rank, 1)
-        dilations = _repeated("dilation", given.get("dilation", 1), rank, rank, 1)
-        pads = _repeated("pad", given["pad"], rank, 2 * rank, 0)  # all befores, then all afters
-        self.sides = []
-        for n, name in enumerate(dimensions):
-            axis, tap = _AXES[name]
-            sizes = whole_number(name, given[name]), whole_number(tap, given[tap])
-            self.sides.append(
-                _Side(axis, tap, *sizes, strides[n], dilations[n], pads[n], pads[rank + n])
-            )
-        self.taps = ",".join(side.tap for side in self.sides)
-        self.shape = self._ordered(self.batch, self.channels, [side.size for side in self.sides])
-
-    def _ordered(self, batch: Any, channel: Any, sides: list[Any]) -> list[Any]:
-        return [batch, *sides, channel] if self._channels_last else [batch, channel, *sides]
-
-    def subscript(self, channel: str, sides: list[str]) -> str:
-        return ",".join(self._ordered("n", channel, sides))
-
-    def by_tap(self, taps: list[str], sides: list[str]) -> str:
-        """The subscript of a tensor that has one image of filter `f` for each tap."""
-        return ",".join(
-            ["n", *sides, *taps, "f"] if self._channels_last else ["n", "f", *taps, *sides]
+    def tiles_exactly(self, sizes: Sequence[int], counts: Sequence[int]) -> bool:
+        """Says whether each of the `counts` outputs lies in the window of just one of `sizes` pixels."""
+        return all(
+            side.window == side.stride and 0 <= side.before <= size * side.stride - count
+            for side, size, count in zip(self.sides, sizes, counts, strict=True)
         )
 
-    def element(self, channel: str, fill: str) -> str:
-        read = f"X[{self.subscript(channel, [side.source for side in self.sides])}]"
-        return f"pad({read}, {fill})" if any(s.before or s.after for s in self.sides) else read
+    def product(self, scope: Scope, x: Operand, weights: Operand, at: At) -> Reduce:
+        """Builds one element of P, whose place is image, output channel, taps and pixel."""
+        image, output_channel, *rest = at
+        taps, pixel = rest[: len(self.sides)], rest[len(self.sides) :]
+        channels_per_group, filters_per_group = weights.shape[0] // self.groups, weights.shape[1]
+        axes, (channel,) = scope.bind([channels_per_group])
+        own_filter = output_channel
+        if self.groups > 1:
+            channel += output_channel // filters_per_group * channels_per_group
+            own_filter %= filters_per_group
+        weight = weights.read([channel, scope.simplified(own_filter), *taps])
+        return Reduce("sum", axes, x.read([image, channel, *pixel]) * weight)
 
-    def layer(
-        self,
-        value: str,
-        extents: list[int],
-        weights: list[int],
-        filters: int,
-        given: Mapping[str, Any],
-    ) -> dict[str, Any]:
-        inputs = {"X": self.shape, "W": weights}
-        if flag("bias", given["bias"]):
-            value, inputs["bias"] = f"{value} + bias[f]", [filters]
-        stated = [f"{side.axis}:{extent}" for side, extent in zip(self.sides, extents, strict=True)]
-        axes = self.subscript("f", [side.axis for side in self.sides])
-        program = activated(self.subscript("f", stated), axes, value, given["activation"])
-        return {"program": program, "inputs": inputs, "constants": list(inputs)[1:]}
+    def gather(self, scope: Scope, products: Operand, at: At) -> Expr:
+        """Builds one element of Y from the stage P."""
+        axes, steps = scope.bind(self.steps)
+        return Reduce("sum", axes, products.read(self.source(at, steps), 0))
 
+    def source(self, at: At, steps: At) -> list[Index]:
+        """Gives the place in P that reaches the output `at`, `steps` strides into the window."""
+        taps, pixel = [], []
+        for side, place, step in zip(self.sides, at[2:], steps, strict=True):
+            uncropped = place + side.before
+            distance = side.dilation * step if side.dilation > 1 else step
+            taps.append(side.stride * step + uncropped % side.stride)
+            pixel.append(uncropped // side.stride - distance)
+        return [*at[:2], *taps, *pixel]
 
-# An op's signature is its list of parameters, and `locals()` hands them on by name.
-
-
-def conv1d(
-    c: object, w: object, k: object, s: object,
-    n: object = 1, groups: object = 1, stride: object = 1, dilation: object = 1, pad: object = 0,
-    layout: object = "ncw", bias: object = False, activation: object = None,
-) -> dict[str, Any]:  # fmt: skip
-    return _convolution("w", locals())
-
-
-def conv2d(
-    c: object, h: object, w: object, k: object, r: object, s: object,
-    n: object = 1, groups: object = 1, stride: object = 1, dilation: object = 1, pad: object = 0,
-    layout: object = "nchw", bias: object = False, activation: object = None,
-) -> dict[str, Any]:  # fmt: skip
-    return _convolution("hw", locals())
-
-
-def conv3d(
-    c: object, d: object, h: object, w: object, k: object, t: object, r: object, s: object,
-    n: object = 1, groups: object = 1, stride: object = 1, dilation: object = 1, pad: object = 0,
-    layout: object = "ncdhw", bias: object = False, activation: object = None,
-) -> dict[str, Any]:  # fmt: skip
-    return _convolution("dhw", locals())
-
-
-def depthwise_conv2d(
-    c: object, h: object, w: object, r: object, s: object,
-    n: object = 1, multiplier: object = 1, stride: object = 1, dilation: object = 1, pad: object = 0,
-    layout: object = "nchw", bias: object = False, activation: object = None,
-) -> dict[str, Any]:  # fmt: skip
-    return _convolution(
-        "hw",
-        locals()
-        | {"groups": c, "k": whole_number("c", c) * whole_number("multiplier", multiplier)},
-    )
-
-
-def conv_transpose2d(
-    c: object, h: object, w: object, k: object, r: object, s: object,
-    n: object = 1, stride: object = 1, pad: object = 0, output_pad: object = 0,
-    layout: object = "nchw", bias: object = False, activation: object = None,
-) -> dict[str, Any]:  # fmt: skip
-    """A transposed convolution: every pixel times every tap, then the products that meet added up.
-
-    Only finished products are padded with zeros. A padded factor would turn an infinity into NaN at
-    outputs that do not depend on it. Windows that tile the output exactly need only one stage.
-    """
-    given = locals()
-    image, filters = _Image("hw", given), whole_number("k", k)
-    extents, sources, taps, binders = [], [], [], []
-    for side, extra in zip(image.sides, _repeated("output_pad", output_pad, 2, 2, 0), strict=True):
-        extents.append(
-            (side.size - 1) * side.stride + side.window + extra - side.before - side.after
-        )
-        if extents[-1] < 1:
-            raise WorkloadError(f"pad leaves no output along {side.axis}; use less")
-        sources.append(f"({side.axis} + {side.before}) // {side.stride} - {side.tap}")
-        taps.append(f"{side.stride}*{side.tap} + ({side.axis} + {side.before}) % {side.stride}")
-        binders.append(f"{side.tap}:{ceil_div(side.window, side.stride)}")
-    weights = [image.channels, filters, *(side.window for side in image.sides)]
-    if all(
-        side.window == side.stride and side.before + extent <= side.size * side.stride
-        for side, extent in zip(image.sides, extents, strict=True)
-    ):
-        term = f"pad(X[{image.subscript('c', sources)}], 0) * pad(W[c,f,{','.join(taps)}], 0)"
-        return image.layer(f"sum[c,{','.join(binders)}]({term})", extents, weights, filters, given)
-    pixel = [side.axis for side in image.sides]
-    products = (
-        f"P[{image.by_tap([side.tap for side in image.sides], pixel)}] = "
-        f"sum[c](X[{image.subscript('c', pixel)}] * W[c,f,{image.taps}])"
-    )
-    value = f"sum[{','.join(binders)}](pad(P[{image.by_tap(taps, sources)}], 0))"
-    layer = image.layer(value, extents, weights, filters, given)
-    return layer | {"program": [products, *layer["program"]]}
-
-
-def max_pool2d(
-    c: object, h: object, w: object, r: object, s: object,
-    n: object = 1, stride: object = None, dilation: object = 1, pad: object = 0, layout: object = "nchw",
-) -> dict[str, Any]:  # fmt: skip
-    return _pooling("max", "-inf", locals())
-
-
-def avg_pool2d(
-    c: object, h: object, w: object, r: object, s: object,
-    n: object = 1, stride: object = None, pad: object = 0, layout: object = "nchw",
-) -> dict[str, Any]:  # fmt: skip
-    return _pooling("mean", "0", locals())
-
-
-def _convolution(dimensions: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    image = _Image(dimensions, given)
-    filters, groups = whole_number("k", given["k"]), whole_number("groups", given["groups"])
-    if image.channels % groups or filters % groups:
-        raise WorkloadError(f"groups={groups} must divide c={image.channels} and k={filters}")
-    per_group = image.channels // groups
-    channel = f"f // {filters // groups} * {per_group} + c" if groups > 1 else "c"
-    value = f"sum[c,{image.taps}]({image.element(channel, '0')} * W[f,c,{image.taps}])"
-    weights = [filters, per_group, *(side.window for side in image.sides)]
-    return image.layer(value, [side.positions for side in image.sides], weights, filters, given)
-
-
-def _pooling(kind: str, fill: str, given: dict[str, Any]) -> dict[str, Any]:
-    if given["stride"] is None:
-        given = given | {"stride": [whole_number(tap, given[tap]) for tap in "rs"]}
-    image = _Image("hw", given)
-    binder = image.subscript("c", [f"{side.axis}:{side.positions}" for side in image.sides])
-    window = ",".join(f"{side.tap}:{side.window}" for side in image.sides)
-    return {
-        "program": [f"Y[{binder}] = {kind}[{window}]({image.element('c', fill)})"],
-        "inputs": {"X": image.shape},
-    }
-
-
-def _repeated(what: str, value: object, rank: int, count: int, least: int) -> list[int]:
-    values = list(value) if isinstance(value, list | tuple) else [value]
-    if len(values) not in (1, rank, count):
-        *fewer, most = sorted({1, rank, count})
-        allowed = f"{', '.join(map(str, fewer))} or {most}" if fewer else "1"
-        raise WorkloadError(f"{what} takes {allowed} values, not {shown(value)}")
-    return [whole_number(what, item, least) for item in values] * (count // len(values))
+    def stored_order(self, is_channels_last: bool) -> list[int]:
+        """Gives the order in which P's dimensions lie in memory, to suit the layout of Y."""
+        rank = len(self.sides)
+        taps, pixel = range(2, 2 + rank), range(2 + rank, 2 + 2 * rank)
+        return [0, *pixel, *taps, 1] if is_channels_last else [0, 1, *taps, *pixel]

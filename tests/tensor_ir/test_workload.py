@@ -79,7 +79,7 @@ def test_a_family_is_one_computation_at_any_size():
         (CONV | {"pad": [1, 2, 3]}, "1, 2 or 4 values"),
         (CONV | {"stride": 0}, "stride must be from 1"),
         (CONV | {"layout": "chwn"}, "known: nchw, nhwc"),
-        (CONV | {"activation": "swish"}, "unknown activation"),
+        (CONV | {"activation": "rellu"}, "did you mean relu?"),
         ({"op": "einsum", "equation": "i...->i", "sizes": {}}, "letters, commas"),
         ({"op": "einsum", "equation": "ij->k", "sizes": {}}, "k must appear in an operand"),
         ({"op": "einsum", "equation": "ij->i", "sizes": {"i": 2}}, "sizes needs j"),

@@ -1,21 +1,31 @@
-"""ATen's operators, in terms of a network's. Each function gives its node's first output."""
+"""The table of ATen's operators, each with the function that adds its node to a network.
+
+Each function gives the operator's first output. Activations come from the table in
+`tensor_ir.ops.activations`.
+"""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from model_graph.builder import ACTIVATIONS, Network
+from model_graph.builder import Network
 from model_graph.nodes import Kind, UnsupportedError, Value
-from model_graph.primitives import SHIFTED_MEAN, Side
-from tensor_ir.expression import UNARY_FUNCTIONS
+from tensor_ir.ops import formulas
+from tensor_ir.ops.activations import ACTIVATIONS, Activation
+from tensor_ir.ops.contractions import SHIFTED_MEAN
+from tensor_ir.ops.formulas import Formula, function, maximum, minimum, rsqrt, select, sqrt
+from tensor_ir.ops.windows import Side
 
 HALVES = ("float16", "bfloat16")
 
 
 class Call(NamedTuple):
+    """A call is one ATen node, with all that its translation is given."""
+
     net: Network
     given: dict[str, Any]  # by the names in its schema, with values for tensors
     shape: tuple[int, ...]  # of its first output
@@ -23,52 +33,75 @@ class Call(NamedTuple):
 
     @property
     def x(self) -> Value:
+        """Gives the first argument."""
         first: Value = next(iter(self.given.values()))
         return first
 
     def operand(self, name: str) -> Value:
+        """Gives an argument that may be a tensor or a number as a value."""
         value = self.given[name]
         return value if isinstance(value, Value) else self.net.number(value)
 
     def narrowed(self, name: str) -> float:
-        """A number argument, rounded to the dtype of the first operand if that has 16 bits."""
+        """Gives a number argument, rounded to the dtype of the first operand if that has 16 bits."""
         dtype = getattr(torch, self.x.dtype) if self.x.dtype in HALVES else torch.float64
         return float(torch.tensor(self.given[name], dtype=dtype, device="cpu"))
 
     def each(self, name: str, rank: int) -> list[int]:
-        values = self.given.get(name) or 1 - name.endswith("padding")
+        """Gives an argument of a window, such as its stride, as one number for each dimension."""
+        default = 0 if name == "padding" else 1
+        values = self.given.get(name) or default
         listed = list(values) if isinstance(values, Sequence) else [values]
         return listed * (rank // len(listed))
 
     def sides(self, window: Sequence[int]) -> list[Side]:
+        """Gives how a window moves. Without a stride, as a pool may be, it moves by its own size."""
         rank = len(window)
         strides = self.each("stride", rank) if self.given["stride"] else window
         pads = self.each("padding", rank)
         return list(map(Side, window, strides, self.each("dilation", rank), pads, pads))
 
 
-def _map(template: str, *others: str) -> Callable[[Call], Value]:
-    return lambda c: c.net.map(template, c.x, *map(c.operand, others))
+def _map(formula: Formula, *others: str) -> Callable[[Call], Value]:
+    """Gives the translation that applies a formula to the first argument and to the `others`."""
+    return lambda c: c.net.map(formula, c.x, *map(c.operand, others))
 
 
-def _arithmetic(template: str, c: Call) -> Value:
+def _activation(activation: Activation, c: Call) -> Value:
+    """Adds an activation, unless the operator has an argument that the table's entry does not list."""
+    for name in list(c.given)[1:]:
+        if name not in activation.aten_parameters:
+            raise UnsupportedError(f"its argument {name} has no program")
+    return c.net.activate(activation, c.x, [c.given[name] for name in activation.aten_parameters])
+
+
+def _gelu(c: Call) -> Value:
+    is_tanh = c.given["approximate"] == "tanh"
+    return c.net.activate(ACTIVATIONS["gelu_tanh" if is_tanh else "gelu"], c.x)
+
+
+def _arithmetic(formula: Formula, c: Call) -> Value:
     if c.given.get("alpha", 1) != 1 or c.given.get("rounding_mode"):
         raise UnsupportedError("it scales or rounds")
-    return c.net.map(template, c.x, c.operand("other"))
+    return c.net.map(formula, c.x, c.operand("other"))
 
 
-def _sum(template: str, c: Call) -> Value:
-    """On a CPU, PyTorch narrows a number before it adds it, though not before it multiplies."""
+def _sum(formula: Formula, c: Call) -> Value:
+    """Adds an addition or a subtraction.
+
+    On a CPU, PyTorch narrows a number before it adds it, though not before it multiplies.
+    """
     if c.device_type == "cpu" and not isinstance(c.given["other"], Value):
         c = c._replace(given=c.given | {"other": c.narrowed("other")})
-    return _arithmetic(template, c)
+    return _arithmetic(formula, c)
 
 
 def _clamp(low: str, high: str, c: Call) -> Value:
+    """Adds a node for each of the arguments `low` and `high` that is given."""
     x = c.x
-    for name, function in ((low, "maximum"), (high, "minimum")):
+    for name, formula in ((low, maximum), (high, minimum)):
         if c.given.get(name) is not None:
-            x = c.net.map(f"{function}({{0}}, {{1}})", x, c.operand(name))
+            x = c.net.map(formula, x, c.operand(name))
     return x
 
 
@@ -78,10 +111,10 @@ def _power(c: Call) -> Value:
     if not math.isfinite(exponent := c.narrowed("exponent")):
         raise UnsupportedError("its exponent is not finite")
     # PyTorch takes these two as roots, which differ from powers at -inf and at -0.
-    roots = {0.5: "sqrt({0})", -0.5: "rsqrt({0})"}
+    roots = {0.5: sqrt, -0.5: rsqrt}
     if exponent in roots and c.x.dtype == "float16":
         raise UnsupportedError("in float16 it is a root on some devices and a power on others")
-    return c.net.map(roots.get(exponent, f"{{0}} ** {exponent!r}"), c.x)
+    return c.net.map(roots.get(exponent, lambda x: x**exponent), c.x)
 
 
 def _reshape(c: Call) -> Value:
@@ -98,7 +131,11 @@ def _reduce(reducer: str, c: Call) -> Value:
 
 
 def _linear(x: Value, weights: Value, bias: Value | None, c: Call) -> Value:
-    """PyTorch flattens the rows first and unflattens them after, which would hide the neighbours."""
+    """Adds `x @ weights + bias`, on `x` as it was before its rows were flattened.
+
+    PyTorch flattens them first and unflattens them after, which would keep the product from sharing
+    a kernel with its neighbours.
+    """
     whole = x
     while (
         (node := whole.producer)
@@ -107,9 +144,8 @@ def _linear(x: Value, weights: Value, bias: Value | None, c: Call) -> Value:
     ):
         whole = node.operands[0]
     is_row_bias = bias is None or len(bias.shape) <= 1
-    return c.net.scale_and_shift(
-        c.net.matmul(whole if is_row_bias and len(whole.shape) > 1 else x, weights), None, bias
-    )
+    rows = whole if is_row_bias and len(whole.shape) > 1 else x
+    return c.net.scale_and_shift(c.net.matmul(rows, weights), None, bias)
 
 
 def _addmm(c: Call) -> Value:
@@ -142,9 +178,9 @@ def _batch_norm(c: Call) -> Value:
 
 
 def _layer_norm(c: Call) -> Value:
-    """PyTorch's own mean of equal values is exact, so a constant row must give zeros."""
+    """Adds a layer norm. PyTorch's own mean of equal values is exact, so a constant row must give zeros."""
     dimensions = range(-len(c.given["normalized_shape"]), 0)
-    normal = c.net.normalize(c.x, dimensions, c.given["eps"], centre=SHIFTED_MEAN)
+    normal = c.net.standardize(c.x, dimensions, c.given["eps"], SHIFTED_MEAN)
     return c.net.scale_and_shift(normal, c.given["weight"], c.given["bias"])
 
 
@@ -155,6 +191,7 @@ def _attention(c: Call) -> Value:
 
 
 def _swap(c: Call) -> Value:
+    """Adds a transpose of two dimensions, which are the first two for `t`."""
     order = list(range(len(c.x.shape)))
     if len(order) > 1:
         first, second = c.given.get("dim0", 0), c.given.get("dim1", 1)
@@ -169,10 +206,14 @@ def _slice(c: Call) -> Value:
 
 
 def _pad(c: Call) -> Value:
-    before = [*c.given["pad"][::2], *[0] * len(c.shape)][: len(c.shape)][::-1]
+    """Adds a padding. PyTorch lists both ends of the last dimension, then of the one before it."""
+    listed = c.given["pad"][::2][::-1]
+    before = [0] * (len(c.shape) - len(listed)) + list(listed)
     return c.net.pad(c.x, before, c.shape, float(c.given["value"]))
 
 
+# These have the same name in ATen as in the language.
+_FUNCTIONS = ("exp", "log", "sqrt", "rsqrt", "erf", "abs", "floor", "sin", "cos")
 _RESHAPES = ("view", "_unsafe_view", "clone", "squeeze", "unsqueeze", "alias", "detach")
 _ATTENTIONS = (
     "flash_attention_for_cpu",
@@ -181,27 +222,22 @@ _ATTENTIONS = (
     "cudnn_attention",
 )
 OPERATORS: dict[str, Callable[[Call], Value]] = {
-    **{name: _map(f"{name}({{0}})") for name in UNARY_FUNCTIONS},
-    **{name: _map(ACTIVATIONS[name]) for name in ("silu", "mish")},
+    **{name: _map(function(name)) for name in _FUNCTIONS},
+    **{entry.aten: partial(_activation, entry) for entry in ACTIVATIONS.values() if entry.aten},
     **{f"_scaled_dot_product_{name}": _attention for name in _ATTENTIONS},
     **dict.fromkeys(_RESHAPES, _reshape),
-    "neg": _map("-{0}"),
-    "reciprocal": _map("1 / {0}"),
-    "hardswish": _map(ACTIVATIONS["hard_swish"]),
-    "hardsigmoid": _map("minimum(relu({0} + 3), 6) / 6"),
-    "leaky_relu": _map("where({0} < 0, {0} * {1}, {0})", "negative_slope"),
-    "maximum": _map("maximum({0}, {1})", "other"),
-    "minimum": _map("minimum({0}, {1})", "other"),
-    "masked_fill": _map("where({1} != 0, {2}, {0})", "mask", "value"),
-    "where": _map("where({0} != 0, {1}, {2})", "self", "other"),
-    "gelu": lambda c: c.net.map(
-        ACTIVATIONS["gelu_tanh" if c.given["approximate"] == "tanh" else "gelu"], c.x
-    ),
-    "add": partial(_sum, "{0} + {1}"),
-    "sub": partial(_sum, "{0} - {1}"),
-    "rsub": partial(_sum, "{1} - {0}"),
-    "mul": partial(_arithmetic, "{0} * {1}"),
-    "div": partial(_arithmetic, "{0} / {1}"),
+    "neg": _map(operator.neg),
+    "reciprocal": _map(formulas.reciprocal),
+    "maximum": _map(maximum, "other"),
+    "minimum": _map(minimum, "other"),
+    "masked_fill": _map(lambda x, mask, value: select(mask, value, x), "mask", "value"),
+    "where": _map(select, "self", "other"),
+    "gelu": _gelu,
+    "add": partial(_sum, operator.add),
+    "sub": partial(_sum, operator.sub),
+    "rsub": partial(_sum, lambda x, other: other - x),
+    "mul": partial(_arithmetic, operator.mul),
+    "div": partial(_arithmetic, operator.truediv),
     "pow": _power,
     "clamp": partial(_clamp, "min", "max"),
     "hardtanh": partial(_clamp, "min_val", "max_val"),

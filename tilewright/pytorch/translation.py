@@ -12,6 +12,7 @@ from model_graph.grouping import Group, group_nodes
 from model_graph.nodes import Kind, UnsupportedError, Value
 from model_graph.writing import Fused, write_group
 from tensor_ir.errors import WorkloadError
+from tensor_ir.ops.formulas import function
 from tilewright.pytorch.aliasing import exposed_views, stretches
 from tilewright.pytorch.capture import NO_PROGRAM, facts
 from tilewright.pytorch.operators import HALVES, OPERATORS, Call
@@ -118,7 +119,7 @@ class _Translation:
         is_computed = made.producer and made.producer.kind not in (Kind.VIEW, Kind.RESHAPE)
         if made.dtype in HALVES and is_computed:
             # A kernel computes in float32, but eager rounds each result, and so may overflow.
-            made = self._network.map(f"cast({{0}}, {made.dtype})", made)
+            made = self._network.map(function(made.dtype), made)
         self._hold(node, made)
         if made.shape != wanted.shape:
             self._values[node] = self._network.reshape(made, wanted.shape)
