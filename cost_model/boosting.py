@@ -1,6 +1,6 @@
-"""How XGBoost is fitted here, for one job or for all stored trials: labels, weights and trees.
+"""Fits XGBoost's trees, for one search or for all stored trials, and defines their labels and weights.
 
-A model predicts the logarithm of how far off the analytical estimate is.
+A model predicts a trial's error: the logarithm of its latency over its analytical estimate.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _FAILURE_SLOWDOWN = 2.0  # a failed trial counts as this much slower than the sl
 
 
 class Sample(NamedTuple):
-    """The trials of one task. At least one of them ran."""
+    """A sample is the trials of one task, as arrays. At least one of them ran."""
 
     values: NDArray[np.float32]  # a row of features for each
     estimates_s: Floats
@@ -34,20 +34,26 @@ class Sample(NamedTuple):
 
     @property
     def costs_s(self) -> Floats:
+        """Gives the latencies, with each failure replaced by a time longer than all of them."""
         failure_s = _FAILURE_SLOWDOWN * np.nanmax(self.latencies_s)
         return np.asarray(np.where(np.isnan(self.latencies_s), failure_s, self.latencies_s))
 
     @property
     def errors(self) -> Floats:
+        """Gives the logarithm of each trial's cost over its estimate."""
         return np.asarray(np.log(self.costs_s / self.estimates_s))
 
     def weights(self, focus: float) -> Floats:
-        """Each trial's speed to the power `focus`, since telling the fast ones apart matters most."""
+        """Weighs each trial by its speed to the power `focus`, scaled to a mean of 1.
+
+        Telling the fast trials apart matters most.
+        """
         weights = (self.costs_s.min() / self.costs_s) ** focus
         return np.asarray(weights / weights.mean())
 
 
 def matrix_of(features: Sequence[Features]) -> NDArray[np.float32]:
+    """Stacks the values of some plans' features, a row for each."""
     return np.array([entry.values for entry in features], np.float32)
 
 
@@ -58,6 +64,7 @@ def fit(
     parameters: Mapping[str, Any],
     rounds: int,
 ) -> "xgboost.Booster":
+    """Trains `rounds` trees, starting from the labels' weighted mean. They predict on one thread."""
     library = import_xgboost()
     # One thread, unless asked: a pool's threads would spin on into the timing that follows.
     settings = {"nthread": 1, "verbosity": 0, **parameters}

@@ -1,4 +1,9 @@
-"""The cycles that a nest's instructions take when all of its data is in L1."""
+"""Estimates the cycles that a nest's instructions take when all of its data is in L1.
+
+The unit of counting is a step: one run of the unrolled, vectorised body of the register tile. A
+step takes as long as the busiest of the arithmetic units, the load ports and instruction issue. To
+the steps are added the storing of each finished reduction, and the loops around the tile.
+"""
 
 import functools
 import math
@@ -14,24 +19,54 @@ from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import LoopKind
 from tilewright_runtime.tensors import DTYPE_BYTES
 
+# These count simple vector operations.
+_INDEX_OPERATIONS = 2.0  # to compute or test an index
+_GENERAL_POWER_OPERATIONS = 25  # for a power whose exponent is not one of `_SMALL_EXPONENTS`
+_SMALL_EXPONENTS = (2, 3, 4)
+_MASKING_OPERATIONS, _EMULATED_MASKING_OPERATIONS = 3.0, 6.0  # for a read that may pass a border
+_GATHER_ADDRESS_OPERATIONS = 8  # for an access whose lanes are not evenly spaced
+_EXTREME_OPERATIONS = 3  # to update a maximum or a minimum
+
+# These count aligned loads of a whole vector.
+_BROADCAST_LOADS = 0.6
+_LOADS_PER_STRIDE = 1.5  # of a strided vector that is loaded whole and shuffled
+_GATHER_LOADS_PER_LANE = 2.0
+_STORE_LOADS = 2  # what a store costs
+_SPILL_LOADS = 3  # for each use of a register that has spilled
+
+_ALIGNED_BYTES = 16  # a wider vector of a caller's array may straddle two cache lines
+_STRADDLING_BYTES = 96  # such a vector costs one more load for each this many of its bytes
+_TRANSPOSE_SHUFFLES_PER_LEVEL, _TRANSPOSE_SHUFFLES_PER_LOAD = 1.5, 0.5
+
+_UNHIDDEN_SHARE = 0.08  # of the shorter of arithmetic and load time, what the longer does not hide
+_FORMULA_STEPS_PER_REGISTER = 8  # a longer formula needs more registers for its temporaries
+_DRAINING_LATENCIES = 3  # of an FMA, waited for at the end of each pass of a reduction
+_FORWARDING_LATENCIES = 2  # of an FMA, waited for when a recurrence passes through memory
+_PREDICTED_TRIPS = 24  # the end of a longer loop is mispredicted
+_TRIP_CYCLES = 0.25
+_NEST_CYCLES = 5  # of any run of a nest
+_EDGE_CODE_SHARE = 0.7  # the code of an edge tile, relative to that of the whole tile
+
 
 class Compute(NamedTuple):
-    """For one run of a nest, without its children."""
+    """The cost of one run of a nest without its children, and the counts that it comes from."""
 
     cycles: float
-    step_share: float  # of those, in the innermost body
-    operations: float  # in one step of that body
+    step_share: float  # of those cycles, the share that is spent in steps
+    operations: float  # these three are of one step
     loads: float
     shuffles: float
-    accumulators: float
-    spilled: float
-    lane_use: float
-    steps_per_tile: float
-    passes: float
-    instructions: float  # in its code
+    accumulators: float  # vectors; without a reduction, those that one step computes
+    spilled: float  # registers
+    lane_use: float  # the share of the vectors' lanes that hold an element
+    steps_per_tile: float  # between starting a tile's accumulators and storing them
+    passes: float  # into how many the outer loops split a reduction
+    instructions: float  # in the nest's code
 
 
 class _Work(NamedTuple):
+    """A count of vector instructions. `memory` is in loads, and covers stores too."""
+
     operations: float = 0
     memory: float = 0
     shuffles: float = 0
@@ -46,9 +81,10 @@ class _Work(NamedTuple):
 def _operations(
     formula: Formula, whole: frozenset[str]
 ) -> tuple[tuple[frozenset[str], float], ...]:
-    """The formula's arithmetic, summed by the axes that it depends on.
+    """Gives a formula's arithmetic in simple operations, summed by the axes that it depends on.
 
-    A test of axes that the tile has `whole` is decided by the compiler, and so is a choice by it.
+    A test of axes that the tile holds `whole` is decided by the compiler, so it costs nothing.
+    Neither does a choice by such a test.
     """
     costs: dict[frozenset[str], float] = {}
     decided = set()
@@ -57,152 +93,211 @@ def _operations(
             decided.add(number)
         if number in decided or (isinstance(step, Apply) and step.arguments[0] in decided):
             continue
-        cost = 2.0 if isinstance(step, IndexValue | IndexTest) else 0.0
-        if isinstance(step, Apply):
-            cost = machine.FUNCTION_COSTS.get(priced_as(formula, step), 1)
-            exponent = formula.steps[step.arguments[-1]]
-            if (
-                step.function == "pow"
-                and isinstance(exponent, Const)
-                and exponent.value not in (2, 3, 4)
-            ):
-                cost = 25
+        cost = 0.0
+        if isinstance(step, IndexValue | IndexTest):
+            cost = _INDEX_OPERATIONS
+        elif isinstance(step, Apply):
+            cost = _function_operations(formula, step)
         costs[axes] = costs.get(axes, 0) + cost
     return tuple(costs.items())
 
 
+def _function_operations(formula: Formula, step: Apply) -> float:
+    if step.function == "pow":
+        exponent = formula.steps[step.arguments[-1]]
+        if isinstance(exponent, Const) and exponent.value not in _SMALL_EXPONENTS:
+            return _GENERAL_POWER_OPERATIONS
+    return machine.FUNCTION_COSTS.get(priced_as(formula, step), 1)
+
+
 @functools.lru_cache(maxsize=4096)
 def _loads(formula: Formula) -> list[tuple[Read, frozenset[str]]]:
+    """Gives each read of a formula, with the axes that it depends on."""
     pairs = zip(formula.steps, formula.axes, strict=True)
     return [(step, axes) for step, axes in pairs if isinstance(step, Read)]
 
 
 class _Tile:
-    """A nest's register tile, with edge tiles averaged in."""
+    """A nest's register tile, with edge tiles averaged in. It counts and times the tile's work."""
 
     def __init__(self, plan: Plan, nest: Nest) -> None:
         self._plan, space = plan, nest.space
         self.vector, self.lanes = (space.vector.axis if space.vector else ""), space.lanes
-        self.counts: dict[str, int] = {}  # tiles along each axis
-        self.copies: dict[str, float] = {}
+        self.counts: dict[str, int] = {}  # how many tiles cover each axis
+        self.copies: dict[str, float] = {}  # how many times an average tile is unrolled along each
         self.lane_use = 1.0
         for axis, size in space.spans[0].items():
             width = space.tile_lengths[axis][0] if axis in space.tile_lengths else 1
-            units = (
-                ceil_div(size, space.vector.trips) if space.vector and axis == self.vector else size
-            )
+            units = size  # elements, or vectors along the vector axis
+            if space.vector and axis == self.vector:
+                units = ceil_div(size, space.vector.trips)
+                self.lane_use = size / (units * self.lanes)
             self.counts[axis] = ceil_div(size, width)
             if units > self.counts[axis]:
                 self.copies[axis] = units / self.counts[axis]
-            if axis == self.vector:
-                self.lane_use = size / (units * self.lanes)
+        self.reduced = {loop.axis for loop in space.loops if loop.reduces}
+        self.result_copies = {a: n for a, n in self.copies.items() if a not in self.reduced}
+        self.result_vector = "" if self.vector in self.reduced else self.vector
+        self.results = math.prod(self.result_copies.values())  # vectors that one tile stores
         cases = () if nest.is_pack else plan.graph.stage[nest.name].cases
         self._whole = frozenset(a for a in cases if self.counts[a] == 1 and a != self.vector)
+        vector_bytes = self.lanes * DTYPE_BYTES[plan.graph.dtype]
+        self._vector_cycles = machine.cycles_per_vector(plan.target, vector_bytes)
 
-    def times(self, axes: frozenset[str] | list[str], copies: Mapping[str, float]) -> float:
-        return math.prod([count for axis, count in copies.items() if axis in axes])
+    def cycles(self, work: _Work) -> float:
+        """Gives the cycles that the busiest unit needs for some work."""
+        arithmetic = (work.operations + work.shuffles) * self._vector_cycles
+        memory = work.memory * self._vector_cycles
+        issue = sum(work) / machine.INSTRUCTIONS_PER_CYCLE
+        return max(arithmetic, memory, issue) + _UNHIDDEN_SHARE * min(arithmetic, memory)
 
-    def evaluating(
+    def formula_work(
         self, formula: Formula, copies: Mapping[str, float], vector: str, skipped: str = ""
     ) -> _Work:
+        """Counts one evaluation of a formula over the tile. Reads of `skipped` are in registers."""
         costs = _operations(formula, self._whole)
-        operations = sum([cost * self.times(axes, copies) for axes, cost in costs])
+        operations = sum([cost * _repeats(axes, copies) for axes, cost in costs])
         memory = shuffles = 0.0
         for read, axes in _loads(formula):
             if read.tensor != skipped:
-                load, times = self.moving(read, copies, vector), self.times(axes, copies)
+                load, times = self._access_work(read, copies, vector), _repeats(axes, copies)
                 operations += load.operations * times
                 memory += load.memory * times
                 shuffles += load.shuffles * times
         return _Work(operations, memory, shuffles)
 
-    def moving(self, read: Read, copies: Mapping[str, float], vector: str) -> _Work:
-        """One load or store."""
+    def store_work(self, write: Read) -> _Work:
+        """Counts the storing of all the tile's results."""
+        operations, memory, shuffles = self._access_work(
+            write, self.result_copies, self.result_vector
+        )
+        results = self.results
+        return _Work(operations * results, _STORE_LOADS * memory * results, shuffles * results)
+
+    def _access_work(self, read: Read, copies: Mapping[str, float], vector: str) -> _Work:
+        """Counts the load of one vector: a broadcast, a plain load, shuffles or a gather."""
         buffer, lanes = self._plan.buffers[read.tensor], self.lanes
         slope = buffer.slope(read, vector)
-        masking = 0.0 if not read.border else 3.0 if self._plan.target.has_masks else 6.0
+        masking = 0.0
+        if read.border:
+            has_masks = self._plan.target.has_masks
+            masking = _MASKING_OPERATIONS if has_masks else _EMULATED_MASKING_OPERATIONS
         if slope == 0:
-            return _Work(masking, 0.6)
+            return _Work(masking, _BROADCAST_LOADS)
         if slope == 1:  # the caller's arrays are seldom aligned, so wide vectors straddle lines
-            straddles = (
-                buffer.storage is Storage.ARGUMENT and lanes * DTYPE_BYTES[buffer.dtype] > 16
-            )
-            return _Work(masking, 1 + straddles * lanes * DTYPE_BYTES[buffer.dtype] / 96)
+            vector_bytes = lanes * DTYPE_BYTES[buffer.dtype]
+            if buffer.storage is Storage.ARGUMENT and vector_bytes > _ALIGNED_BYTES:
+                return _Work(masking, 1 + vector_bytes / _STRADDLING_BYTES)
+            return _Work(masking, 1.0)
         if slope is not None and not read.border:
             if 1 < slope <= MAX_SHUFFLED_STRIDE:
-                return _Work(0, slope * 1.5, slope)
+                return _Work(0, slope * _LOADS_PER_STRIDE, slope)
             for axis, count in copies.items():
-                if axis != vector and buffer.slope(read, axis) == 1:
+                if axis != vector and buffer.slope(read, axis) == 1:  # the tile is transposed
                     width = min(count, lanes)
-                    return _Work(0, lanes / width, 1.5 * math.log2(width + 1) + 0.5 * lanes / width)
-        return _Work(masking + (8 if slope is None else 0), 2.0 * lanes, lanes)
+                    shuffles = _TRANSPOSE_SHUFFLES_PER_LEVEL * math.log2(width + 1)
+                    shuffles += _TRANSPOSE_SHUFFLES_PER_LOAD * lanes / width
+                    return _Work(0, lanes / width, shuffles)
+        addressing = _GATHER_ADDRESS_OPERATIONS if slope is None else 0
+        return _Work(masking + addressing, _GATHER_LOADS_PER_LANE * lanes, lanes)
+
+
+def _repeats(axes: frozenset[str], copies: Mapping[str, float]) -> float:
+    """Counts how often the unrolled tile computes a value that depends on these axes."""
+    return math.prod([count for axis, count in copies.items() if axis in axes])
 
 
 def compute_cost(plan: Plan, nest: Nest) -> Compute:
-    space, target, tile = nest.space, plan.target, _Tile(plan, nest)
-    unit = machine.cycles_per_vector(target, tile.lanes * DTYPE_BYTES[plan.graph.dtype])
-    reduced = {loop.axis for loop in space.loops if loop.reduces}
-    kept = {axis: count for axis, count in tile.copies.items() if axis not in reduced}
-    points, results = math.prod(tile.copies.values()), math.prod(kept.values())
+    """Estimates one run of a nest, without its children."""
+    space, tile = nest.space, _Tile(plan, nest)
+    points = math.prod(tile.copies.values())  # vectors that one step computes
     steps = math.prod(tile.counts.values())
-    visits = math.prod(count for axis, count in tile.counts.items() if axis not in reduced)
-    passes = space.passes
-
-    def cycles(work: _Work) -> float:
-        arithmetic, memory = (work.operations + work.shuffles) * unit, work.memory * unit
-        issue = sum(work) / machine.INSTRUCTIONS_PER_CYCLE
-        return max(arithmetic, memory, issue) + 0.08 * min(arithmetic, memory)
-
-    body = tile.evaluating(nest.formula, tile.copies, tile.vector)
-    result_vector = "" if tile.vector in reduced else tile.vector
-    writing = tile.moving(nest.write, kept, result_vector)
-    storing = _Work(
-        writing.operations * results, 2 * writing.memory * results, writing.shuffles * results
-    )
-    accumulators = spilled = ending = 0.0
+    result_tiles = math.prod(n for axis, n in tile.counts.items() if axis not in tile.reduced)
+    body = tile.formula_work(nest.formula, tile.copies, tile.vector)
+    storing = tile.store_work(nest.write)
     if nest.reducer:
-        update = 3 if nest.reducer != "sum" else 0 if nest.formula.factors else 1
-        trips = [
-            loop.trips for loop in space.unrolled if not loop.reduces or loop.axis == tile.vector
-        ]
-        accumulators = results * (tile.copies.get(tile.vector, 1) if tile.vector in reduced else 1)
-        shared = (
-            math.prod(trips[1:]) if len(trips) > 1 else 0
-        )  # operands held across the outer axis
-        spilled = max(
-            0,
-            math.prod(trips) + shared + 1 + len(nest.formula.steps) // 8 - target.vector_registers,
-        )
-        body = body.plus(_Work(update * points, 3 * spilled * points / accumulators))
-        step = max(cycles(body), machine.FMA_LATENCY * points / accumulators)
-        closing = storing.plus(_Work(accumulators))
-        if tile.vector in reduced:
-            closing = closing.plus(
-                _Work(1, 0, 1), results * math.log2(tile.lanes) * (1 + update // 3)
-            )
-        ending = passes * (cycles(closing) + machine.FMA_LATENCY * 3) + (passes - 1) * cycles(
-            storing
-        )
-        if nest.epilogue:
-            ending += cycles(tile.evaluating(nest.epilogue, kept, result_vector, nest.name))
+        accumulators = tile.results
+        if tile.vector in tile.reduced:
+            accumulators *= tile.copies.get(tile.vector, 1)
+        spilled = _spilled_registers(plan, nest, tile.vector)
+        spill_loads = _SPILL_LOADS * spilled * points / accumulators
+        body = body.plus(_Work(_update_operations(nest) * points, spill_loads))
+        # Each update of an accumulator has to wait for the one before.
+        step_cycles = max(tile.cycles(body), machine.FMA_LATENCY * points / accumulators)
+        finish_cycles = _finish_cycles(nest, tile, storing, accumulators)
     else:
-        step = cycles(body.plus(storing))
-        if carried := plan.graph.stage[nest.name].carried_axes if not nest.is_pack else None:
-            walking = [loop for loop in space.loops[: space.tile_depth] if loop.trips > 1]
-            chain = math.prod(count for axis, count in tile.copies.items() if axis in carried)
-            through_memory = bool(walking) and walking[-1].axis in carried
-            step = max(step, machine.FMA_LATENCY * (chain + 2) * through_memory)
-
-    looping, entries = 0.0, 1.0
-    for loop in space.loops:
-        if loop.kind in (LoopKind.SERIAL, LoopKind.PARALLEL) and loop.trips > 1:
-            surprise = machine.MISPREDICTION_CYCLES * (loop.trips > 24)
-            looping += entries * (machine.LOOP_ENTRY_CYCLES + surprise + 0.25 * loop.trips)
-            entries *= loop.trips
-    variants = math.prod(map(len, space.tile_lengths.values()))
-    instructions = (sum(body) + sum(storing)) * (1 + 0.7 * (variants - 1))
-    total = steps * step + visits * ending + looping + 5
+        accumulators, spilled, finish_cycles = points, 0, 0.0
+        step_cycles = max(tile.cycles(body.plus(storing)), _recurrence_cycles(plan, nest, tile))
+    total = steps * step_cycles + result_tiles * finish_cycles + _loop_cycles(nest) + _NEST_CYCLES
+    edge_tiles = math.prod(map(len, space.tile_lengths.values())) - 1
     return Compute(
-        total, steps * step / total, body.operations, body.memory, body.shuffles + storing.shuffles,
-        accumulators or points, spilled, tile.lane_use, steps / visits / passes, passes, instructions,
-    )  # fmt: skip
+        cycles=total,
+        step_share=steps * step_cycles / total,
+        operations=body.operations,
+        loads=body.memory,
+        shuffles=body.shuffles + storing.shuffles,
+        accumulators=accumulators,
+        spilled=spilled,
+        lane_use=tile.lane_use,
+        steps_per_tile=steps / result_tiles / space.passes,
+        passes=space.passes,
+        instructions=(sum(body) + sum(storing)) * (1 + _EDGE_CODE_SHARE * edge_tiles),
+    )
+
+
+def _update_operations(nest: Nest) -> int:
+    """Counts the operations that put one term into an accumulator."""
+    if nest.reducer != "sum":
+        return _EXTREME_OPERATIONS
+    return 0 if nest.formula.factors else 1  # a product and its addition are one FMA
+
+
+def _spilled_registers(plan: Plan, nest: Nest, vector: str) -> int:
+    """Counts the vector registers that a reduction's tile needs beyond those of the target."""
+    trips = [loop.trips for loop in nest.space.unrolled if not loop.reduces or loop.axis == vector]
+    operands = math.prod(trips[1:]) if len(trips) > 1 else 0  # held across the outer axis
+    temporaries = 1 + len(nest.formula.steps) // _FORMULA_STEPS_PER_REGISTER
+    return max(0, math.prod(trips) + operands + temporaries - plan.target.vector_registers)
+
+
+def _finish_cycles(nest: Nest, tile: _Tile, storing: _Work, accumulators: float) -> float:
+    """Gives the cycles that one tile of a reduction takes outside its steps.
+
+    Each pass combines and stores the accumulators, and each but the first also reads the partial
+    results. The epilogue runs once.
+    """
+    passes, closing = nest.space.passes, storing.plus(_Work(accumulators))
+    if tile.vector in tile.reduced:  # the lanes are combined by halving, with a shuffle each time
+        halvings = tile.results * math.log2(tile.lanes)
+        if nest.reducer != "sum":
+            halvings *= 2  # a maximum or a minimum is dearer than an addition
+        closing = closing.plus(_Work(operations=1, shuffles=1), halvings)
+    cycles = passes * (tile.cycles(closing) + machine.FMA_LATENCY * _DRAINING_LATENCIES)
+    cycles += (passes - 1) * tile.cycles(storing)
+    if nest.epilogue:
+        work = tile.formula_work(nest.epilogue, tile.result_copies, tile.result_vector, nest.name)
+        cycles += tile.cycles(work)
+    return cycles
+
+
+def _recurrence_cycles(plan: Plan, nest: Nest, tile: _Tile) -> float:
+    """Gives the least cycles of a step that reads what the step before has stored, or else 0."""
+    carried = None if nest.is_pack else plan.graph.stage[nest.name].carried_axes
+    if not carried:
+        return 0
+    outer = [loop for loop in nest.space.loops[: nest.space.tile_depth] if loop.trips > 1]
+    if not outer or outer[-1].axis not in carried:
+        return 0
+    chain = math.prod(count for axis, count in tile.copies.items() if axis in carried)
+    return machine.FMA_LATENCY * (chain + _FORWARDING_LATENCIES)
+
+
+def _loop_cycles(nest: Nest) -> float:
+    """Gives the cycles of entering, counting and leaving the loops that are not unrolled."""
+    cycles, entries = 0.0, 1.0
+    for loop in nest.space.loops:
+        if loop.kind in (LoopKind.SERIAL, LoopKind.PARALLEL) and loop.trips > 1:
+            leaving = machine.MISPREDICTION_CYCLES if loop.trips > _PREDICTED_TRIPS else 0
+            cycles += entries * (machine.LOOP_ENTRY_CYCLES + leaving + _TRIP_CYCLES * loop.trips)
+            entries *= loop.trips
+    return cycles

@@ -1,4 +1,9 @@
-"""The analytical estimate: instructions, cache traffic and task balance, launch by launch."""
+"""Estimates a CPU plan's latency from its instructions, cache traffic and task balance.
+
+A launch is a nest at the root of the plan, with all that is placed inside it. Launches run one
+after another. Within each, arithmetic (`compute`) and the moving of data (`traffic`) mostly
+overlap.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,57 +19,70 @@ from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 _UNHIDDEN = 0.3  # of the shorter of arithmetic and memory time, what the longer does not hide
-_BULK = (
-    1.5e-5  # an instruction: of two equal kernels the shorter is kinder to caches and the compiler
-)
-_STREAM_GAIN = 0.06  # in memory bandwidth, for each further stream
+# Of two kernels that are otherwise equal, the shorter is kinder to the caches and the compiler.
+_SLOWDOWN_PER_INSTRUCTION = 1.5e-5
 _STRAGGLING = 0.12  # of one task: how long threads wait for the slowest, on a busy machine
+_MOST_CLAIMS = 64  # of one thread, which claims several tasks at a time when there are many
+_RESIDENT_SHARE = 0.8  # data that takes no more of a cache than this stays there between calls
+_USABLE_L3_SHARE = 0.5
+_STREAM_GAIN = 0.06  # in memory bandwidth, for each further stream
+_MOST_STREAMS = 4
+_DISTANT_ELEMENTS = 1024  # reads that lie this far apart are separate streams
+_PARTIAL_LINE_COST = 6  # in whole lines, for each run of streaming stores
 
 
 class NestCost(NamedTuple):
+    """The cost of one nest's instructions within a launch."""
+
     nest: Nest
-    compute: Compute  # for one run
-    cycles: float  # for all
+    compute: Compute  # of one run
+    cycles: float  # of all its runs, added up over the threads
 
 
 @dataclass(frozen=True)
 class LaunchCost:
+    """The cost of one launch, and the parts that it is made of."""
+
     nests: tuple[NestCost, ...]
     traffic: Traffic
     traffic_bytes: tuple[float, ...]  # into L1, L2 and L3
     tasks: int
     threads: int
     speedup: float  # from threads
-    compute_cycles: float  # these three on the slowest thread
-    memory_cycles: tuple[float, ...]
+    compute_cycles: float  # these three are on the slowest thread
+    memory_cycles: tuple[float, ...]  # to fill L1, L2 and L3
     fork_cycles: float
 
     @cached_property
     def cycles(self) -> float:
+        """Gives the longer of arithmetic and memory time, with the part of the other that shows."""
         slowest = max(self.memory_cycles)
         memory = slowest + _UNHIDDEN * (sum(self.memory_cycles) - slowest)
-        # Fused stages take turns, so memory idles during some of them, unless those prefetch.
-        stages = [nest for nest in self.nests if not nest.nest.is_pack]
-        blind = sum(nest.cycles for nest in stages if not nest.nest.memory.prefetch_bytes)
-        unhidden = _UNHIDDEN * (
-            1 + (len(stages) > 1) * blind / sum(nest.cycles for nest in self.nests)
-        )
+        unhidden = _UNHIDDEN
+        stages = [cost for cost in self.nests if not cost.nest.is_pack]
+        if len(stages) > 1:
+            # Fused stages take turns, so memory idles during some of them, unless those prefetch.
+            idle = sum(cost.cycles for cost in stages if not cost.nest.memory.prefetch_bytes)
+            unhidden *= 1 + idle / sum(cost.cycles for cost in self.nests)
         overlapped = max(self.compute_cycles, memory) + unhidden * min(self.compute_cycles, memory)
-        bulk = 1 + _BULK * sum(nest.compute.instructions for nest in self.nests)
-        return overlapped * bulk + self.fork_cycles
+        instructions = sum(cost.compute.instructions for cost in self.nests)
+        return overlapped * (1 + _SLOWDOWN_PER_INSTRUCTION * instructions) + self.fork_cycles
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """An estimate is the cost of each launch of a CPU plan."""
+
     launches: tuple[LaunchCost, ...]
 
     @property
     def latency_s(self) -> float:
-        return (sum(launch.cycles for launch in self.launches) + 600) / machine.CYCLES_PER_S
+        cycles = sum(launch.cycles for launch in self.launches) + machine.CALL_CYCLES
+        return cycles / machine.CYCLES_PER_S
 
 
 def estimate(plan: Plan) -> Estimate:
-    """For a warm call with constants bound."""
+    """Estimates a call that follows another, so that the caches are warm and the constants bound."""
     used = {
         access.tensor
         for launch in plan.run
@@ -77,6 +95,7 @@ def estimate(plan: Plan) -> Estimate:
 
 
 def _nest_costs(plan: Plan, nest: Nest, runs: float) -> Iterator[NestCost]:
+    """Yields the cost of a nest that runs `runs` times, and then those of the nests inside it."""
     compute = compute_cost(plan, nest)
     yield NestCost(nest, compute, runs * compute.cycles)
     counts = executions(nest) if nest.children else []
@@ -85,7 +104,8 @@ def _nest_costs(plan: Plan, nest: Nest, runs: float) -> Iterator[NestCost]:
 
 
 def _launch_cost(plan: Plan, launch: Nest, working_bytes: int) -> LaunchCost:
-    target, parallel = plan.target, launch.space.parallel
+    """Estimates one launch. `working_bytes` is all that a call touches, but for local buffers."""
+    parallel = launch.space.parallel
     tasks = math.prod(loop.trips for loop in parallel)
     threads = min(tasks, plan.schedule.threads)
     speedup, fork_cycles = 1.0, 0.0
@@ -94,65 +114,73 @@ def _launch_cost(plan: Plan, launch: Nest, working_bytes: int) -> LaunchCost:
         full_rounds, rest = divmod(work, threads)
         rounds = full_rounds + min(rest, 1)
         speedup = work / (rounds + _STRAGGLING)
-        fork_cycles = machine.FORK_CYCLES + machine.CLAIM_CYCLES * min(tasks / threads, 64)
+        claims = min(tasks / threads, _MOST_CLAIMS)
+        fork_cycles = machine.FORK_CYCLES + machine.CLAIM_CYCLES * claims
 
     nests, traffic = tuple(_nest_costs(plan, launch, 1)), Traffic(plan, launch)
-    touched = traffic.at(0)
-    handed_over = sum(
-        f.moved for name, f in touched.items() if plan.buffers[name].storage is Storage.SHARED
+    moved = _moved_bytes(plan, launch, traffic, working_bytes, threads)
+    stream_gain = 1 + _STREAM_GAIN * (read_streams(plan, launch) - 1)
+    # Each core has its own L1 and L2, but all of them share the bandwidth of memory.
+    speedups = (speedup, speedup, min(speedup * stream_gain, machine.CORES_TO_FILL_MEMORY))
+    memory_cycles = tuple(
+        size / rate / cores
+        for size, rate, cores in zip(moved, machine.BYTES_PER_CYCLE, speedups, strict=True)
     )
-    resident = working_bytes / threads + plan.memory.local_bytes
+    compute_cycles = sum(cost.cycles for cost in nests) / speedup
+    return LaunchCost(
+        nests, traffic, moved, tasks, threads, speedup, compute_cycles, memory_cycles, fork_cycles
+    )
+
+
+def _moved_bytes(
+    plan: Plan, launch: Nest, traffic: Traffic, working_bytes: int, threads: int
+) -> tuple[float, ...]:
+    """Gives the bytes that a launch moves into L1, L2 and L3, over all its threads."""
+    target = plan.target
+    touched = traffic.at(0)
+    between_cores = 0.0  # what fits stays from call to call, except what another core wrote
+    if plan.schedule.threads > 1:
+        between_cores = sum(
+            footprint.moved_bytes
+            for name, footprint in touched.items()
+            if plan.buffers[name].storage is Storage.SHARED
+        )
+    thread_bytes = working_bytes / threads + plan.memory.local_bytes
     moved = []
     for cache_bytes in (target.l1_bytes, target.l2_bytes):
-        # What fits stays from call to call, except what another core wrote.
-        stays = resident <= 0.8 * cache_bytes and traffic.room(0) <= cache_bytes * threads
-        moved.append(
-            handed_over * (plan.schedule.threads > 1) if stays else traffic.into(cache_bytes)
+        stays = (
+            thread_bytes <= _RESIDENT_SHARE * cache_bytes
+            and traffic.occupied_bytes(0) <= cache_bytes * threads
         )
-    shared_bytes = max(target.l3_bytes / 2, target.l2_bytes * threads)
-    moved.append(0 if working_bytes <= shared_bytes else traffic.into(shared_bytes / threads))
+        moved.append(between_cores if stays else traffic.into(cache_bytes))
+    last_level_bytes = max(target.l3_bytes * _USABLE_L3_SHARE, target.l2_bytes * threads)
+    stays = working_bytes <= last_level_bytes
+    moved.append(0 if stays else traffic.into(last_level_bytes / threads))
     if launch.memory.stream:  # the result goes straight to memory, and is not read first
         result_bytes = plan.buffers[launch.write.tensor].size_bytes
         moved = [max(0, size - 2 * result_bytes) for size in moved]
         moved[-1] += result_bytes * _streaming_cost(plan, launch)
-    filling = min(
-        speedup * (1 + _STREAM_GAIN * (read_streams(plan, launch) - 1)),
-        machine.CORES_TO_FILL_MEMORY,
-    )
-    sharing = (speedup, speedup, filling)
-    memory_cycles = tuple(
-        size / rate / cores
-        for size, rate, cores in zip(moved, machine.BYTES_PER_CYCLE, sharing, strict=True)
-    )
-    compute_cycles = sum(nest.cycles for nest in nests) / speedup
-    return LaunchCost(
-        nests,
-        traffic,
-        tuple(moved),
-        tasks,
-        threads,
-        speedup,
-        compute_cycles,
-        memory_cycles,
-        fork_cycles,
-    )
+    return tuple(moved)
 
 
 def read_streams(plan: Plan, nest: Nest) -> int:
-    """How many distant places the innermost loop reads at once, up to the number that helps."""
+    """Counts the distant places that the innermost loop reads at once, up to the number that helps."""
     streams = 0
     for read in nest.formula.reads:
         buffer = plan.buffers[read.tensor]
         if buffer.size_bytes > plan.target.l2_bytes:
             slopes = ((loop, buffer.slope(read, loop.axis) or 0) for loop in nest.space.unrolled)
             streams += buffer.streams * math.prod(
-                [loop.trips for loop, slope in slopes if slope * loop.step >= 1024]
+                [loop.trips for loop, slope in slopes if slope * loop.step >= _DISTANT_ELEMENTS]
             )
-    return min(max(streams, 1), 4)
+    return min(max(streams, 1), _MOST_STREAMS)
 
 
 def _streaming_cost(plan: Plan, launch: Nest) -> float:
-    """Each run of consecutive stores starts and ends in a partial line, which is very slow."""
+    """Gives what a byte of streaming stores costs, relative to one in a whole line.
+
+    Each run of consecutive stores starts and ends in a partial line, which is very slow.
+    """
     space, buffer = launch.space, plan.buffers[launch.write.tensor]
     run = 1
     for loop in reversed(space.loops):
@@ -160,4 +188,4 @@ def _streaming_cost(plan: Plan, launch: Nest) -> float:
             run *= loop.trips
         elif loop.trips > 1:
             break
-    return 1 + 6 * CACHE_LINE_BYTES / (run * DTYPE_BYTES[buffer.dtype])
+    return 1 + _PARTIAL_LINE_COST * CACHE_LINE_BYTES / (run * DTYPE_BYTES[buffer.dtype])

@@ -1,4 +1,8 @@
-"""Physical features of a plan: shares and ratios, which mean the same on other shapes and cores."""
+"""Describes a CPU plan to the trees, as a fixed list of numbers.
+
+Most are shares, or ratios to the target's caches, lanes and registers, so that they mean the same
+on other shapes and cores. Some describe the whole plan, and the rest its two costliest nests.
+"""
 
 import functools
 import math
@@ -17,8 +21,9 @@ from tilewright_runtime.tensors import DTYPE_BYTES
 FEATURE_LAYOUT = 2
 
 _NESTS = 2  # the costliest ones are described in detail
-_OPERANDS = 2
+_OPERANDS = 2  # the reads of each of those that are described, beside its write
 _PAGE_BYTES = 4096
+_LONGEST_LANE_JUMP = 8  # elements; longer ones all look alike
 _STORAGES = list(Storage)
 _ACCESS_FEATURES = (
     "storage", "lane_jump", "inner_jump", "tile_jump", "task_jump", "row_jump",
@@ -30,28 +35,33 @@ _ACCESS_NAMES = [
 
 
 class Features(NamedTuple):
+    """The features of one plan, with the analytical estimate that the trees correct."""
+
     estimate_s: float
     values: tuple[float, ...]
 
     def to_bytes(self) -> bytes:
-        """The estimate, then the values, as little-endian float32."""
+        """Gives the stored form: the estimate and then the values, as little-endian float32."""
         return struct.pack(f"<{1 + len(self.values)}f", self.estimate_s, *self.values)
 
 
 def extract(plan: Plan) -> Features:
+    """Gives a CPU plan's estimate and features."""
     costs = estimate(plan)
     return Features(costs.latency_s, tuple(named_features(plan, costs).values()))
 
 
 def named_features(plan: Plan, costs: Estimate) -> dict[str, float]:
-    """Always the same names in the same order; NaN where one does not apply."""
+    """Gives the features by name. They always come in the same order, with NaN where one does not
+    apply.
+    """
     target, launches = plan.target, costs.launches
     graph, lanes = plan.graph, target.lanes(plan.graph.dtype)
     tensor_bytes = sum(tensor.size_bytes for tensor in graph.inputs + graph.outputs)
     total = sum(launch.cycles for launch in launches)
     main = max(launches, key=lambda launch: launch.cycles)
     nests = sorted((nest for launch in launches for nest in launch.nests), key=lambda n: -n.cycles)
-    instructions = sum(nest.cycles for nest in nests)
+    nest_cycles = sum(nest.cycles for nest in nests)
     features = {
         "cycles": math.log2(total),
         "cycles_per_vector_flop": math.log2(total * target.threads * lanes / (graph.flops + 1)),
@@ -68,15 +78,15 @@ def named_features(plan: Plan, costs: Estimate) -> dict[str, float]:
         "compute_share": sum(launch.compute_cycles for launch in launches) / total,
         "fork_share": sum(launch.fork_cycles for launch in launches) / total,
         "main_share": main.cycles / total,
-        "pack_share": sum(nest.cycles for nest in nests if nest.nest.is_pack) / instructions,
+        "pack_share": sum(nest.cycles for nest in nests if nest.nest.is_pack) / nest_cycles,
         "tasks_per_thread": math.log2(main.tasks / plan.schedule.threads),
         "balance": main.speedup / plan.schedule.threads,
         "local_over_l2": plan.memory.local_bytes / target.l2_bytes,
         "streams": any(nest.nest.memory.stream for nest in nests),
         "prefetching_share": sum(n.cycles for n in nests if n.nest.memory.prefetch_bytes)
-        / instructions,
-        "rolling_share": sum(n.cycles for n in nests if n.nest.fresh_share < 1) / instructions,
-        "padded_share": sum(n.cycles for n in nests if n.nest.memory.pad_rows) / instructions,
+        / nest_cycles,
+        "rolling_share": sum(n.cycles for n in nests if n.nest.fresh_share < 1) / nest_cycles,
+        "padded_share": sum(n.cycles for n in nests if n.nest.memory.pad_rows) / nest_cycles,
         "shared_over_l2": plan.memory.shared_bytes / target.l2_bytes,
     }
     for level in range(3):
@@ -90,8 +100,10 @@ def named_features(plan: Plan, costs: Estimate) -> dict[str, float]:
         ("tile_row", max(space.tile_depth - 1, 0)),
         ("tile_block", max(space.tile_depth - 2, 0)),
     ):
-        features[f"{name}_over_l1"] = math.log2(main.traffic.room(depth) / target.l1_bytes)
-    details = [_nest_features(plan, cost, instructions) for cost in nests[:_NESTS]]
+        features[f"{name}_over_l1"] = math.log2(
+            main.traffic.occupied_bytes(depth) / target.l1_bytes
+        )
+    details = [_nest_features(plan, cost, nest_cycles) for cost in nests[:_NESTS]]
     for number in range(_NESTS):
         names = _numbered(number, tuple(details[0]))
         values = details[number].values() if number < len(details) else [math.nan] * len(names)
@@ -104,7 +116,8 @@ def _numbered(number: int, names: tuple[str, ...]) -> list[str]:
     return [f"nest{number}_{name}" for name in names]
 
 
-def _nest_features(plan: Plan, cost: NestCost, instructions: float) -> dict[str, float]:
+def _nest_features(plan: Plan, cost: NestCost, nest_cycles: float) -> dict[str, float]:
+    """Describes one nest's register tile and accesses. `nest_cycles` is the total over all nests."""
     nest, space, compute = cost.nest, cost.nest.space, cost.compute
     vector = space.vector.axis if space.vector else ""
     walking = [
@@ -115,7 +128,7 @@ def _nest_features(plan: Plan, cost: NestCost, instructions: float) -> dict[str,
     rows = [loop for loop in space.unrolled if loop.axis != vector and not loop.reduces]
     outer = [loop for loop in space.loops[: space.tile_depth] if loop.trips > 1]
     features = {
-        "share": cost.cycles / instructions,
+        "share": cost.cycles / nest_cycles,
         "is_pack": nest.is_pack,
         "reduces": bool(nest.reducer),
         "run_cycles": math.log2(compute.cycles),
@@ -139,8 +152,10 @@ def _nest_features(plan: Plan, cost: NestCost, instructions: float) -> dict[str,
         **_store_features(plan, nest, vector),
         "inner_trips": math.log2(walking[-1].trips) if walking else 0,
     }
+    # The reads that move along the vector axis come first.
     operands = sorted(nest.formula.reads, key=lambda read: vector not in read.slopes)[:_OPERANDS]
-    accesses = [*operands, *[None] * (_OPERANDS - len(operands)), nest.write]
+    missing = [None] * (_OPERANDS - len(operands))
+    accesses = [*operands, *missing, nest.write]
     # These loops decide an access's locality, through how far it jumps from one trip to the next.
     deciding = [loops[-1] if loops else None for loops in (walking, outer, space.parallel, rows)]
     for names, access in zip(_ACCESS_NAMES, accesses, strict=True):
@@ -152,11 +167,17 @@ def _nest_features(plan: Plan, cost: NestCost, instructions: float) -> dict[str,
 
 
 def _store_features(plan: Plan, nest: Nest, vector: str) -> dict[str, float]:
-    """A tile that writes parts of lines, in many distant rows, fetches each line several times."""
+    """Describes the shape of what one register tile stores.
+
+    A tile that writes parts of lines, in many distant rows, fetches each line several times.
+    """
     buffer, run, rows = plan.buffers[nest.write.tensor], 1, 1
     for axis, (length, *_) in nest.space.tile_lengths.items():
         slope = buffer.slope(nest.write, axis)
-        run, rows = (run * length, rows) if slope == 1 else (run, rows * (length if slope else 1))
+        if slope == 1:
+            run *= length
+        elif slope:
+            rows *= length
     lane_bytes = (buffer.slope(nest.write, vector) or 0) * DTYPE_BYTES[buffer.dtype]
     return {
         "stored_lines": run * DTYPE_BYTES[buffer.dtype] / CACHE_LINE_BYTES,
@@ -169,11 +190,16 @@ def _store_features(plan: Plan, nest: Nest, vector: str) -> dict[str, float]:
 def _access_features(
     buffer: Buffer, access: Read, vector: str, deciding: list[PlannedLoop | None]
 ) -> list[float]:
-    """In the order of `_ACCESS_FEATURES`. Rows a multiple of a page apart fight for one cache set."""
+    """Describes one read or write, in the order of `_ACCESS_FEATURES`.
+
+    A jump is how far its address moves in one trip of a `deciding` loop. Aliasing is the largest
+    power of two in a jump, up to a page: rows that are a multiple of a page apart compete for one
+    cache set.
+    """
     item_bytes, lane_slope = DTYPE_BYTES[buffer.dtype], buffer.slope(access, vector)
     values = [
         _STORAGES.index(buffer.storage),
-        math.nan if lane_slope is None else min(abs(lane_slope), 8),
+        math.nan if lane_slope is None else min(abs(lane_slope), _LONGEST_LANE_JUMP),
     ]
     jumps = []
     for loop in deciding:

@@ -1,4 +1,4 @@
-"""The model of one search: a prior, corrected by XGBoost from that search's own trials."""
+"""Defines the model of one search: a prior, corrected by XGBoost from that search's own trials."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -12,7 +12,8 @@ from cost_model.prior import ANALYTICAL, Prior
 if TYPE_CHECKING:
     import xgboost
 
-_ROUNDS, _FOCUS = 60, 1.5
+_ROUNDS = 60
+_FOCUS = 1.5  # how strongly fast trials outweigh slow ones; see `Sample.weights`
 _PARAMETERS = {
     "max_depth": 5,
     "eta": 0.12,
@@ -24,9 +25,10 @@ _PARAMETERS = {
 
 
 class CostModel:
-    """Until it is trained, its prediction is the prior's."""
+    """A cost model predicts the latencies of one task's plans. Until it is trained, it is the prior."""
 
-    least_results, regrowth = 16, 1.1
+    least_results = 16  # a search first trains it once it has this many
+    regrowth = 1.1  # and trains it again whenever they have grown by this factor
 
     def __init__(self, seed: int = 0, prior: Prior = ANALYTICAL) -> None:
         self._parameters, self._prior = {**_PARAMETERS, "seed": seed}, prior
@@ -37,15 +39,16 @@ class CostModel:
         return self._booster is not None
 
     def train(self, features: Sequence[Features], latencies_s: Sequence[float | None]) -> None:
-        """None stands for a failure."""
+        """Fits new trees to what the prior gets wrong on these trials. A latency of None is a failure."""
         if any(latency is not None for latency in latencies_s):
             sample = Sample.of(features, latencies_s)
-            left = sample.errors - self._prior.errors(sample.values)
+            residuals = sample.errors - self._prior.errors(sample.values)
             self._booster = fit(
-                sample.values, left, sample.weights(_FOCUS), self._parameters, _ROUNDS
+                sample.values, residuals, sample.weights(_FOCUS), self._parameters, _ROUNDS
             )
 
     def predict_s(self, features: Sequence[Features]) -> list[float]:
+        """Gives each plan's estimate, corrected by the prior and by the trees of this search."""
         if not features:
             return []
         values = matrix_of(features)

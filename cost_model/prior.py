@@ -1,4 +1,8 @@
-"""What earlier trials taught about one kind of hardware: layers of trees, each on top of the last."""
+"""Holds what earlier trials taught about one kind of hardware, as layers of trees.
+
+The first layer corrects the analytical estimate, and each later one corrects those before it. The
+package ships a layer named "pretrained", and a database may add one named "local".
+"""
 
 from __future__ import annotations
 
@@ -31,17 +35,23 @@ _PARAMETERS = {
     "max_bin": 64,
     "lambda": 10,
 }
-_FOCUS = 0.6  # less than within a run: a lookup has no trials to save it from a very slow pick
+# Fast trials outweigh slow ones less than within a search (see `Sample.weights`), since a lookup has
+# no trials to save it from a very slow pick.
+_FOCUS = 0.6
 _LEAST_ROUNDS, _MOST_ROUNDS, _TRIALS_PER_ROUND = 30, 400, 60
+_ROUGH_ETA, _ROUGH_SPEEDUP = 0.25, 5  # the first fit takes longer steps, in a fifth of the rounds
+_ID_DIGITS = 16
+
+ASSUMPTIONS_FIELD = "footing"  # where a stored layer's description has `Prior.assumptions`
 
 
 class DamagedModelError(Exception):
-    pass
+    """A layer's bytes do not match their checksum, or XGBoost cannot load them."""
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """UBJSON, with its checksum: XGBoost can crash on damaged bytes, so it never gets any."""
+    """A layer is one trained set of trees, kept as XGBoost's UBJSON with a checksum."""
 
     name: str  # "pretrained" or "local"
     ubjson: bytes
@@ -51,6 +61,10 @@ class Layer:
 
     @cached_property
     def booster(self) -> xgboost.Booster:
+        """Loads the trees, or raises DamagedModelError.
+
+        XGBoost can crash on damaged bytes, so the checksum is tested before it sees any.
+        """
         library = import_xgboost()
         if hashlib.sha256(self.ubjson).hexdigest() != self.sha256:
             raise DamagedModelError("its checksum is wrong")
@@ -65,6 +79,8 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class Prior:
+    """A prior is the layers that a search or a lookup starts from. With none, it is the estimate."""
+
     layers: tuple[Layer, ...] = ()
 
     @property
@@ -73,20 +89,27 @@ class Prior:
 
     @property
     def id(self) -> str | None:
-        return self.layers[-1].sha256[:16] if self.layers else None
+        """Gives the start of the top layer's checksum, or None if there is no layer."""
+        return self.layers[-1].sha256[:_ID_DIGITS] if self.layers else None
 
     @property
-    def footing(self) -> str:
-        """What a layer on top of this one assumes. If that changes, the layer is out of date."""
+    def assumptions(self) -> str:
+        """Names what a layer on top of this prior relies on: features, generator and lower layer.
+
+        It is stored with that layer, which is out of date once this text has changed.
+        """
         return (
             f"features {FEATURE_LAYOUT}, generator {GENERATOR_VERSION}, on {self.id or 'nothing'}"
         )
 
+    footing = assumptions  # the name that tests/release/recording uses
+
     def knows(self, target_key: str) -> bool:
+        """Says whether any layer has learned from trials on this hardware."""
         return any(target_key in layer.hardware for layer in self.layers)
 
     def errors(self, values: NDArray[np.float32]) -> Floats:
-        """For each row of features, the logarithm of the latency over the estimate."""
+        """Predicts, for each row of features, the logarithm of the latency over the estimate."""
         errors = np.zeros(len(values))
         for layer in self.layers:
             errors += layer.booster.inplace_predict(values)
@@ -95,7 +118,7 @@ class Prior:
     def extended(
         self, name: str, samples: Sequence[Sample], hardware: frozenset[str], threads: int = 1
     ) -> Prior:
-        """With one more layer, which learns what this prior gets wrong on the samples.
+        """Gives this prior with one more layer, which learns what it gets wrong on the samples.
 
         Only the order within a task counts, so each task's labels are centred. That also takes out
         how busy the machine was that day. The centre depends on which candidates a task happened to
@@ -104,15 +127,18 @@ class Prior:
         values = np.concatenate([sample.values for sample in samples])
         weights = np.concatenate([sample.weights(_FOCUS) for sample in samples])
         tasks = np.repeat(np.arange(len(samples)), [len(sample.values) for sample in samples])
-        left = np.concatenate([sample.errors for sample in samples]) - self.errors(values)
+        residuals = np.concatenate([sample.errors for sample in samples]) - self.errors(values)
 
         def centred(explained: Floats | float) -> Floats:
-            centres = np.bincount(tasks, weights * (left - explained)) / np.bincount(tasks, weights)
-            return np.asarray(left - centres[tasks])
+            centres = np.bincount(tasks, weights * (residuals - explained)) / np.bincount(
+                tasks, weights
+            )
+            return np.asarray(residuals - centres[tasks])
 
         parameters = _PARAMETERS | {"nthread": threads}
         rounds = min(max(len(values) // _TRIALS_PER_ROUND, _LEAST_ROUNDS), _MOST_ROUNDS)
-        rough = fit(values, centred(0), weights, parameters | {"eta": 0.25}, rounds // 5)
+        rough_parameters = parameters | {"eta": _ROUGH_ETA}
+        rough = fit(values, centred(0), weights, rough_parameters, rounds // _ROUGH_SPEEDUP)
         booster = fit(values, centred(rough.inplace_predict(values)), weights, parameters, rounds)
         ubjson = bytes(booster.save_raw("ubj"))
         layer = Layer(name, ubjson, hashlib.sha256(ubjson).hexdigest(), hardware, len(values))
@@ -122,11 +148,11 @@ class Prior:
 ANALYTICAL = Prior()
 
 
-def describe_layer(layer: Layer, footing: str) -> dict[str, Any]:
-    """What is kept beside a layer's bytes."""
+def describe_layer(layer: Layer, assumptions: str) -> dict[str, Any]:
+    """Gives the JSON that is stored beside a layer's bytes. `assumptions` are the prior's below it."""
     hardware = sorted(layer.hardware)
     return {
-        "footing": footing,
+        ASSUMPTIONS_FIELD: assumptions,
         "sha256": layer.sha256,
         "hardware": hardware,
         "trials": layer.trials,
@@ -134,17 +160,18 @@ def describe_layer(layer: Layer, footing: str) -> dict[str, Any]:
 
 
 def layer_from(name: str, ubjson: bytes, description: dict[str, Any]) -> Layer:
+    """Rebuilds a layer from its bytes and what `describe_layer` gave."""
     hardware = frozenset(description["hardware"])
     return Layer(name, ubjson, description["sha256"], hardware, description["trials"])
 
 
 @functools.cache
 def shipped_prior(kind: str) -> Prior:
-    """The model in the package, where there is one for this kind of hardware and this release."""
+    """Gives the package's model for a kind of hardware, or `ANALYTICAL` if none is up to date."""
     folder = resources.files(__package__) / "pretrained"
     if not (folder / f"{kind}.json").is_file():
         return ANALYTICAL
     description = json.loads((folder / f"{kind}.json").read_text())
-    if description["footing"] != ANALYTICAL.footing:
+    if description[ASSUMPTIONS_FIELD] != ANALYTICAL.assumptions:
         return ANALYTICAL
     return Prior((layer_from("pretrained", (folder / f"{kind}.ubj").read_bytes(), description),))

@@ -1,6 +1,7 @@
-"""The model for a space with no analytical estimate. It learns only the order of the trials.
+"""Defines the model for a space with no analytical estimate. It learns only the order of the trials.
 
-With a few dozen trials that differ a hundredfold, ranks keep the slow ones from taking all the splits.
+With a few dozen trials that differ a hundredfold, ranks keep the slow ones from taking all the
+splits.
 """
 
 import random
@@ -27,17 +28,21 @@ _PARAMETERS = {
     "max_bin": 32,
 }
 _SPREAD = 0.1  # predictions run from 1 to 1 + this, so that none is ruled out unseen
-_PROCESS_TRIALS = 160  # its cost grows with the cube of these
+_PROCESS_TRIALS = (
+    160  # the most that the Gaussian process gets, since its cost grows with their cube
+)
 _TREES_SHARE = 0.25  # of the predicted mean, until there are more trials than that
 
 
 class RankingModel:
-    """It favours the candidates with the greatest expected improvement.
+    """A ranking model favours the candidates with the greatest expected improvement.
 
     Trees and a Gaussian process predict the mean together, and the process says how unsure that is.
+    A candidate's features are the numbers of its parameters' values.
     """
 
-    least_results, regrowth = 8, 1.01
+    least_results = 8  # a search first trains it once it has this many
+    regrowth = 1.01  # and trains it again whenever they have grown by this factor
 
     def __init__(self, coordinates: Sequence[Floats], seed: int = 0) -> None:
         self._rng, self._process = random.Random(seed), GaussianProcess(coordinates)
@@ -48,7 +53,7 @@ class RankingModel:
         return self._booster is not None
 
     def train(self, features: Sequence[Features], latencies_s: Sequence[float | None]) -> None:
-        """None stands for a failure."""
+        """Fits the trees and the process to the ranks of these trials. A latency of None is a failure."""
         latencies = np.array([latency or np.inf for latency in latencies_s])
         ranks = (np.searchsorted(np.sort(latencies), latencies) + 0.5) / len(latencies)
         labels = ndtri(ranks / 2)  # which spreads the fastest few apart
@@ -63,7 +68,9 @@ class RankingModel:
         self._trees_share = 1 - (1 - _TREES_SHARE) * len(kept) / len(labels)
 
     def predict_s(self, features: Sequence[Features]) -> list[float]:
-        """Only their order means anything. Before training, that is random."""
+        """Gives made-up latencies, of which only the order means anything. Until trained, it is
+        random.
+        """
         if self._booster is None or not features:
             return [1 + _SPREAD * self._rng.random() for _ in features]
         values = matrix_of(features)

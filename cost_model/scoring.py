@@ -1,4 +1,4 @@
-"""How well a model ranks the trials of tasks that it has not seen."""
+"""Scores how well a model ranks the trials of tasks that it has not seen."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,11 @@ LEAST_TRIALS = 8  # that ran, in a task; fewer say nothing about order
 
 
 class Score(NamedTuple):
-    """A regret is how much slower the best of the model's first picks is than the best of all."""
+    """A score says how well a model's order of some trials agrees with their measured order.
+
+    A regret is how much slower the best of the model's first one or five picks is than the best of
+    all. 0.1 means 10% slower.
+    """
 
     rank_correlation: float
     top1_regret: float
@@ -24,10 +28,12 @@ def can_score(sample: Sample) -> bool:
 
 
 def predicted_s(prior: Prior, sample: Sample) -> Floats:
+    """Gives the prior's latency for each trial of a sample."""
     return np.asarray(sample.estimates_s * np.exp(prior.errors(sample.values)))
 
 
 def score(prior: Prior, sample: Sample) -> Score:
+    """Scores a prior on the trials of one task."""
     costs, order = sample.costs_s, np.argsort(predicted_s(prior, sample), kind="stable")
     true_ranks = np.argsort(np.argsort(costs, kind="stable"))[order]
     correlation = np.corrcoef(true_ranks, np.arange(len(order)))[0, 1]
@@ -36,7 +42,7 @@ def score(prior: Prior, sample: Sample) -> Score:
 
 
 def mean_score(scores: Sequence[Score]) -> Score:
-    """Regrets are ratios, so theirs is a geometric mean."""
+    """Averages the scores of several tasks. Regrets are ratios, so theirs is a geometric mean."""
     correlations, *regrets = np.array(scores).T
     top1, top5 = (float(np.expm1(np.log1p(column).mean())) for column in regrets)
     return Score(float(correlations.mean()), top1, top5)

@@ -8,7 +8,7 @@ _is_own_process = False
 
 
 def claim_process() -> None:
-    """For a process that runs only Tilewright.
+    """Declares that this process runs only Tilewright, so that XGBoost may be imported lightly.
 
     XGBoost imports scikit-learn if it can, which takes a second, for wrappers that we do not use.
     Hiding it would break those wrappers for a caller, so only our own processes do.
@@ -18,6 +18,7 @@ def claim_process() -> None:
 
 
 def import_xgboost() -> Any:
+    """Gives the `xgboost` module. A claimed process hides scikit-learn from it while it loads."""
     if not _is_own_process or "xgboost" in sys.modules or "sklearn" in sys.modules:
         return importlib.import_module("xgboost")
     modules: dict[str, Any] = sys.modules

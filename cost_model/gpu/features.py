@@ -1,4 +1,4 @@
-"""Physical features of a GPU plan: shares and ratios, which mean the same on other shapes."""
+"""Describes a GPU plan to the trees, mostly as shares and ratios that mean the same on other shapes."""
 
 import math
 
@@ -7,14 +7,17 @@ from cost_model.gpu.estimate import GpuEstimate, estimate_gpu
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.targets.gpu import WARP_THREADS
 
+_PICOSECONDS_PER_S = 1e12
+
 
 def extract_gpu(plan: GpuPlan) -> Features:
+    """Gives a GPU plan's estimate and features."""
     costs = estimate_gpu(plan)
     return Features(costs.latency_s, tuple(named_features(plan, costs).values()))
 
 
 def named_features(plan: GpuPlan, costs: GpuEstimate) -> dict[str, float]:
-    """Always the same names in the same order. Most describe the costliest kernel."""
+    """Gives the features by name, always in the same order. Most describe the costliest kernel."""
     target = plan.target
     kernel, launch = max(
         zip(costs.kernels, plan.run, strict=True), key=lambda pair: pair[0].seconds
@@ -22,12 +25,14 @@ def named_features(plan: GpuPlan, costs: GpuEstimate) -> dict[str, float]:
     geometry, works, nests = kernel.geometry, kernel.works, list(launch.walk())
     busiest = max(works, key=lambda work: work.instructions)
     instructions = sum(work.instructions for work in works)
-    main = max(nests, key=lambda nest: (not nest.is_pack) * math.prod(nest.extents.values()))
+    main = max(nests, key=lambda nest: 0 if nest.is_pack else math.prod(nest.extents.values()))
     tile = plan.tiles[main.name]
     panels = [plan.buffers[child.name] for _, child in main.children if child.is_pack]
     chunk_depth = max([main.space.tile_depth, *(depth for depth, _ in main.children)])
     features = {
-        "estimate_per_flop": math.log2(costs.latency_s * 1e12 / (plan.graph.flops + 1)),
+        "estimate_per_flop": math.log2(
+            costs.latency_s * _PICOSECONDS_PER_S / (plan.graph.flops + 1)
+        ),
         "kernels": len(costs.kernels),
         "nests": len(nests),
         "main_share": kernel.seconds / costs.latency_s,

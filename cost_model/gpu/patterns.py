@@ -1,4 +1,8 @@
-"""What an address pattern costs: sectors and bank conflicts for a warp, and bytes for many."""
+"""Works out what a pattern of addresses costs: a warp's sectors and bank conflicts, and a loop's
+bytes.
+
+A slope is how many elements an address moves in one trip of a loop's counter.
+"""
 
 import functools
 import math
@@ -14,15 +18,19 @@ from tensor_ir.plan.nest import Storage
 from tensor_ir.targets.gpu import ACCESS_BYTES, WARP_THREADS
 from tilewright_runtime.tensors import DTYPE_BYTES
 
+_SWIZZLE_PERIOD = 8  # runs, after which a swizzle repeats; see `Buffer.swizzle`
+
 
 class WarpAccess(NamedTuple):
+    """The cost of one load or store of a whole warp."""
+
     cycles: float  # of the pipe that serves shared memory and L1
     moved_bytes: int  # in whole sectors
-    wanted_bytes: int
+    wanted_bytes: int  # that the threads ask for
 
 
 def slopes_of(address: Index) -> dict[str, float]:
-    """On average, for each counter; clamps and remainders count as if they were not there."""
+    """Gives an address's average slope for each counter. Clamps and remainders are ignored."""
     slopes: dict[str, float] = {}
     for atom, scale in address.terms:
         inner = {atom: 1.0} if isinstance(atom, str) else slopes_of(atom.inner)
@@ -38,7 +46,7 @@ def footprint_bytes(
     element_bytes: int,
     unit_bytes: int = machine.SECTOR_BYTES,
 ) -> float:
-    """The whole units that are touched while the counters in `trips` run."""
+    """Gives the bytes, in whole units, that are touched while the counters in `trips` run."""
     levels = [[1.0, 1.0]]  # a stride, and how many of them are covered
     for slope, count in sorted((abs(slopes[c]), trips[c]) for c in slopes if c in trips):
         stride, covered = levels[-1]
@@ -51,7 +59,7 @@ def footprint_bytes(
 
 
 def warp_access(tile: Tile, access: Access, slopes: Mapping[str, float]) -> WarpAccess:
-    """One instruction of the first warp."""
+    """Gives the cost of one instruction of an access, taking the first warp as typical."""
     size = DTYPE_BYTES[access.buffer.dtype]
     digits = tuple(
         (digit.stride, digit.radix, slopes.get(digit.counter, 0) * size)
@@ -69,22 +77,28 @@ def _warp_access(
     is_shared: bool,
     swizzle_bytes: int,
 ) -> WarpAccess:
+    """Lists the address of each lane, and counts the banks or sectors that they fall in.
+
+    `digits` has the stride, the radix and the slope in bytes of each digit of a thread's number.
+    """
     starts = {
         int(sum(lane // stride % radix * slope for stride, radix, slope in digits))
         for lane in range(WARP_THREADS)
     }
     wanted = len(starts) * width_bytes
+    least_cycles = width_bytes // machine.LANE_BYTES_PER_CYCLE
     if is_shared:
-        cycles = max(bank_cycles(starts, width_bytes, swizzle_bytes), width_bytes // 8)
+        cycles = max(bank_cycles(starts, width_bytes, swizzle_bytes), least_cycles)
         return WarpAccess(cycles, wanted, wanted)
     sectors = len({start // machine.SECTOR_BYTES for start in starts})
     lines = len({start // machine.LINE_BYTES for start in starts})
-    return WarpAccess(max(lines, width_bytes // 8), sectors * machine.SECTOR_BYTES, wanted)
+    return WarpAccess(max(lines, least_cycles), sectors * machine.SECTOR_BYTES, wanted)
 
 
 def bank_cycles(starts: Iterable[int], width_bytes: int, swizzle_bytes: int) -> int:
-    """The most words that one bank of shared memory has to serve."""
+    """Gives the most words that one bank of shared memory serves for accesses at these bytes."""
     if swizzle_bytes:
-        starts = (start ^ (start // swizzle_bytes % 8 * ACCESS_BYTES) for start in starts)
-    words = {(start + at) // 4 for start in starts for at in range(0, width_bytes, 4)}
+        starts = (at ^ (at // swizzle_bytes % _SWIZZLE_PERIOD * ACCESS_BYTES) for at in starts)
+    offsets = range(0, width_bytes, machine.BANK_BYTES)
+    words = {(start + offset) // machine.BANK_BYTES for start in starts for offset in offsets}
     return max(Counter(word % machine.BANKS for word in words).values())

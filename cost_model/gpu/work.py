@@ -1,4 +1,7 @@
-"""Counts what one block does in one nest."""
+"""Counts what one block does in one nest: its instructions, accesses, waits and registers.
+
+A step is one trip of the innermost serial loop, in which each thread runs its unrolled elements.
+"""
 
 import math
 from collections.abc import Mapping
@@ -16,13 +19,39 @@ from tensor_ir.rounding import ceil_div
 from tensor_ir.targets.gpu import ACCESS_BYTES, WARP_THREADS
 from tilewright_runtime.tensors import DTYPE_BYTES
 
-_LOOP_INSTRUCTIONS = 3
+# These count instructions.
+_LOOP_INSTRUCTIONS = 1.5  # for each step
+_INDEX_INSTRUCTIONS = 2  # to compute or test an index
+_GLOBAL_ADDRESS_INSTRUCTIONS = 0.3  # these three come on top of a load or a store
+_GUARD_INSTRUCTIONS = 0.7
+_NON_AFFINE_ADDRESS_INSTRUCTIONS = 4
+_HALF_FRAGMENT_INSTRUCTIONS = 0.25  # for each register of a fragment; one ldmatrix fills four
+_TF32_FRAGMENT_INSTRUCTIONS = 2
+_SWIZZLE_INSTRUCTIONS = 0.1
+
+# These say how long a warp waits.
 _LOADS_IN_FLIGHT = 16  # of one thread, as far as the compiler moves them ahead
+_OVERLAPPED_TRIPS = 2  # of a loop that the compiler unrolls
+_BARRIERS, _PREFETCHED_BARRIERS = 1.5, 0.5  # for each filling of a buffer in shared memory
+_UNHIDDEN_LATENCY_SHARE = 0.1  # of a load that runs ahead of its use
+_PARTIAL_RESULT_CYCLES = 4  # to take in one value from another warp
+
+# These say how many registers a thread needs.
+_REGISTERS_PER_OPERAND = 1.5  # for each register that one step loads from shared memory
+_REGISTERS_PER_FRAGMENT = 1.3  # for each register of one step's tensor-core fragments
+_MOST_OPERAND_REGISTERS = 96
+_PREFETCH_REGISTERS = 2  # that a prefetch keeps besides its values, times a power of its loads
+_PREFETCH_EXPONENT = 0.7
+
+# The fragments of a tensor-core instruction: a warp's lanes form 8 groups of 4.
+_ROW_OPERAND_REGISTERS, _COLUMN_OPERAND_REGISTERS = 4, 2
+_GROUPS, _GROUP_LANES = 8, 4
+_HALF_BYTES = 2
 
 
 @dataclass
 class Work:
-    """Instructions are counted once for a whole warp."""
+    """The work of one block in one nest. An instruction counts once for a whole warp."""
 
     instructions: float = 0
     arithmetic_cycles: float = 0
@@ -32,9 +61,9 @@ class Work:
     l2_bytes: float = 0
     waiting_cycles: float = 0  # of one warp, for memory and barriers
     warps: int = 0
-    registers: float = 0  # while the nest runs
-    kept_registers: float = 0  # while its host runs
-    widest_bytes: int = 0
+    registers: float = 0  # of one thread, while the nest runs
+    kept_registers: float = 0  # that a prefetching pack keeps while its consumer runs
+    widest_bytes: int = 0  # of one thread's loads and stores
 
 
 @dataclass(frozen=True)
@@ -47,7 +76,10 @@ class GlobalUse:
 
 
 class NestCounter:
-    """`outer` has the serial loops of the hosts that enclose the nest."""
+    """Counts one nest into `work`, and lists its `uses` of global memory.
+
+    `outer` has the trips of the serial loops that enclose the nest in its consumers.
+    """
 
     def __init__(self, plan: GpuPlan, nest: Nest, outer: Mapping[str, int]) -> None:
         self._plan, self._nest, self._tile = plan, nest, plan.tiles[nest.name]
@@ -61,7 +93,7 @@ class NestCounter:
         steps = self._runs * math.prod(self._serial.values())
         outside = space.loops[len(space.parallel) : space.tile_depth]
         tiles = self._runs * math.prod(loop.trips for loop in outside)
-        self._issue(steps, _LOOP_INSTRUCTIONS / 2)
+        self._issue(steps, _LOOP_INSTRUCTIONS)
         if self._tile.matrix:
             self._count_matrices(steps)
         else:
@@ -70,16 +102,19 @@ class NestCounter:
             self._count_finish(tiles)
         self._count_store(tiles)
         if plan.buffers[nest.write.tensor].storage is Storage.LOCAL:
-            barriers = 0.5 if plan.is_prefetched(nest) else 1.5
+            barriers = _PREFETCHED_BARRIERS if plan.is_prefetched(nest) else _BARRIERS
             self.work.waiting_cycles += self._runs * barriers * machine.BARRIER_CYCLES
 
     def _issue(self, times: float, instructions: float) -> None:
+        """Counts some instructions that every warp runs `times` times."""
         self.work.instructions += times * instructions * self.work.warps
 
     def _points(self, axes: frozenset[str]) -> int:
+        """Counts how many values a thread computes in one step, of one that depends on these axes."""
         return math.prod(digit.trips for digit in self._tile.held if digit.axis in axes)
 
     def _count_formula(self, formula: Formula, times: float, reduces: bool) -> None:
+        """Counts the arithmetic and the loads of a formula that runs `times` times."""
         nest, work = self._nest, self.work
         operations, integer_operations = 0.0, 0.0
         for step, axes in zip(formula.steps, formula.axes, strict=True):
@@ -87,10 +122,11 @@ class NestCounter:
                 cost = machine.FUNCTION_COSTS.get(priced_as(formula, step), 1)
                 operations += cost * self._points(axes)
             elif isinstance(step, IndexTest | IndexValue) or getattr(step, "border", None):
-                integer_operations += 2 * self._points(axes)
-        if reduces:  # a product and its sum are one instruction
-            fused = self._points(formula.axes[-1]) * bool(formula.factors and nest.reducer == "sum")
-            operations += self._points(frozenset(nest.extents)) - fused
+                integer_operations += _INDEX_INSTRUCTIONS * self._points(axes)
+        if reduces:
+            operations += self._points(frozenset(nest.extents))
+            if formula.factors and nest.reducer == "sum":  # a product and its addition are one FMA
+                operations -= self._points(formula.axes[-1])
         graph = self._plan.graph
         is_integer = graph.dtypes.get(nest.name) == "int32"
         lanes = machine.arithmetic_lanes(self._plan.target, "int32" if is_integer else graph.dtype)
@@ -99,71 +135,114 @@ class NestCounter:
         self._count_loads([read for read in formula.reads if read in nest.reads], times)
 
     def _count_loads(self, reads: list[Read], times: float) -> None:
-        plan, work, held = self._plan, self.work, self._tile.held
-        seen: dict[object, set[float]] = {}
-        far_loads, live_values, is_asynchronous = 0, 0.0, False
+        """Counts a formula's loads, with the registers that they fill and the wait for them."""
+        plan, nest, work = self._plan, self._nest, self.work
+        loaded: dict[object, set[float]] = {}  # reads that differ only by an offset share loads
+        global_loads, live_registers, is_asynchronous = 0, 0.0, False
         for read in reads:
-            access = plan_access(plan, self._nest, read)
+            access = plan_access(plan, nest, read)
             slopes = slopes_of(access.address)
-            offsets: set[float] = {access.address.offset}
-            for digit in (digit for digit in held if digit.counter in slopes):
-                moves = [n * slopes[digit.counter] for n in range(digit.trips)]
-                moves = moves[:: access.width] if digit.counter == access.counter else moves
-                offsets = {offset + move for offset in offsets for move in moves}
-            known = seen.setdefault((read.tensor, access.address.terms, access.width), set())
+            offsets = self._offsets(access, slopes)
+            known = loaded.setdefault((read.tensor, access.address.terms, access.width), set())
             loads, is_new = len(offsets - known), not known
             known |= offsets
             self._count_access(access, slopes, times * loads)
-            size = DTYPE_BYTES[access.buffer.dtype]
-            if (
-                access.buffer.storage is Storage.LOCAL
-            ):  # only one step's operands are needed at once
-                stepping = (d.trips for d in held if d.reduces and d.counter in slopes)
-                along = next(
-                    (access.width for d in held if d.counter == access.counter and d.reduces), 1
-                )
-                live_values += (
-                    1.5 * loads * access.width * along / math.prod(stepping) * max(size / 4, 1)
-                )
+            if access.buffer.storage is Storage.LOCAL:
+                live_registers += self._operand_registers(access, slopes, loads)
                 continue
-            far_loads += loads
-            live_values += min(loads, _LOADS_IN_FLIGHT) * max(access.width * size / 4, 1)
-            if self._nest.is_pack:
-                panel = plan_access(plan, self._nest, self._nest.write)
-                is_asynchronous = bool(asynchronous_width(plan, self._nest, access, panel))
+            size = DTYPE_BYTES[access.buffer.dtype]
+            global_loads += loads
+            registers_per_load = max(access.width * size / machine.REGISTER_BYTES, 1)
+            live_registers += min(loads, _LOADS_IN_FLIGHT) * registers_per_load
+            if nest.is_pack:
+                panel = plan_access(plan, nest, nest.write)
+                is_asynchronous = bool(asynchronous_width(plan, nest, access, panel))
             if is_new:
                 self._count_traffic(read, slopes, size, times)
-        if plan.is_prefetched(self._nest):
-            work.kept_registers += 2 * far_loads**0.7 + (0 if is_asynchronous else live_values)
-            hidden = 0.1 / (plan.buffers[self._nest.name].copies - 1 if is_asynchronous else 1)
-            work.waiting_cycles += times * hidden * machine.GLOBAL_LATENCY
+        if plan.is_prefetched(nest):
+            self._count_prefetch(times, global_loads, live_registers, is_asynchronous)
             return
-        work.registers = max(work.registers, min(live_values, 96))
+        work.registers = max(work.registers, min(live_registers, _MOST_OPERAND_REGISTERS))
         # Without a barrier in it, the compiler unrolls a loop and overlaps a few trips.
-        overlap = 2 if self._serial and self._nest.reducer and not self._nest.children else 1
-        latency = math.ceil(far_loads / _LOADS_IN_FLIGHT) * machine.GLOBAL_LATENCY
-        work.waiting_cycles += times * (latency or machine.SHARED_LATENCY * bool(reads)) / overlap
+        overlap = _OVERLAPPED_TRIPS if self._serial and nest.reducer and not nest.children else 1
+        if global_loads:
+            latency = ceil_div(global_loads, _LOADS_IN_FLIGHT) * machine.GLOBAL_LATENCY
+        else:
+            latency = machine.SHARED_LATENCY if reads else 0
+        work.waiting_cycles += times * latency / overlap
+
+    def _offsets(self, access: Access, slopes: Mapping[str, float]) -> set[float]:
+        """Gives the distinct offsets at which one thread starts a load in one step."""
+        offsets: set[float] = {access.address.offset}
+        for digit in self._tile.held:
+            if digit.counter in slopes:
+                width = access.width if digit.counter == access.counter else 1
+                moves = [n * slopes[digit.counter] for n in range(0, digit.trips, width)]
+                offsets = {offset + move for offset in offsets for move in moves}
+        return offsets
+
+    def _operand_registers(self, access: Access, slopes: Mapping[str, float], loads: int) -> float:
+        """Gives the registers that loads from shared memory occupy.
+
+        Of an unrolled reduction only one term's operands are needed at once, unless one wide load
+        brings in several terms.
+        """
+        reducing = [digit for digit in self._tile.held if digit.reduces]
+        terms = math.prod(digit.trips for digit in reducing if digit.counter in slopes)
+        is_wide_along_terms = any(digit.counter == access.counter for digit in reducing)
+        terms_at_once = access.width if is_wide_along_terms else 1
+        per_element = max(DTYPE_BYTES[access.buffer.dtype] / machine.REGISTER_BYTES, 1)
+        return _REGISTERS_PER_OPERAND * loads * access.width * terms_at_once / terms * per_element
+
+    def _count_prefetch(
+        self, times: float, global_loads: int, live_registers: float, is_asynchronous: bool
+    ) -> None:
+        """Counts the registers and the wait of a pack that runs ahead of its consumer.
+
+        An asynchronous copy passes through no registers, and runs further ahead with more copies of
+        its panel.
+        """
+        kept = _PREFETCH_REGISTERS * global_loads**_PREFETCH_EXPONENT
+        unhidden = _UNHIDDEN_LATENCY_SHARE
+        if is_asynchronous:
+            unhidden /= self._plan.buffers[self._nest.name].copies - 1
+        else:
+            kept += live_registers
+        self.work.kept_registers += kept
+        self.work.waiting_cycles += times * unhidden * machine.GLOBAL_LATENCY
 
     def _count_access(self, access: Access, slopes: Mapping[str, float], times: float) -> float:
-        """Gives the bytes that it moves, in whole sectors."""
+        """Counts a load or store that runs `times` times, and gives the bytes that it moves."""
         work, cost = self.work, warp_access(self._tile, access, slopes)
         width_bytes = access.width * DTYPE_BYTES[access.buffer.dtype]
-        least = max(ceil_div(cost.wanted_bytes, machine.LINE_BYTES), width_bytes // 8)
-        is_guarded = any(self._has_edge(axis) for axis in access.guarded)
-        extra = 0.3 * (access.buffer.storage is not Storage.LOCAL) + 0.7 * is_guarded
-        self._issue(times, 1 + extra + 4 * (not access.address.is_affine))
+        least = max(
+            ceil_div(cost.wanted_bytes, machine.LINE_BYTES),
+            width_bytes // machine.LANE_BYTES_PER_CYCLE,
+        )
+        instructions = 1.0
+        if access.buffer.storage is not Storage.LOCAL:
+            instructions += _GLOBAL_ADDRESS_INSTRUCTIONS
+        if any(self._has_edge(axis) for axis in access.guarded):
+            instructions += _GUARD_INSTRUCTIONS
+        if not access.address.is_affine:
+            instructions += _NON_AFFINE_ADDRESS_INSTRUCTIONS
+        self._issue(times, instructions)
         work.access_cycles += times * cost.cycles * work.warps
         work.conflict_cycles += times * (cost.cycles - least) * work.warps
         work.widest_bytes = max(work.widest_bytes, width_bytes)
         return times * cost.moved_bytes * work.warps
 
     def _has_edge(self, axis: str) -> bool:
+        """Says whether the tile can reach past the end of an axis, so that accesses need a guard."""
         last = self._tile.offsets[axis].bounds(self._tile.trips)[1]
         return last >= self._nest.space.ranges[axis].lengths[-1]
 
     def _count_traffic(
         self, read: Read, slopes: Mapping[str, float], size: int, times: float
     ) -> None:
+        """Counts a read's bytes from L2: once for each run of the nest if they fit in L1, else each
+        step.
+        """
         in_run = footprint_bytes(slopes, self._digits | self._serial, size)
         by_step = times * footprint_bytes(slopes, self._digits, size)
         self.work.l2_bytes += self._runs * in_run if in_run <= machine.L1_SHARE_BYTES else by_step
@@ -172,9 +251,12 @@ class NestCounter:
         )
 
     def _count_matrices(self, steps: float) -> None:
+        """Counts a nest's tensor-core instructions, and the loads of their fragments from shared
+        memory.
+        """
         tile, work, matrix = self._tile, self.work, self._tile.matrix
         assert matrix is not None
-        held = tile.held[:-2]
+        held = tile.held[:-2]  # the last two digits count within one instruction's result
         products = math.prod(digit.trips for digit in held)
         work.matrix_instructions += steps * products * work.warps
         self._issue(steps, products)
@@ -182,38 +264,54 @@ class NestCounter:
         for read in self._nest.formula.reads:
             panel, used = self._plan.buffers[read.tensor], read.variables()
             size = DTYPE_BYTES[panel.dtype]
-            each = 4 if matrix.row in used else 2
-            registers = each * math.prod(digit.trips for digit in held if digit.axis in used)
-            own, inner = (
-                (panel.slope(read, axis) or 0) * size
-                for axis in (matrix.row if each == 4 else matrix.column, matrix.inner)
-            )
-            if size == 2:  # eight rows of 16 bytes make one register of each lane
-                starts, width = [row * max(own, inner) for row in range(8)], ACCESS_BYTES
+            if matrix.row in used:
+                own_axis, registers = matrix.row, _ROW_OPERAND_REGISTERS
             else:
-                starts, width = [g * own + t * inner for g in range(8) for t in range(4)], size
+                own_axis, registers = matrix.column, _COLUMN_OPERAND_REGISTERS
+            registers *= math.prod(digit.trips for digit in held if digit.axis in used)
+            own = (panel.slope(read, own_axis) or 0) * size
+            inner = (panel.slope(read, matrix.inner) or 0) * size
+            if size == _HALF_BYTES:  # eight rows of 16 bytes make one register of each lane
+                starts = [row * max(own, inner) for row in range(_GROUPS)]
+                width, instructions = ACCESS_BYTES, _HALF_FRAGMENT_INSTRUCTIONS
+            else:
+                starts = [g * own + t * inner for g in range(_GROUPS) for t in range(_GROUP_LANES)]
+                width, instructions = size, _TF32_FRAGMENT_INSTRUCTIONS
+            if panel.swizzle:
+                instructions += _SWIZZLE_INSTRUCTIONS
             cycles = bank_cycles(starts, width, panel.swizzle * size)
-            self._issue(steps, registers * ((0.25 if size == 2 else 2) + 0.1 * bool(panel.swizzle)))
+            self._issue(steps, registers * instructions)
             work.access_cycles += steps * registers * cycles * work.warps
             work.conflict_cycles += steps * registers * (cycles - 1) * work.warps
-            work.registers += 1.3 * registers / math.prod(d.trips for d in held if d.reduces)
+            terms = math.prod(digit.trips for digit in held if digit.reduces)
+            work.registers += _REGISTERS_PER_FRAGMENT * registers / terms
         work.widest_bytes = ACCESS_BYTES
 
     def _count_finish(self, tiles: float) -> None:
+        """Counts the end of each tile of a reduction: combining the threads' results, and the
+        epilogue.
+
+        Threads of one warp combine by shuffles, and partners in other warps through shared memory.
+        """
         tile, work, nest = self._tile, self.work, self._nest
         shuffles = sum(bit < WARP_THREADS for bit in tile.reducing_bits)
         partners = 2 ** (len(tile.reducing_bits) - shuffles) - 1
-        self._issue(tiles, tile.results * (2 * shuffles + bool(partners)))
+        instructions, exchange = 2 * shuffles, 0  # each shuffle is followed by an update
+        if partners:
+            instructions += 1
+            exchange = 2 * machine.BARRIER_CYCLES + _PARTIAL_RESULT_CYCLES * partners * tile.results
+        self._issue(tiles, tile.results * instructions)
         work.access_cycles += tiles * tile.results * (shuffles * work.warps + partners)
-        exchange = bool(partners) * 2 * machine.BARRIER_CYCLES + 4 * partners * tile.results
         work.waiting_cycles += tiles * (shuffles * machine.SHARED_LATENCY + exchange)
         operands = work.registers
         if nest.epilogue:
             self._count_formula(nest.epilogue, tiles, reduces=False)
-        accumulators = tile.results * DTYPE_BYTES[self._plan.graph.dtypes[nest.name]] / 4
+        result_bytes = tile.results * DTYPE_BYTES[self._plan.graph.dtypes[nest.name]]
+        accumulators = result_bytes / machine.REGISTER_BYTES
         work.registers = accumulators + max(operands, work.registers / 2)
 
     def _count_store(self, tiles: float) -> None:
+        """Counts the storing of each tile's results."""
         access = plan_access(self._plan, self._nest, self._nest.write)
         slopes = slopes_of(access.address)
         moved = self._count_access(access, slopes, tiles * self._tile.results / access.width)
