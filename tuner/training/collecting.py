@@ -15,15 +15,20 @@ from tensor_ir.workload import Workload
 from tuner.exemplars import exemplars
 from tuner.spaces import schedule_search, space_for
 
-_BATCH = 24
-_FIRST_EFFORT, _EFFORT = 160, 70  # less than in tuning: here poor candidates teach as much as good
+_BATCH = 24  # candidates
+# The search's effort for the first batch and for later ones. It is less than in tuning, since here
+# poor candidates teach as much as good ones.
+_FIRST_EFFORT, _EFFORT = 160, 70
 _BATCH_TIMEOUT_S = 120
 
 
 def collect(
     results: Results, workloads: Iterable[tuple[Workload, int]], trials: int
 ) -> Iterator[tuple[Task, int]]:
-    """Brings each workload to `trials` on this machine, and yields it with its count."""
+    """Measures each workload until it has `trials` on this machine, and yields its task and count.
+
+    Each workload comes with the most threads that it may use.
+    """
     machine = host_target()
     for workload, threads in workloads:
         task = Task(workload, machine.with_threads(min(threads, machine.cores)))
@@ -31,6 +36,7 @@ def collect(
 
 
 def _collect_one(task: Task, results: Results, wanted: int) -> int:
+    """Searches one task until it has `wanted` trials or its space is spent, and gives its count."""
     results.register(task)
     earlier = results.trials(task)
     count = sum(trial.status is not Status.DUPLICATE for trial in earlier)

@@ -1,6 +1,11 @@
-"""The workloads that the shipped model learns from: seeded draws of many kinds and sizes.
+"""Draws the workloads that the shipped model learns from, in many kinds and sizes.
 
-They are made up, so that real networks' layers stay unseen and can judge the model.
+They are made up, so that real networks' layers stay unseen and can judge the model. Each function
+after `_size` draws the description of one kind of workload, or a part of one. A list that repeats a
+value makes that value more likely.
+
+The archive of measured trials holds exactly these workloads. So add new ones at the end, and change
+neither the order of the random draws nor a kind's name, which becomes part of its workloads' names.
 """
 
 import math
@@ -15,33 +20,45 @@ from tensor_ir.workload import Workload
 _Description: TypeAlias = dict[str, Any]
 
 _MAX_FLOPS, _MAX_BYTES = 1.2e9, 96 * 2**20  # so that a trial stays quick
-_MIXED = 240  # later ones are about as large as a last-level cache, where streaming starts to pay
-_REWRITTEN = 306  # from here on, another algorithm may pay
-_PHASED = 350  # from here on, windows have strides, or weights outgrow the L2 caches
+_SINGLE_THREAD_SHARE = 0.08  # the others are tuned for two threads
+_BENCHMARK_SIZE = 1024  # powers of two from here up are the sizes that benchmarks use
+
+# The corpus opens with a mix of `_KINDS`. Each of these is the number at which a later section starts.
+_FIRST_LARGE = 240  # about as large as a last-level cache, where streaming starts to pay
+_FIRST_IMAGE = 270  # as large, with windows over images
+_FIRST_REWRITTEN = 306  # another algorithm may pay
+_FIRST_STRIDED = 350  # windows have strides, or weights outgrow the L2 caches
 
 
 def corpus(count: int) -> list[tuple[Workload, int]]:
-    """Always the same first so many: each workload, and the most threads that it is tuned for."""
+    """Gives the first `count` workloads, each with the most threads that it is tuned for.
+
+    They are the same on every call. Each is drawn again until it has a suitable size.
+    """
     entries = []
     kinds = [(kind, points) for kind, share, points in _KINDS for _ in range(share)]
     random.Random(0).shuffle(kinds)
     for number in range(count):
-        rng, (kind, points) = random.Random(number), kinds[number % len(kinds)]
-        workload, points = None, points * rng.choice([0.003, 0.2, 1, 1, 2, 3])
-        if number >= _MIXED:
-            late = _LARGE_KINDS if number < _MIXED + 30 else _IMAGE_KINDS
+        rng = random.Random(number)
+        kind, points = kinds[number % len(kinds)]
+        points *= rng.choice([0.003, 0.2, 1, 1, 2, 3])
+        if number >= _FIRST_LARGE:
+            late = _LARGE_KINDS if number < _FIRST_IMAGE else _IMAGE_KINDS
             kind, points = late[number % len(late)], rng.choice([1.5e6, 3e6, 7e6])
-        if number >= _REWRITTEN:
+        if number >= _FIRST_REWRITTEN:
             kind, points = (_small_window, 4e7) if number % 4 else (_narrow_rows, 5e5)
-        if number >= _PHASED:
+        if number >= _FIRST_STRIDED:
             kind, points = (_strided_window, 4e7) if number % 2 else (_heavy_weights, 1.5e6)
+        name = f"{kind.__name__.removeprefix('_')}_{number}"
+        workload = None
         while workload is None:
-            workload = _if_suitable({"name": f"{kind.__name__[1:]}_{number}"} | kind(rng), points)
-        entries.append((workload, 1 if rng.random() < 0.08 else 2))
+            workload = _if_suitable({"name": name} | kind(rng), points)
+        entries.append((workload, 1 if rng.random() < _SINGLE_THREAD_SHARE else 2))
     return entries
 
 
 def _if_suitable(description: _Description, least_points: float) -> Workload | None:
+    """Gives the workload if it is valid, within the limits, and has a stage of `least_points`."""
     try:
         workload = Workload.parse(description)
     except WorkloadError:  # a window larger than its image, for one
@@ -50,12 +67,14 @@ def _if_suitable(description: _Description, least_points: float) -> Workload | N
     is_small = graph.flops <= _MAX_FLOPS and sum(t.size_bytes for t in tensors) <= _MAX_BYTES
     main = max(graph.stages, key=lambda stage: stage.points)
     # Large powers of two on every axis are the shapes of benchmarks, which must stay unseen too.
-    is_favourite = all(size >= 1024 and size.bit_count() == 1 for size in main.extents.values())
-    return workload if is_small and main.points >= least_points and not is_favourite else None
+    is_benchmark = all(
+        size >= _BENCHMARK_SIZE and size.bit_count() == 1 for size in main.extents.values()
+    )
+    return workload if is_small and main.points >= least_points and not is_benchmark else None
 
 
 def _size(rng: random.Random, least: int, most: int) -> int:
-    """Mostly round, as real sizes are."""
+    """Draws a size on a logarithmic scale, and usually rounds it, as real sizes are round."""
     size = math.exp(rng.uniform(math.log(least), math.log(most)))
     unit = rng.choice([1, 4, 8, 16, 32, 64, 1 << int(math.log2(size))])
     return max(least, round(size / unit) * unit if size >= unit else round(size))
@@ -82,7 +101,7 @@ def _product(rng: random.Random) -> _Description:
         "op": "matmul",
         "trans_a": rng.random() < 0.1,
         "trans_b": rng.random() < 0.2,
-        "constants": ["B"] * (rng.random() < 0.3),
+        "constants": ["B"] if rng.random() < 0.3 else [],
         "dtype": rng.choice(["float32"] * 12 + ["float64", "bfloat16"]),
     }
 
@@ -108,6 +127,7 @@ def _convolution(rng: random.Random) -> _Description:
 
 
 def _small_window(rng: random.Random) -> _Description:
+    """Draws a convolution with a small window and no stride, as Winograd's algorithm needs."""
     r, s = rng.choice([(3, 3)] * 12 + [(5, 5), (3, 1), (1, 3)])
     groups, side = rng.choice([1] * 7 + [8]), _size(rng, 6, 200)
     c, k = (groups * _size(rng, 16, 700 // groups) for _ in range(2))
@@ -128,6 +148,7 @@ def _strided_window(rng: random.Random) -> _Description:
 
 
 def _heavy_weights(rng: random.Random) -> _Description:
+    """Draws a convolution or a product whose weights are much larger than its other tensors."""
     if rng.random() < 0.4:
         side, channels = rng.choice([3, 4, 5, 6, 9]), {axis: _size(rng, 300, 1100) for axis in "ck"}
         return _convolution(rng) | channels | {"h": side, "w": side, "n": 1, "groups": 1}
@@ -136,12 +157,14 @@ def _heavy_weights(rng: random.Random) -> _Description:
 
 
 def _narrow_rows(rng: random.Random) -> _Description:
+    """Draws a convolution, channels first, over an image with short rows."""
     side, few = rng.choice([5, 6, 8, 9, 10, 17, 18, 20, 33]), {"k": rng.randint(2, 9)}
     layer = _depthwise(rng) if rng.random() < 0.6 else _small_window(rng) | few | {"groups": 1}
     return layer | {"h": side, "w": side, "stride": 1, "layout": "nchw"}
 
 
 def _first_layer(rng: random.Random) -> _Description:
+    """Draws a convolution over a large image of at most four channels, as a network starts with."""
     side, size = _size(rng, 60, 320), rng.choice([3, 3, 5, 7])
     window = {"r": size, "s": size, "pad": size // 2, "stride": rng.choice([1, 2, 2])}
     image = {"c": rng.choice([1, 3, 3, 4]), "h": side, "w": side, "k": _size(rng, 16, 96)}
@@ -149,7 +172,7 @@ def _first_layer(rng: random.Random) -> _Description:
 
 
 def _large_image(rng: random.Random) -> _Description:
-    """Few channels, so that moving the image takes as long as the arithmetic."""
+    """Draws a convolution with so few channels that moving the image takes as long as the arithmetic."""
     side, size = _size(rng, 90, 420), rng.choice([1, 1, 2, 3])
     window = {
         "r": size,
@@ -191,6 +214,7 @@ def _pooling(rng: random.Random) -> _Description:
 
 
 def _rows(rng: random.Random) -> _Description:
+    """Draws a softmax or a normalisation of each row of a matrix."""
     op = rng.choice(["softmax", "softmax", "layer_norm", "layer_norm", "rms_norm"])
     return {"op": op, "m": _size(rng, 64, 9000), "n": _size(rng, 80, 5000)}
 
@@ -232,6 +256,7 @@ def _transpose(rng: random.Random) -> _Description:
 
 
 def _stencils(rng: random.Random) -> _Description:
+    """Draws a chain of two to six three-point stencils over an image."""
     shape = [_size(rng, 300, 3000), _size(rng, 400, 4000)]
     (height, width), lines = shape, []
     for n in range(1, rng.randint(3, 7)):
@@ -263,7 +288,8 @@ def _other(rng: random.Random) -> _Description:
     ])  # fmt: skip
 
 
-# Each kind, how many of every 60 are of it, and the points that its main stage usually has at least.
+# Each entry has a kind, how many of every 60 workloads are of it, and the points that its main stage
+# usually has at least.
 _KINDS: list[tuple[Callable[[random.Random], _Description], int, float]] = [
     (_product, 13, 1e7), (_batched, 3, 5e6), (_pointwise, 8, 1e7), (_convolution, 11, 2e7),
     (_first_layer, 2, 1e7), (_depthwise, 4, 1e6), (_pooling, 1, 5e5), (_rows, 4, 1e6),

@@ -15,7 +15,10 @@ from tuner.training.refreshing import Examples, extended
 
 @dataclass(frozen=True)
 class Judged:
-    """One model on every task that can be scored. Times are relative to the task's best."""
+    """The results of one model on every task that can be scored.
+
+    `predicted` and `measured` have a time for each trial, relative to the least in its task.
+    """
 
     scores: list[Score]
     predicted: Floats
@@ -28,6 +31,8 @@ class Judged:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """An evaluation compares the estimate, a base prior and a newly trained layer on the same trials."""
+
     trials: int
     workloads: int
     folds: int
@@ -36,10 +41,12 @@ class Evaluation:
 
 
 def evaluate(examples: Sequence[Examples], base: Prior, folds: int, threads: int = 1) -> Evaluation:
-    """Each fold's tasks are scored by a layer on `base` that was trained on the other folds."""
-    from sklearn.model_selection import (
-        GroupKFold,
-    )  # here, since it takes most of a second to import
+    """Cross-validates a new layer on `base`, with all the tasks of one workload in the same fold.
+
+    Each fold is scored by a layer that was trained on the other folds.
+    """
+    # This import takes most of a second, so it waits until here.
+    from sklearn.model_selection import GroupKFold
 
     examples = [entry for entry in examples if can_score(entry.sample)]
     groups = [entry.task.workload.key for entry in examples]
@@ -64,6 +71,7 @@ def evaluate(examples: Sequence[Examples], base: Prior, folds: int, threads: int
 
 
 def _judged(examples: Sequence[Examples], priors: Sequence[Prior]) -> Judged:
+    """Scores each task with the prior at the same position."""
     pairs = [(prior, entry.sample) for prior, entry in zip(priors, examples, strict=True)]
     predictions = [predicted_s(*pair) for pair in pairs]
     return Judged(
@@ -74,6 +82,7 @@ def _judged(examples: Sequence[Examples], priors: Sequence[Prior]) -> Judged:
 
 
 def _importance(priors: Sequence[Prior], kind: str) -> dict[str, float]:
+    """Gives each used feature's share of the gain of all the priors' trees, largest first."""
     names = feature_names(kind)
     gains = np.zeros(len(names))
     for layer in (layer for prior in priors for layer in prior.layers):

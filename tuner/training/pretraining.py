@@ -28,11 +28,12 @@ from tuner.training.refreshing import Examples, extended, load_examples
 
 ARCHIVE = Path("training/cpu-trials.jsonl.xz")
 WORKLOADS, TRIALS = 390, 130
+_LATENCY_DIGITS = 4  # that the archive keeps
 _MODEL = Path("cost_model/pretrained/cpu")
 
 
 def read_archive(path: Path) -> list[tuple[Task, list[Trial]]]:
-    """One task on each line. Those that another generator measured are left out."""
+    """Reads the archived tasks and their trials, except those that another generator measured."""
     tasks = []
     for line in lzma.decompress(path.read_bytes()).splitlines() if path.exists() else []:
         entry = json.loads(line)
@@ -47,14 +48,11 @@ def read_archive(path: Path) -> list[tuple[Task, list[Trial]]]:
 
 
 def write_archive(path: Path, results: Results, examples: list[Examples]) -> None:
+    """Writes these tasks and their trials as compressed JSON Lines, with one task on each line."""
     lines = []
     for task in sorted((entry.task for entry in examples), key=lambda task: task.workload.name):
         trials = [
-            [
-                trial.schedule.to_json(),
-                trial.status,
-                trial.latency_s and float(f"{trial.latency_s:.4g}"),
-            ]
+            [trial.schedule.to_json(), trial.status, _rounded_s(trial.latency_s)]
             for trial in results.trials(task)
             if trial.status is not Status.DUPLICATE
         ]
@@ -70,7 +68,12 @@ def write_archive(path: Path, results: Results, examples: list[Examples]) -> Non
     path.write_bytes(lzma.compress("".join(lines).encode()))
 
 
+def _rounded_s(latency_s: float | None) -> float | None:
+    return None if latency_s is None else float(f"{latency_s:.{_LATENCY_DIGITS}g}")
+
+
 def main() -> None:
+    """Measures what the archive lacks, updates it, and trains the shipped model from it."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--db", default="build/corpus.db", help="where trials go as they finish")
     parser.add_argument(
@@ -94,6 +97,11 @@ def main() -> None:
             e for e in load_examples(results.learning, "cpu") if e.task.workload.key in keys
         ]
         write_archive(ARCHIVE, results, examples)
+    _write_model(examples)
+
+
+def _write_model(examples: list[Examples]) -> None:
+    """Trains the shipped layer, and writes it with its description and each task's best schedule."""
     (layer,) = extended(ANALYTICAL, "pretrained", examples, host_target().cores).layers
     _MODEL.parent.mkdir(exist_ok=True)
     _MODEL.with_suffix(".ubj").write_bytes(layer.ubjson)
@@ -102,7 +110,7 @@ def main() -> None:
         for task, trials in read_archive(ARCHIVE)
     )
     _MODEL.with_name(file_name("cpu")).write_bytes(exemplars_file(winners))
-    description = describe_layer(layer, ANALYTICAL.footing)
+    description = describe_layer(layer, ANALYTICAL.assumptions)
     _MODEL.with_suffix(".json").write_text(json.dumps(description, indent=2) + "\n")
     print(f"{layer.trials:,} trials of {len(examples)} tasks gave {len(layer.ubjson):,} bytes")
 
