@@ -1,4 +1,4 @@
-"""Arithmetic on float64 values that also tracks how far a correct kernel can be from each.
+"""Does arithmetic on float64 values, and tracks how far a correct kernel can be from each.
 
 A fixed tolerance is too tight after cancellation and too loose elsewhere. Here every operation
 passes on its operands' errors and adds its own rounding, so each output element gets its own
@@ -15,32 +15,42 @@ from measure.reference.functions import FUNCTIONS
 from measure.reference.grids import Array, contract
 from tensor_ir.expression import CASTS, COMPARISONS
 
-EXACT = np.zeros(())
-_FUNCTION_ULPS = 4
+EXACT = np.zeros(())  # the error of a value that has none; it is recognised by identity
+_FUNCTION_ULPS = 4  # that a math function such as exp may be off by
+_UNDERFLOW_TINIES = 4  # the absolute error of any rounded result, in smallest normal numbers
+_SHORT_SUM_TERMS = 512  # a sum of up to this many is allowed the worst case of rounding
 _TF32_EPS = 2.0**-10
 WINOGRAD_ULPS = 16  # of the largest sum of magnitudes
 # A tensor core cuts each product off one or two bits below the running sum's last place, and cuts the
 # new sum off too. On average a term loses a third of that place at most, which Expectation's slack covers.
 _TRUNCATED_ULPS = 0.25
-_UNROUNDED = ("neg", "abs", "relu", "maximum", "minimum")
+_UNROUNDED = ("neg", "abs", "relu", "maximum", "minimum")  # these add no error of their own
 
 
 class Bounded(NamedTuple):
+    """A bounded value is the reference's values, and how far from each a correct kernel may be."""
+
     value: Array
     error: Array = EXACT
     integral: bool = False  # exact whole numbers, whose sums and products are exact too
 
 
 class Sums(NamedTuple):
-    """Part of a sum, before its own rounding is counted."""
+    """A part of a sum, before the rounding of its additions is counted."""
 
     value: Array
     error: Array
-    magnitude: Array  # of the terms
+    magnitude: Array  # the sum of the terms' absolute values
     integral: bool
 
 
 class Arithmetic:
+    """Applies operations to bounded values, for a kernel that computes in `dtype`.
+
+    `tf32`, `winograd` and `tensor_cores` each widen the bounds of sums of products, for a kernel
+    that may use them. `worst_case_sums` is for inputs whose roundings may not cancel.
+    """
+
     def __init__(
         self,
         dtype: str,
@@ -60,15 +70,19 @@ class Arithmetic:
         self._exact = min(2 / self._eps, self._largest / 2 - 1)  # whole numbers up to here
 
     def number(self, value: Array) -> Bounded:
-        """Constants and index values, which the kernel holds in its own dtype."""
+        """Bounds a constant or an index value, which the kernel holds in its own dtype."""
         held = value.astype(self._dtype)
         if np.array_equal(held, value):
-            return Bounded(
-                value, EXACT, bool(np.all(np.isfinite(value) & (value == np.floor(value))))
-            )
+            is_whole = bool(np.all(np.isfinite(value) & (value == np.floor(value))))
+            return Bounded(value, EXACT, is_whole)
         return Bounded(value, np.where(held == value, 0, np.abs(held - value)))
 
     def apply(self, function: str, operands: Sequence[Bounded]) -> Bounded:
+        """Applies one function of the language, and bounds its result.
+
+        A comparison's error is 1 where rounding may decide it, and a choice by it is then
+        unbounded.
+        """
         value = np.asarray(FUNCTIONS[function](*(operand.value for operand in operands)))
         first, last = operands[0], operands[-1]
         if function == "where":
@@ -87,9 +101,9 @@ class Arithmetic:
                 first.error if last.error is first.error else np.maximum(first.error, last.error)
             )
             return Bounded(value, error, integral)
-        squaring = function == "pow" and last.value >= 0
-        closed = function in ("add", "sub", "mul", "floor") or squaring
-        if integral and closed and np.abs(value).max() <= self._exact:
+        is_repeated_product = function == "pow" and last.value >= 0
+        keeps_whole = function in ("add", "sub", "mul", "floor") or is_repeated_product
+        if integral and keeps_whole and np.abs(value).max() <= self._exact:
             return Bounded(value, EXACT, True)
         if function in ("add", "sub"):
             error = first.error + last.error
@@ -101,13 +115,17 @@ class Arithmetic:
         return self._function(function, value, operands)
 
     def _product(self, value: Array, a: Bounded, b: Bounded) -> Bounded:
+        """Bounds `value`, which is the product of `a` and `b`."""
         error = EXACT if a.error is EXACT else a.error * np.abs(b.value)
         if b.error is not EXACT:
             error = error + b.error * (np.abs(a.value) + a.error)
         return self._rounded(value, error, 1, lambda: _may_be_zero(a) | _may_be_zero(b))
 
     def _function(self, function: str, value: Array, operands: Sequence[Bounded]) -> Bounded:
-        """Tries both ends of the operand's range, which needs no table of derivatives."""
+        """Bounds `value`, which is a math function of the first operand.
+
+        It tries both ends of that operand's range, which needs no table of derivatives.
+        """
         x, others = operands[0], [operand.value for operand in operands[1:]]
         error = EXACT
         if x.error is not EXACT:
@@ -131,16 +149,23 @@ class Arithmetic:
     def _rounded(
         self, value: Array, error: Array, ulps: Array | float, doubtful: Callable[[], Array]
     ) -> Bounded:
-        """`doubtful` tells where an infinity or NaN might not be one in the kernel."""
+        """Adds `ulps` of rounding to an error, and makes it infinite where the kernel may overflow.
+
+        An infinity or a NaN is expected exactly, except where `doubtful` says that it might not be
+        one in the kernel.
+        """
         size = np.abs(value)
-        error = error + size * (ulps * self._eps) + 4 * self._tiny
+        error = error + size * (ulps * self._eps) + _UNDERFLOW_TINIES * self._tiny
         if not (size.max() < self._largest / 2 and error.max() < np.inf):
             error = np.where((size < self._largest / 2) & ~np.isnan(error), error, np.inf)
             error = np.where(np.isfinite(value) | doubtful(), error, 0)
         return Bounded(value, error)
 
     def sums(self, terms: Sequence[Bounded], rank: int, kept: int, repeats: int) -> Sums:
-        """Sums the product of `terms` over the last dimensions, each term `repeats` times."""
+        """Sums the product of `terms` over all but the first `kept` of `rank` dimensions.
+
+        Each product counts `repeats` times, for the reduced axes that no term depends on.
+        """
         values = [np.asarray(term.value, np.float64) for term in terms]
         sizes = [np.abs(value) for value in values]
         error = EXACT
@@ -169,7 +194,10 @@ class Arithmetic:
             return Bounded(sums.value, EXACT, True)
         # Roundings of a long sum mostly cancel, and grow as the root of its length. Terms that
         # repeat can round the same way each time, so short sums are allowed the worst case.
-        growth = count / 4 if self._worst_case_sums else max(min(count, 512) / 4, math.sqrt(count))
+        if self._worst_case_sums:
+            growth = count / 4
+        else:
+            growth = max(min(count, _SHORT_SUM_TERMS) / 4, math.sqrt(count))
         error = sums.error + 2 * self._eps * sums.magnitude
         if self._may_use_tensor_cores and is_of_products:
             # Truncations all go toward zero, so they add up, each in proportion to the running sum.
@@ -184,4 +212,5 @@ class Arithmetic:
 
 
 def _may_be_zero(x: Bounded) -> Array:
+    """Says where a value's error is so large that the kernel's may be zero."""
     return np.asarray((x.error > 0) & (np.abs(x.value) <= 2 * x.error) | np.isinf(x.error))

@@ -27,13 +27,15 @@ from tensor_ir.program import Program, Stage
 from tensor_ir.rewrites import WINOGRAD, rewrite_choices
 from tilewright_runtime.tensors import INTEGERS
 
-_PROBE = 2.0**40  # so large that what is added to its multiple hardly disturbs it
+# A linear recurrence `a * earlier + b` is evaluated at this value to find `a`. It is so large that
+# adding `b` hardly disturbs the product.
+_PROBE = 2.0**40
 _CHUNK_POINTS = 1 << 16  # small enough that temporaries stay in cache
 _REDUCTION_POINTS = 1 << 21  # large enough for BLAS
 
 
 class Held(NamedTuple):
-    """A tensor's values at the `positions` of each dimension."""
+    """The values of a tensor that have been computed, and their `positions` along each dimension."""
 
     values: Bounded
     positions: tuple[Selection, ...]
@@ -46,9 +48,10 @@ def evaluate(
     integral: bool = False,
     tensor_cores: bool = False,
 ) -> dict[str, Held]:
-    """The outputs, on `grids` or whole. `integral` promises that the inputs are whole numbers.
+    """Computes a program's outputs, at the positions in `grids` or else whole.
 
-    With `tensor_cores`, the bounds allow sums of products to truncate as they accumulate.
+    `integral` promises that the inputs are whole numbers. With `tensor_cores`, the bounds allow
+    sums of products to truncate as they accumulate.
     """
     calls = (
         node.function for s in program.stages for node in walk(s.body) if isinstance(node, Call)
@@ -58,7 +61,12 @@ def evaluate(
     )
     choices = rewrite_choices(build_graph(program), WINOGRAD)
     arithmetic = Arithmetic(
-        program.dtype, integral, has_integers, program.numerics.tf32, len(choices) > 1, tensor_cores
+        program.dtype,
+        worst_case_sums=integral,
+        has_integers=has_integers,
+        tf32=program.numerics.tf32,
+        winograd=len(choices) > 1,
+        tensor_cores=tensor_cores,
     )
     evaluator = _Evaluator(program, arithmetic)
     for name, array in inputs.items():
@@ -78,11 +86,14 @@ def evaluate(
 
 
 class _Evaluator:
+    """Computes stages one after another. `held` has the tensors that later stages may read."""
+
     def __init__(self, program: Program, arithmetic: Arithmetic) -> None:
         self._shapes, self._arithmetic = program.shapes, arithmetic
         self.held: dict[str, Held] = {}
 
     def compute(self, stage: Stage, grid: Grid) -> None:
+        """Computes a stage on a grid, in the way that suits it, and adds it to `held`."""
         if step := linear_step(stage):
             values = self._scanned(stage, grid, *step)
         elif axes := stepped_axes(stage):
@@ -92,9 +103,13 @@ class _Evaluator:
         self.held[stage.name] = Held(values, tuple(grid.values()))
 
     def _scanned(self, stage: Stage, grid: Grid, dimension: int, distance: int) -> Bounded:
-        """A linear recurrence. Its errors obey one too, driven by each step's own rounding."""
+        """Computes a linear recurrence in a few passes over the whole grid.
+
+        Its errors obey such a recurrence too, driven by each step's own rounding.
+        """
 
         def given(earlier: Array | float, integral: bool = False) -> Bounded:
+            """Evaluates the body once everywhere, as if the stage already held `earlier`."""
             earlier = np.broadcast_to(earlier, [len(selection) for selection in grid.values()])
             self.held[stage.name] = Held(Bounded(earlier, EXACT, integral), tuple(grid.values()))
             return self._in_chunks(stage, grid)
@@ -111,18 +126,21 @@ class _Evaluator:
         return Bounded(value, np.where(np.isfinite(value + error), error, np.inf))
 
     def _stepped(self, stage: Stage, grid: Grid, axes: list[str]) -> Bounded:
+        """Computes any other recurrence, a position at a time along `axes` and at once along the rest."""
         shape = [len(selection) for selection in grid.values()]
         values = Bounded(np.zeros(shape), np.zeros(shape))
         self.held[stage.name] = Held(values, tuple(grid.values()))
         for place in itertools.product(*(range(len(grid[axis])) for axis in axes)):
-            cuts = dict.fromkeys(grid, slice(None)) | {
-                a: slice(n, n + 1) for a, n in zip(axes, place, strict=True)
-            }
+            cuts = dict.fromkeys(grid, slice(None))
+            for axis, position in zip(axes, place, strict=True):
+                cuts[axis] = slice(position, position + 1)
             step = self._value(stage.body, {axis: grid[axis][cut] for axis, cut in cuts.items()})
-            values.value[tuple(cuts.values())], values.error[tuple(cuts.values())] = step[:2]
+            at = tuple(cuts.values())
+            values.value[at], values.error[at] = step.value, step.error
         return values
 
     def _in_chunks(self, stage: Stage, grid: Grid) -> Bounded:
+        """Evaluates a stage's body on a grid, which it halves until each part is small enough."""
         shape = [len(selection) for selection in grid.values()]
         value, error = np.empty(shape), np.zeros(shape)
         reduces = any(isinstance(node, Reduce) for node in walk(stage.body))
@@ -140,12 +158,14 @@ class _Evaluator:
             result = self._value(
                 stage.body, {a: grid[a][cut] for a, cut in zip(grid, cuts, strict=True)}
             )
-            value[cuts], integral = result.value, integral and result.integral
+            value[cuts] = result.value
+            integral = integral and result.integral
             if result.error is not EXACT:
                 error[cuts], exact = result.error, False
         return Bounded(value, EXACT if exact else error, integral)
 
     def _value(self, expr: Expr, grid: Grid) -> Bounded:
+        """Evaluates an expression at every point of a grid."""
         match expr:
             case Const(number):
                 return self._arithmetic.number(np.array(number))
@@ -168,6 +188,7 @@ class _Evaluator:
         return total
 
     def _read(self, read: Read, grid: Grid) -> Bounded:
+        """Reads a held tensor's values and errors at every point of a grid."""
         (data, error, integral), positions = self.held[read.tensor]
         shape, fill = self._shapes[read.tensor], self._arithmetic.number(np.array(read.fill))
         value = np.asarray(read_on(data, positions, shape, read, grid, read.fill), np.float64)
@@ -178,14 +199,16 @@ class _Evaluator:
         return Bounded(value, error, integral and fill.integral)
 
     def _sums(self, reduction: Reduce, grid: Grid, kept: int) -> Sums:
+        """Sums a reduction's body over all but the first `kept` axes of the grid, by halves if it
+        is large.
+        """
         parts = factors(reduction.body)
         axis = _axis_to_halve(parts, grid)
         if axis is None:
             terms = [self._value(part, grid) for part in parts]
             spanned = np.broadcast_shapes((1,) * len(grid), *(term.value.shape for term in terms))
-            repeats = points(
-                grid, [a for a, n in list(zip(grid, spanned, strict=True))[kept:] if n == 1]
-            )
+            reduced = zip(list(grid)[kept:], spanned[kept:], strict=True)
+            repeats = points(grid, [name for name, size in reduced if size == 1])
             return self._arithmetic.sums(terms, len(grid), kept, repeats)
         pieces = halves(grid, axis)
         first, second = (self._sums(reduction, piece, kept) for piece in pieces)
@@ -203,6 +226,7 @@ class _Evaluator:
         return Sums(value, error, magnitude, integral)
 
     def _extreme(self, reduction: Reduce, grid: Grid, kept: int) -> Bounded:
+        """Takes a maximum or a minimum over all but the first `kept` axes, by halves if it is large."""
         function = EXTREMES[reduction.kind]
         axis = _axis_to_halve([reduction.body], grid)
         if axis is None:
@@ -222,7 +246,7 @@ class _Evaluator:
 
 
 def _axis_to_halve(parts: list[Expr], grid: Grid) -> str | None:
-    """The longest axis of the largest part, if that part is too large to hold at once."""
+    """Gives the longest axis of the largest part, or None if that part can be held at once."""
     largest = max(
         ([a for a in variables(part) if a in grid] for part in parts),
         key=lambda axes: points(grid, axes),
@@ -233,6 +257,7 @@ def _axis_to_halve(parts: list[Expr], grid: Grid) -> str | None:
 
 
 def _joined(pair: tuple[Array, ...], pieces: tuple[Grid, Grid], axis: str, kept: int) -> Array:
+    """Joins the results for the two halves of a grid, which was cut along an axis that is kept."""
     if all(array is EXACT for array in pair):
         return EXACT
     dimension = list(pieces[0]).index(axis)

@@ -1,4 +1,4 @@
-"""The range that each element of an output must lie in, and the verdict on a kernel's output."""
+"""Works out the range that each element of an output must lie in, and judges a kernel's output."""
 
 import numpy as np
 
@@ -7,11 +7,17 @@ from measure.reference.functions import cast
 from measure.reference.grids import Array, as_array
 from tilewright_runtime.tensors import Tensor
 
-_SLACK = 2  # the reference rounds too
-_TELLING_PRECISION = 0.01
+_SLACK = 2  # a tolerance is this many times the error bound, since the reference rounds too
+_TELLING_PRECISION = 0.01  # a range is telling if it is no wider than this share of a usual value
+_SAMPLED_ELEMENTS = 4096  # about this many are looked at to find the share that is telling
 
 
 class Expectation:
+    """An expectation is the range of values that a correct kernel may give for each checked element.
+
+    `telling_share` is the share of those ranges that are narrow enough to catch a wrong value.
+    """
+
     def __init__(self, tensor: Tensor, reference: Held) -> None:
         (value, error, _), positions = reference
         is_whole = tuple(map(len, positions)) == tensor.shape
@@ -23,20 +29,19 @@ class Expectation:
             self._high = cast(value + tolerance, tensor.dtype)
             self._unknown = ~np.isfinite(error)
             self._is_nan = np.isnan(value)
-            sample = (slice(None, None, value.size // 4096 | 1),)
+            sample = (slice(None, None, value.size // _SAMPLED_ELEMENTS | 1),)  # an odd step
             values, low, high = (
                 a.ravel()[sample].astype(float) for a in (value, self._low, self._high)
             )
-            widths = np.maximum(
-                high - low, np.abs(values - low) - 1
-            )  # a saturated value says little
+            # A value that saturates lies far outside its range, and says little.
+            widths = np.maximum(high - low, np.abs(values - low) - 1)
             finite = np.abs(values[np.isfinite(values)])
             typical = finite.mean() if finite.size else 0
             telling = widths <= _TELLING_PRECISION * np.maximum(np.abs(values), typical)
-        self.telling_share = float(telling.mean())  # of elements that a wrong value would fail
+        self.telling_share = float(telling.mean())
 
     def mismatch(self, output: Array) -> str | None:
-        """What is wrong with the output, or None if nothing is."""
+        """Says what is wrong with a kernel's output, or gives None if nothing is."""
         found = output if self._positions is None else output[np.ix_(*self._positions)]
         right = (found >= self._low) & (found <= self._high)
         if not right.all():

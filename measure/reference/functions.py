@@ -1,4 +1,4 @@
-"""What each function of the language means, in NumPy."""
+"""Defines what each function of the language means, in NumPy."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from tensor_ir.expression import CASTS, Call, Expr
 from tilewright_runtime.tensors import numpy_dtype
 
-_MAX_FACTORS = 6
+_MAX_FACTORS = 6  # a longer product is split only into its two operands
 
 
 def _erf(x: Any) -> Any:
@@ -18,13 +18,16 @@ def _erf(x: Any) -> Any:
 
 
 def cast(x: Any, dtype: str) -> Any:
-    """To nearest even, and to 16 bits by way of float32. Integers saturate, and NaN becomes 0."""
+    """Converts to a dtype as a kernel does.
+
+    It rounds to nearest even, and to 16 bits by way of float32. To an integer it saturates, and NaN
+    becomes 0.
+    """
     x = np.asarray(x)
     if dtype.startswith("int"):
         limits = np.iinfo(dtype)
-        return np.clip(np.rint(np.nan_to_num(x.astype(np.float64))), limits.min, limits.max).astype(
-            dtype
-        )
+        rounded = np.rint(np.nan_to_num(x.astype(np.float64)))
+        return np.clip(rounded, limits.min, limits.max).astype(dtype)
     if dtype in ("float16", "bfloat16"):
         return x.astype(np.float32).astype(numpy_dtype(dtype))
     return x.astype(dtype, copy=False)
@@ -50,7 +53,7 @@ EXTREMES: dict[str, np.ufunc] = {"max": np.maximum, "min": np.minimum}
 
 
 def factors(expr: Expr) -> list[Expr]:
-    """A product's factors, so that its sum can go to BLAS without forming every term."""
+    """Splits a product into its factors, so that its sum can go to BLAS without forming every term."""
     if isinstance(expr, Call) and expr.function == "mul":
         found = [factor for argument in expr.arguments for factor in factors(argument)]
         return found if len(found) <= _MAX_FACTORS else list(expr.arguments)

@@ -1,4 +1,8 @@
-"""Grids of index values, and reading a tensor at every point of one."""
+"""Defines grids of index values, and reads a tensor at every point of one.
+
+A grid has some positions for each axis, and its points are all their combinations. Values on a grid
+are an array with one dimension for each axis, which has size 1 where they do not vary.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,11 +18,14 @@ from tensor_ir.language.indices import index_values
 
 Array: TypeAlias = NDArray[Any]
 Selection: TypeAlias = range | NDArray[np.int64]  # ascending positions along one axis
-# Values on a grid are arrays with one dimension an axis, of size 1 where they do not vary.
 Grid: TypeAlias = Mapping[str, Selection]
+
+_WIDEST_WINDOW = 4  # times a tensor's extent; a read that ranges further is not padded out
+_LARGEST_INTERMEDIATE = 2**24  # elements, within one call of einsum
 
 
 def whole(axes: Iterable[Axis]) -> dict[str, Selection]:
+    """Gives the grid of every position along these axes."""
     return {axis.name: range(axis.extent) for axis in axes}
 
 
@@ -27,6 +34,7 @@ def as_array(selection: Selection) -> NDArray[np.int64]:
 
 
 def points(grid: Grid, axes: Iterable[str]) -> int:
+    """Counts the combinations of positions along those of `axes` that the grid has."""
     return math.prod(len(grid[axis]) for axis in axes if axis in grid)
 
 
@@ -36,6 +44,7 @@ def halves(grid: Grid, axis: str) -> tuple[Grid, Grid]:
 
 
 def index_on(index: Index, grid: Grid) -> NDArray[np.int64]:
+    """Evaluates an index at every point of a grid."""
     used = index.variables()
     opened = {
         axis: as_array(grid[axis]).reshape([-1 if other == axis else 1 for other in grid])
@@ -52,14 +61,19 @@ def read_on(
     grid: Grid,
     fill: float,
 ) -> Array:
-    """`read` at every point. `data` has the positions `held` of a tensor of this `shape`."""
+    """Evaluates a read at every point of a grid.
+
+    `data` has the elements at the positions `held` of a tensor of this `shape`. Outside that shape,
+    a padded read gives `fill` and any other the nearest element.
+    """
     if (window := _window(data, held, shape, read, grid, fill)) is not None:
         return window
     places, inside = [], np.ones([1] * len(grid), bool)
     for index, selection, extent in zip(read.indices, held, shape, strict=True):
         wanted = index_on(index, grid)
         nearest = np.clip(wanted, 0, extent - 1)
-        inside = inside & (wanted == nearest) if read.border == "pad" else inside
+        if read.border == "pad":
+            inside = inside & (wanted == nearest)
         is_range = isinstance(selection, range)
         places.append(nearest - selection[0] if is_range else np.searchsorted(selection, nearest))
     found = np.asarray(data[tuple(places)])
@@ -67,7 +81,7 @@ def read_on(
 
 
 def _wide(data: Array) -> Array:
-    """In a dtype that can hold a fill."""
+    """Gives the data in a floating dtype, which can hold a fill."""
     return data if data.dtype in (np.float32, np.float64) else data.astype(np.float64)
 
 
@@ -79,7 +93,7 @@ def _window(
     grid: Grid,
     fill: float,
 ) -> Array | None:
-    """The read as a strided view, if it is affine over unbroken ranges."""
+    """Gives a read as a strided view if it is affine over unbroken ranges, and otherwise None."""
     used = read.variables()
     if not all(isinstance(selection, range) for selection in (*held, *(grid[a] for a in used))):
         return None
@@ -92,7 +106,7 @@ def _window(
     for index, selection, extent in zip(read.indices, held, shape, strict=True):
         moved = index + sum(c * int(grid[str(axis)][0]) for axis, c in index.terms)
         low, high = moved.bounds(sizes)
-        if high < 0 or low >= extent or high - low > 4 * extent:
+        if high < 0 or low >= extent or high - low > _WIDEST_WINDOW * extent:
             return None
         start = int(selection[0])
         cuts.append(slice(max(low, 0) - start, min(high + 1, extent) - start))
@@ -100,12 +114,10 @@ def _window(
         firsts.append(slice(moved.offset - low, None))
     block = data[(*cuts, ...)]
     if any(before or after for before, after in margins):
-        padded = read.border == "pad"
-        block = (
-            np.pad(_wide(block), margins, constant_values=fill)
-            if padded
-            else np.pad(block, margins, "edge")
-        )
+        if read.border == "pad":
+            block = np.pad(_wide(block), margins, constant_values=fill)
+        else:
+            block = np.pad(block, margins, "edge")
     strides = [
         sum(
             (index.slope(axis) or 0) * step
@@ -118,12 +130,12 @@ def _window(
 
 
 def contract(operands: Sequence[Array], rank: int, kept: int) -> Array:
-    """The sum of the operands' product over all dimensions after the first `kept`, through BLAS."""
+    """Sums the operands' product over all dimensions after the first `kept`, through BLAS if it can."""
     arguments: list[Any] = []
     for operand in operands:
         varying = [d for d, size in enumerate(operand.shape) if size > 1]
         arguments += [operand.reshape([operand.shape[d] for d in varying]), varying]
     shape = np.broadcast_shapes((1,) * rank, *(operand.shape for operand in operands))[:kept]
     result = [d for d, size in enumerate(shape) if size > 1]
-    optimize = ("greedy", 2**24) if len(operands) > 1 else False
+    optimize = ("greedy", _LARGEST_INTERMEDIATE) if len(operands) > 1 else False
     return np.asarray(np.einsum(*arguments, result, optimize=optimize)).reshape(shape)

@@ -1,4 +1,4 @@
-"""Recurrences: element by element in general, and in a few whole-array passes where linear."""
+"""Analyses recurrences, which are stages that read their own earlier elements, and solves linear ones."""
 
 import numpy as np
 
@@ -9,18 +9,22 @@ from tensor_ir.program import Stage
 
 
 def dependences_of(stage: Stage) -> list[Dependence]:
+    """Gives the ways in which a stage's elements depend on others of the same stage."""
     inner = (axis for node in walk(stage.body) if isinstance(node, Reduce) for axis in node.axes)
     return dependences(stage.name, stage.axes, reads(stage.body), extents_of((*stage.axes, *inner)))
 
 
 def stepped_axes(stage: Stage) -> list[str]:
-    """Those that must be walked one position at a time. All others can be done at once."""
+    """Names the axes that must be walked one position at a time. All others can be done at once."""
     carriers = {dependence.carrier for dependence in dependences_of(stage)}
     return [axis.name for axis in stage.axes if axis.name in carriers]
 
 
 def linear_step(stage: Stage) -> tuple[int, int] | None:
-    """`(dimension, distance)` if the stage is `a * itself one distance back + b`, as a prefix sum is."""
+    """Gives `(dimension, distance)` if a stage is `a * earlier + b`, as a prefix sum is.
+
+    `earlier` is its own element that lies `distance` back along `dimension`.
+    """
     found = dependences_of(stage)
     if len(found) != 1 or not found[0].is_uniform or not _is_affine(stage.body, found[0].read):
         return None
@@ -29,6 +33,7 @@ def linear_step(stage: Stage) -> tuple[int, int] | None:
 
 
 def _is_affine(expr: Expr, own: Read) -> bool:
+    """Says whether an expression has the form `a * own + b`, where neither `a` nor `b` reads `own`."""
     if own not in reads(expr) or expr == own:
         return True
     if not isinstance(expr, Call):
@@ -46,7 +51,10 @@ def _is_affine(expr: Expr, own: Read) -> bool:
 
 
 def solve_linear(factors: Array, terms: Array, dimension: int, distance: int) -> Array:
-    """`s[t] = factors[t] * s[t - distance] + terms[t]`, by doubling how far back each has looked."""
+    """Solves `s[t] = factors[t] * s[t - distance] + terms[t]` along one dimension.
+
+    Each pass over the whole array doubles how far back every element has looked.
+    """
     a, s = (np.moveaxis(np.array(array), dimension, 0) for array in (factors, terms))
     while distance < len(s):
         s[distance:] += a[distance:] * s[:-distance]
