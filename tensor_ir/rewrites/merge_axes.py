@@ -1,4 +1,10 @@
-"""Axes that always travel together become one, so that a 1x1 convolution is a matrix product."""
+"""Merges axes that always travel together, so that a 1x1 convolution becomes a matrix product.
+
+    Y[f,y,x] = sum over c of X[c,y,x] * W[f,c]   becomes   Y[f,y_x] = sum over c of X[c,y_x] * W[f,c]
+
+The dimensions that such axes index merge too, and with them the axes of every other stage that
+reads or writes those tensors. No element moves.
+"""
 
 import itertools
 from collections.abc import Set
@@ -9,27 +15,26 @@ from tensor_ir.expression import Axis, Expr, Read, indices_of, map_reads, walk
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
 
-# Two neighbouring dimensions `(tensor, first)`, or two axes `(stage, outer, inner)`.
-_Dimensions: TypeAlias = tuple[str, int]
-_Axes: TypeAlias = tuple[str, str, str]
+_DimensionPair: TypeAlias = tuple[str, int]  # a tensor, and the first of two neighbours
+_AxisPair: TypeAlias = tuple[str, str, str]  # a stage, an outer axis and an inner axis
 
 
 def merge_axes(graph: Graph, chosen: Set[str]) -> Graph:
-    """Merges a pair of axes in every stage, and of dimensions in every tensor, that it reaches.
-
-    Y[f,y,x] = sum over c of X[c,y,x] * W[f,c]   becomes   Y[f,y_x] = sum over c of X[c,y_x] * W[f,c]
-    """
+    """Merges each pair of axes of the chosen stages that can be, and all that must follow suit."""
     while group := _mergeable_group(graph, chosen):
         graph = _merge(graph, *group)
     return graph
 
 
-def _mergeable_group(graph: Graph, chosen: Set[str]) -> tuple[set[_Axes], set[_Dimensions]] | None:
+def _mergeable_group(
+    graph: Graph, chosen: Set[str]
+) -> tuple[set[_AxisPair], set[_DimensionPair]] | None:
+    """Finds a pair of axes that can merge, with all the pairs that must merge along with it."""
     accesses: dict[str, list[tuple[FlatStage, Read]]] = {name: [] for name in graph.shapes}
     for stage in graph.stages:
         for access in _accesses(stage):
             accesses[access.tensor].append((stage, access))
-    refused: set[_Axes] = set()
+    refused: set[_AxisPair] = set()
     for stage in graph.stages:
         if stage.name not in chosen:
             continue
@@ -48,12 +53,16 @@ def _accesses(stage: FlatStage) -> list[Read]:
 def _closure(
     graph: Graph,
     accesses: dict[str, list[tuple[FlatStage, Read]]],
-    start: _Axes,
-    refused: set[_Axes],
-) -> tuple[set[_Axes], set[_Dimensions]] | None:
-    """All that must merge if `start` does; None, and all of it refused, if some part cannot."""
+    start: _AxisPair,
+    refused: set[_AxisPair],
+) -> tuple[set[_AxisPair], set[_DimensionPair]] | None:
+    """Gives all the axes and dimensions that must merge if `start` does.
+
+    If some of them cannot, it gives None, and adds the axes to `refused` so that they are not tried
+    again.
+    """
     axes, pending = {start}, [start]
-    dimensions: set[_Dimensions] = set()
+    dimensions: set[_DimensionPair] = set()
     while pending:
         found = _paired_dimensions(graph, pending.pop())
         if found is None:
@@ -75,8 +84,8 @@ def _closure(
     return None if overlapping or len(set(members)) < len(members) else (axes, dimensions)
 
 
-def _paired_dimensions(graph: Graph, pair: _Axes) -> set[_Dimensions] | None:
-    """The dimensions that the two axes index, if they only ever do so whole and side by side."""
+def _paired_dimensions(graph: Graph, pair: _AxisPair) -> set[_DimensionPair] | None:
+    """Gives the dimensions that two axes index, or None unless they always do so whole and adjacent."""
     stage, names = graph.stage[pair[0]], pair[1:]
     for node in walk(stage.body):
         used = (name for index in indices_of(node) for name in index.variables())
@@ -100,7 +109,9 @@ def _paired_dimensions(graph: Graph, pair: _Axes) -> set[_Dimensions] | None:
     return found
 
 
-def _merge(graph: Graph, pairs: set[_Axes], dimensions: set[_Dimensions]) -> Graph:
+def _merge(graph: Graph, pairs: set[_AxisPair], dimensions: set[_DimensionPair]) -> Graph:
+    """Gives the graph with each of these pairs of axes, and of dimensions, made into one."""
+
     def merged_read(read: Read) -> Expr:
         indices = list(read.indices)
         for first in reversed(range(len(indices))):

@@ -1,4 +1,4 @@
-"""Online softmax: sums weighted by `exp(x - max x)` are taken a block at a time, in one pass.
+"""Takes sums weighted by `exp(x - max x)` a block at a time, in one pass: online softmax.
 
 Each block is weighted against its own maximum. A recurrence over the blocks carries the maximum so
 far and every sum in the columns of one tensor, and rescales them whenever the maximum grows:
@@ -35,16 +35,19 @@ from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
 
 LEAST_BLOCK, LARGEST_BLOCK = 32, 512  # elements of a row
+# Definitions are followed only while fewer stages than this depend on the maximum, since each one
+# that is written out can multiply the size of the expression.
+_MAX_DEPENDENT_STAGES = 24
 
 
 class _Sum(NamedTuple):
-    """`stage = outside * sum over j of weight * inside`."""
+    """A stage that has the form `outside * sum over j of exp(x - max x) * inside`."""
 
     stage: FlatStage
-    rows: tuple[Index, ...]  # the stage's axes that index the maximum
-    inside: list[Expr]  # over the maximum's axes, and `extra` under the name "column"
-    outside: list[tuple[str, Expr]]  # "mul" or "div", and by what
-    extra: Axis | None
+    rows: tuple[Index, ...]  # the axes of the stage that index the maximum
+    inside: list[Expr]  # factors over the maximum's axes, with `extra` renamed to "column"
+    outside: list[tuple[str, Expr]]  # factors that do not vary with j, each after "mul" or "div"
+    extra: Axis | None  # an axis of the stage that the maximum lacks, like attention's d
 
 
 def online_softmax(graph: Graph, chosen: Set[str], largest_block: int) -> Graph:
@@ -71,44 +74,49 @@ def online_softmax(graph: Graph, chosen: Set[str], largest_block: int) -> Graph:
 
 
 def _weighted_sums(graph: Graph, top: FlatStage) -> Iterator[_Sum]:
-    later = {top.name}  # all that depends on the maximum
+    """Finds the sums that are weighted by `exp(x - top)`, where `top` is the maximum of x."""
+    dependents = {top.name}
     for stage in graph.stages:
-        if any(read.tensor in later for read in stage.reads):
-            later.add(stage.name)
+        if any(read.tensor in dependents for read in stage.reads):
+            dependents.add(stage.name)
 
     def expanded(read: Read) -> Expr:
-        source = graph.stage.get(read.tensor)
-        if (
-            not source
-            or source.name not in later
-            or source.reducer
-            or source.dependences
-            or read.border
-        ):
+        """Writes out a read of an element-wise stage that depends on the maximum."""
+        if read.tensor not in dependents or read.border or len(dependents) >= _MAX_DEPENDENT_STAGES:
+            return read
+        source = graph.stage[read.tensor]
+        if source.reducer or source.dependences:
             return read
         at = dict(zip(source.extents, read.indices, strict=True))
-        return map_reads(substitute(source.body, at), expanded) if len(later) < 24 else read
+        return map_reads(substitute(source.body, at), expanded)
 
     for stage in graph.stages:
         is_alike = [axis.extent for axis in stage.reduced] == [top.reduced[0].extent]
-        if stage.reducer == "sum" and is_alike and stage.name in later:
-            found = _match(top, stage, _factors(map_reads(stage.body, expanded), "mul"), later)
-            yield from [found] if found else []
+        if stage.reducer == "sum" and is_alike and stage.name in dependents:
+            found = _match(top, stage, _factors(map_reads(stage.body, expanded), "mul"), dependents)
+            if found:
+                yield found
 
 
 def _factors(expr: Expr, how: str) -> list[tuple[str, Expr]]:
+    """Splits a product or quotient into its factors, each with "mul" or "div" for how it enters."""
     if isinstance(expr, Call) and expr.function in ("mul", "div") and how == "mul":
         return _factors(expr.arguments[0], "mul") + _factors(expr.arguments[1], expr.function)
     return [(how, expr)]
 
 
 def _match(
-    top: FlatStage, stage: FlatStage, factors: list[tuple[str, Expr]], later: set[str]
+    top: FlatStage, stage: FlatStage, factors: list[tuple[str, Expr]], dependents: set[str]
 ) -> _Sum | None:
+    """Takes a sum's factors apart, or gives None unless just one is a weight `exp(x - top)`.
+
+    No other factor that varies along the sum may read any of `dependents`, the tensors that depend
+    on the maximum, since a block is summed before that is known.
+    """
     along = stage.reduced[0].name
     varying = [factor for factor in factors if along in variables(factor[1])]
     weights = [
-        factor for factor in varying if any(read.tensor in later for read in reads(factor[1]))
+        factor for factor in varying if any(read.tensor in dependents for read in reads(factor[1]))
     ]
     match weights:
         case [("mul", Call("exp", (Call("sub", (score, Read(top.name, rows, None))),)))]:
@@ -134,6 +142,7 @@ def _match(
 
 
 def _rewritten(graph: Graph, top: FlatStage, sums: list[_Sum], size: int) -> Graph:
+    """Gives the graph with `top` and its weighted sums computed in blocks of `size` elements."""
     along = top.reduced[0]
     block, within = Axis("block", along.extent // size), replace(along, extent=size)
     in_block = {along.name: Index.of(block.name, size) + Index.of(along.name)}
@@ -143,6 +152,7 @@ def _rewritten(graph: Graph, top: FlatStage, sums: list[_Sum], size: int) -> Gra
     weight = FlatStage(f"{top.name}.weight", (*blocks, within), _exp_of_gap(score, local_top))
     added = [local, weight]
 
+    # Each sum takes one column of the state, or one for each value of its extra axis.
     column, starts, width = Index.of("column"), [], 0
     contributions: list[Expr] = []
     for found in sums:
@@ -164,6 +174,7 @@ def _rewritten(graph: Graph, top: FlatStage, sums: list[_Sum], size: int) -> Gra
         starts.append(width)
         width += math.prod(axis.extent for axis in extra)
 
+    # The state's last column, at `width`, holds the maximum so far.
     state, before = f"{top.name}.state", (*local_top.indices[:-1], Index.of(block.name) - 1)
     old_top = Read(state, (*before, Index((), width)), "pad", -math.inf)
     new_top = Call("maximum", (old_top, local_top))
@@ -190,7 +201,7 @@ def _rewritten(graph: Graph, top: FlatStage, sums: list[_Sum], size: int) -> Gra
 
 
 def _exp_of_gap(value: Expr, maximum: Expr) -> Expr:
-    """`exp(value - maximum)`, but 0 and not NaN where both are -inf, as in a fully masked block."""
+    """Gives `exp(value - maximum)`, but 0 and not NaN where both are -inf, as in a masked block."""
     finite = Call("where", (Call("eq", (maximum, Const(-math.inf))), Const(0.0), maximum))
     return Call("exp", (Call("sub", (value, finite)),))
 

@@ -1,4 +1,10 @@
-"""Padding becomes a stage, so that a schedule can choose between a padded copy and masks."""
+"""Makes padding a stage, so that a schedule can choose between a padded copy and masks.
+
+    Y[y] = sum over r of pad(X[y+r-1], 0)   becomes   Y.pad0[d0] = pad(X[d0-1], 0)
+                                                      Y[y] = sum over r of Y.pad0[y+r]
+
+Placing the new stage gives the copy, and inlining it gives the masks. `clamp` is treated alike.
+"""
 
 import math
 from collections.abc import Set
@@ -8,15 +14,14 @@ from tensor_ir.expression import Axis, Expr, Read, map_reads
 from tensor_ir.graph import FlatStage, Graph, unused_id
 from tensor_ir.index import Index
 
-_MAX_GROWTH = 16  # a copy this much larger than its tensor is not worth offering
+# A copy is not worth offering if it is this many times the size of its tensor, beyond a few
+# elements that cost nothing.
+_MAX_GROWTH = 16
+_FREE_ELEMENTS = 4096
 
 
 def pad_stages(graph: Graph, chosen: Set[str]) -> Graph:
-    """Gives the bordered reads of one tensor in one stage a common padded copy.
-
-    Y[y] = sum over r of pad(X[y+r-1], 0)   becomes   Y.pad0[d0] = pad(X[d0-1], 0)
-                                                      Y[y] = sum over r of Y.pad0[y+r]
-    """
+    """Gives each chosen stage a padded copy of each tensor that it reads past its borders."""
     return graph.with_replaced_stages(chosen, lambda stage: _with_padded_copies(graph, stage))
 
 
@@ -40,6 +45,11 @@ def _with_padded_copies(graph: Graph, stage: FlatStage) -> list[FlatStage]:
 def _padded_copy(
     graph: Graph, stage: FlatStage, group: list[Read], name: str
 ) -> tuple[list[FlatStage], dict[Read, Expr]]:
+    """Gives a copy that covers a group of reads, and what each of the reads becomes.
+
+    There is no copy if it would be too large, or if the reads never leave their tensor. In the
+    second case they only lose their border.
+    """
     shape = graph.shapes[group[0].tensor]
     ranges = [[read.indices[d].bounds(stage.extents) for read in group] for d in range(len(shape))]
     lows = [min(low for low, _ in bounds) for bounds in ranges]
@@ -47,7 +57,7 @@ def _padded_copy(
     if all(low >= 0 and high < n for low, high, n in zip(lows, highs, shape, strict=True)):
         return [], {read: Read(read.tensor, read.indices) for read in group}
     sizes = [high - low + 1 for low, high in zip(lows, highs, strict=True)]
-    if math.prod(sizes) > _MAX_GROWTH * math.prod(shape) + 4096:
+    if math.prod(sizes) > _MAX_GROWTH * math.prod(shape) + _FREE_ELEMENTS:
         return [], {}
     kept = [d for d, size in enumerate(sizes) if size > 1]
     source = [

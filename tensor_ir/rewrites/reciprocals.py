@@ -1,4 +1,4 @@
-"""Division by a value that many elements share becomes multiplication, where the result allows it.
+"""Turns division by a value that many elements share into multiplication, where that is safe.
 
 A plain `x * (1 / t)` rounds twice, so that `49 * (1 / 49)` falls short of 1, and `1 / t` overflows
 for a subnormal `t`. It is therefore used only in two cases where neither can matter:
@@ -55,13 +55,20 @@ def reciprocals(graph: Graph, chosen: Set[str]) -> Graph:
 
 
 def has_shared_divisions(graph: Graph) -> bool:
-    """Whether the graph's schedules list this rewrite, even if it then leaves every division alone."""
+    """Tells whether some stage divides by a value that many of its elements share.
+
+    The schedules of such a graph list this rewrite even if it leaves every division alone.
+    """
     may_round = _may_round(graph)
     return any(_is_shared_division(n, may_round) for stage in graph.stages for n in stage.nodes)
 
 
 def _may_round(graph: Graph) -> bool:
-    """A program that floors, compares or rounds to integers would turn one ULP into a whole step."""
+    """Tells whether a quotient may be off by one ULP.
+
+    It may not in a program that floors, compares or rounds to integers, which would turn that into
+    a whole step.
+    """
     calls = (node for stage in graph.stages for node in stage.nodes if isinstance(node, Call))
     has_steps = any(call.function in ("floor", *COMPARISONS, *INTEGERS) for call in calls)
     has_steps |= any(tensor.dtype in INTEGERS for tensor in graph.outputs)
@@ -69,6 +76,7 @@ def _may_round(graph: Graph) -> bool:
 
 
 def _is_shared_division(node: Expr, may_round: bool) -> bool:
+    """Tells whether a node divides by a moderate constant, or by a value with fewer axes."""
     match node:
         case Call("div", (_, Const(value))) if 1 / _MODERATE < abs(value) < _MODERATE:
             return may_round or _is_power_of_two(value)
@@ -82,7 +90,7 @@ def _is_power_of_two(value: float) -> bool:
 
 
 def _is_softmax(graph: Graph, dividend: Expr, divisor: Expr) -> bool:
-    """Whether this divides an exponential by a sum of `exp(x - max(x))`.
+    """Tells whether this divides an exponential by a sum of `exp(x - max(x))`.
 
     That sum lies between 1 and its number of terms, so its reciprocal cannot overflow. A weight of
     0 or 1 still gives the exact quotient, and any other already carries the larger error of `exp`.
@@ -106,11 +114,12 @@ def _is_softmax(graph: Graph, dividend: Expr, divisor: Expr) -> bool:
 
 
 def _stage_read_by(graph: Graph, expr: Expr) -> FlatStage | None:
+    """Gives the stage that `expr` reads, if it is a read of a stage with no border."""
     return graph.stage.get(expr.tensor) if isinstance(expr, Read) and not expr.border else None
 
 
 def _definition(graph: Graph, expr: Expr) -> Expr:
-    """The body of the element-wise stage that `expr` reads, at that place; else `expr` itself."""
+    """Gives the body of the element-wise stage that `expr` reads, at that place; else `expr` itself."""
     stage = _stage_read_by(graph, expr)
     if stage is None or stage.reducer or not isinstance(expr, Read):
         return expr

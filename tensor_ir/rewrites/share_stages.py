@@ -1,4 +1,11 @@
-"""Stages that compute the same tensor are computed once."""
+"""Computes equal stages once.
+
+    a = sum over j of X[j]                   a = sum over j of X[j]
+    b = sum over k of X[k]       becomes     Y[i] = (X[i] - a) * (X[i] - a)
+    Y[i] = (X[i] - a) * (X[i] - b)
+
+Repeats within one body need no rewrite, since a plan's formula computes those once anyway.
+"""
 
 from collections.abc import Set
 from dataclasses import replace
@@ -9,9 +16,9 @@ from tensor_ir.index import Index
 
 
 def share_stages(graph: Graph, chosen: Set[str]) -> Graph:
-    """`(X[i] - mean[j](X[j])) * (X[i] - mean[k](X[k]))` sums once. Within a body, formulas share."""
-    first: dict[object, str] = {}
-    twins: dict[str, str] = {}
+    """Drops each chosen stage that equals an earlier one, unless either is an output."""
+    first: dict[object, str] = {}  # for each meaning, the earliest stage that has it
+    twins: dict[str, str] = {}  # for each dropped stage, the one that is read in its place
 
     def redirected(read: Read) -> Expr:
         return replace(read, tensor=twins.get(read.tensor, read.tensor))

@@ -1,4 +1,7 @@
-"""An axis under `//` or `%` is split in two, which makes grouped reads affine."""
+"""Splits an axis that is under `//` or `%` in two, which makes grouped reads affine.
+
+Y[f:8] = X[f // 4] * W[f]   becomes   Y[f.hi:2, f.lo:4] = X[f.hi] * W[4*f.hi + f.lo]
+"""
 
 from collections.abc import Set
 from dataclasses import replace
@@ -9,10 +12,7 @@ from tensor_ir.index import Index, Wrapped
 
 
 def split_axes(graph: Graph, chosen: Set[str]) -> Graph:
-    """Splits wherever the divisor divides the extent; readers of the stage follow suit.
-
-    Y[f:8] = X[f // 4] * W[f]   becomes   Y[f.hi:2, f.lo:4] = X[f.hi] * W[4*f.hi + f.lo]
-    """
+    """Splits the chosen stages' axes wherever the divisor divides the extent. Readers follow suit."""
     for name in [name for name in graph.stage if name in chosen]:
         while found := _divided_axis(graph, graph.stage[name]):
             graph = _split(graph, graph.stage[name], *found)
@@ -20,6 +20,10 @@ def split_axes(graph: Graph, chosen: Set[str]) -> Graph:
 
 
 def _divided_axis(graph: Graph, stage: FlatStage) -> tuple[str, int] | None:
+    """Finds an axis of the stage to split, and its divisor.
+
+    If some read of the stage has a border, the stage keeps its shape, so only reduced axes split.
+    """
     bordered = any(r.border and r.tensor == stage.name for s in graph.stages for r in s.reads)
     indices = (index for node in walk(stage.body) for index in indices_of(node))
     for atom in (atom for index in indices for atom, _ in index.terms):
@@ -34,6 +38,7 @@ def _divided_axis(graph: Graph, stage: FlatStage) -> tuple[str, int] | None:
 
 
 def _split(graph: Graph, stage: FlatStage, name: str, by: int) -> Graph:
+    """Gives the graph with the axis `name` of a stage split into `.hi`, and `.lo` of extent `by`."""
     high, low = Axis(f"{name}.hi", stage.extents[name] // by), Axis(f"{name}.lo", by)
 
     def split_in(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:

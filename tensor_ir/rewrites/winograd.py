@@ -1,4 +1,4 @@
-"""Winograd's minimal filtering: a sum over a sliding window becomes products over tiles.
+"""Turns a sum over a sliding window into products over tiles: Winograd's minimal filtering.
 
     Y[f,y] = sum over c, r:3 of X[c,y+r] * W[f,c,r]   becomes, with tiles of 6,
 
@@ -10,7 +10,6 @@ Along two dimensions, 36 multiplications give 16 outputs in place of 144.
 """
 
 from collections.abc import Callable, Sequence, Set
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -22,7 +21,8 @@ from tensor_ir.rewrites.phases import in_phases
 from tensor_ir.rounding import ceil_div
 
 _LEAST_CHANNELS = 8  # on either side; with fewer, the transforms cost more than they save
-_LEAST_TAPS, _MOST_SLIDES = 3, 2
+_LEAST_TAPS = 3  # of a window that is worth transforming
+_MOST_SLIDES = 2  # dimensions that are transformed; the taps of any other count as channels
 
 _Map = Callable[[Sequence[Expr]], list[Expr]]
 
@@ -34,9 +34,9 @@ class _Slide(NamedTuple):
     place: Axis
     tap: Axis
     offset: int
-    point: Axis
-    tile: Axis
-    output: Axis  # within a tile
+    point: Axis  # counts the transformed values of a tile
+    tile: Axis  # counts the tiles
+    output: Axis  # counts the results of a tile
 
 
 def winograd(graph: Graph, chosen: Set[str], size: int) -> Graph:
@@ -50,6 +50,12 @@ def winograd(graph: Graph, chosen: Set[str], size: int) -> Graph:
 
 
 def _rewritten(graph: Graph, stage: FlatStage, size: int) -> list[FlatStage] | None:
+    """Gives the stages that replace a convolution, or None if it is none or cannot gain.
+
+    A convolution is a sum of products of an image and constant weights. Its axes are sorted into
+    `slides`, the reduced `channels`, the `filters` that the image lacks, and `others` such as a
+    batch.
+    """
     body = stage.body
     if not (stage.reducer == "sum" and isinstance(body, Call) and body.function == "mul"):
         return None
@@ -59,8 +65,8 @@ def _rewritten(graph: Graph, stage: FlatStage, size: int) -> list[FlatStage] | N
     if image.border or image.tensor in graph.constants or weights.tensor not in graph.constants:
         return None
     if not weights.border and (phased := in_phases(stage, image, weights, _LEAST_TAPS)):
-        stages = (new for old in graph.stages for new in (phased if old is stage else [old]))
-        if rest := _rewritten(replace(graph, stages=tuple(stages)), phased[-1], size):
+        unstrided = graph.with_replaced_stages({stage.name}, lambda _: phased)
+        if rest := _rewritten(unstrided, phased[-1], size):
             return [*phased[:-1], *rest]
     slides = _slides(stage, image, weights, size)[-_MOST_SLIDES:]
     channels = tuple(axis for axis in stage.reduced if all(axis != s.tap for s in slides))
@@ -91,6 +97,7 @@ def _rewritten(graph: Graph, stage: FlatStage, size: int) -> list[FlatStage] | N
 
 
 def _slides(stage: FlatStage, image: Read, weights: Read, size: int) -> list[_Slide]:
+    """Finds the dimensions along which a window slides by 1, and which need more than one tile."""
     uses = [name for index in image.indices for name in index.variables()]
     places = {a.name: a for a in stage.axes if a.name not in weights.variables()}
     taps = {a.name: a for a in stage.reduced if _LEAST_TAPS <= a.extent < size}
@@ -110,7 +117,11 @@ def _slides(stage: FlatStage, image: Read, weights: Read, size: int) -> list[_Sl
 def _image_stages(
     graph: Graph, stage: FlatStage, image: Read, slides: list[_Slide], channels: tuple[Axis, ...]
 ) -> tuple[FlatStage, FlatStage, Read]:
-    """A copy in whole tiles with its channels last, those tiles transformed, and a read of them."""
+    """Gives the `.image` and `.tiles` stages, and the read of the tiles that the products use.
+
+    The first is a copy of the image, padded to whole tiles and with its channels last. The second
+    holds those tiles transformed.
+    """
     shape, longest = graph.shapes[image.tensor], max(channels, key=lambda axis: axis.extent)
     rest = [d for d in range(len(shape)) if all(d != slide.dimension for slide in slides)]
     last = [d for d in rest if longest.name in image.indices[d].variables()]
@@ -146,6 +157,7 @@ def _output_stages(
     others: tuple[Axis, ...],
     filters: tuple[Axis, ...],
 ) -> tuple[FlatStage, FlatStage]:
+    """Gives the `.blocks` stage, which transforms products into outputs, and the one that untiles them."""
     maps = [
         (s.output, s.point.extent, partial(toom_cook.of_products, s.output.extent)) for s in slides
     ]
@@ -156,7 +168,8 @@ def _output_stages(
         ),
     )
     axes = (*others, *(axis for s in slides for axis in (s.tile, s.output)), *filters)
-    blocks, places = FlatStage(f"{stage.name}.blocks", axes, body), dict[str, Index]()
+    blocks = FlatStage(f"{stage.name}.blocks", axes, body)
+    places: dict[str, Index] = {}
     for s in slides:
         place = Index.of(s.place.name)
         places |= {s.tile.name: place // s.output.extent, s.output.name: place % s.output.extent}
@@ -168,7 +181,12 @@ def _transformed(
     element: Callable[[Sequence[Index]], Expr],
     at: tuple[Index, ...] = (),
 ) -> Expr:
-    """Each map takes so many elements along one dimension, and its axis picks one of the results."""
+    """Gives the expression that applies one linear map along each of several dimensions.
+
+    A map is `(axis, count, apply)`: `apply` takes `count` elements along its dimension, and `axis`
+    picks one of the results through a chain of `where`. `element` reads the input at a position in
+    the tile, and `at` is the part of that position that the recursion has fixed so far.
+    """
     if len(at) == len(maps):
         return element(at)
     axis, count, apply = maps[len(at)]
