@@ -1,4 +1,8 @@
-"""Bounds inference: the box of a producer that one iteration of a consumer's loop needs."""
+"""Bounds inference, which finds the box of a producer that one trip of a consumer's loop needs.
+
+If trip t covers `y` from `4*t` to `4*t + 3`, the reads `H[y]` and `H[y+2]` need the window of 6
+elements from `4*t`. Throughout, `trips` gives the number of trips of each loop, by its counter.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,12 +21,11 @@ class Box(NamedTuple):
 
 
 class Extremes(NamedTuple):
-    """Some reads of one tensor. Those that differ only in an offset count as one."""
+    """A summary of some reads of one tensor, in which indices that differ by an offset count as one."""
 
-    dimensions: list[
-        list[tuple[Index, int]]
-    ]  # each index at its least offset, and how far they spread
-    is_padded: bool
+    # For each dimension, each distinct index at its least offset, and how far its offsets spread.
+    dimensions: list[list[tuple[Index, int]]]
+    is_padded: bool  # whether some read has a border
 
     @staticmethod
     def of(reads: Sequence[Read]) -> "Extremes":
@@ -36,22 +39,24 @@ class Extremes(NamedTuple):
 
 
 class Reader(NamedTuple):
+    """A nest that reads the producer, as seen from one trip of the loop that the producer is placed in."""
+
     boxes: Mapping[str, Box]  # what each of its axes covers in that iteration
     reads: Extremes
     extents: Mapping[str, int]  # of its whole axes
 
 
-def host_boxes(space: Loops, depth: int) -> dict[str, Box]:
-    """What the nest that owns the loop covers inside its first `depth` loops."""
+def consumer_boxes(space: Loops, depth: int) -> dict[str, Box]:
+    """Gives what the nest that owns the loop covers of each axis, inside its first `depth` loops."""
     return {
         axis: Box(space.position(axis, depth), span) for axis, span in space.spans[depth].items()
     }
 
 
-def guest_boxes(
+def producer_boxes(
     windows: Mapping[str, Range], outer: frozenset[str], trips: Mapping[str, int]
 ) -> dict[str, Box]:
-    """What a nest placed at or below the loop covers while the `outer` counters stand still."""
+    """Gives what a nest placed at or below the loop covers while the `outer` counters stand still."""
     boxes = {}
     for axis, covered in windows.items():
         fixed, moving = _split(covered.origin, outer.issuperset)
@@ -67,7 +72,7 @@ def needed_range(
     trips: Mapping[str, int],
     may_be_empty: bool,
 ) -> Range:
-    """The union of all reads along one dimension; all of it, if that is not one moving window.
+    """Gives the union of all reads along a dimension; all of it, if that is not one moving window.
 
     The window of a padded or clamped read may start before the tensor does; `cut_at_start` gives
     the part to compute. Only if it `may_be_empty` can it lie wholly outside.
@@ -93,12 +98,13 @@ def needed_range(
     is_padded = any(reader.reads.is_padded for reader in readers)
     if size >= extent or (is_padded and not may_be_empty and (last >= extent or first <= -size)):
         return whole
+    # A window that starts near the end of the tensor is cut short there.
     cut = [extent - at for at in _origins(origin, trips, extent - size + 1, extent)]
     return Range(origin, (size, *cut), (origin * -1 + extent,) if last + size > extent else ())
 
 
 def cut_at_start(computed: Range, window: Range, trips: Mapping[str, int]) -> Range:
-    """What is left of `computed`, which is all of `window` or its front, from index 0 on.
+    """Gives what is left from index 0 on of `computed`, which is all of `window` or its front.
 
     For the window `4*t - 1` of size 6, that is 5 elements from 0 at first, then 6 from 3, and so on.
     """
@@ -112,7 +118,7 @@ def cut_at_start(computed: Range, window: Range, trips: Mapping[str, int]) -> Ra
 
 
 def _origins(origin: Index, trips: Mapping[str, int], start: int, stop: int) -> range:
-    """The values from `start` and below `stop` that `origin` may take. They lie a stride apart."""
+    """Gives the values from `start` and below `stop` that `origin` may take. They lie a stride apart."""
     first, last = origin.bounds(trips)
     stride = math.gcd(*(coefficient for _, coefficient in origin.terms))
     start = max(first, start)
@@ -120,21 +126,21 @@ def _origins(origin: Index, trips: Mapping[str, int], start: int, stop: int) -> 
 
 
 def rolled(window: Range, counter: str) -> Range | None:
-    """What is new in a window on each trip of `counter`: all of it first, then only its front.
+    """Gives what is new in a window on each trip of `counter`: first all of it, then its front.
 
-    None if consecutive windows do not overlap. At an edge, nothing may be new.
+    It gives None if consecutive windows do not overlap. At an edge, nothing may be new.
     """
     halo = window.size - (window.origin.slope(counter) or 0)
     if not 0 < halo < window.size:
         return None
-    skipped = Index.of(counter).clamped(2) * halo
+    skipped = Index.of(counter).clamped(2) * halo  # 0 on the first trip, and the halo after it
     lengths = {length - kept for length in window.lengths for kept in (0, halo) if length > kept}
     ends = tuple(end - skipped for end in (Index((), window.size), *window.ends))
     return Range(window.origin + skipped, tuple(sorted(lengths, reverse=True)), ends)
 
 
 def _window(index: Index, spread: int, reader: Reader, trips: Mapping[str, int]) -> Box | None:
-    """The box that holds `index + range(spread + 1)` for all that the reader covers."""
+    """Gives the box of `index + range(spread + 1)` over all that the reader covers, if there is one."""
     if axis := index.variable:
         return Box(reader.boxes[axis].origin, reader.boxes[axis].size + spread)
     match index:
@@ -153,7 +159,7 @@ def _window(index: Index, spread: int, reader: Reader, trips: Mapping[str, int])
 def _clamped_window(
     inner: Index, extent: int, reader: Reader, trips: Mapping[str, int]
 ) -> Box | None:
-    """The window of the index before clamping, widened where it might miss the element at the edge."""
+    """Gives the window of an index before clamping, widened where it might miss the edge's element."""
     window = _window(inner, 0, reader, trips)
     if window is None:
         return None
@@ -164,7 +170,7 @@ def _clamped_window(
 
 
 def _split(index: Index, is_chosen: Callable[[Sequence[str]], bool]) -> tuple[Index, Index]:
-    """The offset and the terms whose variables are chosen, and then the other terms."""
+    """Splits an index in two: the offset and the terms whose variables are chosen, and the rest."""
     chosen: list[tuple[Atom, int]] = []
     others: list[tuple[Atom, int]] = []
     for term in index.terms:

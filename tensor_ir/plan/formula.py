@@ -1,4 +1,9 @@
-"""A stage's body as a straight list of steps, with producers inlined and repeats computed once."""
+"""Formulas: a stage's body as a straight list of steps, with producers inlined and repeats shared.
+
+With `P[i] = X[i] + 1` inlined,
+
+    Y[i] = P[i] * P[i]   becomes   0: X[i]   1: 1.0   2: add(0, 1)   3: mul(2, 2)
+"""
 
 from __future__ import annotations
 
@@ -22,6 +27,8 @@ _MAX_INDEX_NESTING = 64
 
 
 class Apply(NamedTuple):
+    """A step that applies a function to the values of earlier steps."""
+
     function: str
     arguments: tuple[int, ...]  # positions of earlier steps
 
@@ -31,7 +38,10 @@ Step: TypeAlias = Leaf | Apply
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """The last step is the result. Clamps have become indices; only needed pads remain."""
+    """A list of steps, of which the last is the result.
+
+    Clamped reads have become clamped indices, and a read is padded only if it can leave its tensor.
+    """
 
     steps: tuple[Step, ...]
     inlining_work: int = 0  # what building it took, in the units of MAX_WORK
@@ -42,7 +52,7 @@ class Formula:
 
     @cached_property
     def axes(self) -> tuple[frozenset[str], ...]:
-        """For each step, the axes that its value depends on."""
+        """The axes that each step's value depends on."""
         found: list[frozenset[str]] = []
         for step in self.steps:
             if isinstance(step, Apply):
@@ -53,7 +63,7 @@ class Formula:
 
     @cached_property
     def factors(self) -> tuple[int, ...]:
-        """The two steps whose product is the result, if it is one."""
+        """The positions of the two steps whose product is the result; empty if it is no product."""
         last = self.steps[-1]
         return last.arguments if isinstance(last, Apply) and last.function == "mul" else ()
 
@@ -64,24 +74,35 @@ def build_formula(
     body: Expr,
     inlined: frozenset[str],
 ) -> Formula:
-    """The formula of `body`, an expression over the axes of `stage`."""
+    """Gives the formula of `body`, an expression over the axes of `stage`.
+
+    Reads of the `inlined` stages are replaced by their bodies. If that grows past a limit, it
+    raises ScheduleError.
+    """
     builder = _Builder(graph, stage, inlined)
     builder.add(body, {}, guarded=False, depth=0)
     return Formula(tuple(builder.positions), builder.work)
 
 
 class _Builder:
+    """Collects the steps of one formula, and counts the work that inlining takes."""
+
     def __init__(self, graph: Graph, stage: FlatStage, inlined: frozenset[str]) -> None:
         self._graph, self._stage, self._inlined = graph, stage, inlined
-        self.positions: dict[Step, int] = {}
+        self.positions: dict[Step, int] = {}  # the steps so far, in order
         self.work = 0
         self._open_producers = 0  # how many are being inlined just now, one inside the other
-        self._expanded: dict[Read, int] = {}
-        # By identity, for a body that shares its parts. The values are kept so that theirs stays unique.
+        self._expanded: dict[Read, int] = {}  # the step for each read that has been inlined
+        # The step for each call, by the ids of the call and its `values`, so that a shared part of a
+        # body is visited once. An entry keeps its `values` alive, so that their id is not reused.
         self._calls: dict[tuple[int, int], tuple[int, object]] = {}
 
     def add(self, expr: Expr, values: Mapping[str, Index], guarded: bool, depth: int) -> int:
-        """Adds `expr` at `values`. Under a padded read (`guarded`) those may lie outside."""
+        """Adds the steps of `expr` with its axes at `values`, and gives the position of its result.
+
+        `values` is empty outside any inlined producer. Inside one that is read with padding
+        (`guarded`), they may lie outside that producer's extents.
+        """
         assert not isinstance(expr, Reduce)
         if self._open_producers:
             self.work += 1
@@ -108,13 +129,15 @@ class _Builder:
         return self._expanded[read]
 
     def _at(self, index: Index, values: Mapping[str, Index], guarded: bool) -> Index:
+        """Gives an index of an inlined body in the axes of the stage that it is inlined into."""
         is_growing = bool(values) and not index.variable
         if is_growing:
             self._count_substitution(index, values)
         index = index.substitute(values)
         if not index.is_affine:
             index = index.simplified(self._stage.extents)
-            self.work += index.size * bool(values)
+            if values:
+                self.work += index.size
         elif not guarded:  # it stays within the values that the language has checked
             return index
         if is_growing and index.magnitude(self._stage.extents) > limits.INDEX_MAGNITUDE:
@@ -122,7 +145,10 @@ class _Builder:
         return index
 
     def _count_substitution(self, index: Index, values: Mapping[str, Index]) -> None:
-        """Refuses an index before it is built. One that uses an axis twice doubles at each stage."""
+        """Refuses an index that would be too large, before it is built.
+
+        An index that uses an axis twice doubles in size at each inlined stage.
+        """
         used = [values[name] for name in index.variables()]
         size = index.size + sum([value.size - 1 for value in used])
         nesting = index.nesting + max([value.nesting for value in used], default=0)
@@ -139,6 +165,7 @@ class _Builder:
         )
 
     def _resolved(self, read: Read, values: Mapping[str, Index], guarded: bool) -> Read:
+        """Gives a read at `values`, with clamps as indices, and padded only if it can leave its tensor."""
         indices = tuple(self._at(index, values, guarded) for index in read.indices)
         if not read.border and not guarded:
             return Read(read.tensor, indices)
@@ -154,6 +181,10 @@ class _Builder:
         return Read(read.tensor, indices, "pad", read.fill)
 
     def _inline(self, read: Read, depth: int) -> int:
+        """Adds the body of the producer that `read` names, and gives the position of its value.
+
+        A padded read becomes `where(inside, body, fill)`.
+        """
         producer = self._graph.stage[read.tensor]
         values = {axis.name: index for axis, index in zip(producer.axes, read.indices, strict=True)}
         self._open_producers += 1
@@ -172,11 +203,12 @@ class _Builder:
         return self._step(Apply("where", (inside, result, fill)))
 
     def _step(self, step: Step) -> int:
+        """Gives the position of a step, and adds it only if it is new."""
         return self.positions.setdefault(step, len(self.positions))
 
 
 def border_tests(read: Read, shape: tuple[int, ...], extents: Mapping[str, int]) -> list[IndexTest]:
-    """The tests that all hold where a padded read lies inside its tensor."""
+    """Gives the tests that all hold where a padded read lies inside its tensor."""
     tests = []
     for index, extent in zip(read.indices, shape, strict=True) if read.border else ():
         low, high = index.bounds(extents)

@@ -1,4 +1,12 @@
-"""Which stages share a body: inlined producers, and epilogues on a reduction's register tile."""
+"""Fusion, which decides the stages that share a nest: inlined producers, and epilogues.
+
+An inlined stage is recomputed in each body that reads it. An epilogue is applied to a reduction's
+finished accumulators. Neither the inlined stage nor the reduction is stored:
+
+    P[i,k] = exp(X[i,k])           (inline)
+    S[i] = sum over k of P[i,k]                  becomes   Y[i] = relu(sum over k of exp(X[i,k]))
+    Y[i] = relu(S[i])              (epilogue)
+"""
 
 import functools
 from dataclasses import dataclass, field
@@ -14,7 +22,11 @@ from tilewright_runtime.caching import cached_property
 
 @dataclass(frozen=True)
 class Group:
-    """The stages that become one nest, all over the axes of `stage`."""
+    """The stages that become one nest, all over the axes of `stage`.
+
+    `formula` is the body of `stage` with its producers inlined. With an epilogue, `write` is an
+    element of the epilogue's tensor.
+    """
 
     stage: FlatStage = field(compare=False)  # the formula's identity already tells it
     formula: Formula
@@ -23,16 +35,18 @@ class Group:
 
     @cached_property
     def written_axes(self) -> list[str]:
+        """The axis that indexes each dimension of the tensor that the group writes."""
         return [str(index) for index in self.write.indices]
 
     @cached_property
     def reads(self) -> tuple[Read, ...]:
+        """The reads that the group loads from buffers, with those of its epilogue."""
         late = self.epilogue.reads if self.epilogue else ()
         return self.formula.reads + tuple(r for r in late if r.tensor != self.stage.name)
 
     @cached_property
     def extremes(self) -> dict[str, Extremes]:
-        """For each tensor that it reads."""
+        """A summary of the group's reads of each tensor, for bounds inference."""
         by_tensor: dict[str, list[Read]] = {}
         for read in self.reads:
             by_tensor.setdefault(read.tensor, []).append(read)
@@ -40,7 +54,10 @@ class Group:
 
     @cached_property
     def grains(self) -> dict[str, int]:
-        """The axes that it reads under `//`. What feeds it can follow only whole multiples of these."""
+        """The divisor of each axis that the group reads under `//`.
+
+        A producer that is placed in the nest can follow only steps that are whole multiples of it.
+        """
         atoms = (atom for read in self.reads for index in read.indices for atom, _ in index.terms)
         divided = (atom for atom in atoms if isinstance(atom, Wrapped) and atom.op == "div")
         return {atom.inner.variable: atom.by for atom in divided if atom.inner.variable}
@@ -54,7 +71,10 @@ def can_inline(graph: Graph, stage: FlatStage) -> bool:
 def fuse(
     graph: Graph, inlined: frozenset[str], epilogues: frozenset[tuple[str, str]]
 ) -> tuple[Group, ...]:
-    """The groups in execution order. `epilogues` holds `(reduction, its epilogue)` pairs."""
+    """Gives the groups in execution order, or raises ScheduleError if the stages cannot fuse so.
+
+    `epilogues` holds `(reduction, its epilogue)` pairs.
+    """
     for name in inlined:
         if not can_inline(graph, graph.stage[name]):
             raise ScheduleError(
@@ -75,7 +95,7 @@ def fuse(
             raise ScheduleError(
                 f"{name}: an epilogue must be the only use of {reduction}; use root"
             )
-        # The group runs in the epilogue's turn, when all that the epilogue reads is ready.
+        # The group takes the epilogue's position in the order, where all that the epilogue reads is ready.
         reaching = inlined_into(graph, name, inlined)
         groups[name] = _with_epilogue(graph, groups.pop(reduction), groups[name], reaching)
     return tuple(groups.values())
@@ -85,7 +105,7 @@ def fuse(
 def _groups_and_readers(
     graph: Graph, inlined: frozenset[str]
 ) -> tuple[dict[str, Group], dict[str, list[str]]]:
-    """The group of each stored stage before any epilogue joins it, and who reads each tensor."""
+    """Gives the group of each stored stage before epilogues join, and the readers of each tensor."""
     groups: dict[str, Group] = {}
     readers: dict[str, list[str]] = {}
     work = 0
@@ -105,11 +125,12 @@ def _groups_and_readers(
 
 
 def stage_formula(graph: Graph, name: str, inlined: frozenset[str]) -> Formula:
+    """Gives the formula of the stage `name`, with those of its producers that are in `inlined`."""
     return _formula(graph, name, inlined_into(graph, name, inlined))
 
 
 def inlined_into(graph: Graph, name: str, inlined: frozenset[str]) -> frozenset[str]:
-    """The part of `inlined` that reaches this stage, which makes a sharper key for caches."""
+    """Gives the part of `inlined` that reaches the stage `name`, which is a sharper key for caches."""
     reached: set[str] = set()
     pending = [name]
     while pending:
@@ -128,6 +149,7 @@ def _formula(graph: Graph, name: str, inlined: frozenset[str]) -> Formula:
 def _with_epilogue(
     graph: Graph, reduction: Group, consumer: Group, inlined: frozenset[str]
 ) -> Group:
+    """Gives the reduction's group with `consumer` as its epilogue, rewritten over the same axes."""
     stage, last = reduction.stage, consumer.stage
     (read,) = (read for read in consumer.reads if read.tensor == stage.name)
     used = [index.variable or "" for index in read.indices]

@@ -13,17 +13,18 @@ from tensor_ir.rounding import ceil_div, round_up
 from tensor_ir.schedule import Loop, LoopKind, PlaceKind, StageSchedule
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 
+# An axis has at most one loop of each of these kinds.
 _ONCE_AN_AXIS = (LoopKind.PARALLEL, LoopKind.VECTOR, LoopKind.MATRIX)
 
 
 class Rules(NamedTuple):
-    """What differs between kinds of hardware, as far as loops and their buffers go."""
+    """The rules for loops and their buffers that differ between kinds of hardware."""
 
-    hardware: str
+    hardware: str  # its name in messages
     ranks: Mapping[LoopKind, int]  # a loop lies inside those of lower rank
-    order: str
+    order: str  # the ranks in words, for messages
     row_bytes: int  # a padded row is an odd multiple of this
-    hosts_inside_accumulators: bool
+    places_inside_accumulators: bool  # whether producers and packs may lie inside them
     skips_empty_nests: bool = False  # whether a placed stage may have nothing to compute in a tile
 
 
@@ -32,14 +33,23 @@ CPU_RULES = Rules(
     {LoopKind.PARALLEL: 0, LoopKind.SERIAL: 1, LoopKind.UNROLL: 2, LoopKind.VECTOR: 3},
     "parallel, serial, unroll, then at most one vector loop",
     CACHE_LINE_BYTES,
-    hosts_inside_accumulators=False,
+    places_inside_accumulators=False,
     skips_empty_nests=True,
 )
 
 
 def check_loops(stage: FlatStage, schedule: StageSchedule, rules: Rules) -> None:
-    name, loops = stage.name, schedule.loops
+    """Raises ScheduleError unless the stage's loops cover it, in an order that is legal."""
     reduced = {axis.name for axis in stage.reduced}
+    _check_order(stage.name, schedule.loops, rules)
+    _check_axes(stage, schedule, reduced, rules)
+    _check_accumulate(stage, schedule, reduced)
+    for dependence in stage.dependences:
+        _check_dependence(stage, schedule.loops, dependence)
+
+
+def _check_order(name: str, loops: Sequence[Loop], rules: Rules) -> None:
+    """Checks that the hardware has these kinds of loop, and that they nest in its order."""
     if foreign := [loop.kind for loop in loops if loop.kind not in rules.ranks]:
         raise ScheduleError(
             f"{name}: a {rules.hardware} has no {foreign[0]} loops; its order is {rules.order}"
@@ -50,8 +60,13 @@ def check_loops(stage: FlatStage, schedule: StageSchedule, rules: Rules) -> None
                 f"{name}: a {inner.kind} loop cannot lie inside a {outer.kind} loop; "
                 f"the order is {rules.order}"
             )
+
+
+def _check_axes(stage: FlatStage, schedule: StageSchedule, reduced: set[str], rules: Rules) -> None:
+    """Checks that the loops on each axis may have their kinds, and step down evenly to 1."""
+    name = stage.name
     previous: dict[str, Loop] = {}
-    for loop in loops:
+    for loop in schedule.loops:
         if loop.axis not in stage.extents:
             raise ScheduleError(f"{name}: no axis {loop.axis}; it has {', '.join(stage.extents)}")
         if loop.kind in CONCURRENT:
@@ -75,22 +90,26 @@ def check_loops(stage: FlatStage, schedule: StageSchedule, rules: Rules) -> None
     for axis, extent in stage.extents.items():
         if extent > 1 and (axis not in previous or previous[axis].step != 1):
             raise ScheduleError(f"{name}: the last loop on {axis} must have step 1; add one")
-    _check_accumulate(stage, schedule, reduced)
-    for dependence in stage.dependences:
-        _check_dependence(stage, loops, dependence)
 
 
 def _check_dependence(stage: FlatStage, loops: Sequence[Loop], dependence: Dependence) -> None:
-    """No loop may run against it, or run both its ends at once, until one surely separates them."""
+    """Checks that the loops compute the element that a recurrence reads before the one that reads it.
+
+    From the outside in, no loop may run against the dependence or run both its ends at once, until
+    some loop surely puts the two ends in different trips.
+    """
     spans = dict(stage.extents)
     if any(least >= spans[axis] for axis, (least, _) in dependence.distances.items()):
         return  # it only ever reads the padding
     # Threads meet between serial steps, but not within an unrolled tile.
-    ordered = [LoopKind.SERIAL] + [LoopKind.UNROLL] * (not crosses_threads(loops, dependence))
+    ordered = [LoopKind.SERIAL]
+    if not crosses_threads(loops, dependence):
+        ordered.append(LoopKind.UNROLL)
     for axis, step, kind in loops:
-        if spans[axis] <= step:
+        if spans[axis] <= step:  # it has one trip
             continue
-        spans[axis], (least, most) = step, dependence.distances[axis]
+        spans[axis] = step
+        least, most = dependence.distances[axis]
         is_ordered = kind in ordered
         if least < 0 or (most > 0 and not is_ordered):
             raise ScheduleError(
@@ -104,12 +123,13 @@ def _check_dependence(stage: FlatStage, loops: Sequence[Loop], dependence: Depen
 
 
 def crosses_threads(loops: Sequence[Loop | PlannedLoop], dependence: Dependence) -> bool:
-    """Whether an element may need one that another thread of its GPU block wrote."""
+    """Tells whether an element may need one that another thread of its GPU block wrote."""
     spread = (loop.axis for loop in loops if loop.kind in (LoopKind.WARP, LoopKind.THREAD))
     return any(dependence.distances[axis] != (0, 0) for axis in spread)
 
 
 def _check_accumulate(stage: FlatStage, schedule: StageSchedule, reduced: set[str]) -> None:
+    """Checks that the accumulators lie inside every loop that walks from one result to another."""
     walking = [loop for loop in schedule.loops if loop.kind in WALKING]
     least = max((n + 1 for n, loop in enumerate(walking) if loop.axis not in reduced), default=0)
     if not stage.reducer and schedule.accumulate_at:
@@ -128,7 +148,10 @@ def count_loops(
     reduced: Collection[str] = (),
     accumulate_at: int = 0,
 ) -> Loops:
-    """Works out what each loop may have to cover: whole tiles, or what is left at an edge."""
+    """Works out what each loop may have to cover: whole tiles, or what is left at an edge.
+
+    Over 20 elements, a loop with step 6 has 4 trips, and leaves the next one the lengths (6, 2).
+    """
     lengths = {axis: covered.lengths for axis, covered in ranges.items()}
     planned = []
     for number, (axis, step, kind) in enumerate(loops):

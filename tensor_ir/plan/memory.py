@@ -1,6 +1,7 @@
 """Lays buffers out in two arenas: packed constants, and the scratch of one call."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from tensor_ir.plan.nest import Buffer, Memory, Nest, Storage
 from tensor_ir.rounding import round_up
@@ -10,8 +11,20 @@ from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 _PAGE_BYTES = 4096
 
 
+class _Slot(NamedTuple):
+    """The bytes of scratch that a shared buffer holds, until the launch `last_use` has run."""
+
+    start: int
+    end: int
+    last_use: int
+
+
 def lay_out(launches: Sequence[Nest], buffers: Mapping[str, Buffer]) -> Memory:
-    """A shared buffer gives up its place after the last launch that reads it."""
+    """Gives each buffer that the launches fill an offset, unless it is one of the caller's.
+
+    A shared buffer gives up its place after the last launch that reads it, and each launch's local
+    buffers reuse those of the one before.
+    """
     last_use = {
         read.tensor: number
         for number, launch in enumerate(launches)
@@ -19,40 +32,37 @@ def lay_out(launches: Sequence[Nest], buffers: Mapping[str, Buffer]) -> Memory:
         for read in nest.reads
     }
     offsets: dict[str, int] = {}
-    live: list[tuple[int, int, int]] = []  # start, end, last use
+    live: list[_Slot] = []
     packed_bytes = shared_bytes = local_bytes = 0
     for number, launch in enumerate(launches):
-        live = [entry for entry in live if entry[2] >= number]
+        live = [slot for slot in live if slot.last_use >= number]
         local_end = 0
         for nest in launch.walk():
             buffer = buffers[nest.write.tensor]
             # One spare line lets the last, partly used vector of a panel be loaded whole.
-            size = _rounded(buffer.size_bytes, CACHE_LINE_BYTES) + CACHE_LINE_BYTES
+            size = round_up(buffer.size_bytes, CACHE_LINE_BYTES) + CACHE_LINE_BYTES
             if buffer.storage is Storage.LOCAL:
                 offsets[buffer.name], local_end = local_end, local_end + size
             elif buffer.storage is Storage.PACKED:
                 offsets[buffer.name], packed_bytes = packed_bytes, packed_bytes + size
             elif buffer.storage is Storage.SHARED:
                 offsets[buffer.name] = start = _first_gap(live, size)
-                live.append((start, start + size, last_use.get(buffer.name, number)))
+                live.append(_Slot(start, start + size, last_use.get(buffer.name, number)))
                 shared_bytes = max(shared_bytes, start + size)
         local_bytes = max(local_bytes, local_end)
     return Memory(
         offsets,
         packed_bytes,
-        _rounded(shared_bytes, _PAGE_BYTES),
-        _rounded(local_bytes, _PAGE_BYTES),
+        round_up(shared_bytes, _PAGE_BYTES),
+        round_up(local_bytes, _PAGE_BYTES),
     )
 
 
-def _first_gap(live: list[tuple[int, int, int]], size: int) -> int:
+def _first_gap(live: list[_Slot], size: int) -> int:
+    """Gives the lowest offset at which `size` bytes are free."""
     position = 0
     for start, end, _ in sorted(live):
         if start - position >= size:
             break
         position = end
     return position
-
-
-def _rounded(size: int, multiple: int) -> int:
-    return round_up(size, multiple)

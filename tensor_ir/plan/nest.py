@@ -1,4 +1,8 @@
-"""The values that a plan is made of. Lowering and the cost model both read these."""
+"""The values that a plan is made of. Lowering and the cost model both read these.
+
+A plan is a list of `Nest`s and the `Buffer`s that they fill. A nest has `Loops`, a formula that it
+evaluates inside them, and child nests: the producers and packs that run between its loops.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +24,14 @@ from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 MAX_SHUFFLED_STRIDE = 4  # up to here a strided vector is loaded whole and shuffled, not gathered
-CONCURRENT = (LoopKind.PARALLEL, LoopKind.BLOCK)
-WALKING = (*CONCURRENT, LoopKind.SERIAL)  # the other kinds form the tile
-_COPY_UNIT = 16
+CONCURRENT = (LoopKind.PARALLEL, LoopKind.BLOCK)  # loops whose trips may run in any order
+WALKING = (*CONCURRENT, LoopKind.SERIAL)  # loops that walk from tile to tile; the others form one
+_COPY_UNIT = 16  # elements: each copy of a panel is a multiple of this, so all are aligned alike
 
 
 class Storage(StrEnum):
+    """The kinds of memory in which a buffer can lie."""
+
     ARGUMENT = "argument"  # an input or output of the caller
     PACKED = "packed"  # written once, in bind
     SHARED = "shared"  # scratch, seen by all threads
@@ -33,7 +39,10 @@ class Storage(StrEnum):
 
 
 class Level(NamedTuple):
-    """One digit of a layout: so many `tiles` of `step` elements along a dimension."""
+    """One level of a buffer's layout: so many `tiles` of `step` elements along a dimension.
+
+    A plain dimension of n elements is one level, with step 1 and n tiles. A panel may have several.
+    """
 
     dimension: int
     step: int
@@ -42,7 +51,7 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Holds the box of a tensor that starts at `origin`, row-major over `levels`."""
+    """The memory that holds a box of a tensor. The box starts at `origin`, row-major over `levels`."""
 
     name: str
     storage: Storage
@@ -51,13 +60,14 @@ class Buffer:
     levels: tuple[Level, ...]
     ring: int | None = None  # a dimension that wraps around, so that its window can roll
     streams: int = 1  # how many places of a narrow panel a register tile reads side by side
-    copies: int = 1  # of a GPU panel, which take turns
+    copies: int = 1  # of a GPU panel; one is in use while the others are fetched
     swizzle: int = 0  # elements: the n-th run of this many has its 16-byte pieces XORed with n % 8
 
     @staticmethod
     def box(
         name: str, storage: Storage, dtype: str, origin: tuple[Index, ...], shape: tuple[int, ...]
     ) -> Buffer:
+        """Gives a plain row-major buffer, with one level for each dimension."""
         levels = tuple(Level(dimension, 1, size) for dimension, size in enumerate(shape))
         return Buffer(name, storage, dtype, origin, levels)
 
@@ -67,13 +77,13 @@ class Buffer:
 
     @cached_property
     def copy_elements(self) -> int:
-        """Copies and swizzled runs are whole, so that neither disturbs alignment."""
+        """The number of elements in one copy, rounded up so that copies and swizzled runs stay aligned."""
         unit = self.swizzle or (_COPY_UNIT if self.copies > 1 else 1)
         return round_up(math.prod(level.tiles for level in self.levels), unit)
 
     @cached_property
     def strides(self) -> tuple[tuple[tuple[int, int], ...], ...]:
-        """For each dimension, `(step, stride in elements)` of its levels, finest first."""
+        """The `(step, stride in elements)` of each dimension's levels, finest first."""
         strides: list[list[tuple[int, int]]] = [[] for _ in self.origin]
         stride = 1
         for dimension, step, count in reversed(self.levels):
@@ -82,7 +92,7 @@ class Buffer:
         return tuple(map(tuple, strides))
 
     def slope(self, read: Read, axis: str) -> int | None:
-        """How far the address moves for one step of `axis`; None if that varies."""
+        """Gives how many elements the address moves for one step of `axis`; None if that varies."""
         if self.ring is not None and read.slopes.get(axis, ()) is None:
             return None
         return read.flat_slope(self._finest_strides, axis)
@@ -92,7 +102,7 @@ class Buffer:
         return tuple(strides[0][1] if strides else 0 for strides in self.strides)
 
     def address(self, indices: tuple[Index, ...]) -> Index:
-        """The element offset of `indices`, which are given in loop counters.
+        """Gives the element offset of `indices`, which are given in loop counters.
 
         A dimension with several levels is only ever walked by loops whose tiles nest in those
         levels, so each counter moves within one level and no division is needed.
@@ -112,7 +122,11 @@ class Buffer:
 
 
 class Range(NamedTuple):
-    """The part of an axis that a nest covers: from `origin`, `min(size, *ends)` elements."""
+    """The part of an axis that a nest covers: `min(size, *ends)` elements from `origin`.
+
+    The origin and the ends are in the counters of the loops around the nest. An end is how many
+    elements are left before some edge.
+    """
 
     origin: Index
     lengths: tuple[int, ...]  # every value that the length can take, largest first
@@ -124,7 +138,9 @@ class Range(NamedTuple):
 
 
 class PlannedLoop(NamedTuple):
-    counter: str  # counts tiles from 0
+    """A loop of a schedule, with what it has to cover worked out."""
+
+    counter: str  # the name of its variable, which counts tiles from 0
     axis: str
     step: int
     kind: LoopKind
@@ -135,7 +151,10 @@ class PlannedLoop(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Loops:
-    """The iteration space of one nest."""
+    """The iteration space of one nest: the range of each axis, and the loops that walk them.
+
+    A depth is a number of loops, so depth 0 lies outside them all.
+    """
 
     ranges: Mapping[str, Range]
     loops: tuple[PlannedLoop, ...]
@@ -143,7 +162,7 @@ class Loops:
 
     @cached_property
     def spans(self) -> tuple[dict[str, int], ...]:
-        """For each depth, how many elements of each axis the loops from there on cover."""
+        """The most elements of each axis that the loops from a depth on cover, for each depth."""
         current = {axis: covered.size for axis, covered in self.ranges.items()}
         spans = [current]
         for loop in self.loops:
@@ -152,15 +171,16 @@ class Loops:
         return tuple(spans)
 
     def offset(self, axis: str, depth: int) -> Index:
-        """How far the first `depth` loops have moved along `axis`."""
+        """Gives how far the first `depth` loops have moved along `axis`, in their counters."""
         moving = (loop for loop in self.loops[:depth] if loop.axis == axis and loop.trips > 1)
         return Index.total((loop.counter, loop.step) for loop in moving)
 
     def position(self, axis: str, depth: int) -> Index:
+        """Gives the index along `axis` at which the loops from `depth` on start."""
         return self.ranges[axis].origin + self.offset(axis, depth)
 
     def covered(self, axis: str, depth: int) -> Range:
-        """The part of an axis that one pass through the loops from `depth` on covers."""
+        """Gives the part of an axis that one pass through the loops from `depth` on covers."""
         lengths = next((loop.lengths for loop in self.loops[depth:] if loop.axis == axis), (1,))
         whole, offset = self.ranges[axis], self.offset(axis, depth)
         ends = (Index((), whole.size), *whole.ends) if len(lengths) > 1 else ()
@@ -168,7 +188,7 @@ class Loops:
 
     @cached_property
     def passes(self) -> int:
-        """Into how many the loops outside the accumulators split a reduction."""
+        """The number of passes into which the loops outside the accumulators split a reduction."""
         return math.prod(loop.trips for loop in self.loops[: self.tile_depth] if loop.reduces)
 
     @cached_property
@@ -185,16 +205,18 @@ class Loops:
 
     @cached_property
     def vector(self) -> PlannedLoop | None:
+        """The vector loop, if there is one with more than one trip."""
         last = self.loops[-1] if self.loops else None
         return last if last and last.kind is LoopKind.VECTOR and last.trips > 1 else None
 
     @cached_property
     def lanes(self) -> int:
+        """The width of the vectors: the vector loop's trips, rounded up to a power of two."""
         return 1 << (self.vector.trips - 1).bit_length() if self.vector else 1
 
     @cached_property
     def tile_lengths(self) -> dict[str, tuple[int, ...]]:
-        """For each axis of the register tile, the sizes for which code is emitted."""
+        """The sizes for which code is emitted, for each axis of the register tile."""
         lengths: dict[str, tuple[int, ...]] = {}
         for loop in self.loops:
             if loop.kind in (LoopKind.UNROLL, LoopKind.VECTOR):
@@ -204,7 +226,7 @@ class Loops:
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """`write = epilogue(reducer over the reducing loops of formula)`, over `space`."""
+    """A loop nest that computes `write = epilogue(reducer over the reducing loops of formula)`."""
 
     name: str  # of the stage that owns the loops, or of the pack
     space: Loops
@@ -213,25 +235,30 @@ class Nest:
     write: Read
     reducer: str | None = None
     epilogue: Formula | None = None  # in which a read of `name` is the finished reduction
-    children: tuple[tuple[int, Nest], ...] = ()  # what runs inside the first so many loops
+    children: tuple[tuple[int, Nest], ...] = ()  # each runs inside the first so many loops
     is_pack: bool = False
     memory: MemoryChoices = PLAIN_MEMORY
-    fresh_share: float = 1.0  # of `space` that an average run covers; less with a rolling buffer
+    fresh_share: float = 1.0  # of `space` that an average run covers; under 1 if its buffer rolls
 
     @cached_property
     def reads(self) -> tuple[Read, ...]:
-        """What the nest itself loads from buffers."""
+        """The reads that the nest itself loads from buffers, without those of its children."""
         late = self.epilogue.reads if self.epilogue else ()
         return self.formula.reads + tuple(read for read in late if read.tensor != self.name)
 
     def walk(self) -> Iterator[Nest]:
+        """Gives all the nests inside this one, each after its own children, and then this one."""
         for _, child in self.children:
             yield from child.walk()
         yield self
 
 
 class Memory(NamedTuple):
-    """Where buffers lie. A thread's local buffers start at `shared_bytes + thread * local_bytes`."""
+    """The offset in bytes of each buffer within its arena, and the sizes of the arenas.
+
+    In the scratch of a call, a thread's local buffers start at
+    `shared_bytes + thread * local_bytes`.
+    """
 
     offsets: Mapping[str, int]
     packed_bytes: int

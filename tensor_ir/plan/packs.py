@@ -19,14 +19,18 @@ from tensor_ir.plan.nest import Buffer, Level, Loops, Nest, PlannedLoop, Range, 
 from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import Loop, LoopKind
 
-_UNROLLED_VECTORS = 4
+_UNROLLED_VECTORS = 4  # a row of up to this many is copied without a loop
+_LEAST_TRANSPOSED_RUN = (
+    4  # contiguous elements of the source that make a transposing copy worthwhile
+)
+_TASKS_PER_THREAD = 4  # a parallel copy takes no more loops once it has so many
 _WIDENING_REUSE = 8  # with less, narrow elements save more in traffic than they cost to convert
 _PARALLEL_BYTES = 32 * 1024  # a smaller panel is filled sooner than threads start
 
 
 @functools.lru_cache(maxsize=2048)
 def panel_read(graph: Graph, stage: str, number: int) -> Read:
-    """The read of the panel that stands in for the stage's `number`-th read."""
+    """Gives the read of the panel that stands in for the stage's `number`-th read."""
     owner = graph.stage[stage]
     if number >= len(owner.reads):
         raise ScheduleError(f"{stage}: no read {number} to pack; it has {len(owner.reads)}")
@@ -38,6 +42,7 @@ def panel_read(graph: Graph, stage: str, number: int) -> Read:
 def packed_formula(
     graph: Graph, stage: str, numbers: tuple[int, ...], inlined: frozenset[str]
 ) -> Formula:
+    """Gives the stage's formula with the reads at `numbers` replaced by reads of their panels."""
     owner = graph.stage[stage]
     panels: dict[Read, Expr] = {owner.reads[n]: panel_read(graph, stage, n) for n in numbers}
     return build_formula(graph, owner, map_reads(owner.body, lambda r: panels.get(r, r)), inlined)
@@ -45,6 +50,7 @@ def packed_formula(
 
 @functools.lru_cache(maxsize=2048)
 def copy_formula(graph: Graph, stage: str, number: int, inlined: frozenset[str]) -> Formula:
+    """Gives the formula that fills the panel of the stage's `number`-th read."""
     return build_formula(graph, graph.stage[stage], graph.stage[stage].reads[number], inlined)
 
 
@@ -53,34 +59,37 @@ def plan_pack(
     stage: str,
     number: int,
     depth: int,
-    host: Loops,
+    consumer: Loops,
     inlined: frozenset[str],
     buffers: Mapping[str, Buffer],
     lanes: int,
     threads: int,
     narrow_panels: bool,
 ) -> tuple[Nest, Buffer]:
-    """The copying nest and its panel. One that needs no outer loop runs as a launch of its own."""
+    """Gives the nest that copies the stage's `number`-th read, and the panel that it fills.
+
+    `consumer` holds the stage's loops, and the pack lies inside the first `depth` of them. A pack
+    that needs no outer loop runs as a launch of its own.
+    """
     write = panel_read(graph, stage, number)
     formula = copy_formula(graph, stage, number, inlined)
     axes = write.variables()
-    ranges = {axis: host.covered(axis, depth) for axis in axes}
+    ranges = {axis: consumer.covered(axis, depth) for axis in axes}
     sources = [buffers[read.tensor] for read in formula.reads]
-    storage = Storage.LOCAL
-    if (
-        depth == 0
-        and not any(covered.origin.terms for covered in ranges.values())
-        and all(source.storage is not Storage.LOCAL for source in sources)
-    ):
-        fixed = all(source.name in graph.constants for source in sources)
-        storage = Storage.PACKED if fixed else Storage.SHARED
+    storage = _storage(graph, depth, ranges, sources)
     origin = tuple(covered.origin for covered in ranges.values())
     dtype = graph.dtypes[graph.stage[stage].reads[number].tensor]
-    reuse = math.prod(size for axis, size in host.spans[0].items() if axis not in axes)
+    reuse = math.prod(size for axis, size in consumer.spans[0].items() if axis not in axes)
+    # A panel keeps a narrow dtype only for a plain copy, whose elements are seldom reused.
     if reuse >= _WIDENING_REUSE or formula.reads != formula.steps or formula.reads[0].fill:
         dtype = arithmetic_dtype(dtype, graph.dtype)
-    order, streams = host.loops[depth:], 1
-    if narrow_panels and storage is Storage.PACKED and host.vector and host.vector.axis in axes:
+    order, streams = consumer.loops[depth:], 1
+    if (
+        narrow_panels
+        and storage is Storage.PACKED
+        and consumer.vector
+        and consumer.vector.axis in axes
+    ):
         order, streams = _with_vectors_apart(order, axes)
     panel = Buffer(write.tensor, storage, dtype, origin, _levels(order, axes), streams=streams)
 
@@ -91,9 +100,19 @@ def plan_pack(
     if storage is not Storage.LOCAL and threads > 1 and panel.size_bytes >= _PARALLEL_BYTES:
         loops = _in_parallel(loops, ranges, threads)
     space = count_loops(write.tensor, ranges, loops)
-    return Nest(
-        write.tensor, space, graph.stage[stage].extents, formula, write, is_pack=True
-    ), panel
+    nest = Nest(write.tensor, space, graph.stage[stage].extents, formula, write, is_pack=True)
+    return nest, panel
+
+
+def _storage(
+    graph: Graph, depth: int, ranges: Mapping[str, Range], sources: list[Buffer]
+) -> Storage:
+    """Gives where a panel lies: it is local if any loop lies around it or refills its source."""
+    moves = any(covered.origin.terms for covered in ranges.values())
+    if depth or moves or any(source.storage is Storage.LOCAL for source in sources):
+        return Storage.LOCAL
+    is_constant = all(source.name in graph.constants for source in sources)
+    return Storage.PACKED if is_constant else Storage.SHARED
 
 
 def _with_vectors_apart(
@@ -113,6 +132,7 @@ def _with_vectors_apart(
 
 
 def _levels(loops: tuple[PlannedLoop, ...], axes: list[str]) -> tuple[Level, ...]:
+    """Gives the layout that these loops walk in address order. Neighbours on one axis share a level."""
     levels: list[Level] = []
     for loop in loops:
         if loop.axis in axes and loop.trips > 1:
@@ -126,7 +146,10 @@ def _levels(loops: tuple[PlannedLoop, ...], axes: list[str]) -> tuple[Level, ...
 def _whole_cases(
     graph: Graph, read: Read, inlined: frozenset[str], axes: list[str], levels: tuple[Level, ...]
 ) -> list[str]:
-    """The axes that choose between an inlined stage's cases, and that are one level of the panel."""
+    """Gives the axes that choose between an inlined stage's cases, and are one level of the panel.
+
+    The copy unrolls those whole, so that the cases share their work.
+    """
     if read.tensor not in inlined:
         return []
     source = graph.stage[read.tensor]
@@ -143,14 +166,19 @@ def _copy_loops(
     lanes: int,
     cases: list[str],
 ) -> list[Loop]:
-    """Walks the source in address order. Where the contiguous axes differ, tiles are transposed."""
+    """Gives the loops that fill a panel, which walk the source in address order.
+
+    `slopes` says how far each axis moves in the source. Where the source and the panel are
+    contiguous along different axes, each tile is transposed in registers.
+    """
     if not levels:
         return []
     run = {axes[level.dimension]: level.tiles for level in levels}  # the finest level wins
     written = axes[levels[-1].dimension]
-    near = [axis for axis in run if slopes[axis] == 1 and run[axis] >= min(4, lanes)]
-    if near and slopes[written] not in (1, 2) and not cases:
-        read = max(near, key=run.__getitem__)
+    least_run = min(_LEAST_TRANSPOSED_RUN, lanes)
+    contiguous = [axis for axis in run if slopes[axis] == 1 and run[axis] >= least_run]
+    if contiguous and slopes[written] not in (1, 2) and not cases:
+        read = max(contiguous, key=run.__getitem__)
         widths = {written: min(run[written], lanes), read: min(run[read], lanes)}
         tile = [Loop(written, 1, LoopKind.UNROLL), Loop(read, 1, LoopKind.VECTOR)]
     else:
@@ -167,9 +195,10 @@ def _copy_loops(
 
 
 def _in_parallel(loops: list[Loop], ranges: Mapping[str, Range], threads: int) -> list[Loop]:
+    """Gives the loops with the outermost ones made parallel, until the threads have enough tasks."""
     tasks: dict[str, int] = {}
     for loop in loops:
-        enough = math.prod(tasks.values()) >= 4 * threads
+        enough = math.prod(tasks.values()) >= _TASKS_PER_THREAD * threads
         if enough or loop.kind is not LoopKind.SERIAL or loop.axis in tasks:
             break
         tasks[loop.axis] = ceil_div(ranges[loop.axis].size, loop.step)

@@ -1,4 +1,4 @@
-"""`plan()`: from a program and a CPU schedule to nests and buffers, or a refusal with the reason."""
+"""The planner for CPUs: from a program and a schedule to a `Plan`, or a refusal with the reason."""
 
 import functools
 import math
@@ -21,15 +21,17 @@ MAX_EMITTED_STEPS = 40_000  # in one nest; more would take seconds to compile
 
 @functools.lru_cache(maxsize=64)
 def graph_for(program: Program, rewrites: tuple[str, ...]) -> Graph:
+    """Gives the program's graph after these rewrites. Recent results are kept, and shared by callers."""
     return apply_rewrites(build_graph(program), rewrites)
 
 
 def plan(program: Program, schedule: Schedule, target: Target) -> Plan:
-    """Raises ScheduleError if the schedule is illegal for the program or the target."""
+    """Gives the plan of a schedule. Raises ScheduleError if it is illegal for the program or target."""
     return plan_graph(graph_for(program, schedule.rewrites), schedule, target)
 
 
 def plan_graph(graph: Graph, schedule: Schedule, target: Target) -> Plan:
+    """Gives the plan of a schedule, for a graph to which its rewrites have already been applied."""
     if schedule.threads > target.threads:
         raise ScheduleError(
             f"the schedule uses {schedule.threads} threads, but the target has {target.threads}"
@@ -38,6 +40,8 @@ def plan_graph(graph: Graph, schedule: Schedule, target: Target) -> Plan:
 
 
 class _Planner(Assembler):
+    """The assembler for a CPU, which checks register tiles and plans packs for its vectors."""
+
     def __init__(self, graph: Graph, schedule: Schedule, target: Target) -> None:
         super().__init__(graph, schedule, CPU_RULES)
         self._target = target
@@ -54,6 +58,7 @@ class _Planner(Assembler):
                 f"{name}: the vector loop covers {space.loops[-1].trips} elements, but the target "
                 f"has {lanes} lanes; put a loop with step {lanes} around it"
             )
+        # The register tile is emitted once more for each size that it has at an edge.
         copies = math.prod(loop.trips for loop in space.unrolled)
         copies *= math.prod(len(lengths) for lengths in space.tile_lengths.values())
         steps = len(group.formula.steps) + (len(group.epilogue.steps) if group.epilogue else 0)
@@ -61,7 +66,9 @@ class _Planner(Assembler):
             raise ScheduleError(
                 f"{name}: the register tile unrolls to {copies} copies; unroll less"
             )
-        if self._of[name].memory.stream and (space.passes > 1 or group.stage.dependences):
+        if self._stage_schedules[name].memory.stream and (
+            space.passes > 1 or group.stage.dependences
+        ):
             raise ScheduleError(f"{name}: it reads back what it writes, so it cannot stream")
         if space.passes > 1 and self._graph.dtypes[group.write.tensor] != self._graph.dtypes[name]:
             raise ScheduleError(
@@ -78,5 +85,5 @@ class _Planner(Assembler):
         return plan_pack(
             self._graph, stage, pack.read, pack.depth, self._placed[stage].space, inlined,
             self._buffers, self._target.lanes(self._graph.dtype), self._schedule.threads,
-            self._of[stage].memory.narrow_panels,
+            self._stage_schedules[stage].memory.narrow_panels,
         )  # fmt: skip

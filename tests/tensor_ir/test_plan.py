@@ -1,3 +1,5 @@
+"""Planning for a CPU: the nests and buffers that schedules give, and the refusals of illegal ones."""
+
 import pytest
 
 from tensor_ir.errors import ScheduleError

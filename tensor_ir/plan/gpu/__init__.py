@@ -1,1 +1,8 @@
-"""Plans for GPUs."""
+"""Planning for GPUs, where each launch is a kernel and local buffers lie in shared memory.
+
+- `planner` is the entry point and checks the device's limits, and `plan` has its result.
+- `tile` shares a nest's tile among the threads of a block.
+- `packs` plans the copies of operands into shared memory.
+- `matrices` has the rules for tensor cores.
+- `access` works out the address and the width of each load and store, for lowering and costing.
+"""

@@ -10,8 +10,12 @@ from tensor_ir.plan.nest import Buffer, Nest, Storage
 from tensor_ir.targets.gpu import ACCESS_BYTES
 from tilewright_runtime.tensors import DTYPE_BYTES
 
+_LEAST_ASYNCHRONOUS_BYTES = 4  # `cp.async` moves 4, 8 or 16
+
 
 class Access(NamedTuple):
+    """The way in which a thread loads or stores the elements of one read or write."""
+
     buffer: Buffer
     address: Index  # in counters, before any swizzle
     guarded: tuple[str, ...]  # the axes along which it must stay inside the nest's range
@@ -20,23 +24,27 @@ class Access(NamedTuple):
 
 
 def turn_counter(panel: str) -> str:
-    """Counts which copy of a panel is in use."""
+    """Gives the name of the counter that says which copy of a panel is in use."""
     return f"{panel}:turn"
 
 
 def is_panel(plan: GpuPlan, tensor: str) -> bool:
-    """A panel holds all that its tile reaches, with zeros past the edges, so it needs no guards."""
+    """Tells whether a buffer is the panel of a pack, and not a tensor of the graph.
+
+    A panel holds all that its tile reaches, with zeros past the edges, so it needs no guards.
+    """
     return tensor not in plan.graph.shapes
 
 
 def address_of(buffer: Buffer, read: Read, positions: dict[str, Index]) -> Index:
+    """Gives a read's element offset in the current copy of its buffer, with its axes at `positions`."""
     address = buffer.address(tuple(index.substitute(positions) for index in read.indices))
     turn = Index.of(turn_counter(buffer.name), buffer.copy_elements)
     return address + turn if buffer.copies > 1 else address
 
 
 def plan_access(plan: GpuPlan, nest: Nest, read: Read) -> Access:
-    """The widest access that is aligned, and wholly inside or outside, at every position."""
+    """Gives the widest access that is aligned, and wholly inside or outside, at every position."""
     tile, buffer = plan.tiles[nest.name], plan.buffers[read.tensor]
     address = address_of(buffer, read, tile.positions)
     guarded = () if is_panel(plan, read.tensor) else tuple(read.variables())
@@ -63,7 +71,7 @@ def plan_access(plan: GpuPlan, nest: Nest, read: Read) -> Access:
 
 
 def is_plain_copy(plan: GpuPlan, nest: Nest) -> bool:
-    """Whether bits move unchanged, with zeros for all that lies outside."""
+    """Tells whether a nest moves bits unchanged, with zeros for all that lies outside its source."""
     (step, *others), written = nest.formula.steps, plan.buffers[nest.write.tensor]
     if others or nest.reducer or not isinstance(step, Read):
         return False
@@ -71,9 +79,9 @@ def is_plain_copy(plan: GpuPlan, nest: Nest) -> bool:
 
 
 def asynchronous_width(plan: GpuPlan, nest: Nest, source: Access, panel: Access) -> int:
-    """The elements in each copy that passes no register; 0 if the pack cannot use such copies."""
+    """Gives the elements in each copy that bypasses the registers; 0 if the pack cannot copy so."""
     is_global = source.buffer.storage is not Storage.LOCAL
     if not (plan.is_prefetched(nest) and is_global and is_plain_copy(plan, nest)):
         return 0
     width = min(source.width, panel.width) if source.counter == panel.counter else 1
-    return width if width * DTYPE_BYTES[panel.buffer.dtype] >= 4 else 0
+    return width if width * DTYPE_BYTES[panel.buffer.dtype] >= _LEAST_ASYNCHRONOUS_BYTES else 0

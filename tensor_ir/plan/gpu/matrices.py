@@ -1,4 +1,4 @@
-"""When a sum of products may run on tensor cores, and what that asks of its loops and panels."""
+"""The rules for tensor cores: which sums may use them, and what that asks of loops and panels."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,7 @@ _FRAGMENT_ROW = 8  # half-precision elements that ldmatrix takes from one addres
 
 
 def matrix_dtype(graph: Graph, stage: FlatStage, inlined: frozenset[str]) -> str | None:
-    """The dtype in which tensor cores may take both factors, if the stage is such a product."""
+    """Gives the dtype in which tensor cores may take both factors; None if they cannot run the stage."""
     match stage.body:
         case Call("mul", (Read(), Read())) if stage.reducer == "sum" and len(stage.reads) == 2:
             pass
@@ -49,7 +49,7 @@ def has_matrix_product(graph: Graph) -> bool:
 def matrix_depth(
     graph: Graph, stage: FlatStage, schedule: StageSchedule, inlined: frozenset[str], target: GpuTarget
 ) -> int:  # fmt: skip
-    """The length of the instruction's reduction, or 0 without matrix loops."""
+    """Checks a stage's matrix loops, and gives the length of their reduction; 0 if it has none."""
     name, loops = stage.name, schedule.loops
     axes = [loop.axis for loop in loops if loop.kind is LoopKind.MATRIX]
     if not axes:
@@ -73,7 +73,8 @@ def matrix_depth(
         raise ScheduleError(f"{name}: with matrix loops, pack both reads and use no thread loops")
     for axis, size in zip(axes, (MATRIX_ROWS, MATRIX_COLUMNS, MATRIX_DEPTHS[dtype]), strict=True):
         steps = [loop.step for loop in loops[:-3] if loop.axis == axis]
-        if steps[-1] != size if steps else stage.extents[axis] > size:
+        fits = steps[-1] == size if steps else stage.extents[axis] <= size
+        if not fits:
             raise ScheduleError(
                 f"{name}: the loop around the matrix loop on {axis} needs step {size}"
             )
@@ -81,9 +82,11 @@ def matrix_depth(
 
 
 def check_fragments(nest: Nest, tile: Tile, buffers: Mapping[str, Buffer]) -> None:
+    """Raises ScheduleError unless `ldmatrix` can load from each half-precision panel of matrix loops."""
     matrix = tile.matrix
-    for read in nest.formula.reads if matrix else ():
-        assert matrix is not None
+    if matrix is None:
+        return
+    for read in nest.formula.reads:
         panel = buffers[read.tensor]
         row = panel.levels[-1]
         along = read.indices[row.dimension].variable

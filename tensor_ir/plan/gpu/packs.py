@@ -22,12 +22,14 @@ from tensor_ir.targets.gpu import ACCESS_BYTES, BANK_ROW_BYTES
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 _HALVES = ("float16", "bfloat16")
-# Accesses of one thread. A larger panel is filled in several rounds, which cannot run ahead.
+# The most accesses that one thread unrolls, with one buffer and with several. A larger panel is
+# filled in several rounds, which cannot run ahead.
 _MAX_UNROLLED, _MAX_UNROLLED_AHEAD = 16, 64
+_WORD_BYTES = 4  # a copy is not made narrower than this to keep more threads busy
 
 
 def exact_dtype(graph: Graph, formula: Formula) -> str:
-    """A half-precision dtype if it holds the formula's every value, else that of its arithmetic."""
+    """Gives a half-precision dtype if it holds the formula's every value, else that of arithmetic."""
     kinds: list[str] = []
     for step in formula.steps:
         kind = graph.dtype
@@ -35,18 +37,19 @@ def exact_dtype(graph: Graph, formula: Formula) -> str:
             kind = graph.dtypes[step.tensor]
             kind = arithmetic_dtype(kind, graph.dtype) if step.fill or kind == "int8" else kind
         elif step == Const(0.0):
-            kind = "any"
+            kind = "any"  # every dtype holds zero
         elif isinstance(step, Apply) and step.function in _HALVES:
             kind = step.function
         elif isinstance(step, Apply) and step.function in ("where", "relu", "neg", "abs"):
-            branches = {kinds[n] for n in step.arguments[step.function == "where" :]} - {"any"}
+            values = step.arguments[1:] if step.function == "where" else step.arguments
+            branches = {kinds[n] for n in values} - {"any"}
             kind = branches.pop() if len(branches) == 1 else kind
         kinds.append(kind)
     return kinds[-1] if kinds[-1] in _HALVES else graph.dtype
 
 
 def source_order(graph: Graph, formula: Formula, axes: list[str]) -> list[str]:
-    """The axes as the largest tensor that the formula reads has them, the contiguous one last."""
+    """Orders the axes as in the formula's read with the most axes, the contiguous one last."""
     source = max(formula.reads, key=lambda read: len(read.variables()), default=None)
 
     def distance(axis: str) -> float:
@@ -57,8 +60,9 @@ def source_order(graph: Graph, formula: Formula, axes: list[str]) -> list[str]:
 
 
 def plan_pack(
-    graph: Graph, stage: str, pack: Pack, host: Tile, inlined: frozenset[str], threads: int
+    graph: Graph, stage: str, pack: Pack, consumer: Tile, inlined: frozenset[str], threads: int
 ) -> tuple[Nest, Buffer]:
+    """Gives the nest in which a block's `threads` copy a packed read, and the panel that it fills."""
     write = panel_read(graph, stage, pack.read)
     formula, axes = copy_formula(graph, stage, pack.read, inlined), write.variables()
     if pack.along and pack.along not in axes:
@@ -66,13 +70,15 @@ def plan_pack(
             f"{stage}: read {pack.read} cannot be packed along {pack.along}; "
             f"it has {', '.join(axes) or 'no axes'}"
         )
-    ranges = {axis: _reached(host, axis, pack.depth) for axis in axes}
+    ranges = {axis: _reached(consumer, axis, pack.depth) for axis in axes}
     order = source_order(graph, formula, axes)
     dtype = arithmetic_dtype(graph.dtypes[graph.stage[stage].reads[pack.read].tensor], graph.dtype)
-    if host.matrix:
+    if consumer.matrix:
         dtype = exact_dtype(graph, formula)
     layout = sorted(order, key=lambda axis: axis == pack.along)
-    sizes = [ranges[axis].size + pack.pad * (axis == layout[-1]) for axis in layout]
+    sizes = [ranges[axis].size for axis in layout]
+    if sizes:
+        sizes[-1] += pack.pad
     panel = Buffer(
         write.tensor,
         Storage.LOCAL,
@@ -96,9 +102,13 @@ def plan_pack(
     return nest, panel
 
 
-def _reached(host: Tile, axis: str, depth: int) -> Range:
-    """Its size is all that the tile touches; its ends say how much of that exists."""
-    covered, reach = host.space.covered(axis, depth), host.reach(axis, depth)
+def _reached(consumer: Tile, axis: str, depth: int) -> Range:
+    """Gives the range of `axis` that a panel at `depth` holds.
+
+    Its size is all that the tile touches, even past an edge, and its ends say how much of that
+    exists.
+    """
+    covered, reach = consumer.space.covered(axis, depth), consumer.reach(axis, depth)
     if reach == covered.size:
         return covered
     return Range(
@@ -107,6 +117,7 @@ def _reached(host: Tile, axis: str, depth: int) -> Range:
 
 
 def _swizzled_run(stage: str, sizes: list[int], dtype: str) -> int:
+    """Gives `Buffer.swizzle` for a panel of these sizes: a row, or a row of the banks if that is more."""
     row_bytes = sizes[-1] * DTYPE_BYTES[dtype] if sizes else 0
     if row_bytes < ACCESS_BYTES or row_bytes & (row_bytes - 1):
         raise ScheduleError(
@@ -119,6 +130,11 @@ def _swizzled_run(stage: str, sizes: list[int], dtype: str) -> int:
 def _copy_loops(
     order: list[str], ranges: Mapping[str, Range], threads: int, width: int, most_accesses: int
 ) -> list[Loop]:
+    """Gives the loops that fill a panel in pieces of `width` elements.
+
+    From the contiguous axis outwards, each axis is shared among the threads that are left. What
+    remains of it is unrolled, up to `most_accesses` for a thread, and then walked serially.
+    """
     if not order:
         return []
     serial: list[Loop] = []
@@ -142,7 +158,7 @@ def _copy_loops(
 def _copy_width(
     graph: Graph, formula: Formula, order: list[str], ranges: Mapping[str, Range], threads: int
 ) -> int:
-    """As wide as the source's alignment allows, while most threads still get a piece."""
+    """Gives the elements in one access: as many as are aligned, while most threads still get a piece."""
     along = order[-1] if order else ""
     source = next((read for read in formula.reads if graph.slope(read, along) == 1), None)
     if source is None:
@@ -155,6 +171,6 @@ def _copy_width(
     width = ACCESS_BYTES // element_bytes
     while any(multiple % width for multiple in multiples):
         width //= 2
-    while width > max(1, 4 // element_bytes) and 2 * elements < width * threads:
+    while width > max(1, _WORD_BYTES // element_bytes) and 2 * elements < width * threads:
         width //= 2
     return width

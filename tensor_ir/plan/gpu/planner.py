@@ -1,4 +1,4 @@
-"""From a graph and a GPU schedule to a plan, within the device's limits or refused with the reason."""
+"""The planner for GPUs: from a graph and a schedule to a `GpuPlan`, or a refusal with the reason."""
 
 import math
 from collections.abc import Iterator
@@ -33,19 +33,23 @@ GPU_RULES = Rules(
     | dict.fromkeys((LoopKind.WARP, LoopKind.THREAD, LoopKind.UNROLL), 2),
     "block, serial, then any mix of warp, thread and unroll, then matrix",
     ACCESS_BYTES,
-    hosts_inside_accumulators=True,
+    places_inside_accumulators=True,
 )
 MAX_EMITTED_STEPS = 24_000  # in one nest; more would take NVRTC many seconds
 _WORKING_REGISTERS = 16  # that a thread needs beside its accumulators, at the very least
+_REGISTER_BYTES = 4
 
 
 def plan_gpu(graph: Graph, schedule: Schedule, target: GpuTarget) -> GpuPlan:
+    """Gives the plan of a schedule. Raises ScheduleError if it is illegal or past the device's limits."""
     if schedule.threads != 1:
         raise ScheduleError("a GPU schedule has threads 1; its loops say how many a block has")
     return _Planner(graph, schedule, target).plan()
 
 
 class _Planner(Assembler):
+    """The assembler for a GPU, which also shares tiles among threads and sizes each launch."""
+
     def __init__(self, graph: Graph, schedule: Schedule, target: GpuTarget) -> None:
         super().__init__(graph, schedule, GPU_RULES)
         self._target = target
@@ -61,7 +65,7 @@ class _Planner(Assembler):
         )  # fmt: skip
 
     def _check_tile(self, group: Group, space: Loops) -> None:
-        name, schedule = group.stage.name, self._of[group.stage.name]
+        name, schedule = group.stage.name, self._stage_schedules[group.stage.name]
         if schedule.memory != MemoryChoices(pad_rows=schedule.memory.pad_rows):
             raise ScheduleError(f"{name}: of the memory choices, a GPU has only pad_rows")
         if space.passes > 1:
@@ -77,29 +81,27 @@ class _Planner(Assembler):
                 f"{MAX_BLOCK_THREADS:,}; make some of them serial"
             )
         points = math.prod(digit.trips for digit in tile.held)
-        late = len(group.epilogue.steps) if group.epilogue else 0
-        work = points * len(group.formula.steps) + tile.results * late
+        epilogue_steps = len(group.epilogue.steps) if group.epilogue else 0
+        work = points * len(group.formula.steps) + tile.results * epilogue_steps
         if points > 1 and work > MAX_EMITTED_STEPS:
             raise ScheduleError(f"{name}: a thread's tile unrolls to {points} copies; unroll less")
 
     def _plan_pack(self, stage: str, pack: Pack, inlined: frozenset[str]) -> tuple[Nest, Buffer]:
         self._placement.check_depth(f"{stage}: a pack", stage, pack.depth)
-        launch = self._launch_of(stage)
+        launch = self._placement.launch_of(stage)
         threads = self._block_threads(
-            name for name in self._placed if self._launch_of(name) == launch
+            name for name in self._placed if self._placement.launch_of(name) == launch
         )
         copy, panel = plan_pack(self._graph, stage, pack, self._tiles[stage], inlined, threads)
         self._tiles[copy.name] = share_tile(copy.name, copy.space)
         return copy, panel
 
-    def _launch_of(self, stage: str) -> str:
-        site = self._placed[stage].site
-        return site[0][0] if site else stage
-
     def _block_threads(self, nests: Iterator[str]) -> int:
+        """Gives the size of a block that runs these nests: whole warps, enough for the widest."""
         return round_up(max(self._tiles[name].threads for name in nests), WARP_THREADS)
 
     def _geometry(self, launch: Nest) -> Geometry:
+        """Checks a launch against the device's limits, and gives its blocks, threads and shared memory."""
         nests = list(launch.walk())
         threads = self._block_threads(nest.name for nest in nests)
         offsets, shared_bytes = {}, 0
@@ -121,6 +123,11 @@ class _Planner(Assembler):
         return Geometry(blocks, threads, shared_bytes, offsets)
 
     def _shared_buffers(self, nest: Nest) -> Iterator[Buffer]:
+        """Gives the buffers that a nest fills in shared memory.
+
+        If the nest reduces across warps, this also adds the buffer in which they exchange their
+        results.
+        """
         tile, written = self._tiles[nest.name], self._buffers[nest.write.tensor]
         if written.storage is Storage.LOCAL:
             yield written
@@ -131,33 +138,36 @@ class _Planner(Assembler):
             yield self._buffers[name]
 
     def _check_registers(self, nest: Nest, threads: int) -> None:
+        """Refuses a reduction whose accumulators leave a thread too few registers to work with."""
         if not nest.reducer:
             return
-        held = self._tiles[nest.name].results * DTYPE_BYTES[self._graph.dtypes[nest.name]] // 4
+        result_bytes = DTYPE_BYTES[self._graph.dtypes[nest.name]]
+        held = self._tiles[nest.name].results * result_bytes // _REGISTER_BYTES
         if held + _WORKING_REGISTERS > (limit := self._target.register_limit(threads)):
             raise ScheduleError(
                 f"{nest.name}: the accumulators take {held} registers, and with {threads} threads "
                 f"each has {limit} in all; unroll less"
             )
 
-    def _check_prefetching(self, host: Nest) -> None:
-        for depth, pack in host.children:
+    def _check_prefetching(self, consumer: Nest) -> None:
+        """Checks that each of a nest's packs that has several buffers can be fetched ahead."""
+        for depth, pack in consumer.children:
             copies = self._buffers[pack.write.tensor].copies
             if copies == 1:
                 continue
-            if not depth or host.space.loops[depth - 1].kind is not LoopKind.SERIAL:
+            if not depth or consumer.space.loops[depth - 1].kind is not LoopKind.SERIAL:
                 raise ScheduleError(
-                    f"{host.name}: a pack with several buffers lies directly inside a serial loop"
+                    f"{consumer.name}: a pack with several buffers lies directly inside a serial loop"
                 )
             sources = {read.tensor for read in pack.reads}
-            for other_depth, other in host.children:
+            for other_depth, other in consumer.children:
                 theirs = self._buffers[other.write.tensor].copies
                 if other_depth == depth and theirs not in (1, copies):
                     raise ScheduleError(
-                        f"{host.name}: packs at one depth have one buffer, or the same number"
+                        f"{consumer.name}: packs at one depth have one buffer, or the same number"
                     )
                 if other_depth >= depth and other.write.tensor in sources:
                     raise ScheduleError(
-                        f"{host.name}: {other.name} is computed in the loop that would fetch it "
+                        f"{consumer.name}: {other.name} is computed in the loop that would fetch it "
                         f"ahead; give its pack one buffer"
                     )

@@ -17,11 +17,16 @@ from tensor_ir.schedule import LoopKind
 from tensor_ir.targets.gpu import WARP_THREADS
 from tilewright_runtime.caching import cached_property
 
+# The shape of one tensor-core instruction. The length of its reduction depends on the dtype.
 MATRIX_ROWS, MATRIX_COLUMNS = 16, 8
 MATRIX_DEPTHS = {"float16": 16, "bfloat16": 16, "float32": 8}  # float32 is rounded to TF32
+# A warp's lanes hold its result as a grid, in which each lane has two rows and two columns.
+_LANE_ROWS, _LANE_COLUMNS = MATRIX_ROWS // 2, MATRIX_COLUMNS // 2
 
 
 class Digit(NamedTuple):
+    """A loop of a tile, seen as one digit of a thread's number or of an element's number in a thread."""
+
     counter: str
     axis: str
     step: int
@@ -44,15 +49,17 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tile:
+    """The tile of one nest, as the threads of a block share it."""
+
     space: Loops
-    held: tuple[Digit, ...]
-    spread: tuple[Digit, ...]
-    threads: int
+    held: tuple[Digit, ...]  # these count the elements of one thread
+    spread: tuple[Digit, ...]  # these are digits of the thread's number
+    threads: int  # that the nest needs, idle ones included
     matrix: Matrix | None
 
     @cached_property
     def offsets(self) -> dict[str, Index]:
-        """For each axis, how far an element lies from the nest's origin."""
+        """The distance of an element from the nest's origin along each axis, in counters."""
         walked, digits = len(self.space.walking), self.spread + self.held
         return {
             axis: self.space.offset(axis, walked)
@@ -62,17 +69,18 @@ class Tile:
 
     @cached_property
     def positions(self) -> dict[str, Index]:
+        """The index of an element along each axis, in counters."""
         return {axis: self.space.ranges[axis].origin + at for axis, at in self.offsets.items()}
 
     @cached_property
     def trips(self) -> dict[str, int]:
-        """Of every counter of the nest."""
+        """The number of trips of every counter of the nest."""
         walked = {loop.counter: loop.trips for loop in self.space.walking}
         return walked | {digit.counter: digit.trips for digit in self.spread + self.held}
 
     @cached_property
     def results(self) -> int:
-        """How many elements of the result a thread holds."""
+        """The number of elements of the result that a thread holds."""
         return math.prod(digit.trips for digit in self.held if not digit.reduces)
 
     @cached_property
@@ -86,14 +94,17 @@ class Tile:
         return any(bit >= WARP_THREADS for bit in self.reducing_bits)
 
     def reach(self, axis: str, depth: int) -> int:
-        """How many elements the loops from `depth` on touch, counting those past an edge."""
+        """Gives how many elements of `axis` the loops from `depth` on touch, with those past an edge."""
         moving = [*map(_digit, self.space.walking[depth:]), *self.spread, *self.held]
         last = sum(digit.step * (digit.trips - 1) for digit in moving if digit.axis == axis)
         return last + (self.matrix.depth if self.matrix and axis == self.matrix.inner else 1)
 
 
 def share_tile(name: str, space: Loops, matrix_depth: int = 0) -> Tile:
-    """`matrix_depth` is the length of a tensor-core instruction's reduction, if there is one."""
+    """Shares the tile of the nest `name` among a block's threads, as its loops say.
+
+    `matrix_depth` is the length of a tensor-core instruction's reduction, or 0 if there is none.
+    """
     loops = space.loops[len(space.walking) :]
     held, lanes, warps = (
         [_digit(loop) for loop in loops if loop.kind is kind and loop.trips > 1]
@@ -102,13 +113,16 @@ def share_tile(name: str, space: Loops, matrix_depth: int = 0) -> Tile:
     matrix = None
     if matrix_depth:
         row, column, inner = loops[-3:]
-        half = Digit(f"{row.counter}.half", row.axis, 8, 2, False)
+        half = Digit(f"{row.counter}.half", row.axis, _LANE_ROWS, 2, False)
         pair = Digit(f"{column.counter}.pair", column.axis, 1, 2, False)
         matrix = Matrix(row.axis, column.axis, inner.axis, matrix_depth, half, pair)
         held += [half, pair]
-        lanes = [_digit(row)._replace(trips=8), _digit(column)._replace(step=2, trips=4)]
+        lanes = [
+            _digit(row)._replace(trips=_LANE_ROWS),
+            _digit(column)._replace(step=2, trips=_LANE_COLUMNS),
+        ]
     if warps:  # the threads of a warp are bit fields, and any that are left over stay idle
-        used = math.prod(_whole_bits(digit.trips) for digit in lanes)
+        used = math.prod(_up_to_power_of_two(digit.trips) for digit in lanes)
         if used > WARP_THREADS:
             raise ScheduleError(
                 f"{name}: the thread loops inside warp loops need {used} threads; "
@@ -116,19 +130,26 @@ def share_tile(name: str, space: Loops, matrix_depth: int = 0) -> Tile:
             )
         if used < WARP_THREADS:
             lanes.insert(0, Digit(f"{name}:idle", "", 0, 1, False, radix=WARP_THREADS // used))
+    spread, threads = _numbered(warps, lanes)
+    return Tile(space, tuple(held), spread, threads, matrix)
+
+
+def _numbered(warps: list[Digit], lanes: list[Digit]) -> tuple[tuple[Digit, ...], int]:
+    """Gives the digits with their places in a thread's number, and how many threads that makes."""
     # Partners in a reduction are found by flipping bits, so there the digits are bit fields too.
     is_reducing = any(digit.reduces for digit in warps + lanes)
     spread: list[Digit] = []
     stride = 1
     for number, digit in reversed(list(enumerate(warps + lanes))):
-        in_bits = digit.reduces or (is_reducing and number > 0) or number >= len(warps) > 0
-        radix = digit.radix or (_whole_bits(digit.trips) if in_bits else digit.trips)
+        is_within_warp = bool(warps) and number >= len(warps)
+        in_bits = digit.reduces or (is_reducing and number > 0) or is_within_warp
+        radix = digit.radix or (_up_to_power_of_two(digit.trips) if in_bits else digit.trips)
         spread.insert(0, digit._replace(stride=stride, radix=radix))
         stride *= radix
-    return Tile(space, tuple(held), tuple(spread), stride, matrix)
+    return tuple(spread), stride
 
 
-def _whole_bits(count: int) -> int:
+def _up_to_power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
