@@ -18,10 +18,10 @@ def is_disturbed(latency_s: float | None) -> bool:
 
 
 def disturbed_if(flag: bool, latency_s: float | None) -> float | None:
-    """Joins a figure and the flag that was stored beside it."""
+    """Gives the latency, marked as `Disturbed` if the flag that was stored beside it is set."""
     return Disturbed(latency_s) if flag and latency_s is not None else latency_s
 
 
 def best_first(latency_s: float | None) -> tuple[bool, float]:
-    """A sort key that puts clean figures before disturbed ones, and the lower before the higher."""
+    """Gives a sort key that puts clean latencies before disturbed ones, and then the lower first."""
     return is_disturbed(latency_s), latency_s or math.inf

@@ -11,12 +11,14 @@ MAX_COUNT = 10**9
 
 
 class Entry(NamedTuple):
+    """One workload of a batch, and how often it runs."""
+
     workload: Workload
     weight: int = 1  # users know it as `count`
 
     @staticmethod
     def parse(description: object) -> "Entry":
-        """A workload that may have a `count`, or `{"name", "count", "workload"}` as `to_json` gives."""
+        """Reads a workload that may have a `count`, or the form that `to_json` gives."""
         if isinstance(description, Entry):
             return description
         if not isinstance(description, Mapping):
@@ -38,6 +40,7 @@ class Entry(NamedTuple):
 
 
 def parse_entries(descriptions: Iterable[object]) -> list[Entry]:
+    """Reads a list of entries. A refusal gives the position of the one at fault."""
     entries = []
     for position, description in enumerate(descriptions):
         try:
@@ -48,7 +51,7 @@ def parse_entries(descriptions: Iterable[object]) -> list[Entry]:
 
 
 def merged(entries: Iterable[Entry]) -> list[Entry]:
-    """Those that compute the same become one, with the first one's names and all their counts."""
+    """Joins entries that compute the same, under the first one's names and the sum of their counts."""
     found: dict[str, Entry] = {}
     for workload, weight in entries:
         first, earlier = found.get(workload.key, (workload, 0))

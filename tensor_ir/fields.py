@@ -1,4 +1,8 @@
-"""Checks on the values of a user's JSON, with errors that name the field."""
+"""Checks on the values of a user's JSON.
+
+Each gives the value back in its plain form, or raises `error` with a message that names it as
+`what`.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,12 +21,14 @@ def whole_number(
 
 
 def flag(what: str, value: object, error: _Error = WorkloadError) -> bool:
+    """Gives `value` as a bool. The numbers 0 and 1 pass too."""
     if not isinstance(value, int) or value not in (0, 1):
         raise error(f"{what} must be true or false, not {shown(value)}")
     return bool(value)
 
 
 def choice(what: str, value: object, known: Collection[str], error: _Error = WorkloadError) -> str:
+    """Gives `value` if it is one of `known`. The refusal lists those, and suggests the nearest."""
     if not isinstance(value, str) or value not in known:
         raise error(f"unknown {what} {shown(value)}; {alternatives(shown(value), known)}")
     return value
@@ -41,7 +47,7 @@ def record(
     optional: Collection[str] = (),
     error: _Error = WorkloadError,
 ) -> Mapping[str, Any]:
-    """An object with all the required keys and no unknown ones."""
+    """Gives `value` if it is an object with all the required keys and no unknown ones."""
     if not isinstance(value, Mapping):
         raise error(f"{what} must be an object, not {shown(value)}")
     known = [*required, *optional]

@@ -1,4 +1,7 @@
-"""The graph that schedules refer to: a program with every reduction hoisted into its own stage."""
+"""The graph that schedules refer to: a program with every reduction hoisted into its own stage.
+
+`build_graph` makes it from a canonical program. Rewrites then turn one graph into another.
+"""
 
 from __future__ import annotations
 
@@ -35,12 +38,12 @@ from tensor_ir.program import Program, Stage
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import DTYPE_BYTES, INTEGERS, Tensor
 
-_MOST_CASES = 8
+_MOST_CASES = 8  # along one axis that chooses between expressions; see `FlatStage.cases`
 
 
 @dataclass(frozen=True)
 class FlatStage:
-    """`name[axes] = reducer over reduced of body`, where the body holds no reduction."""
+    """A stage whose body holds no reduction: `name[axes] = reducer over reduced of body`."""
 
     name: str
     axes: tuple[Axis, ...]
@@ -51,39 +54,44 @@ class FlatStage:
 
     @cached_property
     def extents(self) -> dict[str, int]:
+        """The extent of each axis, the reduced ones last."""
         return extents_of(self.axes + self.reduced)
 
     @cached_property
     def reads(self) -> list[Read]:
+        """The body's distinct reads, left to right. A pack names a read by its position here."""
         return reads(self.body)
 
     @cached_property
     def write(self) -> Read:
+        """The element that the stage computes, written as a read of it."""
         return read_at(self.name, self.axes)
 
     @cached_property
     def dependences(self) -> list[Dependence]:
-        """On its own earlier elements, if it is a recurrence."""
+        """The stage's dependences on its own earlier elements. Only a recurrence has any."""
         return dependences(self.name, self.axes, self.reads, self.extents)
 
     @cached_property
     def carried_axes(self) -> frozenset[str]:
+        """The axes along which an element may depend on one at another position."""
         gaps = (item for dependence in self.dependences for item in dependence.distances.items())
         return frozenset(axis for axis, distance in gaps if distance != (0, 0))
 
     @cached_property
     def nodes(self) -> list[Expr]:
-        """Of its body. One that is built into several places is listed once."""
+        """The nodes of the body. An object that is used in several places is listed once."""
         found, pending = {}, [self.body]
         while pending:
             if id(node := pending.pop()) not in found:
                 found[id(node)] = node
-                pending += node.arguments if isinstance(node, Call) else ()
+                if isinstance(node, Call):
+                    pending += node.arguments
         return list(found.values())
 
     @cached_property
     def depth(self) -> int:
-        """How many functions lie inside one another in its body."""
+        """The number of functions that lie inside one another in the body, at the deepest."""
         depth, level = -1, [self.body]
         while level:
             parts = (part for node in level if isinstance(node, Call) for part in node.arguments)
@@ -92,31 +100,40 @@ class FlatStage:
 
     @cached_property
     def index_growth(self) -> tuple[int, int]:
-        """The most uses of axes in one of its indices, and the most wrapped terms in one."""
+        """The most uses of axes in one index, and the most `//`, `%` and clamps in one.
+
+        They bound how much longer an index gets when this stage is inlined.
+        """
         uses = wrapped = 0
         for node in self.nodes:
-            is_clamped = isinstance(node, Read) and node.border == "clamp"
+            clamps = 1 if isinstance(node, Read) and node.border == "clamp" else 0
             for index in indices_of(node):
                 count = len(index.variables())
-                uses, wrapped = max(uses, count), max(wrapped, index.size - count + is_clamped)
+                uses = max(uses, count)
+                wrapped = max(wrapped, index.size - count + clamps)
         return uses, wrapped
 
     @cached_property
     def cases(self) -> dict[str, int]:
-        """Short axes that only choose between expressions. Unrolled, all of them share their work."""
-        used = {
-            name
-            for node in self.nodes
-            for index in indices_of(node)
-            for name in index.variables()
-            if not (
-                isinstance(node, IndexTest) and node.comparison == "eq" and len(index.terms) == 1
-            )
+        """The extents of the short axes that only choose between expressions.
+
+        Such an axis appears only in tests like `where(a == 2, ...)`, as in Winograd's transforms.
+        When it is unrolled the tests vanish, and the expressions share their common parts.
+        """
+        if self.reducer or self.dependences:
+            return {}
+        tested: set[str] = set()
+        used_otherwise: set[str] = set()
+        for node in self.nodes:
+            is_equality = isinstance(node, IndexTest) and node.comparison == "eq"
+            for index in indices_of(node):
+                found = tested if is_equality and len(index.terms) == 1 else used_otherwise
+                found.update(index.variables())
+        choosing = tested - used_otherwise
+        cases = {
+            a.name: a.extent for a in self.axes if a.name in choosing and a.extent <= _MOST_CASES
         }
-        tested = {n for node in self.nodes for index in indices_of(node) for n in index.variables()}
-        short = (a for a in self.axes if a.extent <= _MOST_CASES and not self.dependences)
-        cases = {axis.name: axis.extent for axis in short if axis.name in tested - used}
-        return cases if math.prod(cases.values()) <= _MOST_CASES**2 and not self.reducer else {}
+        return cases if math.prod(cases.values()) <= _MOST_CASES**2 else {}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -124,6 +141,7 @@ class FlatStage:
 
     @property
     def points(self) -> int:
+        """The number of times that the body is evaluated."""
         return math.prod(self.extents.values())
 
     @cached_property
@@ -132,26 +150,31 @@ class FlatStage:
         return all(index.simplified(self.extents) == index for index in indices)
 
     def with_reads(self, change: Callable[[Read], Expr]) -> FlatStage:
-        """With each read changed, and its indices simplified. If nothing changes, it is not copied."""
+        """Gives the stage with each read changed and its indices simplified; itself if none changes."""
         if self.is_simplified and all(change(read) == read for read in self.reads):
             return self
         return replace(self, body=map_reads(self.body, change)).simplified()
 
     def simplified(self) -> FlatStage:
+        """Gives the stage without the parts of indices that do nothing over its extents."""
         body = map_indices(self.body, lambda index: index.simplified(self.extents))
         return replace(self, body=body)
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Rewrites may reshape a tensor, but never move an element of an input or an output."""
+    """The inputs, stages and outputs of a program, with each stage after all that it reads.
+
+    Rewrites may reshape a tensor, but never move an element of an input or an output. Graphs are
+    compared by identity, which makes them cheap keys for caches.
+    """
 
     inputs: tuple[Tensor, ...]
     stages: tuple[FlatStage, ...]
-    outputs: tuple[Tensor, ...]  # with the program's shapes; their stages have today's
-    dtype: str
-    may_round: bool
-    may_use_tf32: bool
+    outputs: tuple[Tensor, ...]  # with the program's shapes; their stages have the rewritten ones
+    dtype: str  # of floating-point arithmetic
+    may_round: bool  # `numerics.rewrites`: whether a rewrite may change how results round
+    may_use_tf32: bool  # `numerics.tf32`
 
     @cached_property
     def stage(self) -> dict[str, FlatStage]:
@@ -164,6 +187,7 @@ class Graph:
 
     @cached_property
     def dtypes(self) -> dict[str, str]:
+        """The dtype in which each tensor is stored."""
         dtypes = {tensor.name: tensor.dtype for tensor in self.inputs}
         for stage in self.stages:
             dtypes[stage.name] = "int32" if is_integer(stage.body, dtypes) else self.dtype
@@ -175,7 +199,7 @@ class Graph:
 
     @cached_property
     def constants(self) -> frozenset[str]:
-        """The constant inputs, and the intermediates that depend on nothing else."""
+        """The names of the constant inputs, and of the intermediates that depend on nothing else."""
         fixed = {tensor.name for tensor in self.inputs if tensor.constant}
         for stage in self.stages:
             sources = {read.tensor for read in stage.reads} - {stage.name}
@@ -185,18 +209,20 @@ class Graph:
 
     @cached_property
     def flops(self) -> int:
-        """Operations in one call with constants bound. A function such as exp counts as one."""
+        """The number of operations in one call with constants bound. A function like exp counts as one."""
         total = 0
         for stage in self.stages:
             if stage.name not in self.constants:
                 calls = {node for node in stage.nodes if isinstance(node, Call)}
-                calls -= {call for call in calls if stage.cases and call.function == "where"}
+                if stage.cases:  # unrolled, the choice between them costs nothing
+                    calls = {call for call in calls if call.function != "where"}
                 shared = stage.points // math.prod(stage.cases.values())
-                total += shared * (len(calls) + bool(stage.reducer))
+                operations = len(calls) + 1 if stage.reducer else len(calls)
+                total += shared * operations
         return total
 
     def slope(self, read: Read, axis: str) -> int | None:
-        """How far a row-major read moves for one step of `axis`; None if that varies."""
+        """Gives how many elements a row-major read moves for one step of `axis`; None if that varies."""
         return read.flat_slope(self._strides[read.tensor], axis)
 
     @cached_property
@@ -210,7 +236,7 @@ class Graph:
         return math.prod(self.shapes[tensor]) * DTYPE_BYTES[self.dtypes[tensor]]
 
     def with_stages(self, stages: Mapping[str, FlatStage]) -> Graph:
-        """With those of `stages` that the outputs need, each after all that it reads."""
+        """Gives the graph of those `stages` that the outputs need, each after all that it reads."""
         sources = {name: [read.tensor for read in stage.reads] for name, stage in stages.items()}
         order = needed_order([tensor.name for tensor in self.outputs], sources)
         return replace(self, stages=tuple(stages[name] for name in order if name in stages))
@@ -273,23 +299,7 @@ def build_graph(program: Program) -> Graph:
 
 
 def _typed_body(program: Program, stage: Stage, dtypes: dict[str, str]) -> Expr:
-    """The body with its conversions. It adds the stage's own dtype to `dtypes`."""
-
-    def written_out(node: Expr) -> Expr:
-        """A reduction over the stage's own elements cannot be a stage before it."""
-        if not isinstance(node, Reduce) or all(read.tensor != stage.name for read in reads(node)):
-            return node
-        places = itertools.product(
-            *([(a.name, Index((), n)) for n in range(a.extent)] for a in node.axes)
-        )
-        terms = [substitute(node.body, dict(place)) for place in places]
-        while len(terms) > 1:
-            pairs = [
-                Call(COMBINERS[node.kind], pair)
-                for pair in zip(terms[::2], terms[1::2], strict=False)
-            ]
-            terms = [*pairs, *terms[2 * len(pairs) :]]
-        return terms[0]
+    """Gives a stage's body with its conversions of dtype, and adds the stage's own dtype to `dtypes`."""
 
     # A recurrence is in integers if it would be with integer earlier elements, and has a source of them.
     dtypes[stage.name] = "int32"
@@ -303,16 +313,38 @@ def _typed_body(program: Program, stage: Stage, dtypes: dict[str, str]) -> Expr:
         body = with_conversions(stage.body, dtypes, program.shapes, program.dtype)
     elif any(read.tensor == stage.name for read in reads(body)):
         body = Call("int32", (body,))  # so that its dtype shows without knowing that of its reads
-    return transform(body, written_out)
+    return transform(body, lambda node: _written_out(node, stage.name))
+
+
+def _written_out(node: Expr, stage: str) -> Expr:
+    """Writes a reduction that reads `stage` as a balanced tree of its terms; leaves all else alone.
+
+    A reduction over a stage's own elements cannot be hoisted into a stage before it.
+    """
+    if not isinstance(node, Reduce) or all(read.tensor != stage for read in reads(node)):
+        return node
+    places = itertools.product(
+        *([(a.name, Index((), n)) for n in range(a.extent)] for a in node.axes)
+    )
+    terms = [substitute(node.body, dict(place)) for place in places]
+    while len(terms) > 1:
+        pairs = [
+            Call(COMBINERS[node.kind], pair) for pair in zip(terms[::2], terms[1::2], strict=False)
+        ]
+        terms = [*pairs, *terms[2 * len(pairs) :]]
+    return terms[0]
 
 
 class _Hoister:
+    """Turns one stage of a program into flat stages, with ids like `s0.sum0` for its reductions."""
+
     def __init__(self, base: str) -> None:
         self._base = base
         self._stages: list[FlatStage] = []
         self._count = 0
 
     def flatten(self, name: str, axes: tuple[Axis, ...], body: Expr) -> list[FlatStage]:
+        """Adds the stage `name` after the reductions inside it, and gives all the stages so far."""
         if isinstance(body, Reduce):
             inner = self._hoist(body.body, axes + body.axes)
             self._stages.append(FlatStage(name, axes, inner, body.kind, body.axes))
@@ -322,6 +354,9 @@ class _Hoister:
         return self._stages
 
     def _hoist(self, expr: Expr, scope: tuple[Axis, ...]) -> Expr:
+        """Gives `expr` with each reduction replaced by a read of a new stage over the axes that it
+        uses.
+        """
         if isinstance(expr, Call):
             return Call(expr.function, tuple([self._hoist(part, scope) for part in expr.arguments]))
         if not isinstance(expr, Reduce):
@@ -335,6 +370,7 @@ class _Hoister:
 
 
 def _without_unit_axes(graph: Graph) -> Graph:
+    """Gives the graph without its axes and dimensions of extent 1."""
     graph = graph.with_reads(lambda read: read)
     # A padded read can miss a dimension of extent 1, so such a dimension has to stay.
     padded = {

@@ -3,7 +3,7 @@
 from tilewright_runtime.tensors import MAX_RANK
 
 PROGRAM_CHARACTERS = 65_536
-NESTING = 128
+NESTING = 128  # of expressions inside one another
 STAGES = 256  # reductions count too, since each becomes a stage
 RECURRENT_TERMS = 1024  # of a reduction that reads its own stage; each is written out
 # Numbers, reads, functions and index terms, once all is written out. Each takes at least one
@@ -20,4 +20,4 @@ TENSOR_BYTES = 2**40
 POINTS = 2**50  # evaluations of one expression
 INDEX_MAGNITUDE = 2**48  # keeps all index arithmetic inside 64 bits
 NAME_CHARACTERS = 200
-THREADS = 1024
+THREADS = 1024  # of a target or a schedule

@@ -1,4 +1,9 @@
-"""Schedules: frozen, canonical records of every choice that turns a workload into loops."""
+"""Schedules: frozen, canonical records of every choice that turns a workload into loops.
+
+Reading one from JSON checks only its form. Whether it is legal for a workload and a target is
+decided in `tensor_ir.plan`. A key is a digest of the JSON, so the JSON of a schedule must never
+change.
+"""
 
 from __future__ import annotations
 
@@ -15,23 +20,25 @@ from tensor_ir.rewrites import MAX_REWRITES, REWRITES, canonical_spelling
 from tilewright_runtime.caching import cached_property
 
 SCHEDULE_VERSION = 1
-MAX_BUFFERS = 8
+MAX_BUFFERS = 8  # of one pack
 MAX_LOOPS = 256  # of one stage
 
 
 class LoopKind(StrEnum):
+    """The way in which a loop's trips are run."""
+
     PARALLEL = "parallel"  # CPU threads
     BLOCK = "block"  # GPU thread blocks
     SERIAL = "serial"
-    WARP = "warp"
-    THREAD = "thread"  # of a GPU block
-    UNROLL = "unroll"
+    WARP = "warp"  # the warps of a GPU block
+    THREAD = "thread"  # the threads of a GPU block, or of a warp
+    UNROLL = "unroll"  # copies of the body
     VECTOR = "vector"  # CPU lanes
     MATRIX = "matrix"  # one of the three loops of a tensor-core instruction
 
 
 class Loop(NamedTuple):
-    """Walks the tile of the previous loop on `axis` in tiles of `step` elements."""
+    """A loop, which walks the tile of the previous loop on `axis` in tiles of `step` elements."""
 
     axis: str
     step: int
@@ -39,7 +46,7 @@ class Loop(NamedTuple):
 
 
 class Pack(NamedTuple):
-    """Copies the stage's `read`-th distinct read into a panel, inside its first `depth` loops."""
+    """A copy of the stage's `read`-th distinct read into a panel, inside its first `depth` loops."""
 
     read: int
     depth: int
@@ -67,28 +74,34 @@ class Pack(NamedTuple):
 
 
 class PlaceKind(StrEnum):
+    """The ways in which a stage can be placed."""
+
     ROOT = "root"  # a nest of its own
     INLINE = "inline"  # recomputed wherever it is read
     AT = "at"  # inside the first `depth` loops of `stage`
-    WITH = "with"  # there too, but on the same tile as `stage`, and into its own whole buffer
+    WITH = "with"  # like AT, but on the same tile as `stage`, and into its own whole buffer
     EPILOGUE = "epilogue"  # applied to the finished register tile of the reduction `stage`
 
 
 class Place(NamedTuple):
+    """The place where a stage is computed."""
+
     kind: PlaceKind = PlaceKind.ROOT
-    stage: str = ""
-    depth: int = 0
+    stage: str = ""  # the consumer or sibling in whose nest it runs
+    depth: int = 0  # how many of that nest's loops lie around it
 
 
 ROOT, INLINE = Place(), Place(PlaceKind.INLINE)
 
 
 class MemoryChoices(NamedTuple):
+    """A stage's choices of how its buffer is laid out and accessed. None changes a result."""
+
     rolling: bool = False  # keep the halo from one trip of the loop that the stage is placed in
     pad_rows: bool = False  # to an odd number of cache lines: aligned, and spread over the sets
     prefetch_bytes: int = 0  # how far ahead of each contiguous access
     stream: bool = False  # write past the caches
-    narrow_panels: bool = False  # those of constants are one vector wide, so a tile reads several
+    narrow_panels: bool = False  # make panels of constants one vector wide; a tile reads several
 
 
 PLAIN_MEMORY = MemoryChoices()
@@ -96,6 +109,8 @@ PLAIN_MEMORY = MemoryChoices()
 
 @dataclass(frozen=True)
 class StageSchedule:
+    """The choices for one stage: its place, its loops (outermost first), its packs and its memory."""
+
     stage: str
     place: Place = ROOT
     loops: tuple[Loop, ...] = ()
@@ -104,7 +119,7 @@ class StageSchedule:
     memory: MemoryChoices = PLAIN_MEMORY
 
     def to_json(self) -> dict[str, Any]:
-        """Leaves defaults out, so that a field added later changes no stored key."""
+        """Gives the stage as JSON without its defaults, so that a field added later changes no key."""
         place = {
             "kind": self.place.kind.value,
             "stage": self.place.stage,
@@ -150,6 +165,12 @@ class StageSchedule:
 
 @dataclass(frozen=True)
 class Schedule:
+    """The choices for a whole workload: its rewrites, and a `StageSchedule` for each stage after them.
+
+    `rewrites` holds spellings such as `"pad_stages"` or `"winograd_6@s1"`. They are made canonical
+    here, and `tensor_ir.rewrites.Rewrite.parse` gives the record for one.
+    """
+
     rewrites: tuple[str, ...]
     stages: tuple[StageSchedule, ...]
     threads: int
@@ -164,6 +185,7 @@ class Schedule:
 
     @cached_property
     def key(self) -> str:
+        """The digest under which the schedule is stored."""
         return digest(self.to_json())
 
     def to_json(self) -> dict[str, Any]:
@@ -176,6 +198,7 @@ class Schedule:
 
     @staticmethod
     def from_json(value: object) -> Schedule:
+        """Reads what `to_json` gives. Raises ScheduleError if it is malformed or from a later version."""
         fields = _record("a schedule", value, ["version", "stages", "threads"], ["rewrites"])
         if fields["version"] != SCHEDULE_VERSION:
             raise ScheduleError(

@@ -1,4 +1,4 @@
-"""What became of one measured candidate. A failure is a result too."""
+"""The results of measuring: trials, a target's limits, and a kernel's comparison with NumPy."""
 
 import heapq
 from collections.abc import Iterable
@@ -7,8 +7,12 @@ from enum import StrEnum
 
 from tensor_ir.schedule import Schedule
 
+_LEADERS = 3
+
 
 class Status(StrEnum):
+    """The outcome of a trial."""
+
     OK = "ok"
     DUPLICATE = "duplicate"  # generates the same code as an earlier trial, so it was not run
     BUILD_FAILED = "build_failed"
@@ -21,6 +25,8 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Trial:
+    """One candidate schedule, and what became of it when it was measured. A failure is a result too."""
+
     schedule: Schedule
     status: Status
     latency_s: float | None = None  # set when the status is OK
@@ -36,18 +42,19 @@ class Roofline:
     memory_bytes_per_s: float
 
     def flops(self, dtype: str) -> float:
+        """Gives the peak operations a second in `dtype`, taking float64 as half the rate of the others."""
         return self.float32_flops / (2 if dtype == "float64" else 1)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Median latencies from alternating rounds in one process."""
+    """The median latencies of a kernel and of NumPy, from alternating rounds in one process."""
 
     kernel_s: float
     numpy_s: float
 
 
 def leaders(trials: Iterable[Trial]) -> list[Trial]:
-    """The fastest three, in order."""
+    """Gives the three fastest trials, the fastest first."""
     ran = (trial for trial in trials if trial.latency_s)
-    return heapq.nsmallest(3, ran, key=lambda trial: trial.latency_s or 0)
+    return heapq.nsmallest(_LEADERS, ran, key=lambda trial: trial.latency_s or 0)
