@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,8 @@ import pytest
 from codegen.binary import build
 from measure.cases import WrongAnswerError
 from measure.testbench import Testbench
-from search_space.cpu.rules import GraphSpace
+from search_space.cpu.rules import CpuRules
+from search_space.graph_space import GraphSpace
 from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import build_graph
 from tensor_ir.plan.planner import graph_for, plan
@@ -266,7 +268,9 @@ def random_rewrites(workload, rng):
 
 
 def check_rewrites(workload, rewrites, rng):
-    space = GraphSpace(workload.program, rewrites, host_target().with_threads(2))
+    space = GraphSpace(
+        CpuRules(workload.program, rewrites, host_target().with_threads(2)), Counter()
+    )
     schedule = rng.choice([schedule_from_space, wild_schedule])(space, rng)
     stored = Schedule.from_json(json.loads(json.dumps(schedule.to_json())))
     assert stored.rewrites == rewrites
