@@ -27,13 +27,16 @@ class _Demand(NamedTuple):
 
 
 class InliningGrowth:
-    """Give it the stages last first, since a reader decides how its producers are reached."""
+    """A running account of what inlining has added.
+
+    Give it the stages last first, since a reader decides how its producers are reached.
+    """
 
     def __init__(self) -> None:
         self._demands: dict[str, _Demand] = {}
 
     def allows(self, stage: FlatStage) -> bool:
-        """Whether the stage can be inlined into all the readers that have been added."""
+        """Says whether the stage can be inlined into all the readers that have been added."""
         demand = self._demands[stage.name]
         passed_on = _through(stage, demand)
         # An index that is already this long is no reason to store a stage that leaves it as it is.
@@ -45,6 +48,7 @@ class InliningGrowth:
         )
 
     def add(self, stage: FlatStage, is_inlined: bool) -> None:
+        """Records what was decided for a stage, and so how the stage's own producers are reached."""
         if is_inlined:
             own = _through(stage, self._demands[stage.name])
         else:
@@ -59,7 +63,7 @@ class InliningGrowth:
 
 
 def _through(stage: FlatStage, demand: _Demand) -> _Demand:
-    """The demand that one read of an inlined stage passes on to its tensor."""
+    """Gives the demand that one read of an inlined stage passes on to its tensor."""
     axis_uses, wrapped_terms = stage.index_growth
     return _Demand(
         demand.copies,

@@ -21,14 +21,15 @@ Match = Literal["exact", "nearest", "predicted", "given"]
 
 @dataclass(frozen=True)
 class Answer:
+    """A schedule for a task, with how it was found and what is known about its speed."""
+
     task: Task
     schedule: Schedule
     match: Match
     latency_s: float | None = None  # only if this very code was measured for this very task
     is_stale: bool = False  # tuned for this task, but with another version of the generator
-    origin: Mapping[str, Any] | None = (
-        None  # for "nearest" and "predicted": which model, and whence
-    )
+    # For "nearest" and "predicted": the model that chose it, and the task that it was adapted from.
+    origin: Mapping[str, Any] | None = None
 
     @staticmethod
     def stored(task: Task, best: Best) -> "Answer":
@@ -75,7 +76,7 @@ class Answer:
 
     @staticmethod
     def from_json(workload: Workload, document: Mapping[str, Any]) -> "Answer":
-        """The target and the schedule are checked, since they come from another machine."""
+        """Reads an answer. Its target and schedule are checked, since they come from another machine."""
         task = Task(workload, target_from_json(document["target"]))
         schedule = Schedule.from_json(document["schedule"])
         latency_s = disturbed_if(document.get("disturbed", False), document["latency_s"])
@@ -92,6 +93,7 @@ def answer_json(
     is_stale: bool,
     origin: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
+    """Gives an answer's JSON from its parts, which spares a server from parsing a stored schedule."""
     return {
         "id": task.key if match == "exact" else None,
         "name": task.workload.name,

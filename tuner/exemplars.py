@@ -31,6 +31,7 @@ def file_name(kind: str) -> str:
 
 
 def _structure(program: Program) -> str:
+    """Digests the stages, axes and patterns of reads of a program, without their sizes."""
     stages = []
     for stage in graph_for(program, ()).stages:
         patterns = {(tuple(read.variables()), read.border or "") for read in stage.reads}
@@ -41,12 +42,14 @@ def _structure(program: Program) -> str:
 
 
 def _point(program: Program, target: BaseTarget) -> list[float]:
+    """Gives coordinates that lie close together for similar sizes on similar hardware."""
     main = max(graph_for(program, ()).stages, key=lambda stage: len(stage.extents))
     moved = sum(tensor.size_bytes for tensor in program.inputs + program.outputs)
     return [*map(math.log2, [*main.extents.values(), moved]), *target.coordinates]
 
 
 def exemplars_file(winners: Iterable[tuple[Task, Schedule]]) -> bytes:
+    """Writes the winners of a corpus as the file that is shipped."""
     filed: dict[str, list[dict[str, Any]]] = {}
     for task, schedule in winners:
         program = task.workload.program
@@ -66,7 +69,7 @@ def _shipped(kind: str) -> dict[str, list[dict[str, Any]]]:
 
 
 def exemplars(program: Program, target: BaseTarget, space: ScheduleSpace) -> list[Schedule]:
-    """Legal schedules for the program, from those of the most similar sizes and hardware."""
+    """Gives legal schedules for the program, from those of the most similar sizes and hardware."""
     entries = _shipped(target.kind).get(_structure(program), [])
     own, count = _point(program, target), math.ceil(_EXEMPLARS / space.effort)
     found: list[Schedule] = []

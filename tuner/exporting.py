@@ -25,7 +25,7 @@ _EFFORT = 100
 def lookup_for(
     format: str | None, task: Task, results: Results | None, may_predict: bool = True
 ) -> Answer:
-    """The best that the format can express. If there is none, exporting the answer says why."""
+    """Finds the best schedule that a format can express. If there is none, exporting the answer says why."""
     if format is not None:
         require_kind(format, task.target.kind)
     best = lookup(task, results, may_predict)
@@ -64,7 +64,10 @@ def _alternatives(best: Answer, results: Results | None) -> Iterator[Answer]:
 
 
 def library_files(answers: Sequence[tuple[Answer, int]], format: str) -> dict[str, str]:
-    """For answers with their counts. One that the format cannot express is listed with the reason."""
+    """Gives the files of a batch's exports, from its answers with their counts.
+
+    A kernel that the format cannot express is listed in the manifest with the reason.
+    """
     files: dict[str, str] = {}
     kernels: list[dict[str, Any]] = []
     for answer, count in answers:

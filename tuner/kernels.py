@@ -16,9 +16,9 @@ from tuner.answer import Answer, Match
 
 
 class Kernel(ABC):
-    """Call it with the inputs, in declared order or by name; `out=` reuses a buffer.
+    """A schedule that can be called with its inputs, in declared order or by name.
 
-    It compiles on first use, and may be called from several threads at once.
+    `out=` reuses a buffer. It compiles on first use, and may be called from several threads at once.
     """
 
     def __init__(self, answer: Answer, fixed: Mapping[str, Any] | None = None) -> None:
@@ -33,10 +33,10 @@ class Kernel(ABC):
 
     @abstractmethod
     def bind(self, /, **inputs: Any) -> Kernel:
-        """A kernel with these inputs fixed. They are copied now, and constants are packed once."""
+        """Gives a kernel with these inputs fixed. They are copied now, and constants are packed once."""
 
     def borrow(self, /, **inputs: Any) -> Kernel:
-        """Like `bind`, but it need not copy. The inputs must then not change while the result is in use."""
+        """Does what `bind` does, but need not copy. The inputs must not change while the result is in use."""
         return self.bind(**inputs)
 
     def _unbound(self, name: str) -> Tensor:
@@ -67,12 +67,12 @@ class Kernel(ABC):
 
     @property
     def match(self) -> Match:
-        """One of "exact" (tuned for this very task), "nearest", "predicted" and "given"."""
+        """How it was found: "exact" (tuned for this very task), "nearest", "predicted" or "given"."""
         return self._answer.match
 
     @property
     def origin(self) -> Mapping[str, Any] | None:
-        """For "nearest" and "predicted": the model that chose it, and what it was adapted from."""
+        """The model that chose a "nearest" or "predicted" schedule, and what that was adapted from."""
         return self._answer.origin
 
     @property
@@ -95,7 +95,7 @@ class Kernel(ABC):
         return self._answer.loop_nest
 
     def export(self, format: str, prefix: str | None = None) -> str:
-        """This very schedule as text. `prefix` starts its symbols; by default it comes from the name."""
+        """Writes this very schedule as text. Its symbols start with `prefix`, or with the name."""
         return self._answer.export(format, prefix)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -31,10 +31,10 @@ def stored_answer(task: Task, results: Results | None) -> Answer | None:
 
 @collector_paused()
 def lookup(task: Task, results: Results | None, may_predict: bool = True) -> Answer:
-    """`results` is None where there is no database yet.
+    """Finds the stored schedule, or else adapts a neighbour's or predicts one.
 
-    A fixed seed and effort make the answer the same for the same database and model. Without
-    `may_predict`, it is only predicted if there is no neighbour at all.
+    `results` is None where there is no database yet. A fixed seed and effort make the answer the same
+    for the same database and model. Without `may_predict`, it is only predicted if there is no neighbour.
     """
     if answer := stored_answer(task, results):
         return answer
@@ -71,6 +71,7 @@ def _named(task: Task) -> dict[str, Any]:
 def _predicted(
     program: Program, target: BaseTarget, prior: Prior, has_neighbours: bool
 ) -> tuple[Schedule, float]:
+    """Searches under the model alone, and gives the best schedule with its predicted seconds."""
     space = space_for(program, target)
     search = schedule_search(space, prior)
     effort = backend_for(target).lookup_effort / space.effort

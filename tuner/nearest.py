@@ -30,9 +30,8 @@ def adapted_winners(
 def _nearest(task: Task, family: Sequence[Winner]) -> Sequence[Winner]:
     if len(family) < 2:
         return family
-    from sklearn.neighbors import (
-        NearestNeighbors,
-    )  # here, since it takes most of a second to import
+    # This import waits until here, since it takes most of a second.
+    from sklearn.neighbors import NearestNeighbors
 
     def point(shapes: Sequence[Sequence[int]], target: BaseTarget) -> list[float]:
         sizes = [math.log2(size) for shape in shapes for size in shape]

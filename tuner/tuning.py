@@ -28,6 +28,7 @@ def require_tuning_hardware(target: BaseTarget) -> None:
 
 
 def require_tunable(task: Task) -> None:
+    """Refuses a task for which this machine lacks the hardware or the memory."""
     require_tuning_hardware(task.target)
     require_memory(task.workload.program)
 
@@ -43,7 +44,11 @@ def tune_task(
     compare_numpy: bool = False,
     measurer: Measuring | None = None,
 ) -> Outcome:
-    """`started` is the `time.monotonic()` at which the budget began, if that was earlier."""
+    """Searches for a task within a budget, and stores what it finds.
+
+    `started` is the `time.monotonic()` at which the budget began, if that was earlier. Without a
+    `measurer`, this machine measures.
+    """
     started = started or time.monotonic()
     if measurer is None:
         require_tunable(task)

@@ -11,7 +11,7 @@ from tensor_ir.targets.cpu import Target
 
 
 def adapted_sketches(source: Plan, graph: Graph, target: Target) -> Iterator[CpuSketch]:
-    """With the same steps, and with as many parallel tasks for each thread. Either may be illegal."""
+    """Gives two sketches: one with the same steps, and one with as many iterations for each thread."""
     sketch = from_schedule(source.schedule, source.graph)
     threads = target.threads if source.schedule.threads > 1 else 1
     for keeps_tasks in (False, True):
@@ -53,14 +53,14 @@ def _within(draft: Draft, stage: FlatStage, old: Target, new: Target, dtype: str
 
 
 def _rescaled(draft: Draft, old: FlatStage, new: FlatStage, sharing: float) -> Draft:
+    """Scales the parallel steps with their axes. `sharing` is the old count of threads over the new."""
     outer: list[Item] = []
     inner: list[Loop] = []
     for item in draft.outer:
         if isinstance(item, Loop) and item.kind is LoopKind.PARALLEL:
             growth, sharing = new.extents[item.axis] / old.extents[item.axis] * sharing, 1
-            inner.append(
-                Loop(item.axis, item.step)
-            )  # in case this loop was the one to walk the tiles
+            # This loop may have been the one to walk the register tiles.
+            inner.append(Loop(item.axis, item.step))
             item = item._replace(step=max(1, round(item.step * growth)))
         outer.append(item)
     walked = {

@@ -1,7 +1,11 @@
-"""A schedule in the form that is easy to change, and its conversion to and from the record.
+"""The editable form of a CPU schedule, and its conversion to and from the record.
 
-In a draft, packs and placed stages are markers in the list of loops. So they keep their place
-while loops around them come and go, and depths are only counted when the record is made.
+In a draft, packs and producers are marks in the list of loops:
+
+    outer = (Loop("a0", 64, parallel), PackMark(1), Loop("a0", 6), ProducerMark("s0"), Loop("a1", 16))
+
+So they keep their place while loops around them come and go. Depths are only counted, and steps only
+made consistent, when the record is written.
 """
 
 from __future__ import annotations
@@ -45,22 +49,27 @@ class Tile:
         return 1
 
     def size(self, axis: str) -> int:
+        """Gives how many elements of an axis the tile covers."""
         return self.copies(axis) * (self.lanes if axis == self.vector else 1)
 
     def with_copies(self, axis: str, copies: int) -> Tile:
-        others = [item for item in self.unroll if item[0] != axis]
-        return Tile(
-            self.vector, self.lanes, tuple(sorted(others + [(axis, copies)] * (copies > 1)))
-        )
+        unroll = [item for item in self.unroll if item[0] != axis]
+        if copies > 1:
+            unroll.append((axis, copies))
+        return Tile(self.vector, self.lanes, tuple(sorted(unroll)))
 
 
 @dataclass(frozen=True)
 class PackMark:
+    """Marks where one of the stage's reads, given by its number, is packed."""
+
     read: int
 
 
 @dataclass(frozen=True)
 class ProducerMark:
+    """Marks where another stage's nest runs inside this one."""
+
     stage: str
     kind: PlaceKind = field(default=PlaceKind.AT, compare=False)
 
@@ -70,6 +79,8 @@ Item: TypeAlias = Loop | PackMark | ProducerMark
 
 @dataclass(frozen=True)
 class Draft:
+    """The loops of one nest, with its register tile, its packs and its memory choices."""
+
     tile: Tile = Tile()
     outer: tuple[Item, ...] = ()  # everything outside the register tile
     reducing: tuple[str, ...] = ()  # the order of the reducing loops inside it
@@ -85,6 +96,7 @@ class Draft:
         return sum(isinstance(item, Loop) and item.kind is LoopKind.PARALLEL for item in self.outer)
 
     def without(self, *items: Item) -> Draft:
+        """Removes marks or loops. Removing a pack also removes it from the root."""
         packs = self.root_packs - {item.read for item in items if isinstance(item, PackMark)}
         return replace(self, outer=tuple(i for i in self.outer if i not in items), root_packs=packs)
 
@@ -114,6 +126,7 @@ class CpuSketch(Sketch[Draft]):
 
 
 def to_schedule(sketch: CpuSketch, graph: Graph, rewrites: tuple[str, ...]) -> Schedule:
+    """Writes a sketch as a schedule, after making its loops consistent. That need not be legal."""
     consumer_of = sketch.consumer_of
     places = dict.fromkeys(sketch.inlined, INLINE)
     places |= {name: Place(PlaceKind.EPILOGUE, reduction) for reduction, name in sketch.epilogues}
@@ -164,6 +177,7 @@ def _placed(schedule: StageSchedule, place: Place, is_output: bool) -> StageSche
 
 
 def from_schedule(schedule: Schedule, graph: Graph) -> CpuSketch:
+    """Gives the sketch nearest to a schedule, which need not have come from one."""
     by_kind = {kind: [s for s in schedule.stages if s.place.kind is kind] for kind in PlaceKind}
     drafts = {
         stage.stage: _draft_of(
@@ -178,16 +192,17 @@ def from_schedule(schedule: Schedule, graph: Graph) -> CpuSketch:
 
 
 def _draft_of(schedule: StageSchedule, stage: FlatStage, placed: list[StageSchedule]) -> Draft:
-    spans, tile, walking = dict(stage.extents), Tile(), []
+    """Reads one stage's loops as a draft. `placed` are all the stages that run inside some nest."""
+    spans, tile, outside = dict(stage.extents), Tile(), []
     for loop in schedule.loops:
         if loop.kind is LoopKind.VECTOR:
             tile = replace(tile, vector=loop.axis, lanes=1 << (spans[loop.axis] - 1).bit_length())
         elif loop.kind is LoopKind.UNROLL:
             tile = tile.with_copies(loop.axis, ceil_div(spans[loop.axis], loop.step))
         else:
-            walking.append(loop)
+            outside.append(loop)
         spans[loop.axis] = min(spans[loop.axis], loop.step)
-    depth = schedule.accumulate_at if stage.reducer else len(walking)
+    depth = schedule.accumulate_at if stage.reducer else len(outside)
     outer: list[Item] = []
     for level in range(depth + 1):
         outer += [
@@ -196,7 +211,7 @@ def _draft_of(schedule: StageSchedule, stage: FlatStage, placed: list[StageSched
             if s.place[1:] == (stage.name, level)
         ]
         outer += [PackMark(pack.read) for pack in schedule.packs if pack.depth == level > 0]
-        outer += walking[level : min(level + 1, depth)]
+        outer += outside[level : min(level + 1, depth)]
     reduced = [axis.name for axis in stage.reduced]
     order = dict.fromkeys(loop.axis for loop in schedule.loops[depth:] if loop.axis in reduced)
     root_packs = frozenset(pack.read for pack in schedule.packs if pack.depth == 0)
@@ -204,6 +219,7 @@ def _draft_of(schedule: StageSchedule, stage: FlatStage, placed: list[StageSched
 
 
 def _fitted(tile: Tile, stage: FlatStage) -> Tile:
+    """Drops the copies of a tile that would lie wholly outside the stage."""
     for axis, copies in tile.unroll:
         most = math.ceil(stage.extents[axis] / (tile.lanes if axis == tile.vector else 1))
         tile = tile.with_copies(axis, most) if copies > most else tile
@@ -230,14 +246,19 @@ def _tidied(
                 continue
             item = Loop(axis, step, item.kind)
         kept.append(item)
+    return _parallel_first(kept[::-1], spatial if may_be_parallel else [])
+
+
+def _parallel_first(items: list[Item], parallel_axes: list[str]) -> list[Item]:
+    """Moves parallel loops to the front. Only the outermost loop on one of `parallel_axes` stays parallel."""
     parallel: list[Item] = []
     serial: list[Item] = []
     seen: set[str] = set()
-    for item in reversed(kept):
+    for item in items:
         if not isinstance(item, Loop):
             serial.append(item)
             continue
-        leads = may_be_parallel and item.axis in spatial and item.axis not in seen
+        leads = item.axis in parallel_axes and item.axis not in seen
         if item.kind is LoopKind.PARALLEL and leads:
             parallel.append(item)
         else:
@@ -263,6 +284,7 @@ def _pack_depth(
 
 
 def _inner_loops(draft: Draft, tile: Tile, stage: FlatStage, outer: list[Loop]) -> list[Loop]:
+    """Gives the loops inside the accumulators: the reduction, and then the register tile."""
     spans = stage.extents | {loop.axis: loop.step for loop in outer}
     reduced = list(dict.fromkeys([*draft.reducing, *(axis.name for axis in stage.reduced)]))
     loops = [Loop(axis, tile.size(axis)) for axis in reduced if spans[axis] > tile.size(axis)]

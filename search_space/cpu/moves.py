@@ -1,14 +1,27 @@
-"""Small changes to one nest's draft. Each move lists all of its variants."""
+"""The moves on one CPU nest. Each lists all the variants of a draft that differ in one respect.
+
+A move takes part in the search once it is entered in `mutators.MOVES`.
+"""
 
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from search_space.cpu.context import NestContext
 from search_space.cpu.draft import Draft, PackMark
 from search_space.cpu.sampling import step_choices
-from search_space.cpu.tiles import NestContext
+from search_space.cpu.tiles import FEWEST_LANES
 from tensor_ir.schedule import Loop, LoopKind
+
+_OTHER_TILES = 8  # from the top of the ranking
+_REDUCTION_COPIES = (1, 2, 4, 8)  # besides the whole axis
+_MOST_REDUCTION_COPIES = 16
+_REDUCTION_CODE_GROWTH = (
+    8  # times a tile's usual limit, since these copies share their accumulators
+)
+_NEARBY_STEPS = 3  # on each side of a loop's present step
+_NEW_STEPS = 4  # about so many, spread over all that a new loop could have
 
 
 def _loops(draft: Draft) -> list[tuple[int, Loop]]:
@@ -24,6 +37,7 @@ def _replaced(draft: Draft, position: int, *items: Loop) -> Draft:
 
 
 def resize_tile(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    """Changes the copies along one axis of the register tile, its shape, or the width of its vectors."""
     tile = draft.tile
     tiles = []
     for axis in context.spatial + [a for a in context.reduced if a == tile.vector]:
@@ -39,7 +53,9 @@ def resize_tile(draft: Draft, context: NestContext) -> Iterator[Draft]:
     if tile.vector:
         widest = context.target.lanes(context.graph.dtype)
         tiles += [
-            replace(tile, lanes=n) for n in (tile.lanes // 2, tile.lanes * 2) if 4 <= n <= widest
+            replace(tile, lanes=n)
+            for n in (tile.lanes // 2, tile.lanes * 2)
+            if FEWEST_LANES <= n <= widest
         ]
     for changed in tiles:
         held = [n for axis, n in changed.unroll if axis in context.spatial or axis == tile.vector]
@@ -48,37 +64,37 @@ def resize_tile(draft: Draft, context: NestContext) -> Iterator[Draft]:
 
 
 def other_tile(draft: Draft, context: NestContext) -> Iterator[Draft]:
-    """One of the best tiles along the same vector axis."""
+    """Takes one of the best register tiles along the same vector axis."""
     for ranking in context.ranked_tiles:
-        if ranking[0][1].vector == draft.tile.vector:
-            yield from (replace(draft, tile=tile) for _, tile in ranking[:8])
+        if ranking[0].tile.vector == draft.tile.vector:
+            yield from (replace(draft, tile=tile) for _, tile in ranking[:_OTHER_TILES])
 
 
 def unroll_reduction(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    """Unrolls a reducing axis a few times, or whole."""
     for axis in context.reduced:
         others = math.prod(n for unrolled, n in draft.tile.unroll if unrolled != axis)
-        for copies in sorted({1, 2, 4, 8, context.sizes[axis]}):
-            if (
-                axis != draft.tile.vector
-                and copies <= 16
-                and others * copies <= 8 * context.max_copies
-            ):
+        most = min(_MOST_REDUCTION_COPIES, _REDUCTION_CODE_GROWTH * context.max_copies // others)
+        for copies in sorted({*_REDUCTION_COPIES, context.sizes[axis]}):
+            if axis != draft.tile.vector and copies <= most:
                 yield replace(draft, tile=draft.tile.with_copies(axis, copies))
 
 
 def reorder_reduction(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    """Makes another reducing axis the innermost."""
     order = list(dict.fromkeys([*draft.reducing, *context.reduced]))
     for axis in order[:-1]:
         yield replace(draft, reducing=(*(other for other in order if other != axis), axis))
 
 
 def resize_step(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    """Gives one outer loop a slightly smaller or larger step."""
     for position, loop in _loops(draft):
         choices = step_choices(context.sizes[loop.axis], context.unit(loop.axis, draft.tile))
         smaller = [step for step in choices if step < loop.step]
         larger = [step for step in choices if step > loop.step]
         is_last = loop.axis not in context.reduced and _is_innermost(draft, position, loop.axis)
-        for step in smaller[-3:] + larger[:3]:
+        for step in smaller[-_NEARBY_STEPS:] + larger[:_NEARBY_STEPS]:
             resized = _replaced(draft, position, loop._replace(step=step))
             if not is_last:
                 yield resized
@@ -87,26 +103,30 @@ def resize_step(draft: Draft, context: NestContext) -> Iterator[Draft]:
 
 
 def add_level(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    """Tiles one axis once more, with a new outer loop."""
     for axis in context.spatial + context.reduced:
         own = [(position, loop) for position, loop in _loops(draft) if loop.axis == axis]
         above = own[:-1] if axis in context.spatial else own
         span = above[-1][1].step if above else context.sizes[axis]
         first = max(draft.parallel_count, above[-1][0] + 1 if above else 0)
         last = own[-1][0] if len(own) > len(above) else len(draft.outer)
-        choices = step_choices(span, draft.tile.size(axis))[axis in context.spatial :]
-        for step in choices[:: -max(1, len(choices) // 4)]:
+        choices = step_choices(span, draft.tile.size(axis))
+        if axis in context.spatial:  # its innermost loop has the smallest step already
+            choices = choices[1:]
+        for step in choices[:: -max(1, len(choices) // _NEW_STEPS)]:
             for position in sorted({first, (first + last) // 2}) if first <= last else ():
                 yield draft.inserted(position, Loop(axis, step))
 
 
 def remove_level(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    """Removes an outer loop, unless it is the one that walks the register tiles."""
     for position, loop in _loops(draft):
         if loop.axis in context.reduced or not _is_innermost(draft, position, loop.axis):
             yield _replaced(draft, position)
 
 
 def reorder(draft: Draft, context: NestContext) -> Iterator[Draft]:
-    """Swaps neighbours, which also moves packs and placed stages by one loop."""
+    """Swaps two neighbours among the outer loops, which also moves packs and producers by one loop."""
     for position, (first, second) in enumerate(itertools.pairwise(draft.outer)):
         if isinstance(first, Loop) and isinstance(second, Loop):
             if first.axis == second.axis:
@@ -117,7 +137,7 @@ def reorder(draft: Draft, context: NestContext) -> Iterator[Draft]:
 
 
 def move_producers(draft: Draft, context: NestContext) -> Iterator[Draft]:
-    """All placed stages at once, since a producer cannot go deeper than its readers."""
+    """Moves all producers to another loop at once, since none can go deeper than its readers."""
     marks = draft.producers
     bare = draft.without(*marks)
     for position in range(bare.parallel_count, len(bare.outer) + 1) if marks else ():
@@ -125,6 +145,7 @@ def move_producers(draft: Draft, context: NestContext) -> Iterator[Draft]:
 
 
 def toggle_parallel(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    """Makes a spatial loop parallel, or serial again."""
     for position, loop in _loops(draft):
         if loop.axis in context.spatial:
             kind = LoopKind.SERIAL if loop.kind is LoopKind.PARALLEL else LoopKind.PARALLEL
@@ -132,10 +153,11 @@ def toggle_parallel(draft: Draft, context: NestContext) -> Iterator[Draft]:
 
 
 def move_pack(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    """Drops one operand's pack, or puts it at any loop."""
     for number, read in enumerate(context.group.stage.reads):
         bare = draft.without(PackMark(number))
         yield bare
-        if context.repays_packing(read) or context.is_staged(read, draft.tile):
+        if context.repays_packing(read) or context.is_read_across(read, draft.tile):
             yield replace(bare, root_packs=bare.root_packs | {number})
             if read.tensor not in context.graph.constants:
                 for position in range(bare.parallel_count, len(bare.outer) + 1):
@@ -143,6 +165,7 @@ def move_pack(draft: Draft, context: NestContext) -> Iterator[Draft]:
 
 
 def change_memory(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    """Changes one memory choice: prefetching, streaming stores, padded rows or a rolling buffer."""
     memory = draft.memory
     changes = [memory._replace(prefetch_bytes=ahead) for ahead in (0, *context.prefetch_choices)]
     if context.may_stream:

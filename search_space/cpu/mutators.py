@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from search_space.cpu import moves
+from search_space.cpu.context import NestContext
 from search_space.cpu.draft import CpuSketch
 from search_space.cpu.placing import placement_changes
 from search_space.cpu.sampling import sample_draft, with_sampled_packs
-from search_space.cpu.tiles import NestContext
 from search_space.mutators import Move, Mutator, Parent, with_moves
 from tensor_ir.targets.cpu import Target
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from search_space.cpu.adapting import adapted_sketches
+from search_space.cpu.context import NestContext
 from search_space.cpu.draft import CpuSketch, Draft, ProducerMark, from_schedule, to_schedule
 from search_space.cpu.mutators import MOVES, MUTATORS, thread_counts
 from search_space.cpu.placing import (
@@ -17,7 +18,6 @@ from search_space.cpu.placing import (
     with_producer,
 )
 from search_space.cpu.sampling import sample_draft
-from search_space.cpu.tiles import NestContext
 from search_space.rules import Draw, NestRules
 from search_space.sketch import Epilogues
 from tensor_ir.errors import ScheduleError

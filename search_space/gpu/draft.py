@@ -46,14 +46,17 @@ class Factors(NamedTuple):
 
     @property
     def tile(self) -> int:
+        """How many elements of the axis a block covers at once."""
         return self.warps * self.repeats * self.threads * self.width
 
 
 @dataclass(frozen=True)
 class Draft:
+    """The loops of one nest as factors, with its packs in shared memory and its tensor-core axes."""
+
     factors: Mapping[str, Factors]  # in the order of the thread number's digits
     packs: tuple[Pack, ...] = ()  # their depth is set with the loops
-    matrix: tuple[str, ...] = ()
+    matrix: tuple[str, ...] = ()  # the row, column and reduced axes of a tensor-core instruction
     pad_rows: bool = False
 
     def with_factors(self, axis: str, **changes: int) -> Draft:
@@ -76,12 +79,15 @@ class GpuSketch(Sketch[Draft]):
 
 
 class Written(NamedTuple):
+    """One nest's schedule, with the depths at which its early and its late producers go."""
+
     schedule: StageSchedule
-    early: int  # the depths at which producers go
+    early: int
     late: int
 
 
 def write_nest(stage: FlatStage, draft: Draft, place: Place) -> Written:
+    """Turns a draft's factors into loops, in the order that this module's docstring gives."""
     factors, extents = draft.factors, stage.extents
     spatial = [axis.name for axis in stage.axes]
     carriers = {dependence.carrier for dependence in stage.dependences}
@@ -127,7 +133,7 @@ def write_nest(stage: FlatStage, draft: Draft, place: Place) -> Written:
 
 
 def _placed_pack(stage: FlatStage, pack: Pack, loops: list[Loop], early: int, depth: int) -> Pack:
-    """Lifts it out of loops that would only repeat the copy."""
+    """Gives a pack its depth, lifted out of the loops that would only repeat the copy."""
     used = stage.reads[pack.read].variables()
     while depth > early and loops[depth - 1].axis not in used:
         depth -= 1
@@ -136,15 +142,19 @@ def _placed_pack(stage: FlatStage, pack: Pack, loops: list[Loop], early: int, de
 
 
 def place_of(sketch: GpuSketch, stage: str, written: Mapping[str, Written]) -> Place:
+    """Gives a stage's place. Its consumer, if it has one, must have been written."""
     if (attachment := sketch.attachments.get(stage)) is None:
         return ROOT
-    host = written[attachment.consumer]
+    consumer = written[attachment.consumer]
     return Place(
-        attachment.kind, attachment.consumer, host.late if attachment.is_late else host.early
+        attachment.kind,
+        attachment.consumer,
+        consumer.late if attachment.is_late else consumer.early,
     )
 
 
 def to_schedule(sketch: GpuSketch, graph: Graph, rewrites: tuple[str, ...]) -> Schedule:
+    """Writes a sketch as a schedule, which need not be legal."""
     stages = {name: StageSchedule(name, INLINE) for name in graph.stage}
     for reduction, name in sketch.epilogues:
         stages[name] = StageSchedule(name, Place(PlaceKind.EPILOGUE, reduction))
@@ -163,16 +173,18 @@ def to_schedule(sketch: GpuSketch, graph: Graph, rewrites: tuple[str, ...]) -> S
 
 
 def from_plan(plan: GpuPlan) -> GpuSketch:
-    """The sketch nearest to a plan, whose schedule need not have come from one."""
+    """Gives the sketch nearest to a plan, whose schedule need not have come from one."""
     of = {stage.stage: stage for stage in plan.schedule.stages}
     nests = [n for launch in plan.bind + plan.run for n in launch.walk() if not n.is_pack]
     drafts = {nest.name: _draft_of(nest, of[nest.name], plan.tiles[nest.name]) for nest in nests}
     attachments = {}
     for name in drafts:
-        kind, host, depth = of[name].place
+        kind, consumer, depth = of[name].place
         if kind is not PlaceKind.ROOT:
-            early = write_nest(plan.graph.stage[host], drafts[host], of[host].place).early
-            attachments[name] = Attachment(host, kind, depth > early)
+            early = write_nest(
+                plan.graph.stage[consumer], drafts[consumer], of[consumer].place
+            ).early
+            attachments[name] = Attachment(consumer, kind, depth > early)
     places = {name: stage.place for name, stage in of.items()}
     return GpuSketch(
         frozenset(name for name, place in places.items() if place == INLINE),
@@ -183,6 +195,7 @@ def from_plan(plan: GpuPlan) -> GpuSketch:
 
 
 def _draft_of(nest: Nest, schedule: StageSchedule, tile: Tile) -> Draft:
+    """Reads a nest's loops back as factors."""
     matrix_depth = tile.matrix.depth if tile.matrix else 0
     space, loops = nest.space, schedule.loops
     chunk_depth = max([space.tile_depth, *(depth for depth, _ in nest.children)])
@@ -211,6 +224,7 @@ def _draft_of(nest: Nest, schedule: StageSchedule, tile: Tile) -> Draft:
 
 
 def _in_digit_order(factors: Mapping[str, Factors], loops: tuple[Loop, ...]) -> dict[str, Factors]:
+    """Orders the axes as they make up a thread's number, with the fastest last."""
     digits = [loop.axis for loop in loops if loop.kind in (LoopKind.WARP, LoopKind.THREAD)]
     position = {axis: number for number, axis in enumerate(digits)}
     return dict(sorted(factors.items(), key=lambda item: position.get(item[0], -1)))

@@ -1,11 +1,14 @@
-"""Small changes to one nest's draft. Each move lists all of its variants."""
+"""The moves on one GPU nest. Each lists all the variants of a draft that differ in one respect.
+
+A move takes part in the search once it is entered in `mutators.MOVES`.
+"""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from search_space.gpu.context import NestContext
 from search_space.gpu.draft import WHOLE, Draft, Factors
-from search_space.gpu.sampling import NestContext
 from tensor_ir.schedule import Pack
 
 _PADS = (0, 1, 4, 8)
@@ -13,7 +16,7 @@ _BUFFERS = (1, 2, 3, 4)
 
 
 def _slots(draft: Draft, context: NestContext) -> Iterator[tuple[str, str, int]]:
-    """Each factor that may change, with its axis, role and value."""
+    """Lists each factor that may change, with its axis, role and value."""
     for axis, factors in draft.factors.items():
         for role, count in zip(Factors._fields, factors, strict=True):
             is_fixed = count == WHOLE or (role == "width" and axis in draft.matrix)
@@ -25,6 +28,7 @@ def _slots(draft: Draft, context: NestContext) -> Iterator[tuple[str, str, int]]
 
 
 def resize(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    """Doubles or halves one factor, or changes it by one."""
     for axis, role, count in _slots(draft, context):
         counts = {count * 2, count // 2}
         if role in ("repeats", "rounds", "warps") and count > 1:  # odd counts suit odd sizes
@@ -44,11 +48,13 @@ def trade(draft: Draft, context: NestContext) -> Iterator[Draft]:
 
 
 def change_buffers(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    """Changes how many copies of each panel take turns, and so how far ahead they are fetched."""
     for buffers in _BUFFERS if draft.packs else ():
         yield replace(draft, packs=tuple(pack._replace(buffers=buffers) for pack in draft.packs))
 
 
 def change_pack(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    """Adds or drops one operand's pack, or changes its padding, its swizzle or its fastest axis."""
     packs = {pack.read: pack for pack in draft.packs}
     for number, read in enumerate(context.group.stage.reads):
         others = [pack for pack in draft.packs if pack.read != number]
@@ -59,12 +65,12 @@ def change_pack(draft: Draft, context: NestContext) -> Iterator[Draft]:
             variants += [[pack._replace(pad=pad, swizzle=False)] for pad in _PADS]
             variants += [[pack._replace(along=axis)] for axis in axes]
         elif axes and (context.reduced or context.contiguous(number) not in context.spatial[-1:]):
-            variants = [[Pack(number, 0, pad=1 - bool(context.reduced))]]
+            variants = [[Pack(number, 0, pad=0 if context.reduced else 1)]]
         yield from (replace(draft, packs=tuple(sorted(others + variant))) for variant in variants)
 
 
 def reorder_threads(draft: Draft, context: NestContext) -> Iterator[Draft]:
-    """Another axis along which neighbouring threads lie."""
+    """Lays neighbouring threads along another axis."""
     for axis, factors in list(draft.factors.items())[:-1]:
         if factors.threads * factors.warps > 1:
             others = {other: f for other, f in draft.factors.items() if other != axis}
@@ -72,5 +78,6 @@ def reorder_threads(draft: Draft, context: NestContext) -> Iterator[Draft]:
 
 
 def pad_rows(draft: Draft, context: NestContext) -> Iterator[Draft]:
+    """Pads the rows of the nest's own buffer, or stops padding them."""
     if len(context.spatial) > 1 and context.group.write.tensor not in context.graph.output_names:
         yield replace(draft, pad_rows=not draft.pad_rows)

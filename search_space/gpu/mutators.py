@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from search_space.gpu import moves
+from search_space.gpu.context import NestContext
 from search_space.gpu.draft import GpuSketch
-from search_space.gpu.sampling import NestContext
 from search_space.mutators import Move, Mutator, Parent, with_moves
 
 GpuParent: TypeAlias = Parent[GpuSketch, NestContext]

@@ -5,6 +5,7 @@ import random
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from search_space.gpu.context import NestContext
 from search_space.gpu.draft import (
     Draft,
     Factors,
@@ -17,7 +18,7 @@ from search_space.gpu.draft import (
 )
 from search_space.gpu.mutators import MOVES, MUTATORS
 from search_space.gpu.placing import sample_attachments, whole_axes
-from search_space.gpu.sampling import NestContext, sample_draft
+from search_space.gpu.sampling import sample_draft
 from search_space.rules import Draw, NestRules
 from search_space.sketch import Epilogues
 from tensor_ir.errors import ScheduleError

@@ -1,106 +1,48 @@
-"""Draws one nest's draft, by which reads are contiguous and which are reused."""
+"""Draws one nest's draft from a template: a tensor-core product, a tiled product, or a stream.
+
+A list that is given to `rng.choice` holds the sizes worth trying, and a repeated entry is likelier.
+"""
 
 import math
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
+from search_space.gpu.context import NestContext
 from search_space.gpu.draft import WHOLE, Draft, Factors
-from tensor_ir.expression import Read
-from tensor_ir.graph import Graph
-from tensor_ir.plan.fusion import Group, inlined_into
-from tensor_ir.plan.gpu.matrices import matrix_dtype
-from tensor_ir.plan.gpu.packs import source_order
 from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, MATRIX_DEPTHS, MATRIX_ROWS
-from tensor_ir.plan.packs import copy_formula
 from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import Pack
-from tensor_ir.targets.gpu import ACCESS_BYTES, WARP_THREADS, GpuTarget
-from tilewright_runtime.caching import cached_property
+from tensor_ir.targets.gpu import ACCESS_BYTES, WARP_THREADS
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 _WINDOW = 7  # a reducing axis this short may be unrolled whole
 _UNROLLED_STEPS = 600  # of a formula without reuse; more only costs registers
 
+_TEMPLATE_CHANCE = 0.9  # that a product gets the best template that it can have, and not the next
+_GROUP_BLOCKS_CHANCE = 0.6
+_GROUP_SIZES = (4, 8, 16)
 
-@dataclass(frozen=True, eq=False)
-class NestContext:
-    """What the rules know about one nest. `sizes` is what it covers, where it is placed."""
+# For products with register tiles.
+_MOST_THREAD_ROWS = 8  # or columns, that one thread holds
+_WIDEST_RUN = 4  # of neighbouring elements, which is one 16-byte access of float32
+_DIVIDING_WIDTH_CHANCE = 0.3  # that the run is shortened until it divides its axis
+_WINDOW_CHUNK_GROWTH = 3  # a reduction over several axes, like a convolution's, gets longer chunks
+_KEEP_SOURCE_ORDER_CHANCE = 0.4
+_PACK_CHANCE = 0.9
 
-    graph: Graph
-    group: Group
-    inlined: frozenset[str]
-    sizes: Mapping[str, int]
-    target: GpuTarget
+# For products on tensor cores.
+_MOST_COLUMN_FRAGMENTS = 8
+_SWIZZLE_CHANCE = 0.5
+_HALF_PRECISION_DEPTH = 16
+_MATRIX_PAD, _TF32_DEPTH_PAD = 8, 4  # elements after each row of a panel, against bank conflicts
 
-    @cached_property
-    def spatial(self) -> list[str]:
-        """Those whose elements may be computed side by side."""
-        carriers = {dependence.carrier for dependence in self.group.stage.dependences}
-        axes = (axis.name for axis in self.group.stage.axes)
-        return [axis for axis in axes if self.sizes[axis] > 1 and axis not in carriers]
-
-    @property
-    def is_placed(self) -> bool:
-        return self.sizes != self.group.stage.extents
-
-    @cached_property
-    def reduced(self) -> list[str]:
-        return [axis.name for axis in self.group.stage.reduced]
-
-    @cached_property
-    def sides(self) -> dict[int, list[str]]:
-        """Two reads that each reuse the other, with the axes of each alone: rows, then columns."""
-        reads = self.group.stage.reads
-        operands = [n for n, read in enumerate(reads) if set(read.variables()) & set(self.reduced)]
-        for first in operands:
-            for second in operands:
-                ours, theirs = reads[first].variables(), reads[second].variables()
-                rows = [a for a in self.spatial if a in ours and a not in theirs]
-                columns = [a for a in self.spatial if a in theirs and a not in ours]
-                if (
-                    rows
-                    and columns
-                    and self.spatial.index(rows[-1]) < self.spatial.index(columns[-1])
-                ):
-                    return {first: rows, second: columns}
-        return {}
-
-    @cached_property
-    def matrix_dtype(self) -> str | None:
-        is_possible = self.sides and self.target.has_tensor_cores
-        return matrix_dtype(self.graph, self.group.stage, self.inlined) if is_possible else None
-
-    def contiguous(self, number: int) -> str:
-        """The axis along which the source of the stage's `number`-th read is most compact."""
-        stage = self.group.stage
-        reaching = inlined_into(self.graph, stage.name, self.inlined)
-        formula = copy_formula(self.graph, stage.name, number, reaching)
-        axes = [a for a in stage.reads[number].variables() if self.sizes[a] > 1]
-        return source_order(self.graph, formula, axes)[-1] if axes else ""
-
-    @cached_property
-    def traffic(self) -> dict[str, float]:
-        """For each axis, the bytes that coalesce if neighbouring threads lie along it."""
-        moved = dict.fromkeys(self.spatial + self.reduced, 1.0)
-        for access in (*self.group.reads, self.group.write):
-            for axis in moved:
-                if self.graph.slope(access, axis) in (1, -1, 2):
-                    moved[axis] += self._bytes(access) * min(1, self.sizes[axis] / 8) ** 2
-        return moved
-
-    def widest(self, axis: str) -> int:
-        """The most neighbouring elements that a thread can move at once."""
-        accesses = (*self.group.reads, self.group.write)
-        along = [access for access in accesses if self.graph.slope(access, axis) == 1]
-        if not along:
-            return 1
-        dtype = self.graph.dtypes[max(along, key=self._bytes).tensor]
-        return math.gcd(ACCESS_BYTES // DTYPE_BYTES[dtype], self.sizes[axis])
-
-    def _bytes(self, access: Read) -> int:
-        elements = math.prod(self.sizes[axis] for axis in access.variables())
-        return elements * DTYPE_BYTES[self.graph.dtypes[access.tensor]]
+# For nests that are bound by memory.
+_COALESCING_PREFERENCE = 3  # an axis is drawn by this power of the bytes that coalesce along it
+_WIDE_ACCESS_CHANCE = 0.85
+_SHARE_REDUCTION_CHANCE = 0.4  # that spare threads go to the reduction before the other axes
+_SHARE_ROWS_CHANCE = 0.6
+_DIRECT_TRANSPOSE_CHANCE = 0.15  # that a transposition does without shared memory
+_SHORTEST_SWIZZLED_ROW, _TRANSPOSE_SWIZZLE_CHANCE = 16, 0.3
 
 
 class _Cutter:
@@ -122,28 +64,30 @@ class _Cutter:
         return total
 
     def ordered(self, last: Sequence[str]) -> dict[str, Factors]:
+        """Gives the factors, with the axes in `last` as the fastest digits of a thread's number."""
         return {a: f for a, f in self.factors.items() if a not in last} | {
             axis: self.factors[axis] for axis in last
         }
 
 
 def sample_draft(context: NestContext, threads: int, whole: set[str], rng: random.Random) -> Draft:
-    """Aims at `threads` in a block. One block covers all of each axis in `whole`."""
-    if context.matrix_dtype and rng.random() < 0.9:
+    """Draws a nest that aims at `threads` in a block. One block covers all of each axis in `whole`."""
+    if context.matrix_dtype and rng.random() < _TEMPLATE_CHANCE:
         draft = _on_tensor_cores(context, threads, rng)
-    elif context.sides and rng.random() < 0.9:
+    elif context.sides and rng.random() < _TEMPLATE_CHANCE:
         draft = _register_tiled(context, threads, rng)
     else:
         draft = _streaming(context, threads, whole, rng)
     for axis in whole:
         draft = draft.with_factors(axis, rounds=WHOLE)
-    if context.sides and rng.random() < 0.6:
+    if context.sides and rng.random() < _GROUP_BLOCKS_CHANCE:
         rows, _ = context.sides.values()
-        draft = draft.with_factors(rows[-1], group=rng.choice([4, 8, 16]))
+        draft = draft.with_factors(rows[-1], group=rng.choice(_GROUP_SIZES))
     return draft
 
 
 def _share_warps(cutter: _Cutter, threads: int, sides: list[list[str]], rng: random.Random) -> None:
+    """Arranges a block's warps over the rows and the columns, about as a square."""
     warps = max(1, threads // WARP_THREADS)
     across = 1 << rng.choice([(warps.bit_length() - 1) // 2, warps.bit_length() // 2])
     rest = warps // across * cutter.give("warps", across, sides[1])
@@ -151,10 +95,13 @@ def _share_warps(cutter: _Cutter, threads: int, sides: list[list[str]], rng: ran
 
 
 def _register_tiled(context: NestContext, threads: int, rng: random.Random) -> Draft:
-    """Each thread holds a few rows by a few columns, and both operands pass through shared memory."""
+    """Draws a product in which each thread holds a few rows by a few columns.
+
+    Both operands usually pass through shared memory.
+    """
     cutter, (rows, columns) = _Cutter(context.sizes), context.sides.values()
     size = rng.choice([2, 4, 4, 8, 8, 8])
-    points = [size, min(8, size * rng.choice([1, 1, 2]))]
+    points = [size, min(_MOST_THREAD_ROWS, size * rng.choice([1, 1, 2]))]
     rng.shuffle(points)
     results = math.prod(context.sizes[axis] for axis in rows + columns)
     while context.is_placed and math.prod(points) * threads > max(results, threads):
@@ -164,28 +111,36 @@ def _register_tiled(context: NestContext, threads: int, rng: random.Random) -> D
     for side, count, lanes in zip(
         (columns, rows), points, (across, WARP_THREADS // across), strict=True
     ):
-        width = math.gcd(4, count, context.sizes[side[-1]] if rng.random() < 0.3 else 4)
+        width = math.gcd(_WIDEST_RUN, count)
+        if rng.random() < _DIVIDING_WIDTH_CHANCE:
+            width = math.gcd(width, context.sizes[side[-1]])
         cutter.give("width", width, side[-1:])
         spare = cutter.give("threads", lanes * spare, side)
         cutter.give("repeats", count // width, side)
     cutter.give("threads", spare, context.spatial)
     _share_warps(cutter, threads, [rows, columns], rng)
-    chunk = rng.choice([8, 16, 16, 32]) * (3 if len(context.reduced) > 1 else 1)
-    chunk //= (unrolled := rng.choice([4, 8]))
+    chunk = rng.choice([8, 16, 16, 32]) * (_WINDOW_CHUNK_GROWTH if len(context.reduced) > 1 else 1)
+    unrolled = rng.choice([4, 8])
+    chunk //= unrolled
     cutter.give(
         "rounds", chunk * cutter.give("width", unrolled, context.reduced[-1:]), context.reduced
     )
     buffers, packs = rng.choice([1, 2, 2, 3]), []
     for number, side in sorted(context.sides.items()):
         source = context.contiguous(number)
-        along = source if source in context.reduced and rng.random() < 0.4 else side[-1]
+        along = (
+            source
+            if source in context.reduced and rng.random() < _KEEP_SOURCE_ORDER_CHANCE
+            else side[-1]
+        )
         pad = 0 if along == source == side[-1] else ACCESS_BYTES // DTYPE_BYTES[context.graph.dtype]
-        if rng.random() < 0.9:
+        if rng.random() < _PACK_CHANCE:
             packs.append(Pack(number, 0, buffers, along, pad))
     return Draft(cutter.ordered(rows + columns), tuple(packs))
 
 
 def _on_tensor_cores(context: NestContext, threads: int, rng: random.Random) -> Draft:
+    """Draws a product in which each warp holds a few fragments of a matrix instruction."""
     cutter, (rows, columns) = _Cutter(context.sizes), context.sides.values()
     depth = MATRIX_DEPTHS[str(context.matrix_dtype)]
     row, column, inner = (
@@ -196,7 +151,7 @@ def _on_tensor_cores(context: NestContext, threads: int, rng: random.Random) -> 
         cutter.give("width", size, [axis], exactly=True)
     copies = rng.choice([1, 2, 2, 4, 4])
     cutter.give("repeats", copies, rows)
-    cutter.give("repeats", min(8, copies * rng.choice([1, 2, 2, 4])), columns)
+    cutter.give("repeats", min(_MOST_COLUMN_FRAGMENTS, copies * rng.choice([1, 2, 2, 4])), columns)
     _share_warps(cutter, threads, [rows, columns], rng)
     cutter.give("repeats", rng.choice([1, 2, 2, 4]), [inner])
     buffers, packs = rng.choice([1, 2, 3, 3, 4]), []
@@ -204,25 +159,28 @@ def _on_tensor_cores(context: NestContext, threads: int, rng: random.Random) -> 
         along = own if context.contiguous(number) == own else inner
         length = cutter.factors[along].tile
         swizzle = (
-            length <= context.sizes[along] and not length & (length - 1) and rng.random() < 0.5
+            length <= context.sizes[along]
+            and length.bit_count() == 1
+            and rng.random() < _SWIZZLE_CHANCE
         )
-        pad = 0 if swizzle else 8 if depth == 16 or along == own else 4
-        packs.append(Pack(number, 0, buffers, along, pad, swizzle))
+        pad = _MATRIX_PAD if depth == _HALF_PRECISION_DEPTH or along == own else _TF32_DEPTH_PAD
+        packs.append(Pack(number, 0, buffers, along, 0 if swizzle else pad, swizzle))
     return Draft(cutter.ordered(rows + columns), tuple(sorted(packs)), (row, column, inner))
 
 
 def _streaming(context: NestContext, threads: int, whole: set[str], rng: random.Random) -> Draft:
-    """Neighbouring threads lie along the axis on which the most bytes coalesce."""
+    """Draws a nest with little reuse. Neighbouring threads lie along an axis on which many bytes coalesce."""
     cutter, spatial, reduced = _Cutter(context.sizes), context.spatial, context.reduced
     if not context.traffic:
         return Draft(cutter.factors)
-    weights = [(moved / max(context.traffic.values())) ** 3 for moved in context.traffic.values()]
+    most = max(context.traffic.values())
+    weights = [(moved / most) ** _COALESCING_PREFERENCE for moved in context.traffic.values()]
     (lane,) = rng.choices(list(context.traffic), weights)
     if not reduced and (transposing := _transposing(context, threads, rng)):
         return transposing
     others = [axis for axis in spatial if axis != lane]
-    room = max(1, _UNROLLED_STEPS // len(context.group.formula.steps))
-    width = context.widest(lane) if rng.random() < 0.85 else 1
+    most_copies = max(1, _UNROLLED_STEPS // len(context.group.formula.steps))
+    width = context.widest(lane) if rng.random() < _WIDE_ACCESS_CHANCE else 1
     cutter.give("width", width, [lane])
     lanes = max(
         threads // (1 << (math.prod(context.sizes[axis] for axis in others) - 1).bit_length()),
@@ -231,16 +189,18 @@ def _streaming(context: NestContext, threads: int, whole: set[str], rng: random.
     rest = threads // lanes * cutter.give("threads", lanes, [lane])
     sharing = [axis for axis in reduced if axis != lane and context.sizes[axis] > _WINDOW]
     rest = cutter.give(
-        "threads", rest, others + sharing if rng.random() < 0.4 else sharing + others
+        "threads",
+        rest,
+        others + sharing if rng.random() < _SHARE_REDUCTION_CHANCE else sharing + others,
     )
     for axis in reversed(reduced):
-        if axis != lane and context.sizes[axis] <= min(_WINDOW, room):
+        if axis != lane and context.sizes[axis] <= min(_WINDOW, most_copies):
             cutter.give("width", context.sizes[axis], [axis])
-            room //= context.sizes[axis]
-    repeats = min(rng.choice([1, 2, 4, 4, 8]), max(1, room // width))
+            most_copies //= context.sizes[axis]
+    repeats = min(rng.choice([1, 2, 4, 4, 8]), max(1, most_copies // width))
     along = [*sharing, lane] if lane in reduced or lane in whole else sharing or [lane]
     is_stencil = len(context.group.formula.reads) > 2 or (bool(reduced) and not sharing)
-    if others and is_stencil and lane not in reduced and rng.random() < 0.6:
+    if others and is_stencil and lane not in reduced and rng.random() < _SHARE_ROWS_CHANCE:
         cutter.give("width", repeats, others[-1:])  # neighbouring rows share their reads
     else:
         cutter.give("repeats", repeats, along)
@@ -248,7 +208,10 @@ def _streaming(context: NestContext, threads: int, whole: set[str], rng: random.
 
 
 def _transposing(context: NestContext, threads: int, rng: random.Random) -> Draft | None:
-    """Reads that lie across the result pass through shared memory, so that both sides coalesce."""
+    """Draws a nest whose reads lie across its result, or gives None if they do not.
+
+    They pass through shared memory, so that both reading and writing coalesce.
+    """
     stage, spatial = context.group.stage, context.spatial
     crossing = {
         number: axis
@@ -257,7 +220,7 @@ def _transposing(context: NestContext, threads: int, rng: random.Random) -> Draf
         and (axis := context.contiguous(number)) in spatial[:-1]
         and read.tensor != stage.name
     }
-    if not crossing or rng.random() < 0.15:
+    if not crossing or rng.random() < _DIRECT_TRANSPOSE_CHANCE:
         return None
     cutter, lane, across = _Cutter(context.sizes), spatial[-1], next(iter(crossing.values()))
     width, lanes = context.widest(lane), rng.choice([8, 16, 32])
@@ -268,7 +231,9 @@ def _transposing(context: NestContext, threads: int, rng: random.Random) -> Draf
     cutter.give(role, max(1, rng.choice([32, 64]) // cutter.factors[across].threads), [across])
     length = cutter.factors[across].tile
     swizzle = (
-        16 <= length <= context.sizes[across] and not length & (length - 1) and rng.random() < 0.3
+        _SHORTEST_SWIZZLED_ROW <= length <= context.sizes[across]
+        and length.bit_count() == 1
+        and rng.random() < _TRANSPOSE_SWIZZLE_CHANCE
     )
     pad = 0 if swizzle else rng.choice([1, 1, 4])
     packs = tuple(Pack(number, 0, 1, "", pad, swizzle) for number in crossing)

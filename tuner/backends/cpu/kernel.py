@@ -23,6 +23,8 @@ from tuner.kernels import Kernel
 
 
 class CpuKernel(Kernel):
+    """A kernel that runs in this process. Each call in progress has a frame with its own scratch."""
+
     def __init__(self, answer: Answer, fixed: Mapping[str, Array] | None = None) -> None:
         super().__init__(answer, fixed)
         self._idle_frames: list[Frame] = []
@@ -51,6 +53,7 @@ class CpuKernel(Kernel):
         return out
 
     def _call_converted(self, frame: Frame, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Makes a call that the native check declined: it converts the tensors, or says what is wrong."""
         arrays = list(map(as_input, self._inputs, in_order(self._inputs, inputs, {})))
         self._require_all_outputs(outputs)
         wanted = list(map(as_output, self._outputs, outputs))

@@ -27,7 +27,7 @@ _DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 
 
 class GpuKernel(Kernel):
-    """A call only queues work. Results are PyTorch tensors if the tensors given are."""
+    """A kernel that runs on a GPU. A call only queues work, and gives PyTorch tensors if it is given any."""
 
     def __init__(self, answer: Answer, fixed: Mapping[str, Any] | None = None) -> None:
         super().__init__(answer, fixed)
@@ -59,7 +59,7 @@ class GpuKernel(Kernel):
         return tuple(results) if len(results) > 1 else results[0]
 
     def bind(self, /, **inputs: Any) -> Kernel:
-        """It also takes NumPy arrays. It waits for its stream, so that any stream may call next."""
+        """Fixes inputs, which may also be NumPy arrays. It waits for its stream, so any may call next."""
         library, device = self._place(list(inputs.values()))
         fixed = dict(self._fixed)
         with import_cupy().cuda.Device(device):
@@ -77,7 +77,7 @@ class GpuKernel(Kernel):
         return bound
 
     def _place(self, values: Sequence[Any]) -> tuple[Library, int]:
-        """The library whose stream and allocator to use, and the one device of all tensors."""
+        """Gives the library whose stream and allocator to use, and the one device of all tensors."""
         own = [value for value in values if _device_of(value) is not None]
         if len(set(map(is_torch_cuda, own))) > 1:
             raise ArgumentError(
@@ -94,7 +94,7 @@ class GpuKernel(Kernel):
         return _library_of(arrays[0]) if arrays else CuPy(), device
 
     def _results(self, inputs: Mapping[str, Any], wanted: list[Any], library: Library) -> list[Any]:
-        """Where the kernel writes: the caller's own array where it can, else a new one beside it."""
+        """Gives the arrays to write: the caller's own where that works, and else new ones."""
         if not wanted:
             return [library.empty(tensor.shape, tensor.dtype) for tensor in self._outputs]
         read = [_span(tensor, _view(inputs[tensor.name])) for tensor in self._inputs]
@@ -123,6 +123,7 @@ class GpuKernel(Kernel):
         executable.run(table, stream)
 
     def _pack(self, library: Library, device: int) -> None:
+        """Packs the constants now, if all that packing reads is bound."""
         executable, label = self._executable(device), self.workload.labels.tensor
         if all(label(name) in self._fixed for name in executable.binary.bind_inputs):
             self._packed = _workspace(library, executable.binary.packed_bytes)
@@ -130,6 +131,7 @@ class GpuKernel(Kernel):
             executable.bind(self._table(self._fixed, rest), library.stream())
 
     def _table(self, inputs: Mapping[str, Any], rest: list[Any]) -> list[int]:
+        """Lists the device addresses that a launch takes, with 0 for one that it does not use."""
         label = self.workload.labels.tensor
         arrays = [inputs.get(label(tensor.name)) for tensor in self.workload.program.inputs]
         return [0 if array is None else _view(array).address for array in arrays + rest]
@@ -161,7 +163,7 @@ def _device_of(value: Any) -> int | None:
 
 
 def _on_gpu(what: str, tensor: Tensor, value: Any) -> Any:
-    """The caller's own memory, as a PyTorch tensor or a CuPy array."""
+    """Gives the caller's own memory as a PyTorch tensor or a CuPy array, after checking its type."""
     if _device_of(value) is None:
         raise ArgumentError(
             f"{what} must be on the GPU, as a CuPy array or a CUDA tensor; this "
