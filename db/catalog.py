@@ -1,4 +1,4 @@
-"""Stored results as the service hands them out: as stored JSON, a page at a time."""
+"""Reads stored results for the service, which hands them out as JSON and a page at a time."""
 
 import sqlite3
 import time
@@ -64,12 +64,16 @@ _TRIAL_FIELDS = (
 
 
 class Stored(NamedTuple):
+    """A task's result, with its schedule still as the JSON that was stored."""
+
     schedule: dict[str, Any]
     latency_s: float
     generator_version: int
 
 
 class Listed(NamedTuple):
+    """One line of a list of results. Its `id` is the task's key."""
+
     id: str
     name: str
     input_shapes: list[list[int]]
@@ -100,6 +104,8 @@ def _trial(row: Row) -> dict[str, Any]:
 
 
 class Catalog:
+    """The service's view of the stored results and their trials."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._direct: sqlite3.Connection | None = None
@@ -115,6 +121,7 @@ class Catalog:
         return None
 
     def _stored_directly(self, task: Task) -> Stored | None:
+        """Does the work of `results.stored_best`, with the same checks, in plain `sqlite3`."""
         if not (rows := self._select_directly(_BEST_SQL, task.key)):
             return None
         key, text, latency_s, version, flag = rows[0]
@@ -127,6 +134,7 @@ class Catalog:
         return stored
 
     def _select_directly(self, query: str, *values: object) -> list[Any]:
+        """Runs a query on a connection of its own, and polls while the database is locked."""
         if self._direct is None:
             self._direct = sqlite3.connect(str(self._database.path), 0, check_same_thread=False)
         for _ in range(_LOCK_POLLS):
@@ -147,7 +155,7 @@ class Catalog:
             self._direct.close()
 
     def changes(self) -> int:
-        """While this stays the same, so does every lookup's answer."""
+        """Gives the counter of changes. While it stays the same, so does every lookup's answer."""
         with self._database.reading() as connection:
             count = connection.scalar(_CHANGES)
         return count if isinstance(count, int) else 0  # the next change makes it a number again
@@ -155,7 +163,11 @@ class Catalog:
     def latest(
         self, before: tuple[float, str] | None, limit: int, name: str = "", target_key: str = ""
     ) -> list[Listed]:
-        """`before` is the time and id of the last result of the previous page."""
+        """Gives a page of results, the latest first.
+
+        `before` is the time and id of the last result of the previous page. `name` keeps only the
+        workloads whose name contains it, and `target_key` only the results of that target.
+        """
         order = _best.c.measured_at, _best.c.task_key
         query = (
             stored_tasks()
@@ -175,8 +187,9 @@ class Catalog:
             return select_whole(connection, query, _listed, "result", limit=limit)
 
     def task(self, key: str) -> Task | None:
-        """Its workload has the names and the order that it was tuned with, where those are known.
+        """Gives the task with this key, or None if there is none.
 
+        Its workload has the names and the order that it was tuned with, where those are known.
         Otherwise, as for a result that an earlier release tuned without a job, it is canonical.
         """
         query = stored_tasks().where(tables.tasks.c.key == key)
@@ -195,7 +208,7 @@ class Catalog:
         return task_of(rows[0])
 
     def trials(self, after: int, limit: int, **owner: str) -> list[dict[str, Any]]:
-        """Those of a `job_id` or a `task_key`, oldest first."""
+        """Gives a page of the trials of one `job_id` or one `task_key`, oldest first."""
         columns = (_trials.c[field] for field in (*_TRIAL_FIELDS, "schedule_key", "is_disturbed"))
         query = sa.select(*columns).filter_by(**owner).where(_trials.c.id > after)
         with self._database.reading() as connection:
@@ -204,7 +217,7 @@ class Catalog:
             )
 
     def targets(self) -> list[BaseTarget]:
-        """The workers' hardware, and all that anything was tuned for."""
+        """Gives every target that is stored, and the hardware of the present workers."""
         stored: list[BaseTarget] = []
         with passing_over_damaged_pages(), self._database.reading() as connection:
             stored = stored_targets(connection)
@@ -212,12 +225,13 @@ class Catalog:
         return list({target.key: target for target in (*stored, *present)}.values())
 
     def forget(self, key: str) -> bool:
-        """Drops a task's result and its trials, as after measuring on a faulty machine."""
+        """Drops a task's result and its trials, and tells whether it had a result.
+
+        This is the way to start afresh after measuring on a faulty machine.
+        """
         with self._database.writing() as connection:
-            if (
-                is_there := connection.execute(sa.delete(_best).filter_by(task_key=key)).rowcount
-                == 1
-            ):
+            is_there = connection.execute(sa.delete(_best).filter_by(task_key=key)).rowcount == 1
+            if is_there:
                 connection.execute(sa.delete(_trials).filter_by(task_key=key))
                 count_change(connection)
             return is_there

@@ -1,4 +1,9 @@
-"""Jobs as runners see them. A runner holds a job by a lease, and every write checks that it still does."""
+"""The job queue as runners see it.
+
+A runner claims a job for the length of a lease, and keeps renewing that. If the runner dies, the
+lease runs out and another one claims the job. Each claim raises the job's `epoch`, and every write
+checks the epoch, so a runner that has lost its job can no longer change it.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,7 @@ from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.matching import Wanted, wanted_from_json
 
 LEASE_S = 15.0
-MAX_ATTEMPTS = 3  # in a row that store no trial
+MAX_ATTEMPTS = 3  # a job fails once this many runners in a row have died without storing a trial
 _STALL_S = 5.0  # a longer wait for the database is an outage, which must not use up a job's budget
 
 # Gives the hardware that a job would get from this runner now, or None if it has none for it.
@@ -32,7 +37,10 @@ class ClaimLostError(Exception):
 
 
 def claim_next(database: Database, find: Finder, lease_s: float = LEASE_S) -> Claim | None:
-    """The most urgent job that is queued, or whose runner has let its lease run out."""
+    """Claims the most urgent job that `find` has hardware for, or gives None.
+
+    A running job whose lease has run out counts as waiting, since its runner has probably died.
+    """
     query = sa.select(jobs).where(_QUEUED | (_RUNNING & (jobs.c.lease_until < database.now)))
     query = query.order_by(jobs.c.priority.desc(), jobs.c.created_at)
     damaged: list[Row] = []
@@ -44,7 +52,7 @@ def claim_next(database: Database, find: Finder, lease_s: float = LEASE_S) -> Cl
         for row in damaged:
             _fail_damaged(connection, database, row.id)
         for row, wanted in select_whole(connection, query, _waiting, "job"):
-            if row.state == JobState.RUNNING and not _requeued(connection, database, row):
+            if row.state == JobState.RUNNING and not _requeue_abandoned(connection, database, row):
                 continue
             if target := find(wanted):
                 lease = {"epoch": row.epoch + 1, "lease_until": database.now + lease_s}
@@ -67,8 +75,13 @@ def _fail_damaged(connection: sa.Connection, database: Database, job_id: str) ->
         set_state(connection, job_id, JobState.FAILED, finished_at=database.now, error=error)
 
 
-def _requeued(connection: sa.Connection, database: Database, abandoned: sa.Row[Any]) -> bool:
-    """False if it ends instead."""
+def _requeue_abandoned(
+    connection: sa.Connection, database: Database, abandoned: sa.Row[Any]
+) -> bool:
+    """Queues a job again whose runner has died, and tells whether it did.
+
+    The job ends instead if it was being cancelled, or if too many runners have died on it.
+    """
     job_id, deaths = abandoned.id, abandoned.deaths + 1
     if abandoned.is_cancelling:
         set_state(connection, job_id, JobState.CANCELLED, finished_at=database.now)
@@ -82,7 +95,10 @@ def _requeued(connection: sa.Connection, database: Database, abandoned: sa.Row[A
 
 
 class Claim:
-    """Its writes raise ClaimLostError, and change nothing, once the job is another runner's."""
+    """A runner's hold on one job.
+
+    Once the job is another runner's, its writes raise ClaimLostError and change nothing.
+    """
 
     def __init__(
         self,
@@ -103,7 +119,7 @@ class Claim:
 
     @contextmanager
     def writing(self, **changes: Any) -> Iterator[sa.Connection]:
-        """It also renews the lease.
+        """Opens a write transaction that renews the lease and applies `changes` to the job's row.
 
         A write that had to wait for long still succeeds, but all later ones are refused. The run
         then ends, and `hand_back` queues the job with the budget that it had before the wait.
@@ -132,15 +148,16 @@ class Claim:
             pass
 
     def forgive(self, connection: sa.Connection) -> None:
-        """A job that stores trials is not what kills its runners, so its attempts start anew."""
+        """Resets the count of dead runners, since a job that stores trials is not killing them."""
         connection.execute(self._held.where(jobs.c.deaths > 0).values(deaths=0))
 
     def report(self, kind: str, data: dict[str, Any], spent_s: float) -> None:
+        """Adds an event to the job's stream, and records the time spent so far."""
         with self.writing(spent_s=spent_s) as connection:
             add_event(connection, self.job_id, kind, data)
 
     def set_results(self, results: Mapping[int, dict[str, Any]]) -> None:
-        """By position."""
+        """Stores results, keyed by their workload's position in the job, with an event for each."""
         with self.writing() as connection:
             for position, result in results.items():
                 item = sa.update(job_workloads).filter_by(job_id=self.job_id, position=position)
@@ -150,7 +167,7 @@ class Claim:
                 add_event(connection, self.job_id, "result", summary)
 
     def must_pause(self, competes: Callable[[Wanted], bool]) -> bool:
-        """Whether it is being cancelled, or a more urgent job waits for the same hardware."""
+        """Tells whether the job is being cancelled, or a more urgent one wants its hardware."""
         with self._database.reading() as connection:
             own = connection.execute(sa.select(jobs).filter_by(id=self.job_id)).one()
             urgent = sa.select(jobs).where(_QUEUED, jobs.c.priority > own.priority)
@@ -158,10 +175,11 @@ class Claim:
         return own.is_cancelling or any(competes(wanted) for _, wanted in rivals)
 
     def release(self, spent_s: float) -> None:
-        """Back into the queue, with what is left of its budget, unless it is being cancelled."""
+        """Queues the job again with what is left of its budget, unless it is being cancelled."""
         self._leave(JobState.QUEUED, spent_s)
 
     def finish(self, spent_s: float, error: str | None) -> None:
+        """Ends the job as succeeded, or as failed with `error`, unless it is being cancelled."""
         self._leave(JobState.FAILED if error else JobState.SUCCEEDED, spent_s, error)
 
     def _leave(self, state: JobState, spent_s: float, error: str | None = None) -> None:

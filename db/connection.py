@@ -19,14 +19,20 @@ from db.tables import REVISION, VERSION_TABLE, properties
 from tensor_ir.errors import DatabaseError, DatabaseUnavailableError, FrozenError
 
 _MIGRATIONS = Path(__file__).parent / "migrations"
+_RECONNECT_PAUSE_S = 0.25
 _migrating = threading.Lock()  # Alembic keeps its context in a global
 
 
 class Database:
+    """An open database. The stores take their transactions from `reading` and `writing`.
+
+    A failure of the driver leaves here as a DatabaseError whose message is fit for a user.
+    """
+
     def __init__(
         self, location: str | os.PathLike[str], patience_s: float = 0, name: str | None = None
     ) -> None:
-        """`location` is a file path or an SQLAlchemy URL. A missing file is created.
+        """Opens `location`, a file path or an SQLAlchemy URL. A missing file is created.
 
         Once it is open, a transaction waits up to `patience_s` for a server that is restarting.
         Messages about a temporary copy use the `name` of its original.
@@ -43,9 +49,8 @@ class Database:
             raise DatabaseError("an in-memory database would lose every trial; give a file path")
         else:
             raise DatabaseError(f"cannot open {self.name}: use an SQLite file or PostgreSQL")
-        self.now = sa.literal_column(
-            f"({self._dialect.now})", sa.Double
-        )  # one clock for all replicas
+        # The database's own time, so that all replicas go by one clock.
+        self.now = sa.literal_column(f"({self._dialect.now})", sa.Double)
         self.current_location = self.location  # of the upgraded copy, if it is an old bundle
         self.is_frozen, self._patience_s = False, 0.0
         self._upgraded_copy: tempfile.TemporaryDirectory[str] | None = None
@@ -72,11 +77,11 @@ class Database:
             self._upgraded_copy.cleanup()
 
     def reading(self) -> AbstractContextManager[sa.Connection]:
-        """All of its statements see the same state."""
+        """Opens a transaction for reading, in which all statements see the same state."""
         return self._transaction([self._dialect.begin_reading])
 
     def writing(self) -> AbstractContextManager[sa.Connection]:
-        """Writers take turns, from the start of their transactions."""
+        """Opens a transaction for writing. It waits at its start until no other writer is open."""
         self.require_writable()
         return self._transaction(self._dialect.begin_writing)
 
@@ -88,7 +93,7 @@ class Database:
             )
 
     def maintain(self, statement: str) -> None:
-        """For an SQLite statement that cannot run inside a transaction."""
+        """Runs an SQLite statement that cannot be inside a transaction, such as VACUUM."""
         with self._transaction([statement]):
             pass
 
@@ -107,6 +112,7 @@ class Database:
             raise self._damaged("its schema is unreadable") from None
 
     def _explained(self, error: sa.exc.DBAPIError) -> DatabaseError:
+        """Gives our own error for a driver's, by whether it is damage, an outage or neither."""
         cause = str(error.orig).strip().partition("\n")[0]
         if "not a database" in cause:
             return self._not_ours("it is not an SQLite file")
@@ -122,7 +128,11 @@ class Database:
         return DamagedDatabaseError(f"the database {self.name} is damaged ({cause}); {WAY_OUT}")
 
     def _begun(self, statements: Sequence[str]) -> sa.Connection:
-        """A pooled connection may be from before a restart, so there is always a second attempt."""
+        """Gives a connection on which the opening statements of a transaction have run.
+
+        A pooled connection to a server may be from before a restart, so it always gets a second
+        attempt.
+        """
         end, is_first = time.monotonic() + self._patience_s, True
         while True:
             connection = None
@@ -137,7 +147,7 @@ class Database:
                 may_pass = not self.path and isinstance(error, sa.exc.OperationalError)
                 if not may_pass or not (is_first or time.monotonic() < end):
                     raise
-            time.sleep(0 if is_first else 0.25)
+            time.sleep(0 if is_first else _RECONNECT_PAUSE_S)
             is_first = False
 
     def _not_ours(self, reason: str) -> DatabaseError:
@@ -146,6 +156,7 @@ class Database:
         )
 
     def _bring_up_to_date(self) -> None:
+        """Migrates the tables if they are not current, and finds out whether this is a bundle."""
         with self.reading() as connection:
             revision = self._revision(connection)
         is_frozen = False
@@ -181,6 +192,7 @@ class Database:
             command.upgrade(config, "head")
 
     def _revision(self, connection: sa.Connection) -> str | None:
+        """Gives the schema's revision, or None if empty. It refuses a foreign database."""
         tables = sa.inspect(connection).get_table_names()
         if VERSION_TABLE in tables:
             return str(

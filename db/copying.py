@@ -1,4 +1,4 @@
-"""Whole copies of a database: backups, their restoring, and frozen bundles."""
+"""Copies a database as a whole: to back it up, to restore it, or to freeze it as a bundle."""
 
 import itertools
 import sqlite3
@@ -19,7 +19,7 @@ from tensor_ir.errors import DatabaseError
 
 _ROWS_AT_ONCE = 2000
 # All that a lookup or an explanation reads.
-_ANSWERS = (
+_BUNDLE_TABLES = (
     tables.workloads, tables.targets, tables.tasks, tables.best_schedules, tables.rooflines, tables.models,
 )  # fmt: skip
 
@@ -37,9 +37,9 @@ def copy_file(source: Path, path: Path) -> None:
 
 
 def back_up(database: Database, path: Path) -> None:
-    """To a new SQLite file, as of one moment, while the database stays in use.
+    """Copies the database to a new SQLite file, as of one moment, while it stays in use.
 
-    It raises DamagedDatabaseError, and the file is then of no use, unless all of it is whole.
+    If anything is damaged it raises DamagedDatabaseError, and the file is then of no use.
     """
     if database.path and not database.is_frozen:
         copy_file(database.path, path)
@@ -52,7 +52,10 @@ def back_up(database: Database, path: Path) -> None:
 
 
 def salvage(database: Database, path: Path) -> Counter[str]:
-    """Copies all that is whole to a new SQLite file. Gives how many rows it left out, by table."""
+    """Copies every undamaged row to a new SQLite file, and counts those left out, by table.
+
+    A row that needs one that was left out is left out too.
+    """
     sieve = Sieve(database)
     kept: dict[sa.Table, set[Any]] = {
         link.column.table: set() for table in LASTING_TABLES for link in table.foreign_keys
@@ -78,14 +81,16 @@ def salvage(database: Database, path: Path) -> Counter[str]:
 
 
 def restore(backup: Database, database: Database) -> None:
+    """Checks a backup, and copies it into an empty database."""
     require_whole(backup)
     _copy(backup, database, LASTING_TABLES)
 
 
 def freeze(database: Database, path: Path) -> None:
-    require_whole(database, _ANSWERS)
+    """Writes a bundle: a read-only SQLite file with only what lookups and explanations read."""
+    require_whole(database, _BUNDLE_TABLES)
     with Database(path) as bundle:
-        _copy(database, bundle, _ANSWERS)
+        _copy(database, bundle, _BUNDLE_TABLES)
         with bundle.writing() as connection:
             connection.execute(sa.insert(tables.properties).values(name="frozen", value=1))
         bundle.disconnect()
@@ -93,6 +98,7 @@ def freeze(database: Database, path: Path) -> None:
 
 
 def _copy(source: Database, destination: Database, chosen: Sequence[sa.Table]) -> None:
+    """Copies the chosen tables in one transaction. They must be empty in the destination."""
     with source.reading() as reading, destination.writing() as writing:
         if used := [
             table.name for table in chosen if writing.execute(sa.select(table).limit(1)).first()
@@ -104,6 +110,7 @@ def _copy(source: Database, destination: Database, chosen: Sequence[sa.Table]) -
         for table in chosen:
             for part in _parts(row._asdict() for row in all_rows(reading, table)):
                 writing.execute(sa.insert(table), part)
+            # PostgreSQL's sequences do not follow ids that were inserted explicitly.
             if not destination.path and (serial := table.autoincrement_column) is not None:
                 sequence = sa.func.pg_get_serial_sequence(table.name, serial.name)
                 writing.execute(sa.select(sa.func.setval(sequence, sa.func.max(serial))))

@@ -1,7 +1,8 @@
 """Reads rows that may be damaged, as after a failing disk or an edit by hand.
 
-Every store reads through `select_whole`, so one damaged row is passed over with a warning and the
-others stay usable. Damage that leaves a plausible value, such as another latency, cannot be seen.
+A row is *whole* if it is not damaged. Every store reads through `select_whole`, so one damaged row
+is passed over with a warning and the others stay usable. Damage that leaves a plausible value, such
+as another latency, cannot be seen.
 """
 
 import functools
@@ -40,6 +41,7 @@ def load_json(text: str | bytes) -> Any:
 
 
 def require(holds: object, otherwise: str) -> None:
+    """Raises ValueError unless the condition holds, which marks the row being read as damaged."""
     if not holds:
         raise ValueError(otherwise)
 
@@ -79,7 +81,10 @@ def select_whole(
 
 
 def require_types(columns: Sequence[sa.ColumnElement[Any]], values: Sequence[Any]) -> None:
-    """SQLite stores any value in any column, so a changed byte can also change a value's type."""
+    """Raises ValueError for a value that does not suit its column.
+
+    SQLite stores any value in any column, so a changed byte can also change a value's type.
+    """
     for column, value in zip(columns, values, strict=True):
         if value is None:
             is_whole = getattr(column, "nullable", True)
@@ -94,6 +99,7 @@ def require_types(columns: Sequence[sa.ColumnElement[Any]], values: Sequence[Any
 
 
 def described(what: str, key: object, error: Exception) -> str:
+    """Names a damaged row and what is wrong with it, as a phrase for a message."""
     cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
     return f"a damaged {what}, {shown(key)} ({cause[:200]})"
 
@@ -104,13 +110,16 @@ def name_of(connection: sa.Connection) -> str:
 
 
 def damaged_error(connection: sa.Connection, what: str) -> DamagedDatabaseError:
-    """For a row that was asked for by its id, and so cannot be passed over."""
+    """Gives the error for a row that was asked for by its id, and so cannot be passed over."""
     return DamagedDatabaseError(f"{what} is damaged in the database {name_of(connection)}")
 
 
 @contextmanager
 def passing_over_damaged_pages() -> Iterator[None]:
-    """Goes around a read that its caller can do without."""
+    """Turns damage into a warning, around a read that its caller can do without.
+
+    The block is then cut short, so the statement after it gives the fallback.
+    """
     try:
         yield
     except DamagedDatabaseError as error:

@@ -27,6 +27,8 @@ _SECRET_OPTIONS = ("password", "passwd", "pwd", "secret", "token", "scram_")  # 
 
 
 class Dialect(NamedTuple):
+    """The SQL that differs between the two kinds of database."""
+
     begin_reading: str
     begin_writing: tuple[str, ...]
     now: str  # seconds since 1970
@@ -43,6 +45,7 @@ POSTGRESQL = Dialect(
 
 
 def database_url(location: str | os.PathLike[str]) -> sa.URL:
+    """Gives the URL for a file path or a URL's text. Its errors never show a password."""
     if (
         not isinstance(location, str | os.PathLike)
         or "\0" in (text := os.fspath(location))
@@ -84,6 +87,7 @@ def may_pass(error: sa.exc.DBAPIError) -> bool:
 
 
 def is_damage(error: sa.exc.DBAPIError) -> bool:
+    """Tells whether the driver reports a corrupt page or index."""
     state = getattr(error.orig, "sqlstate", None)
     return _sqlite_code(error) == sqlite3.SQLITE_CORRUPT or state in _DAMAGED_STATES
 
@@ -94,17 +98,20 @@ def _sqlite_code(error: sa.exc.DBAPIError) -> int:
 
 
 def sqlite_file(url: sa.URL) -> Path | None:
+    """Gives the file that the URL names, or None for a server or an in-memory database."""
     is_file = url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:")
     return Path(str(url.database)).absolute() if is_file else None
 
 
 def has_safe_wal(version: tuple[int, ...] = sqlite3.sqlite_version_info) -> bool:
+    """Tells whether this SQLite has the fix without which its write-ahead log can lose writes."""
     return version >= _FIXED_WAL[-1] or any(
         version[:2] == v[:2] and version >= v for v in _FIXED_WAL
     )
 
 
 def sqlite_engine(path: Path) -> sa.Engine:
+    """Makes the engine for an SQLite file, and creates the file's folder if it is missing."""
     try:
         if path.is_dir():
             raise DatabaseError(
@@ -150,7 +157,7 @@ def postgresql_engine(url: sa.URL) -> sa.Engine:
 
     @sa.event.listens_for(engine, "connect")
     def limit_stalls(connection: Any, _: object) -> None:
-        """A writer whose machine has frozen must not hold up the others for ever."""
+        """Has the server drop a stalled transaction, so a frozen writer blocks no other."""
         connection.execute(f"SET idle_in_transaction_session_timeout = '{BUSY_TIMEOUT_S}s'")
         connection.commit()
 

@@ -1,4 +1,4 @@
-"""Jobs as their submitters see them: queueing, reading and cancelling. `claims` has the runner's side."""
+"""The job queue as submitters see it. `claims` has the runner's side."""
 
 import json
 import uuid
@@ -40,11 +40,13 @@ _EVENT_FIELDS = {
 
 
 class QueueFullError(TilewrightError):
-    pass
+    """As many jobs are waiting as the server allows."""
 
 
 @dataclass(frozen=True)
 class JobOrder:
+    """What a submitter asks for: workloads, the hardware for them, and one budget."""
+
     entries: Sequence[Entry]
     target: Wanted
     seconds: float | None  # these two are the budget of the whole job
@@ -55,6 +57,8 @@ class JobOrder:
 
 @dataclass(frozen=True)
 class Job:
+    """A stored job as it stands. `seconds` and `trials` are its budget, and `workloads` a count."""
+
     id: str
     name: str
     state: JobState
@@ -84,33 +88,39 @@ class Item(NamedTuple):
 
 
 class Event(NamedTuple):
+    """One entry of a job's stream of events. They are numbered from 1 within the job."""
+
     number: int
     kind: str
     data: dict[str, Any]
 
 
 class JobQueue:
+    """Submits, reads and cancels jobs."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def submit(
         self, order: JobOrder, receipt: str | None = None, most_queued: float = float("inf")
     ) -> Job:
-        """A request like one that is still active joins that job, and may raise its priority.
+        """Queues the order, and gives its job.
 
-        A `receipt` that was seen before gives the job that it got then, in whatever state.
+        An order like one that is still active joins that job, and may raise its priority. A
+        `receipt` stands for the request's Idempotency-Key. One that was seen before gives the job
+        that it got then, in whatever state.
         """
         items = [(json.dumps(entry.workload.to_json()), entry.weight) for entry in order.entries]
         row = {"target": wanted_to_json(order.target), "seconds": order.seconds}
         row |= {"trials": order.trials, "seed": order.seed}
         request_key = digest([row, items])
         with self._database.writing() as connection:
-            job_id = _receipted(connection, receipt, request_key) if receipt else None
+            job_id = _job_of_receipt(connection, receipt, request_key) if receipt else None
             if job_id is None:
-                job_id = _joined(connection, request_key, order.priority)
+                job_id = _join_active_job(connection, request_key, order.priority)
                 if job_id is None:
                     row |= {"request_key": request_key, "priority": order.priority}
-                    job_id = self._queued(connection, row, items, most_queued)
+                    job_id = self._enqueue(connection, row, items, most_queued)
                 if receipt:
                     kept = {"key": receipt, "request_key": request_key, "job_id": job_id}
                     connection.execute(sa.insert(job_receipts), kept)
@@ -118,13 +128,14 @@ class JobQueue:
             assert job is not None
             return job
 
-    def _queued(
+    def _enqueue(
         self,
         connection: sa.Connection,
         row: dict[str, Any],
         items: list[tuple[str, int]],
         most: float,
     ) -> str:
+        """Inserts a new job and gives its id, unless `most` jobs are waiting already."""
         waiting = sa.select(sa.func.count()).where(jobs.c.state == JobState.QUEUED.value)
         if (connection.scalar(waiting) or 0) >= most:
             raise QueueFullError(f"the queue is at its limit of {most:,} jobs; try again later")
@@ -147,7 +158,10 @@ class JobQueue:
     def latest(
         self, state: JobState | None, before: tuple[float, str] | None, limit: int
     ) -> list[Job]:
-        """`before` is the time and id of the last job of the previous page."""
+        """Gives a page of jobs, the newest first.
+
+        `before` is the time and id of the last job of the previous page.
+        """
         conditions = [jobs.c.state == state.value] if state else []
         conditions += [sa.tuple_(jobs.c.created_at, jobs.c.id) < before] if before else []
         with self._database.reading() as connection:
@@ -160,6 +174,7 @@ class JobQueue:
         return {state: found.get(state.value, 0) for state in JobState}
 
     def events(self, job_id: str, after: int, limit: int) -> tuple[JobState, list[Event]] | None:
+        """Gives the job's state and its events after number `after`, or None if there is no job."""
         query = sa.select(job_events.c.number, job_events.c.kind, job_events.c.data)
         query = query.filter_by(job_id=job_id).where(job_events.c.number > after)
         with self._database.reading() as connection:
@@ -171,7 +186,10 @@ class JobQueue:
             return (JobState(state), events) if state else None
 
     def cancel(self, job_id: str) -> None:
-        """A running job ends once its runner has stored the best so far. An ended one stays as it is."""
+        """Cancels a job, unless it has ended.
+
+        A queued job ends at once, and a running one once its runner has stored the best so far.
+        """
         with self._database.writing() as connection:
             state = connection.scalar(sa.select(jobs.c.state).filter_by(id=job_id))
             if state == JobState.QUEUED:
@@ -180,7 +198,8 @@ class JobQueue:
                 connection.execute(sa.update(jobs).filter_by(id=job_id).values(is_cancelling=True))
 
 
-def _receipted(connection: sa.Connection, receipt: str, request_key: str) -> str | None:
+def _job_of_receipt(connection: sa.Connection, receipt: str, request_key: str) -> str | None:
+    """Gives the id of the job that this receipt got before, or None if the receipt is new."""
     row = connection.execute(sa.select(job_receipts).filter_by(key=receipt)).first()
     if row and row.request_key != request_key:
         raise InputError("this Idempotency-Key was used for another request; send a new one")
@@ -189,7 +208,8 @@ def _receipted(connection: sa.Connection, receipt: str, request_key: str) -> str
     return str(row.job_id) if row else None
 
 
-def _joined(connection: sa.Connection, request_key: str, priority: int) -> str | None:
+def _join_active_job(connection: sa.Connection, request_key: str, priority: int) -> str | None:
+    """Gives the id of an active job for the same request, raised to `priority`, or None."""
     twin = sa.select(jobs.c.id).filter_by(request_key=request_key, is_cancelling=False)
     whole = read_jobs(
         connection, jobs.c.id.in_(twin.where(jobs.c.state.in_(ACTIVE)).correlate(None))
@@ -202,13 +222,16 @@ def _joined(connection: sa.Connection, request_key: str, priority: int) -> str |
 
 
 def add_event(connection: sa.Connection, job_id: str, kind: str, data: dict[str, Any]) -> None:
+    """Appends an event to the job's stream, with the next number."""
     numbers = sa.select(sa.func.max(job_events.c.number)).filter_by(job_id=job_id)
-    last = connection.scalar(numbers.where(job_events.c.number < 2**31 - 1))  # text sorts above
+    # The bound leaves out a damaged number that has become text, which SQLite sorts above all.
+    last = connection.scalar(numbers.where(job_events.c.number < 2**31 - 1))
     row = {"job_id": job_id, "number": (last or 0) + 1, "kind": kind, "data": data}
     connection.execute(sa.insert(job_events), row)
 
 
 def set_state(connection: sa.Connection, job_id: str, state: JobState, **values: Any) -> None:
+    """Changes a job's state along with any other columns, and adds the event that reports it."""
     connection.execute(sa.update(jobs).filter_by(id=job_id).values(state=state.value, **values))
     error = {"error": values["error"]} if values.get("error") else {}
     add_event(connection, job_id, "state", {"state": state.value} | error)
@@ -228,6 +251,7 @@ def read_jobs(
     limit: int = 1,
     damaged: list[Row] | None = None,
 ) -> list[Job]:
+    """Gives the newest jobs that meet the condition, with their counts of workloads and trials."""
     own = job_workloads.c.job_id == jobs.c.id
     derived = (
         sa.select(job_workloads.c.workload).where(own, job_workloads.c.position == 0),
@@ -241,7 +265,8 @@ def read_jobs(
 
 def _job(row: Row) -> Job:
     first, count, done = list(row)[-3:]
-    name = json.loads(first)["name"] + f" and {count - 1} more" * (count > 1)
+    others = f" and {count - 1} more" if count > 1 else ""
+    name = json.loads(first)["name"] + others
     return Job(
         row.id, name, JobState(row.state), wanted_from_json(row.target), row.seconds, row.trials,
         row.seed, row.priority, row.error, row.is_cancelling, row.created_at, row.finished_at,
@@ -255,7 +280,10 @@ def read_event(row: Row) -> Event:
 
 
 def read_items(connection: sa.Connection, job_id: str) -> list[Item]:
-    """A damaged result counts as none yet. A damaged workload makes the whole job unreadable."""
+    """Gives a job's workloads in order, each with its result so far.
+
+    A damaged result counts as none yet. A damaged workload makes the whole job unreadable.
+    """
     columns = job_workloads.c
     own = sa.select(columns.position).filter_by(job_id=job_id).order_by(columns.position)
     query = own.add_columns(columns.result)
@@ -275,6 +303,7 @@ def read_item(row: Row) -> Item:
 
 
 def read_result(row: Row) -> tuple[int, dict[str, Any] | None]:
+    """Gives a workload's position in its job, and its result, its error, or None as yet."""
     if (result := row.result) is not None and not result.keys() >= {"name", "error"}:
         require(result.keys() >= _RESULT_FIELDS, "it is incomplete")
         figures = [result["latency_s"] or 0, *result.get("breakdown_s", {}).values()]

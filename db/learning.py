@@ -1,4 +1,4 @@
-"""What the cost model is trained from, and the trained models."""
+"""Stores the trained cost models, and reads the trials that they are trained on."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from tensor_ir.task import Task
 from tensor_ir.trial import Status
 
 _trials = tables.trials
-_TEACHES = sa.and_(
+_IS_TRAINABLE = sa.and_(
     _trials.c.generator_version == GENERATOR_VERSION,
     _trials.c.status != Status.DUPLICATE.value,
     ~_trials.c.is_disturbed,
@@ -24,7 +24,7 @@ _TEACHES = sa.and_(
 
 
 class Lesson(NamedTuple):
-    """A trial, as far as training needs it."""
+    """The part of a trial that training needs. Its latency is None if it failed."""
 
     id: int
     latency_s: float | None
@@ -32,7 +32,11 @@ class Lesson(NamedTuple):
 
 
 class StoredModel(NamedTuple):
-    """`trained_to` and `tried_to` are the last trial that it saw, and that a challenger saw."""
+    """The trees that were trained for one kind of hardware, in XGBoost's UBJSON format.
+
+    `trained_to` is the id of the last trial that they saw. `tried_to` is that of the last trial
+    seen by a later model that was trained to replace them.
+    """
 
     description: dict[str, Any] | None = None
     ubjson: bytes | None = None
@@ -50,11 +54,17 @@ def _model(row: Row) -> StoredModel:
 
 
 class Learning:
+    """The cost model's store.
+
+    It sees only the trials worth training on: those of this generator that are neither duplicates
+    nor disturbed.
+    """
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def count(self, kind: str, after: int = 0) -> int:
-        """The trials on this kind of hardware that are later than trial `after`."""
+        """Counts the trials on this kind of hardware that are later than trial `after`."""
         return self._count(kind, _trials.c.id > after)
 
     def count_without_features(self, kind: str, layout: int) -> int:
@@ -63,16 +73,19 @@ class Learning:
     def _count(self, kind: str, condition: sa.ColumnElement[bool]) -> int:
         with self._database.reading() as connection:
             keys = sa.select(tables.tasks.c.key).where(is_kind(connection, kind))
-            query = sa.select(sa.func.count()).where(_TEACHES, condition)
+            query = sa.select(sa.func.count()).where(_IS_TRAINABLE, condition)
             return connection.scalar(query.where(_trials.c.task_key.in_(keys))) or 0
 
     def lessons(self, kind: str, layout: int) -> Iterator[tuple[Task, list[Lesson]]]:
-        """Task by task, each in a transaction of its own, so that tuning goes on meanwhile."""
+        """Yields each task on this kind of hardware with its trials, oldest first.
+
+        Each task is read in a transaction of its own, so that tuning goes on meanwhile.
+        """
         with self._database.reading() as connection:
             tasks = stored_tasks().where(is_kind(connection, kind)).order_by(tables.tasks.c.key)
             rows = select_whole(connection, tasks, whole_task_row, "task")
         features = sa.case((_trials.c.feature_layout == layout, _trials.c.features))
-        query = sa.select(_trials.c.id, _trials.c.latency_s, features).where(_TEACHES)
+        query = sa.select(_trials.c.id, _trials.c.latency_s, features).where(_IS_TRAINABLE)
         for row in rows:
             with self._database.reading() as connection:
                 own = query.filter_by(task_key=row.key).order_by(_trials.c.id)
@@ -81,9 +94,11 @@ class Learning:
                 yield task, lessons
 
     def schedules(self, task: Task) -> dict[int, Schedule]:
-        """By the trial's id."""
+        """Gives the schedules of the task's trials, keyed by the trial's id."""
         query = (
-            sa.select(_trials.c.id, _trials.c.schedule).where(_TEACHES).filter_by(task_key=task.key)
+            sa.select(_trials.c.id, _trials.c.schedule)
+            .where(_IS_TRAINABLE)
+            .filter_by(task_key=task.key)
         )
         with self._database.reading() as connection:
             return dict(
@@ -93,6 +108,7 @@ class Learning:
             )
 
     def set_features(self, features: Mapping[int, bytes], layout: int) -> None:
+        """Stores features, keyed by the trial's id, so that the next training can reuse them."""
         update = sa.update(_trials).where(_trials.c.id == sa.bindparam("trial"))
         rows = [{"trial": n, "features": f, "feature_layout": layout} for n, f in features.items()]
         if rows:
@@ -100,7 +116,7 @@ class Learning:
                 connection.execute(update, rows)
 
     def model_description(self, kind: str) -> dict[str, Any] | None:
-        """Enough to tell whether a model that is already loaded still stands."""
+        """Reads only the description, which tells whether a loaded model is still current."""
         query = sa.select(tables.models.c.kind, tables.models.c.description).filter_by(kind=kind)
         with passing_over_damaged_pages(), self._database.reading() as connection:
             found = select_whole(connection, query, read_model_description, "cost model")
@@ -108,6 +124,7 @@ class Learning:
         return None
 
     def model(self, kind: str) -> StoredModel:
+        """Gives the stored model, or an empty one if it is missing or damaged."""
         query = sa.select(tables.models).filter_by(kind=kind)
         with passing_over_damaged_pages(), self._database.reading() as connection:
             return next(iter(select_whole(connection, query, _model, "cost model")), StoredModel())

@@ -13,12 +13,15 @@ _DAY_S = 86400
 
 
 class Pruning(NamedTuple):
+    """What to drop. The defaults drop nothing."""
+
     jobs_older_than_days: float | None = None  # their trials stay
     stale: bool = False  # the trials of older generators
     keep_trials: int | None = None  # the fastest so many of each task
 
 
 def count_rows(database: Database) -> dict[str, int]:
+    """Counts the rows of the main tables, under the names that users see."""
     counted = {
         "schedules": tables.best_schedules, "trials": tables.trials, "jobs": tables.jobs,
         "targets": tables.targets, "study trials": tables.study_trials,
@@ -29,7 +32,7 @@ def count_rows(database: Database) -> dict[str, int]:
 
 
 def prune(database: Database, what: Pruning, is_dry_run: bool) -> dict[str, int]:
-    """Gives how many jobs and trials go."""
+    """Drops old jobs and spare trials, and gives how many of each. A dry run only counts them."""
     jobs, trials = tables.jobs, tables.trials
     is_old: sa.ColumnElement[bool] = sa.false()
     if what.jobs_older_than_days is not None:

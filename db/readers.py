@@ -23,6 +23,7 @@ from tensor_ir.targets.kinds import target_from_json
 from tensor_ir.task import Task
 from tensor_ir.trial import Roofline, Status, Trial
 
+# A model's "footing" identifies what its trees were trained on top of.
 _MODEL_FIELDS = {"footing": str, "sha256": str, "hardware": list, "trials": int}
 _MOST_PLANNED = 4096
 _planned: set[tuple[str, str]] = set()  # schedules that were found legal, by family and digest
@@ -47,7 +48,10 @@ def check_definition(definition: Mapping[str, Any], workload_key: str) -> None:
 
 
 def read_target(description: Mapping[str, Any], key: str, threads: int | None = None) -> BaseTarget:
-    """A stored description has the threads of whichever task came first, unless they are given."""
+    """Gives the target of a stored description, checked against its key.
+
+    The description has the thread count of whichever task came first, which `threads` replaces.
+    """
     chosen = {"threads": threads} if threads is not None and "threads" in description else {}
     target = _target(json.dumps({**description, **chosen}))
     require(target.key == key, "its hardware does not match its key")
@@ -82,7 +86,11 @@ def read_best_latency(row: Any) -> float:
 
 
 def read_best_schedule(row: Any) -> Schedule:
-    """A schedule that a later release wrote is not damaged, and must never be replaced as such."""
+    """Gives the schedule of a stored result.
+
+    One in a later release's format raises DatabaseError. It must not pass for damage, since a
+    damaged result gets replaced.
+    """
     if row.generator_version > GENERATOR_VERSION and row.schedule["version"] > SCHEDULE_VERSION:
         raise DatabaseError("the stored schedule is from a newer release; upgrade Tilewright")
     require(row.latency_s > 0, "its latency is not positive")
@@ -90,14 +98,18 @@ def read_best_schedule(row: Any) -> Schedule:
 
 
 def was_tried(connection: sa.Connection, task_key: str, schedule: Schedule) -> bool:
-    """A best schedule has no key of its own, but the trial that it came from has."""
+    """Tells whether the task has a current trial of this schedule.
+
+    This stands in for a checksum: a best schedule has no key of its own, but its trial has.
+    """
     return bool(connection.scalar(_TRIED, {"task": task_key, "schedule": schedule.key}))
 
 
 def require_legal(task: Task, schedule: Schedule) -> None:
-    """Checks a best schedule whose trial is gone. Planning takes longer than a lookup does.
+    """Checks a best schedule whose trial is gone, by planning it.
 
-    Damage makes a schedule that nobody has seen, so one that was legal for a relative is trusted.
+    Planning takes longer than a lookup does, so a schedule that was legal for one workload is
+    trusted for its whole family. Damage would have made a schedule that has not been seen before.
     """
     if (identity := (task.workload.family_key, schedule.key)) not in _planned:
         task.plan(schedule)

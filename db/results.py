@@ -1,4 +1,4 @@
-"""Stored trials, best schedules and rooflines."""
+"""Stores and reads the trials, best schedules and rooflines that tuning and lookups use."""
 
 import time
 from collections.abc import Sequence
@@ -42,11 +42,13 @@ from tensor_ir.targets.base import BaseTarget
 from tensor_ir.task import Task
 from tensor_ir.trial import Roofline, Trial
 
-_RELATIVES = 150  # on each side
+_RELATIVES = 150  # the most winners that `family` gives of larger workloads, and of smaller ones
 
 
 @dataclass(frozen=True)
 class Best:
+    """A task's result: its best schedule, with the latency that was measured for it."""
+
     schedule: Schedule
     latency_s: float
     generator_version: int = GENERATOR_VERSION
@@ -76,7 +78,7 @@ class Winner:
 
 
 class Note(NamedTuple):
-    """What the model made of a trial."""
+    """What the cost model made of a trial: its features, and the latency that it predicted."""
 
     features: bytes | None = None
     feature_layout: int | None = None
@@ -84,19 +86,24 @@ class Note(NamedTuple):
 
 
 class Results:
+    """The store of trials, winners and rooflines.
+
+    With a `claim`, new trials belong to that job, and every write checks that the job is still
+    held.
+    """
+
     def __init__(self, database: Database, claim: Claim | None = None) -> None:
-        """With a `claim`, trials are that job's, and every write checks that it is still held."""
         self._database, self.learning, self._claim = database, Learning(database), claim
         self._writing = claim.writing if claim else database.writing
         self._damaged_trials: list[Row] = []  # they would keep their schedules from being stored
 
     def register(self, task: Task) -> None:
-        """Call this before storing anything for the task."""
+        """Stores what identifies the task. Call this before storing anything else for it."""
         with self._writing() as connection:
             insert_task(connection, task)
 
     def add_trials(self, task: Task, trials: Sequence[Trial], notes: Sequence[Note] = ()) -> None:
-        """In one transaction. A schedule that has been recorded meanwhile keeps that first record."""
+        """Stores trials in one transaction. A schedule that is already stored keeps its record."""
         job = {"job_id": self._claim and self._claim.job_id, "created_at": time.time()}
         rows = [
             trial_row(task, trial) | job | note._asdict()
@@ -111,7 +118,7 @@ class Results:
                 self._claim.forgive(connection)
 
     def trials(self, task: Task) -> list[Trial]:
-        """Those that this release's generator made, oldest first."""
+        """Gives the task's trials that this release's generator made, oldest first."""
         query = sa.select(tables.trials).filter_by(**_current(task)).order_by(tables.trials.c.id)
         with self._database.reading() as connection:
             return select_whole(
@@ -129,9 +136,10 @@ class Results:
         return None
 
     def family(self, task: Task) -> list[Winner]:
-        """The winners of the same computation at other sizes, or on other hardware of its kind.
+        """Gives the winners of the same computation at other sizes, or on other hardware.
 
-        Of a large family, only those that are closest in their total size.
+        The hardware is of the task's own kind. Of a large family, it gives only those that are
+        closest in their total size.
         """
         size, own = tables.workloads.c.size, size_of(describe(task.workload.program))
         query = (
@@ -197,6 +205,7 @@ def latency_columns(latency_s: float | None) -> dict[str, Any]:
 
 
 def trial_row(task: Task, trial: Trial) -> dict[str, Any]:
+    """Gives the columns of `trials` that follow from the task and the trial alone."""
     return _current(task) | {
         "schedule_key": trial.schedule.key,
         "schedule": trial.schedule.to_json(),
@@ -208,7 +217,7 @@ def trial_row(task: Task, trial: Trial) -> dict[str, Any]:
 
 
 def stored_best(connection: sa.Connection, task: Task) -> Best | None:
-    """A damaged result counts as none, so the next winner replaces it."""
+    """Gives the task's result. A damaged one counts as none, so the next winner replaces it."""
 
     def read(row: Row) -> Best:
         best = Best(read_best_schedule(row), read_best_latency(row), row.generator_version)

@@ -1,4 +1,4 @@
-"""Statements and conversions that several of the stores need."""
+"""Stores and reads what identifies a task, and has the statements that several stores share."""
 
 import json
 import math
@@ -22,23 +22,28 @@ from tensor_ir.workload import Workload
 def insert_new(
     connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]
 ) -> None:
-    """A row whose key is already there is left out."""
+    """Inserts the rows, and leaves out any whose key is already there."""
     dialect = sqlite if connection.dialect.name == "sqlite" else postgresql
     if rows:
         connection.execute(dialect.insert(table).on_conflict_do_nothing(), list(rows))
 
 
 def count_change(connection: sa.Connection) -> None:
-    """Call it with any write that may alter a lookup's answer."""
+    """Raises the counter that caches of lookups watch.
+
+    Call it with any write that may alter a lookup's answer.
+    """
     counter = sa.update(tables.properties).filter_by(name="changes")
     connection.execute(counter.values(value=tables.properties.c.value + 1))
 
 
 def size_of(definition: Mapping[str, Any]) -> float:
+    """Gives a workload's total size: the sum of the logarithms of its inputs' extents."""
     return sum(math.log2(n) for _, shape, *_ in definition["inputs"] for n in shape)
 
 
 def task_rows(task: Task) -> dict[sa.Table, dict[str, Any]]:
+    """Gives the row that a task needs in each of `workloads`, `targets` and `tasks`."""
     workload, target, definition = task.workload, task.target, describe(task.workload.program)
     described = {"name": workload.name, "definition": definition, "size": size_of(definition)}
     keys = {"workload_key": workload.key, "target_key": target.key, "threads": target.threads}
@@ -67,7 +72,10 @@ def insert_task(connection: sa.Connection, task: Task, keeps_names: bool = True)
 
 
 def _may_stay(column: str, stored: Any, new: Any, key: str) -> bool:
-    """A workload's name and a target's description stay those of whichever task came first."""
+    """Tells whether a stored value is undamaged, and so need not be written anew.
+
+    A workload's name and a target's description stay those of whichever task came first.
+    """
     if column == "name":
         return isinstance(stored, str)
     if column == "description":
@@ -83,7 +91,7 @@ def _has_settled_names(connection: sa.Connection, task: Task) -> bool:
 
 
 def stored_tasks() -> sa.Select[Any]:
-    """Rows for `task_of`."""
+    """Gives a query for tasks with their workloads and targets, whose rows `task_of` reads."""
     tasks, workloads = tables.tasks, tables.workloads
     columns = workloads.c.name, workloads.c.definition, tables.targets.c.description
     return sa.select(tasks, *columns).select_from(tasks).join(workloads).join(tables.targets)
@@ -95,7 +103,10 @@ def stored_targets(connection: sa.Connection) -> list[BaseTarget]:
 
 
 def is_kind(connection: sa.Connection, kind: str) -> sa.ColumnElement[bool]:
-    """A condition on tasks. SQL's own JSON functions would fail on one damaged description."""
+    """Gives the SQL condition that a task's target is of this kind.
+
+    The kinds are read in Python, as SQL's JSON functions would fail on one damaged description.
+    """
     keys = [target.key for target in stored_targets(connection) if target.kind == kind]
     return tables.tasks.c.target_key.in_(keys)
 
@@ -113,7 +124,10 @@ def target_of(row: Row) -> BaseTarget:
 
 
 def task_of(row: Row) -> Task | None:
-    """None for a program so near a limit that its canonical text, which is longer, is past it."""
+    """Rebuilds the task from a row of `stored_tasks`, or gives None if it cannot.
+
+    That happens for a program so near a limit that its canonical text, which is longer, is past it.
+    """
     try:
         task = Task(Workload.from_definition(row.name, row.definition), target_of(row))
     except WorkloadError:

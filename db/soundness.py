@@ -27,7 +27,8 @@ from tensor_ir.errors import DatabaseError
 from tensor_ir.targets.matching import wanted_from_json
 
 _ROWS_AT_ONCE = 2000
-# A runner's notes about its workers expire in seconds, and a counter mends itself.
+# The tables that are checked and backed up. Rows of `workers` expire in seconds, and the counter
+# in `properties` mends itself.
 LASTING_TABLES = [
     t for t in tables.metadata.sorted_tables if t not in (tables.properties, tables.workers)
 ]
@@ -50,7 +51,7 @@ _CHECKS: dict[sa.Table, Callable[[Row], object]] = {
 
 
 def require_whole(database: Database, chosen: Sequence[sa.Table] = LASTING_TABLES) -> None:
-    """Raises DamagedDatabaseError, which says what is damaged. It reads every page and row."""
+    """Reads every page and row, and raises a DamagedDatabaseError that says what is damaged."""
     if database.path:
         with database.reading() as connection:
             verdict = str(connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar())
@@ -62,11 +63,12 @@ def require_whole(database: Database, chosen: Sequence[sa.Table] = LASTING_TABLE
             raise _damaged(database, f"a row of {orphan[0]} has lost its row of {orphan[2]}")
     sieve = Sieve(database)
     for table in chosen:
-        for _ in sieve.whole_rows(table, _rows_in_turns(database, table)):
+        for _ in sieve.whole_rows(table, _rows_in_parts(database, table)):
             pass
     if sieve.findings:
         more = sieve.dropped.total() - 1
-        raise _damaged(database, f"it has {sieve.findings[0]}" + f" and {more:,} more" * (more > 0))
+        others = f" and {more:,} more" if more > 0 else ""
+        raise _damaged(database, f"it has {sieve.findings[0]}{others}")
 
 
 def _damaged(database: Database, cause: str) -> DamagedDatabaseError:
@@ -74,7 +76,7 @@ def _damaged(database: Database, cause: str) -> DamagedDatabaseError:
 
 
 class Sieve:
-    """Lets whole rows through."""
+    """A filter that lets undamaged rows through, and keeps count of the others."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -99,6 +101,7 @@ class Sieve:
                 yield row
 
     def _require_legal(self, best: Row) -> None:
+        """Checks that a best schedule has its trial, or else that it can be planned."""
         schedule = readers.read_best_schedule(best)
         if best.generator_version != GENERATOR_VERSION:  # the rules may have changed since
             return
@@ -114,8 +117,8 @@ class Sieve:
             readers.require_legal(task, schedule)
 
 
-def _rows_in_turns(database: Database, table: sa.Table) -> Iterator[Row]:
-    """A reader of an SQLite file can hold up its writers, so this reads a part at a time."""
+def _rows_in_parts(database: Database, table: sa.Table) -> Iterator[Row]:
+    """Yields a table's rows. It reads SQLite in parts, since a reader can hold up the writers."""
     if not database.path:
         with database.reading() as connection:
             yield from all_rows(connection, table)
@@ -139,8 +142,10 @@ def all_rows(connection: sa.Connection, table: sa.Table) -> Iterator[Row]:
 def reachable_rows(database: Database, table: sa.Table) -> Iterator[Row]:
     """Gives the rows before the first damaged page, and in an SQLite file those after the last."""
     number = sa.literal_column("rowid", sa.Integer)
-    everything = sa.select(table)
-    for query in [everything, everything.order_by(number.desc())][: 2 if database.path else 1]:
+    queries = [sa.select(table)]
+    if database.path:
+        queries.append(sa.select(table).order_by(number.desc()))
+    for query in queries:
         try:
             with database.reading() as connection:
                 yield from connection.execute(query)

@@ -1,4 +1,4 @@
-"""The trials of parameter spaces that callers define and measure, by key and device."""
+"""Stores studies: searches over parameter spaces that callers define and measure."""
 
 import json
 import time
@@ -15,6 +15,8 @@ from tensor_ir.canonical import digest
 
 
 class StudyTrial(NamedTuple):
+    """One configuration, with the latency that it had on one device."""
+
     device: str
     config: dict[str, Any]
     latency_s: float | None  # None for a failure
@@ -32,11 +34,17 @@ def read_study(row: Row) -> dict[str, Any]:
 
 
 class Studies:
+    """The store of studies.
+
+    Trials are stored under the caller's key for the study, and a device. A study that is defined
+    over REST also has its definition stored, under an id.
+    """
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def trials(self, study: str) -> list[StudyTrial]:
-        """On every device, oldest first."""
+        """Gives the trials under this key on every device, oldest first."""
         table = tables.study_trials
         query = sa.select(table).filter_by(study=study).order_by(table.c.id)
         with self._database.reading() as connection:
@@ -45,7 +53,7 @@ class Studies:
     def add(
         self, study: str, device: str, config: Mapping[str, Any], latency_s: float | None
     ) -> None:
-        """A configuration that another process has recorded meanwhile keeps that first record."""
+        """Stores one result. A configuration that is already stored keeps its first record."""
         self.add_all(study, device, [(config, latency_s)])
 
     def add_all(
@@ -68,7 +76,7 @@ class Studies:
             insert_new(connection, table, rows)
 
     def define(self, definition: Mapping[str, Any]) -> str:
-        """Gives its id, which is the same for the same definition."""
+        """Stores a study's definition and gives its id, which is the same for equal definitions."""
         text, table = json.dumps(definition), tables.studies
         damaged = sa.delete(table).filter_by(id=digest(text)).where(table.c.definition != text)
         with self._database.writing() as connection:

@@ -60,9 +60,8 @@ tasks = Table(
     Column("workload_key", ForeignKey("workloads.key"), nullable=False, index=True),
     Column("target_key", ForeignKey("targets.key"), nullable=False),
     Column("threads", Integer, nullable=False),
-    Column(
-        "tuned_as", Text
-    ),  # the workload with the user's names, as JSON text to keep their order
+    # The workload with the user's names, as JSON text to keep their order.
+    Column("tuned_as", Text),
 )
 
 trials = Table(
@@ -115,7 +114,8 @@ jobs = Table(
     Column("created_at", Double, nullable=False),
     Column("finished_at", Double),
     Column("request_key", _Key, index=True),  # the same for identical requests
-    Column("deaths", Integer, nullable=False, server_default="0"),  # of runners, since a trial
+    # How many runners have died on it since it last stored a trial.
+    Column("deaths", Integer, nullable=False, server_default="0"),
     Column("spent_s", Double, nullable=False, server_default="0"),
     Column("is_cancelling", Boolean, nullable=False, server_default=false()),
     Index("ix_jobs_queue", "state", "priority", "created_at"),

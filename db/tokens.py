@@ -1,4 +1,7 @@
-"""Access tokens. Only a hash is stored; the secret cannot be guessed, so a fast hash is enough."""
+"""Stores access tokens.
+
+Only a hash of each secret is stored. A secret cannot be guessed, so a fast hash is enough.
+"""
 
 import base64
 import hashlib
@@ -22,6 +25,8 @@ _FORM = re.compile(r"tw_([0-9a-f]{12})_[\w-]{43}", re.ASCII)
 
 
 class Token(NamedTuple):
+    """What is known about an access token, apart from its secret."""
+
     id: str
     name: str
     scope: str
@@ -45,11 +50,16 @@ def read_token(row: Row) -> Token:
 
 
 class Tokens:
+    """Creates, lists, revokes and recognises tokens."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def create(self, name: str, scope: str, receipt: Receipt | None = None) -> tuple[Token, str]:
-        """Gives the secret too. Only a repeat with the same `receipt` ever gets it again."""
+        """Makes a token, and gives it with its secret.
+
+        Only a repeat with the same `receipt` ever gets that secret again.
+        """
         if not (name.isprintable() and 0 < len(name) <= limits.NAME_CHARACTERS):
             raise InputError(f"a token's name must be one short line, not {shown(name)}")
         row = {"name": name, "scope": choice("scope", scope, SCOPES, InputError)}
@@ -72,14 +82,14 @@ class Tokens:
             return select_whole(connection, query, read_token, "token")
 
     def revoke(self, token_id: str) -> bool:
-        """False if there is no such token."""
+        """Revokes a token, and tells whether there is one with this id."""
         since = sa.func.coalesce(tokens.c.revoked_at, self._database.now)
         with self._database.writing() as connection:
             change = sa.update(tokens).filter_by(id=token_id).values(revoked_at=since)
             return connection.execute(change).rowcount == 1
 
     def identify(self, secret: str) -> Token | None:
-        """None if it is unknown or revoked."""
+        """Gives the token that has this secret, or None if it is unknown or revoked."""
         if not (parts := _FORM.fullmatch(secret)):
             return None
         query = sa.select(tokens).filter_by(id=parts[1], revoked_at=None)

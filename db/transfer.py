@@ -39,6 +39,7 @@ from tensor_ir.workload import Workload
 
 FORMAT, FORMAT_VERSION = "tilewright-export", 1
 
+_GZIP_MAGIC = b"\x1f\x8b"
 _BEST = ("generator_version", "schedule", "latency_s", "is_disturbed", "measured_at")
 _TRIAL = (
     "generator_version",
@@ -56,9 +57,9 @@ _Merge = Callable[[sa.Connection], None]
 
 
 def records(database: Database, with_trials: bool = True) -> Iterator[_Record]:
-    """Task by task, each in a transaction of its own, so that tuning goes on meanwhile.
+    """Yields the records of an export, from a database that has passed `require_whole`.
 
-    It is for a database in which `find_damage` has found nothing.
+    Each task is read in transactions of its own, so that tuning goes on meanwhile.
     """
 
     def rows(table: sa.Table, fields: Iterable[str], **key: str) -> list[_Record]:
@@ -94,6 +95,7 @@ def records(database: Database, with_trials: bool = True) -> Iterator[_Record]:
 
 
 def write_export(found: Iterable[_Record], path: Path, is_compressed: bool) -> None:
+    """Writes the records between a line that names the format and one that counts them."""
     with (gzip.open if is_compressed else open)(path, "wt", encoding="utf-8") as file:
         print(json.dumps({"format": FORMAT, "version": FORMAT_VERSION}), file=file)
         count = 0
@@ -104,20 +106,21 @@ def write_export(found: Iterable[_Record], path: Path, is_compressed: bool) -> N
 
 
 def read_export(path: Path) -> Iterator[_Record]:
+    """Yields the records of an export, gzipped or not. A bad or cut file raises InputError."""
     count, number = 0, 1
     try:
         with path.open("rb") as raw:
-            is_compressed = raw.read(2) == b"\x1f\x8b"
+            is_compressed = raw.read(2) == _GZIP_MAGIC
         with (gzip.open if is_compressed else open)(path, "rt", encoding="utf-8-sig") as file:
             _require_format(json.loads(file.readline() or "null"), path)
             for number, line in enumerate(file, 2):  # noqa: B007 (the error below names it)
-                if line.strip() and (record := json.loads(line)) != {
-                    "kind": "end",
-                    "records": count,
-                }:
+                if not line.strip():
+                    continue
+                record = json.loads(line)
+                if record != {"kind": "end", "records": count}:
                     count += 1
                     yield record
-                elif line.strip():
+                else:
                     if file.read().strip():
                         raise InputError(
                             f"{path} goes on after its last line; import each export alone"
@@ -143,7 +146,10 @@ def _require_format(header: Any, path: Path) -> None:
 
 
 def merge(database: Database, source: Callable[[], Iterable[_Record]]) -> Counter[str]:
-    """Gives how many rows were new. The source is read twice, so that a bad one changes nothing."""
+    """Adds the source's records to the database, and gives how many rows were new.
+
+    The source is read twice, first only to check it, so that a bad one changes nothing.
+    """
     database.require_writable()
     added: Counter[str] = Counter()
     for number, record in enumerate(source(), 1):
@@ -185,7 +191,7 @@ def _positive(value: Any) -> float:
 
 
 def _latency(fields: Mapping[str, Any]) -> float:
-    """Reads a figure with its flag, which the exports of the first release lack."""
+    """Reads a latency with its `is_disturbed` flag, which the first release's exports lack."""
     latency_s = _positive(fields["latency_s"])
     return Disturbed(latency_s) if fields.get("is_disturbed") else latency_s
 
@@ -197,8 +203,9 @@ def _text(value: Any) -> str:
 
 
 def _parsed(record: _Record, added: Counter[str]) -> _Merge:
+    """Checks a record, and gives the function that stores it."""
     if record["kind"] == "task":
-        return _task(record, added)
+        return _parsed_task(record, added)
     if record["kind"] == "roofline":
         target = target_from_json(record["target"])
         limits = {key: _positive(record[key]) for key in ("float32_flops", "memory_bytes_per_s")}
@@ -227,7 +234,8 @@ def _parsed(record: _Record, added: Counter[str]) -> _Merge:
     return store
 
 
-def _task(record: _Record, added: Counter[str]) -> _Merge:
+def _parsed_task(record: _Record, added: Counter[str]) -> _Merge:
+    """Checks a task's record, and gives the function that stores it with its trials and result."""
     workload = Workload.from_definition(record["name"], record["definition"])
     tuned = Workload.parse(json.loads(record["tuned_as"])) if "tuned_as" in record else None
     if tuned and tuned.key != workload.key:
@@ -265,13 +273,17 @@ def _task(record: _Record, added: Counter[str]) -> _Merge:
     def store(connection: sa.Connection) -> None:
         insert_task(connection, task, keeps_names=tuned is not None)
         insert_new(connection, tables.trials, trials)
-        added["schedules"] += bool(best) and _replaces_best(connection, task, best)
+        if best and _replaces_best(connection, task, best):
+            added["schedules"] += 1
 
     return store
 
 
 def _replaces_best(connection: sa.Connection, task: Task, best: _Record) -> bool:
-    """A newer generator's wins, then one with a clean timing, and then the faster one."""
+    """Stores `best` if it beats the task's stored result, and tells whether it did.
+
+    A newer generator's result wins, then one that was not disturbed, and then the faster one.
+    """
     table, key = tables.best_schedules, {"task_key": best["task_key"]}
     old = stored_best(connection, task)
     standing = -best["generator_version"], best_first(_latency(best))

@@ -1,4 +1,4 @@
-"""The workers that runners have seen lately. The service reads them here, and never asks a cluster."""
+"""Lists the workers that runners have seen lately, so the service never has to ask a cluster."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -13,6 +13,8 @@ from tensor_ir.targets.kinds import target_from_json
 
 
 class SeenWorker(NamedTuple):
+    """A worker with its hardware, and the job that is running on that hardware, if any."""
+
     name: str
     target: BaseTarget
     job_id: str | None = None
@@ -21,6 +23,7 @@ class SeenWorker(NamedTuple):
 def announce(
     database: Database, seen: Sequence[SeenWorker], gone: Iterable[str], lasting_s: float
 ) -> None:
+    """Lists the `seen` workers for `lasting_s`, and drops those that are `gone` or have expired."""
     is_replaced = workers.c.name.in_([*gone, *(worker.name for worker in seen)])
     with database.writing() as connection:
         connection.execute(
@@ -34,6 +37,7 @@ def announce(
 
 
 def live_workers(database: Database) -> list[SeenWorker]:
+    """Gives the workers whose announcement has not expired, ordered by name."""
     query = sa.select(workers).where(workers.c.expires_at >= database.now).order_by(workers.c.name)
     with passing_over_damaged_pages(), database.reading() as connection:
         return select_whole(connection, query, _worker, "worker")

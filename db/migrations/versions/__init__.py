@@ -1,1 +1,1 @@
-"""One script for each revision. A released one never changes."""
+"""Holds one migration script for each revision. A released one never changes."""
