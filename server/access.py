@@ -1,4 +1,4 @@
-"""Who may ask what: the Host and Origin checks, and tokens."""
+"""Decides who may ask what, by the Host and Origin headers and by tokens."""
 
 import time
 from urllib.parse import urlsplit
@@ -19,7 +19,10 @@ _READING_POSTS = ("/v1/lookup", "/v1/lookups", "/v1/workloads")
 
 
 def needed_scope(method: str, path: str) -> str | None:
-    """None for what anyone may have: the dashboard's files, the schema and the health check."""
+    """Gives the scope that a request needs.
+
+    It is None for what anyone may have: the dashboard's files, the schema and the health check.
+    """
     if not path.startswith(("/v1/", "/metrics")):
         return None
     if method == "DELETE" or path.startswith("/v1/tokens"):
@@ -29,17 +32,20 @@ def needed_scope(method: str, path: str) -> str | None:
 
 
 def require_scope(token: Token | None, scope: str) -> None:
+    """Raises a 403 if the token lacks the scope. It is None only where no tokens are required."""
     if token and not token.allows(scope):
         raise HTTPException(403, f"this needs the scope {scope}, and the token has {token.scope}")
 
 
 def token_of(request: Request) -> Token | None:
-    """None where no tokens are required."""
+    """Gives the token that the request came with, or None where no tokens are required."""
     token: Token | None = request.scope.get("token")
     return token
 
 
 class Gate:
+    """The middleware that refuses a request whose head is too large or that is not allowed."""
+
     def __init__(self, app: ASGIApp, settings: Settings, tokens: Tokens) -> None:
         self._app, self._settings, self._tokens = app, settings, tokens
         self._trusted: dict[str, tuple[Token, float]] = {}
@@ -64,7 +70,11 @@ class Gate:
         await app(scope, receive, send)
 
     def _check_site(self, host: str, origin: str | None) -> None:
-        """A page from elsewhere can make a browser call loopback, directly or under its own name."""
+        """Refuses requests that a page from another site has made a browser send.
+
+        Such a page can call loopback directly, which shows in the Origin, or under the page's own
+        name, which shows in the Host.
+        """
         allowed = self._settings.allowed_hosts
         if host != self._good_host and not self._settings.requires_tokens:
             if not (is_loopback(name := _host_name(f"//{host}")) or name in allowed):
@@ -80,6 +90,7 @@ class Gate:
             raise HTTPException(403, f"pages from {shown(origin)} may not use this server")
 
     async def _identify(self, authorization: str) -> Token:
+        """Gives the token for an Authorization header, or raises a 401."""
         kind, _, secret = authorization.partition(" ")
         token, until = self._trusted.get(secret, (None, 0.0))
         if kind.lower() == "bearer" and time.monotonic() > until:
@@ -96,7 +107,7 @@ class Gate:
 
 
 def _check_size(scope: Scope) -> None:
-    """The head of a request is the one part that the event loop itself reads."""
+    """Limits the URL and the headers, which are all that the event loop itself parses."""
     size = len(scope["path"]) + len(scope["query_string"])
     if size + sum(len(name) + len(value) for name, value in scope["headers"]) > MAX_HEAD_BYTES:
         raise HTTPException(

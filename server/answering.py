@@ -1,4 +1,4 @@
-"""What a child does: it takes one request at a time from the server, and answers it."""
+"""The main loop of a child: it takes one request at a time from the server, and answers it."""
 
 import asyncio
 import json
@@ -32,7 +32,7 @@ _CLOCK_READING_S = 0.001
 
 
 class _TooSlow(BaseException):
-    """It is no Exception, so that no parser takes it for one of its own errors."""
+    """Parsing has used up its time. This is no Exception, so that no parser catches it."""
 
 
 @contextmanager
@@ -56,6 +56,8 @@ def _briefly() -> Iterator[None]:
 
 
 class Answering:
+    """Answers requests. The template builds it once, and every child inherits it."""
+
     def __init__(self, service: Service) -> None:
         self._service, self._api = service, create_api(service)
         self._stored = {
@@ -65,7 +67,7 @@ class Answering:
         service.work  # noqa: B018 (so that the template imports it for all children)
 
     def serve(self, channel: socket.socket) -> None:
-        """Raises EOFError once the server has no more use for this child."""
+        """Answers the requests on `channel`. It ends with EOFError when the server closes that."""
         channel.sendall(packed(os.getpid()))
         with channel.makefile("rb") as requests, asyncio.Runner() as runner:
             while True:
@@ -84,6 +86,7 @@ class Answering:
                 del body, content  # an idle child must not hold an upload
 
     async def _routed(self, scope: dict[str, Any], body: bytes) -> tuple[ReplyHead, bytes]:
+        """Runs the request through the FastAPI application, and collects the response."""
         sent: list[Message] = []
 
         async def receive() -> Message:

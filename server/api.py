@@ -1,4 +1,8 @@
-"""All routes as one application. The server has it for its schema, and each child to answer with."""
+"""Gathers all routes into one FastAPI application.
+
+The server's own process has one for the schema and the routes outside `Dispatch`, and each child
+has one to answer with.
+"""
 
 from importlib.metadata import version
 from typing import Any

@@ -1,4 +1,4 @@
-"""The service, put together."""
+"""Puts the service together: its routes, its middleware and its job runner."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, nullcontext
@@ -18,6 +18,7 @@ from tuner.jobs.process import job_runner
 
 
 def create_app(database: Database, settings: Settings) -> FastAPI:
+    """Gives the ASGI application. A request passes `Timing`, then `Gate`, then `Dispatch`."""
     service, lanes = Service(database, settings), Lanes(database, settings)
 
     @asynccontextmanager

@@ -25,7 +25,8 @@ from server.wire import Effort, ReplyHead, RequestHead, packed, receive_head
 _START = "import sys; sys.path.append(sys.argv[1]); from server.template import serve; serve()"
 _PACKAGES = str(Path(__file__).resolve().parent.parent)
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-PART_BYTES = 2**17  # of a body, which are copied before other requests get the event loop
+PART_BYTES = 2**17  # this much of a body is copied before other requests get the event loop
+_MOST_NICENESS = 19
 
 
 class Call(NamedTuple):
@@ -38,17 +39,21 @@ class Call(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """A child's answer, with its body in parts of at most `PART_BYTES`."""
+
     head: ReplyHead
     parts: list[bytes]
 
 
 class AnsweringChild:
+    """The server's handle on one child: its process, and the socket that leads to it."""
+
     def __init__(self, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
         self._process, self._reader, self._writer = psutil.Process(pid), reader, writer
         self.is_demoted = False
 
     async def answer(self, call: Call, effort: Effort) -> Reply:
-        """Raises EOFError or OSError if the child has died."""
+        """Sends the request and awaits the reply. A dead child raises EOFError or OSError."""
         if self._writer.is_closing() or self._reader.at_eof():
             raise EOFError
         await call.body.seek(0)
@@ -64,15 +69,16 @@ class AnsweringChild:
         return reply
 
     def cpu_s(self) -> float:
+        """Gives the CPU time that the child has used, or 0 if it has gone."""
         with suppress(psutil.Error):
             times = self._process.cpu_times()
             return float(times.user + times.system)
         return 0.0
 
     def lower_priority(self, niceness: int) -> None:
-        """`niceness` is relative to the server's own."""
+        """Sets the child's niceness to this much above the server's own."""
         with suppress(psutil.Error):
-            self._process.nice(min(os.nice(0) + niceness, 19))
+            self._process.nice(min(os.nice(0) + niceness, _MOST_NICENESS))
 
     def kill(self) -> None:
         with suppress(psutil.Error):
@@ -88,7 +94,11 @@ class Template:
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     async def fork(self, needs_model: bool, niceness: int) -> AnsweringChild:
-        """Raises EOFError or OSError if the template has died, and DatabaseError as opening does."""
+        """Gives a new child.
+
+        It raises EOFError or OSError if the template has died, and DatabaseError if the template
+        cannot open the database.
+        """
         order = bytes([needs_model, niceness])
         with suppress(EOFError, ConnectionError):  # a template that is dying still takes an order
             return await self._fork(order)
@@ -118,6 +128,7 @@ class Template:
                 os.killpg(process.pid, signal.SIGKILL)
 
     def _order(self, order: bytes, channel: socket.socket) -> None:
+        """Sends the template an order with the new child's socket, restarting it if it has died."""
         try:
             socket.send_fds(self._orders(), [order], [channel.fileno()])
         except ConnectionError:
@@ -125,6 +136,7 @@ class Template:
             socket.send_fds(self._orders(), [order], [channel.fileno()])
 
     def _orders(self) -> socket.socket:
+        """Gives the socket that the template takes orders on, and starts it if need be."""
         if not self._running:
             ours, theirs = socket.socketpair()
             with theirs:

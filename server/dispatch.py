@@ -32,7 +32,8 @@ _UNSPOOLED_BYTES = 2**20  # a longer body waits in a temporary file
 _CACHED_REPLIES, _CACHED_REPLY_BYTES = 2000, 24_000
 _CORES_PER_PLACE, _MOST_PLACES = 4, 4
 _EVENTS = re.compile(r"/v1/jobs/[^/]+/events")
-_WORKED_OUT = re.compile(r"/v1/schedules/[^/]+(/export/.*)?")
+# The paths that explain or export a schedule, which may need the cost model.
+_NEEDS_MODEL = re.compile(r"/v1/schedules/[^/]+(/export/.*)?")
 _SCOPE_FIELDS = (
     "type", "http_version", "method", "scheme", "path", "raw_path", "root_path", "query_string",
     "headers", "server", "token",
@@ -40,6 +41,14 @@ _SCOPE_FIELDS = (
 
 
 class Lanes:
+    """The four lanes, one for each kind of request.
+
+    - `exact` makes the brief attempt at a lookup's stored answer.
+    - `records` reads and writes the database, and takes the lookups that are slow to parse.
+    - `model` predicts, explains and exports schedules.
+    - `studies` runs the searches over callers' own parameters.
+    """
+
     def __init__(self, database: Database, settings: Settings) -> None:
         self._template = template = Template(database, settings)
         places = min(max(host_target().cores // _CORES_PER_PLACE, 1), _MOST_PLACES)
@@ -58,24 +67,27 @@ class Lanes:
 
 
 class Dispatch:
+    """The middleware that forwards requests to children. Streams of events stay in this process."""
+
     def __init__(self, app: ASGIApp, lanes: Lanes, metrics: Metrics) -> None:
         self._app, self._lanes, self._metrics = app, lanes, metrics
-        self._cache: dict[object, Reply] = {}  # of lookups that were worked out; the last used last
+        # The replies to lookups that took full effort, with the most recently used last.
+        self._cache: dict[object, Reply] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         has_started = False
 
-        async def noting(message: Message) -> None:
+        async def noting_start(message: Message) -> None:
             nonlocal has_started
             has_started = True
             await send(message)
 
         try:
             if scope["path"].startswith("/v1/") and not _EVENTS.fullmatch(scope["path"]):
-                return await self._forward(scope, receive, noting)
-            return await self._app(scope, receive, noting)
+                return await self._forward(scope, receive, noting_start)
+            return await self._app(scope, receive, noting_start)
         except ClientLeftError:
             return None
         except HTTPException as error:
@@ -87,6 +99,7 @@ class Dispatch:
         return None if has_started else await refusal(scope, receive, send)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Receives the whole body, has a child answer the request, and sends the reply on."""
         spool: Any = SpooledTemporaryFile(_UNSPOOLED_BYTES)  # noqa: SIM115 (closed below)
         body = UploadFile(spool, size=0)  # it uses a thread once it is a file
         try:
@@ -106,17 +119,22 @@ class Dispatch:
         await _send_reply(reply, send)
 
     async def _answer(self, call: Call) -> Reply:
+        """Picks the lane for a request, and gives its reply."""
         method, path, lanes = call.scope["method"], call.scope["path"], self._lanes
         if method == "POST" and path in ("/v1/lookup", "/v1/lookups"):
             return await self._look_up(call, MAX_CPU_S if path == "/v1/lookup" else MAX_BULK_CPU_S)
         if path.startswith("/v1/studies"):
             study_id = "".join(path.split("/")[3:4]) or None
             return await lanes.studies.answer(call, Effort.FULL, MAX_CPU_S, study_id)
-        needs_model = method != "DELETE" and _WORKED_OUT.fullmatch(path)
+        needs_model = method != "DELETE" and _NEEDS_MODEL.fullmatch(path)
         lane = lanes.model if needs_model else lanes.records
         return await lane.answer(call, Effort.FULL, MAX_CPU_S)
 
     async def _look_up(self, call: Call, limit_s: float) -> Reply:
+        """Answers a lookup with the least effort that will do: brief, then stored, then full.
+
+        The full answer to a short request is cached until the database changes.
+        """
         reply, is_short = None, (call.body.size or 0) <= _BRIEF_BODY_BYTES
         if is_short:
             with suppress(TooLongError):
@@ -140,12 +158,14 @@ class Dispatch:
 
 
 def _client_of(scope: Scope) -> str:
+    """Names the client that a request counts against: its token's id, or else its address."""
     if token := scope.get("token"):
         return str(token.id)
     return str(scope["client"][0]) if scope.get("client") else ""
 
 
 async def _receive_body(scope: Scope, receive: Receive, body: UploadFile) -> None:
+    """Writes the request's body into `body`, and raises a 413 if it is over the limit."""
     limit = MAX_UPLOAD_BYTES if scope["path"] == "/v1/workloads" else MAX_BODY_BYTES
     while True:
         message = await receive()

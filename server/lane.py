@@ -22,12 +22,14 @@ from tensor_ir.errors import DatabaseError
 _POLL_S = 0.05  # a request that ends sooner is not worth a child, even if its client has left
 _LONG_NICENESS = 15
 _WALL_PER_CPU_S = 5  # how much longer than its limit a request may take on a busy machine
-_MOST_HOMES = 1000
+_MOST_SUBJECTS = 1000
 
 
 class Rules(NamedTuple):
+    """The settings of one lane. `places` is how many short requests it works on at once."""
+
     places: int
-    slice_s: float  # of CPU time
+    slice_s: float  # the CPU time after which a request counts as long
     niceness: int
     most_waiting: int = 200  # requests of one client
     needs_model: bool = False
@@ -45,6 +47,8 @@ class _Place:
 
 
 class Lane:
+    """A pool of children for one kind of request, with places for short and for long requests."""
+
     def __init__(self, template: Template, rules: Rules) -> None:
         self._template, self._rules = template, rules
         self._short = Turns(rules.places, rules.most_waiting)
@@ -52,7 +56,7 @@ class Lane:
         self._long = Turns(rules.places + 2, rules.most_waiting, rules.places + 1)
         self._idle: list[AnsweringChild] = []  # the last used last, as its caches are the warmest
         self._subjects: WeakValueDictionary[str, Turns] = WeakValueDictionary()
-        self._homes: dict[str, AnsweringChild] = {}
+        self._last_child_of: dict[str, AnsweringChild] = {}
 
     async def fill(self) -> None:
         """Starts a child for each place. If that fails, the first request will say why."""
@@ -66,9 +70,10 @@ class Lane:
     async def answer(
         self, call: Call, effort: Effort, limit_s: float, subject: str | None = None
     ) -> Reply:
-        """`limit_s` is of CPU time. Raises ClientLeftError, or HTTPException for a refusal.
+        """Waits for a place, and has a child answer the request in `limit_s` of CPU time.
 
-        Requests about one `subject` run one at a time, and if possible in the same child.
+        It raises ClientLeftError, or HTTPException for a refusal. Requests about one `subject`,
+        such as a study, run one at a time, and if possible in the same child.
         """
         if subject is None:
             return await self._answer(call, effort, limit_s, None)
@@ -82,6 +87,7 @@ class Lane:
     async def _answer(
         self, call: Call, effort: Effort, limit_s: float, subject: str | None
     ) -> Reply:
+        """Runs the request, and starts it over if it was stopped, or once if its child died."""
         place, deaths = _Place(self._short), 0
         while True:
             await place.turns.take(call.client, call.body.size or 0, call.left)
@@ -102,6 +108,7 @@ class Lane:
     async def _attempt(
         self, call: Call, effort: Effort, limit_s: float, subject: str | None, place: _Place
     ) -> Reply:
+        """Runs the request in one child, and keeps that unless it failed or was demoted."""
         child = self._idle_child(subject) or await self._fork()
         answering = asyncio.ensure_future(child.answer(call, effort))
         try:
@@ -153,16 +160,18 @@ class Lane:
         return await self._template.fork(self._rules.needs_model, self._rules.niceness)
 
     def _idle_child(self, subject: str | None) -> AnsweringChild | None:
-        if subject is not None and (home := self._homes.get(subject)) in self._idle:
-            self._idle.remove(home)
-            return home
+        """Takes an idle child, and prefers the one that last worked on this subject."""
+        if subject is not None and (child := self._last_child_of.get(subject)) in self._idle:
+            self._idle.remove(child)
+            return child
         return self._idle.pop() if self._idle else None
 
     def _keep(self, child: AnsweringChild, subject: str | None) -> None:
+        """Makes a child idle, and ends the one idle for longest if there are too many."""
         if subject is not None:
-            if len(self._homes) >= _MOST_HOMES:
-                self._homes.clear()
-            self._homes[subject] = child
+            if len(self._last_child_of) >= _MOST_SUBJECTS:
+                self._last_child_of.clear()
+            self._last_child_of[subject] = child
         self._idle.append(child)
         if len(self._idle) > self._rules.places + 1:
             self._idle.pop(0).kill()

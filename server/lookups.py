@@ -29,28 +29,33 @@ _CACHED_ANSWERS, _CACHED_SOURCE_CHARACTERS = 2000, 20_000
 
 
 class NotStoredError(Exception):
-    """The request needs more than stored answers. Nothing has been done for it yet."""
+    """The request needs more than stored answers. Nothing has been done for it yet.
+
+    While its `cache_key` stays the same, so does the answer to the same request.
+    """
 
     def __init__(self, cache_key: str | None = None) -> None:
-        """While `cache_key` stays the same, so does the answer to the same request."""
         self.cache_key = cache_key
 
 
 class Lookups:
+    """Answers single and bulk lookups.
+
+    With `only_stored`, it raises NotStoredError in place of predicting, exporting or queueing.
+    Workloads are parsed inside `parsing()`, which may interrupt that.
+    """
+
     def __init__(
         self,
         service: Service,
         only_stored: bool = False,
         parsing: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        """With `only_stored`, it raises NotStoredError in place of predicting, exporting or queueing.
-
-        Workloads are parsed inside `parsing()`, which may interrupt that.
-        """
         self._service, self._only_stored, self._parsing = service, only_stored, parsing
         self._cache: dict[object, dict[str, Any]] = {}  # the last used last
 
     def one(self, body: LookupRequest, token: Token | None) -> Response:
+        """Answers one lookup. With `tune_on_miss`, a missing or stale result also queues a job."""
         target = self._target(body, token)
         with self._parsing():
             task = _keyed(Workload.parse(body.workload), target)
@@ -58,13 +63,14 @@ class Lookups:
         if self._only_stored and _needs_work(stored, body):
             changes = None if body.tune_on_miss else self._changes()
             raise NotStoredError(None if changes is None else f"{changes} {target!r}")
-        queued = self._queued([task] if body.tune_on_miss and not _is_fresh(stored) else [])
+        queued = self._queue_job([task] if body.tune_on_miss and not _is_fresh(stored) else [])
         try:
             return reply(self._answer(task, stored, body) | queued)
         except HTTPException as error:
             return problem(error.status_code, error.detail, error.headers, **queued)
 
     def many(self, body: LookupsRequest, token: Token | None) -> Response:
+        """Answers a bulk lookup, in which a bad or missing workload gets an error of its own."""
         target = self._target(body, token)
         with self._parsing():
             parsed = [_task_or_error(description, target) for description in body.workloads]
@@ -73,7 +79,7 @@ class Lookups:
         if self._only_stored and any(_needs_work(one, body) for one in stored.values()):
             raise NotStoredError
         misses = [task for key, task in tasks.items() if not _is_fresh(stored[key])]
-        queued = self._queued(misses if body.tune_on_miss else [])
+        queued = self._queue_job(misses if body.tune_on_miss else [])
         results: list[dict[str, Any]] = []
         for task in parsed:
             try:
@@ -87,7 +93,7 @@ class Lookups:
         return reply({"results": results} | queued)
 
     def _target(self, options: LookupOptions, token: Token | None) -> BaseTarget:
-        """It checks the other options too."""
+        """Checks the request's options, and gives its target."""
         if options.format is not None:
             check_format(options.format)
         if options.tune_on_miss:
@@ -95,7 +101,7 @@ class Lookups:
         return self._service.target(options.target, options.threads)
 
     def _answer(self, task: Task, stored: Stored | None, options: LookupOptions) -> dict[str, Any]:
-        """Raises a 404 if there is none of the grade that was asked for."""
+        """Gives the answer's JSON, or raises a 404 if none is as good a match as was asked for."""
         answer = None
         if stored and options.format is None:
             is_stale = not _is_fresh(stored)
@@ -106,12 +112,12 @@ class Lookups:
         is_miss = answer is None or (answer["match"], options.match) == ("predicted", "nearest")
         self._service.grades.append("miss" if is_miss or not answer else answer["match"])
         if answer is None or is_miss:
-            what = "this workload" + " or any like it" * bool(answer)
+            what = "this workload or any like it" if answer else "this workload"
             raise HTTPException(404, f"nothing is stored for {what} on {task.target}")
         return answer
 
-    def _queued(self, misses: Sequence[Task]) -> dict[str, str]:
-        """One job for all of them."""
+    def _queue_job(self, misses: Sequence[Task]) -> dict[str, str]:
+        """Queues one job for all the misses, and gives the field of the reply that names it."""
         if not misses:
             return {}
         entries, target = [Entry(task.workload) for task in misses], misses[0].target
@@ -120,6 +126,7 @@ class Lookups:
         return {"job_id": self._service.submit(JobOrder(entries, target, seconds)).id}
 
     def _worked_out(self, task: Task, options: LookupOptions) -> dict[str, Any]:
+        """Gives an answer that takes more than reading a row, cached until the next change."""
         changes, arguments = self._changes(), (options.match == "predicted", options.format)
         # An export uses the caller's names, which the task's key leaves out.
         key = changes, task.key, task.target, *arguments, options.format and repr(task.workload)
@@ -155,6 +162,7 @@ def _is_fresh(stored: Stored | None) -> bool:
 
 
 def _needs_work(stored: Stored | None, options: LookupOptions) -> bool:
+    """Tells whether the request takes more than reading its stored result."""
     if options.tune_on_miss and not _is_fresh(stored):
         return True
     return options.format is not None if stored else options.match != "exact"

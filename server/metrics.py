@@ -1,4 +1,7 @@
-"""Prometheus metrics. Requests are this process's; jobs and workers are the whole database's."""
+"""Keeps the Prometheus metrics.
+
+Requests are counted for this server alone, while jobs and workers are those of the whole database.
+"""
 
 import time
 from collections.abc import Iterator
@@ -20,6 +23,8 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1, 5)
 
 
 class Metrics(Collector):
+    """The registry of metrics. Those about the database are read from it at each scrape."""
+
     def __init__(self, database: Database) -> None:
         self._database, self.registry = database, CollectorRegistry()
         self.lookups = Counter("tilewright_lookups", "By grade.", ["match"], registry=self.registry)
@@ -48,6 +53,8 @@ class Metrics(Collector):
 
 
 class Timing:
+    """The middleware that records how long each request took until its response started."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._requests = app, metrics.requests
 

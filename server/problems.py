@@ -15,6 +15,7 @@ from tensor_ir.errors import DatabaseError, FrozenError, InputError
 def problem(
     status: int, detail: str, headers: Mapping[str, str] | None = None, **extra: object
 ) -> Response:
+    """Gives an error's response. Any `extra` fields are added to its body."""
     body = {
         "type": "about:blank",
         "title": HTTPStatus(status).phrase,
@@ -25,12 +26,15 @@ def problem(
 
 
 def status_for(error: InputError) -> int:
+    """Gives the HTTP status: 409 for a frozen bundle, 503 for a database's failure, else 422."""
     if isinstance(error, FrozenError):
         return 409
     return 503 if isinstance(error, DatabaseError) else 422
 
 
 def report_problems(app: FastAPI) -> None:
+    """Installs the handlers that turn the routes' exceptions into problem responses."""
+
     @app.exception_handler(InputError)
     def bad_input(_: Request, error: InputError) -> Response:
         return problem(status_for(error), str(error))

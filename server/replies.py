@@ -1,4 +1,4 @@
-"""JSON replies, their ETags, and the cursors of lists."""
+"""Makes JSON replies and their ETags, and writes and reads the cursors of lists."""
 
 import base64
 import hashlib
@@ -25,7 +25,7 @@ def reply(document: object, status: int = 200, headers: dict[str, str] | None = 
 
 
 def tagged(request: Request, response: Response) -> Response:
-    """With an ETag of its body; or a 304, if the client has that body already."""
+    """Gives the response with an ETag of its body, or a 304 if the client has that body already."""
     tag = f'"{hashlib.sha256(response.body).hexdigest()[:32]}"'
     headers = {
         "ETag": tag,
@@ -43,13 +43,14 @@ def tagged(request: Request, response: Response) -> Response:
 
 
 def found(value: T | None, what: str) -> T:
+    """Gives the value, or raises a 404 that names `what` if it is None."""
     if value is None:
         raise HTTPException(404, f"there is no {what} with this id")
     return value
 
 
 def checked_id(text: str, what: str) -> str:
-    """No other text reaches a database."""
+    """Raises a 404 unless the text has the form of an id, so no other reaches the database."""
     return found(text if re.fullmatch("[0-9a-f]{12,32}", text) else None, what)
 
 
@@ -60,20 +61,22 @@ def page(
     place: Callable[[T], object],
     item: Callable[[T], Any],
 ) -> Response:
-    """`rows` has one more than `limit` if there is another page."""
+    """Gives one page of a list, with the cursor of the next.
+
+    `rows` has one more than `limit` if there is another page. `item` gives a row's JSON, and
+    `place` gives its sort key, which is what a cursor holds.
+    """
     cursor = None
     if len(rows) > limit:
-        cursor = (
-            base64.urlsafe_b64encode(json.dumps(place(rows[limit - 1])).encode())
-            .decode()
-            .rstrip("=")
-        )
+        last_place = json.dumps(place(rows[limit - 1]))
+        cursor = base64.urlsafe_b64encode(last_place.encode()).decode().rstrip("=")
     return tagged(
         request, reply({"items": [item(row) for row in rows[:limit]], "next_cursor": cursor})
     )
 
 
 def after_number(cursor: str | None) -> int:
+    """Reads the cursor of a list that is ordered by a rising id. No cursor gives 0."""
     match _place(cursor):
         case None if cursor is None:
             return 0
@@ -83,6 +86,7 @@ def after_number(cursor: str | None) -> int:
 
 
 def before_moment(cursor: str | None) -> tuple[float, str] | None:
+    """Reads the cursor of a list that is ordered by time and id. No cursor gives None."""
     match _place(cursor):
         case None if cursor is None:
             return None

@@ -1,4 +1,4 @@
-"""What FastAPI cannot tell from the routes: that errors are problems, and which scope each needs."""
+"""Adds to the OpenAPI schema what FastAPI cannot tell from the routes."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ _CONTENT = {"application/problem+json": {"schema": {"$ref": "#/components/schema
 
 
 def completed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Gives the schema, changed in place to state each route's errors, ETag and needed scope."""
     components = schema["components"]
     components["schemas"]["Problem"] = Problem.model_json_schema()
     for unused in ("HTTPValidationError", "ValidationError"):

@@ -1,4 +1,4 @@
-"""What all routes share."""
+"""Holds what all routes share: the stores, the settings, and the resolving of targets."""
 
 import functools
 import json
@@ -31,11 +31,14 @@ if TYPE_CHECKING:
     from server.slow_work import SlowWork
 
 
+_CACHED_TARGETS = 1000
 # Looking for a device that is not there takes long, and the answer does not change.
 _is_absent_kind = functools.cache(is_absent_kind)
 
 
 class Service:
+    """The state behind the routes. Each process has its own."""
+
     def __init__(self, database: Database, settings: Settings) -> None:
         self.database, self.settings = database, settings
         self.catalog, self.queue = Catalog(database), JobQueue(database)
@@ -45,7 +48,7 @@ class Service:
 
     @cached_property
     def work(self) -> "SlowWork":
-        """Only children use it, so the server's own process never imports the search."""
+        """Loads the slow work on first use, so only the children import the search."""
         from server.slow_work import SlowWork
 
         return SlowWork(self.database)
@@ -54,6 +57,7 @@ class Service:
         self.catalog.close()
 
     def hardware(self) -> list[BaseTarget]:
+        """Gives the hardware of each present worker."""
         return [worker.target for worker in live_workers(self.database)]
 
     def wanted(self, description: str | dict[str, Any], threads: int | None) -> Wanted:
@@ -61,13 +65,18 @@ class Service:
         if isinstance(description, str) and description in KINDS and _is_absent_kind(description):
             wanted = any_of_kind(description, threads)
             return first_served(wanted, self.hardware()) or wanted
-        if len(self._targets) > 1000:
+        if len(self._targets) > _CACHED_TARGETS:
             self._targets.clear()
         target = resolve_among(description, threads, self.catalog.targets)
         self._targets[json.dumps(description), threads] = target
         return target
 
     def target(self, description: str | dict[str, Any], threads: int | None) -> BaseTarget:
+        """Resolves a lookup's target, which unlike a job's must be definite hardware.
+
+        A kind of hardware that neither the server nor a worker has stands for a stored target of
+        that kind.
+        """
         known = self._targets.get((json.dumps(description), threads))
         wanted = known or self.wanted(description, threads)
         if not isinstance(wanted, str):
@@ -81,7 +90,10 @@ class Service:
         )
 
     def require_room(self, entries: Sequence[Entry], target: Wanted) -> None:
-        """Refuses at once what this machine would tune and cannot hold. In a batch, it only fails."""
+        """Refuses a job's only workload at once if this machine would tune it and lacks the memory.
+
+        In a job of several workloads, such a one fails later and the others go on.
+        """
         runner = self.settings.runner
         if len(entries) == 1 and runner and not runner.cluster and served_as(target, host_target()):
             require_memory(entries[0].workload.program)

@@ -1,4 +1,4 @@
-"""How a server is set up."""
+"""The settings of a server, and its fixed limits."""
 
 from dataclasses import dataclass, field
 
@@ -14,6 +14,8 @@ MAX_BULK_CPU_S = 1200.0  # of a bulk lookup, which may predict a thousand schedu
 
 @dataclass(frozen=True)
 class Settings:
+    """What the operator of a server may choose."""
+
     requires_tokens: bool = False
     allowed_hosts: frozenset[str] = frozenset()  # beside loopback; names that a proxy passes on
     max_seconds: float = 24 * 3600  # of one job

@@ -1,4 +1,7 @@
-"""What routes need the search, the cost model or a file reader for. Only children import this."""
+"""Does the routes' work that needs the search, the cost model or a file reader.
+
+Only the template and its children import this module.
+"""
 
 from typing import Any
 
@@ -22,6 +25,8 @@ _OPEN_STUDIES = 32
 
 
 class SlowWork:
+    """Gives the routes their JSON or text. A method gives None if its id or key is unknown."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._results, self._studies = Results(self._database), Studies(self._database)
@@ -31,6 +36,7 @@ class SlowWork:
         return lookup_for(format, task, self._results, may_predict).to_json(format)
 
     def describe(self, key: str) -> dict[str, Any] | None:
+        """Gives a stored result with its workload, its export formats and its explanation."""
         task = Catalog(self._database).task(key)
         if not (task and (answer := stored_answer(task, self._results))):
             return None
@@ -38,7 +44,11 @@ class SlowWork:
         return answer.to_json() | about | explanation(answer, self._results.roofline(task.target))
 
     def export(self, key: str, format: str, description: object = None) -> str | None:
-        """It has the names and order of the described workload, or else those it was tuned with."""
+        """Gives a stored result as source code in `format`.
+
+        The source has the names and order of the described workload, or else those it was tuned
+        with.
+        """
         task = Catalog(self._database).task(key)
         if not (task and self._results.best(task)):
             return None
@@ -55,6 +65,7 @@ class SlowWork:
         return read_batch(data, name, op, sizes).to_json()
 
     def define_study(self, definition: dict[str, Any]) -> dict[str, Any] | None:
+        """Checks and stores a study's definition, and gives its status."""
         ParameterSpace(definition["configs"], definition["constraints"])
         check_seed(definition["seed"])
         return self.study(self._studies.define(definition))
@@ -71,7 +82,7 @@ class SlowWork:
         return {"configs": opened[1].ask(count)} if opened else None
 
     def tell(self, study_id: str, results: list[dict[str, Any]]) -> dict[str, Any] | None:
-        """If one result is bad, none is taken."""
+        """Stores a study's results, and gives its status. If one result is bad, none is taken."""
         if opened := self._opened(study_id):
             definition, search = opened
             understood = [search.understood(**result) for result in results]
@@ -79,7 +90,11 @@ class SlowWork:
         return self.study(study_id)
 
     def _opened(self, study_id: str) -> tuple[dict[str, Any], ParameterSearch] | None:
-        """With every stored trial, whichever replica was told of it."""
+        """Gives a study's definition and its search, which is kept for the next request.
+
+        The search is first told of every stored trial, since another replica may have received
+        some.
+        """
         if not (definition := self._studies.definition(study_id)):
             return None
         trials = self._studies.trials(definition["key"])

@@ -50,7 +50,7 @@ def serve() -> None:
 
 @functools.cache
 def _load_model() -> None:
-    """This takes seconds, so it is done once for all children, and only if any needs it."""
+    """Loads the cost model. That takes seconds, so it is done once, when a child first needs it."""
     for layer in shipped_prior("cpu").layers:
         layer.booster  # noqa: B018 (it loads on first use)
     importlib.import_module("sklearn.neighbors")
@@ -59,6 +59,7 @@ def _load_model() -> None:
 def _fork(
     answering: Answering, orders: socket.socket, channel: socket.socket, niceness: int
 ) -> None:
+    """Forks a child that answers on `channel`. Only the template returns from this."""
     gc.freeze()  # or a child's collections would walk, and so copy, all that was imported
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # ended children need no waiting for
     if os.fork():

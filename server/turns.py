@@ -29,7 +29,10 @@ _CHOICES: tuple[Callable[[list[_Waiter]], _Waiter], ...] = (
 
 
 class Turns:
-    """Waiting clients are served in rotation. Each may hold `places_each` of the places."""
+    """Hands out a fixed number of places, and serves the waiting clients in rotation.
+
+    One client may hold `places_each` of the places, and have `most_waiting` requests waiting.
+    """
 
     def __init__(self, places: int, most_waiting: int, places_each: int | None = None) -> None:
         self._places, self._places_each = places, places_each or places
@@ -49,7 +52,10 @@ class Turns:
         return is_free
 
     async def take(self, client: str, body_bytes: int, left: asyncio.Future[Any]) -> None:
-        """Raises ClientLeftError, and holds no place, if `left` is done first."""
+        """Waits for a place, or raises a 429 if too many of the client's requests are waiting.
+
+        If `left` is done first, it raises ClientLeftError and holds no place.
+        """
         if self.take_if_free(client):
             return
         if len(self._waiting.get(client, ())) >= self._most_waiting:
@@ -69,6 +75,7 @@ class Turns:
             raise
 
     def give_back(self, client: str) -> None:
+        """Frees one of the client's places, and grants it to the next waiter that may have it."""
         self._held -= Counter([client])
         if client in self._waiting:  # it has just had a turn, so it goes to the back
             self._waiting[client] = self._waiting.pop(client)

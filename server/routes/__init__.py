@@ -1,1 +1,4 @@
-"""The routes. Each module adds those of one resource."""
+"""The routes. Each module's `add_routes` adds those of one resource.
+
+A route's docstring is its description in the OpenAPI schema, so it speaks to the API's user.
+"""

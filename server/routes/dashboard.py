@@ -1,4 +1,4 @@
-"""The dashboard's files. It gets all of its data from the REST routes."""
+"""Serves the dashboard's files. The dashboard gets all of its data from the REST routes."""
 
 from importlib import resources
 from pathlib import PurePath

@@ -1,4 +1,4 @@
-"""Jobs."""
+"""The routes that submit, read, follow and cancel jobs, and the one that reads batch files."""
 
 import asyncio
 import functools
@@ -72,10 +72,9 @@ def _summary(job: Job, hardware: list[BaseTarget]) -> dict[str, Any]:
 
 
 def _order(service: Service, body: JobRequest) -> JobOrder:
-    target, budget = (
-        service.wanted(body.target, body.threads),
-        Budget.parse(body.seconds, body.trials),
-    )
+    """Checks a request against this server's limits, and gives the order for the queue."""
+    target = service.wanted(body.target, body.threads)
+    budget = Budget.parse(body.seconds, body.trials)
     most_s = service.settings.max_seconds
     if (budget.seconds or 0) > most_s or (budget.trials or 0) > MAX_JOB_TRIALS:
         raise InputError(
@@ -92,13 +91,17 @@ def _order(service: Service, body: JobRequest) -> JobOrder:
 
 
 def trial_record(row: dict[str, Any]) -> dict[str, Any]:
+    """Gives a trial as the API shows it, where a task's key is called `schedule_id`."""
     return {"schedule_id" if key == "task_key" else key: value for key, value in row.items()}
 
 
 async def _event_stream(
     read_after: Callable[[int], Awaitable[_Events]], after: int
 ) -> AsyncIterator[str]:
-    """It ends with the job, or if the database is lost; a client then resumes."""
+    """Yields a job's events as server-sent events, with a heartbeat while there are none.
+
+    It ends with the job, or if the database is lost, after which a client resumes.
+    """
     idle_polls = 0
     while True:
         try:
@@ -117,7 +120,8 @@ async def _event_stream(
                 return
             if not events and idle_polls % _POLLS_TO_A_HEARTBEAT == 0:
                 yield ": waiting\n\n"
-            idle_polls += not events
+            if not events:
+                idle_polls += 1
             await asyncio.sleep(_POLL_S)
 
 
@@ -138,7 +142,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
             str | None, Header(max_length=255, description="A repeat with it gets the same job.")
         ] = None,
     ) -> Response:
-        """Queues one budget over all the workloads. A request like an active one gets that job."""
+        """Queues a job that tunes all the workloads under one budget.
+
+        If the same request is already queued or running, you get that job.
+        """
         token = token_of(request)
         receipt = idempotency_key and digest([token and token.id, idempotency_key])
         job = service.submit(_order(service, body), receipt)
@@ -148,7 +155,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     def list_jobs(
         request: Request, state: JobState | None = None, cursor: Cursor = None, limit: Limit = 50
     ) -> Response:
-        """The newest first."""
+        """Lists jobs, the newest first."""
         jobs, hardware = queue.latest(state, before_moment(cursor), limit + 1), service.hardware()
         return page(
             request, jobs, limit, lambda j: (j.created_at, j.id), lambda j: _summary(j, hardware)
@@ -156,11 +163,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/jobs/{job_id}", response_model=JobStatus, tags=["jobs"])
     def get_job(job_id: str, request: Request) -> Response:
+        """Gives a job's state, and the result so far for each of its workloads."""
         return tagged(request, reply(status(job_id)))
 
     @app.post("/v1/jobs/{job_id}/cancel", response_model=JobStatus, tags=["jobs"])
     def cancel_job(job_id: str) -> Response:
-        """A running job first stores its best so far. One that has ended stays as it is."""
+        """Cancels a job, unless it has ended. A running job first stores its best so far."""
         queue.cancel(checked_id(job_id, "job"))
         return reply(status(job_id))
 
@@ -173,7 +181,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     def summarize_job(
         job_id: str, request: Request, format: Literal["json", "csv"] = "json"
     ) -> Response:
-        """The job's table: each workload's count, latency and share of the total."""
+        """Gives a table of each workload's count, latency and share of the job's total."""
         _, items = found(queue.get(checked_id(job_id, "job")), "job")
         table = summarize((item.workload["name"], item.weight, item.result) for item in items)
         return tagged(
@@ -185,7 +193,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     def list_job_trials(
         job_id: str, request: Request, cursor: Cursor = None, limit: Limit = 100
     ) -> Response:
-        """The oldest first."""
+        """Lists a job's trials, the oldest first."""
         found(queue.events(checked_id(job_id, "job"), 0, 0), "job")
         trials = service.catalog.trials(after_number(cursor), limit + 1, job_id=job_id)
         return page(request, trials, limit, itemgetter("id"), trial_record)
@@ -201,7 +209,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         after: _EventNumber = 0,
         last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0,
     ) -> Response:
-        """Server-sent `state`, `progress` and `result` events, until the job has ended."""
+        """Streams server-sent `state`, `progress` and `result` events until the job has ended."""
         checked_id(job_id, "job")
 
         async def read_after(number: int, limit: int = _EVENTS_AT_ONCE) -> _Events:
@@ -223,12 +231,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def read_workloads(
         request: Request,
         name: Annotated[
-            str, Query(max_length=255, description="Its suffix tells the kind.")
+            str, Query(max_length=255, description="The file's name, whose suffix tells its kind.")
         ] = "the upload",
-        op: Annotated[str | None, Query(description="For rows that have none.")] = None,
+        op: Annotated[str | None, Query(description="The op for rows that name none.")] = None,
         dim: Annotated[
             list[str] | None, Query(description="A model's symbolic size, like batch=1.")
         ] = None,
     ) -> Response:
-        """Reads the batch file or ONNX model that is the body, and lists its workloads. It queues nothing."""
+        """Lists the workloads of the batch file or ONNX model in the body. It queues nothing."""
         return reply(service.work.read_file(await request.body(), name, op, dim or []))

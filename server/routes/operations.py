@@ -1,4 +1,4 @@
-"""What those who run the service need: the fleet, tokens, health and metrics."""
+"""The routes for those who run the service: the fleet, tokens, health and metrics."""
 
 from typing import Annotated
 
@@ -15,8 +15,8 @@ from tensor_ir.targets.matching import known_hardware, served_as
 from tuner.messages import NewToken, Page, TargetStatus, TokenRequest, TokenStatus, WorkerStatus
 
 
-def _whole(request: Request, items: list[dict[str, object]]) -> Response:
-    """These lists are short, so they have one page."""
+def _single_page(request: Request, items: list[dict[str, object]]) -> Response:
+    """Gives a short list as one page."""
     return tagged(request, reply({"items": items, "next_cursor": None}))
 
 
@@ -25,12 +25,15 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/workers", response_model=Page[WorkerStatus], tags=["fleet"])
     def list_workers(request: Request) -> Response:
+        """Lists the workers that are present, each with its hardware and its current job."""
         workers = live_workers(service.database)
-        return _whole(request, [w._asdict() | {"target": w.target.to_json()} for w in workers])
+        return _single_page(
+            request, [w._asdict() | {"target": w.target.to_json()} for w in workers]
+        )
 
     @app.get("/v1/targets", response_model=Page[TargetStatus], tags=["fleet"])
     def list_targets(request: Request) -> Response:
-        """The server's CPU, the workers' hardware, all that has results, and the presets."""
+        """Lists the server's CPU, the workers' hardware, all that has results, and the presets."""
         present, items = service.hardware(), list[dict[str, object]]()
         for key, target in known_hardware(service.catalog.targets()).items():
             least = target.preferring_threads(1)
@@ -38,11 +41,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
             items.append(
                 {"id": key, "name": target.name, "workers": able, "target": target.to_json()}
             )
-        return _whole(request, items)
+        return _single_page(request, items)
 
     @app.get("/v1/tokens", response_model=Page[TokenStatus], tags=["tokens"])
     def list_tokens(request: Request) -> Response:
-        return _whole(request, [token._asdict() for token in tokens.all()])
+        """Lists all tokens, revoked ones included, without their secrets."""
+        return _single_page(request, [token._asdict() for token in tokens.all()])
 
     @app.post("/v1/tokens", status_code=201, response_model=NewToken, tags=["tokens"])
     def create_token(
@@ -52,6 +56,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             str | None, Header(max_length=255, description="A repeat with it gets the same token.")
         ] = None,
     ) -> Response:
+        """Makes a token. Keep the secret in the reply, since the server does not store it."""
         sender = request.headers.get("authorization", "").partition(" ")[2].strip()
         receipt = Receipt(idempotency_key, sender) if idempotency_key else None
         token, secret = tokens.create(body.name, body.scope, receipt)
@@ -59,11 +64,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.delete("/v1/tokens/{token_id}", status_code=204, tags=["tokens"])
     def revoke_token(token_id: str) -> None:
+        """Revokes a token."""
         found(tokens.revoke(checked_id(token_id, "token")) or None, "token")
 
     @app.get("/healthz", tags=["operations"])
     def health() -> dict[str, str]:
-        """503 while the database does not answer."""
+        """Answers 200 while the database answers, and 503 otherwise."""
         try:
             service.catalog.changes()
         except DatabaseError:  # anyone may ask, so this does not name it
@@ -72,4 +78,5 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/metrics", response_class=PlainTextResponse, tags=["operations"])
     def metrics() -> Response:
+        """Gives the server's metrics in Prometheus's text format."""
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -1,4 +1,4 @@
-"""Stored results."""
+"""The routes that list, explain, export and delete stored results."""
 
 from operator import itemgetter
 from typing import Annotated, Any
@@ -47,21 +47,24 @@ def add_routes(app: FastAPI, service: Service) -> None:
     def list_schedules(
         request: Request,
         name: Annotated[
-            str, Query(max_length=200, pattern=r"^[^\x00]*$", description="A part of it.")
+            str,
+            Query(
+                max_length=200, pattern=r"^[^\x00]*$", description="A part of the workload's name."
+            ),
         ] = "",
         target: Annotated[
-            str, Query(pattern="^([0-9a-f]{32})?$", description="Hardware's id.")
+            str, Query(pattern="^([0-9a-f]{32})?$", description="The id of a target.")
         ] = "",
         cursor: Cursor = None,
         limit: Limit = 50,
     ) -> Response:
-        """The latest first."""
+        """Lists the stored results, the latest first."""
         results = catalog.latest(before_moment(cursor), limit + 1, name, target)
         return page(request, results, limit, lambda r: (r.measured_at, r.id), _summary)
 
     @app.get("/v1/schedules/{schedule_id}", response_model=ScheduleDetail, tags=["schedules"])
     def get_schedule(schedule_id: str, request: Request) -> Response:
-        """With all that `tilewright explain` shows."""
+        """Gives a stored result, with all that `tilewright explain` shows."""
         described = service.work.describe(checked_id(schedule_id, "schedule"))
         return tagged(request, reply(found(described, "schedule")))
 
@@ -71,7 +74,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
         tags=["schedules"],
     )
     def export_schedule(schedule_id: str, format: str, request: Request) -> Response:
-        """With the names and the order of inputs that it was tuned with, which its header states."""
+        """Gives a stored result as source code.
+
+        It has the names and the order of inputs that it was tuned with, which its header states.
+        """
         text = service.work.export(checked_id(schedule_id, "schedule"), check_format(format))
         return tagged(request, PlainTextResponse(found(text, "schedule")))
 
@@ -81,7 +87,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
         tags=["schedules"],
     )
     def export_schedule_as(schedule_id: str, format: str, body: ExportRequest) -> Response:
-        """With the names and the order of your own workload, which must compute the same."""
+        """Gives a stored result as source code, with your own workload's names and order of inputs.
+
+        Your workload must compute the same thing, at the same sizes.
+        """
         key = checked_id(schedule_id, "schedule")
         text = service.work.export(key, check_format(format), body.workload)
         return PlainTextResponse(found(text, "schedule"))
@@ -92,12 +101,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
     def list_schedule_trials(
         schedule_id: str, request: Request, cursor: Cursor = None, limit: Limit = 100
     ) -> Response:
-        """All that competed for it, the oldest first."""
+        """Lists all the trials that competed for this result, the oldest first."""
         found(catalog.has_result(checked_id(schedule_id, "schedule")) or None, "schedule")
         trials = catalog.trials(after_number(cursor), limit + 1, task_key=schedule_id)
         return page(request, trials, limit, itemgetter("id"), trial_record)
 
     @app.delete("/v1/schedules/{schedule_id}", status_code=204, tags=["schedules"])
     def delete_schedule(schedule_id: str) -> None:
-        """Drops it with its trials, so that the next job starts afresh."""
+        """Deletes a result with its trials, so that the next job for it starts afresh."""
         found(catalog.forget(checked_id(schedule_id, "schedule")) or None, "schedule")

@@ -1,4 +1,4 @@
-"""`tune_parameters` as ask and tell, for compilers that measure their own kernels."""
+"""The routes of studies: `tune_parameters` as ask and tell, for callers that measure kernels."""
 
 from fastapi import FastAPI, Response
 
@@ -14,12 +14,16 @@ def _reply(document: object) -> Response:
 def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/studies", status_code=201, response_model=StudyStatus, tags=["studies"])
     def define_study(body: StudyRequest) -> Response:
-        """The same definition gives the same study. It starts from the trials of its key and device."""
+        """Defines a study, which starts from the stored trials of its key and device.
+
+        The same definition always gives the same study.
+        """
         study = found(service.work.define_study(dict(body)), "study")
         return reply(study, 201, {"Location": f"/v1/studies/{study['id']}"})
 
     @app.get("/v1/studies/{study_id}", response_model=StudyStatus, tags=["studies"])
     def get_study(study_id: str) -> Response:
+        """Gives a study's number of trials and its best configuration so far."""
         return _reply(service.work.study(checked_id(study_id, "study")))
 
     @app.post("/v1/studies/{study_id}/ask", response_model=Asked, tags=["studies"])
@@ -29,6 +33,6 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/studies/{study_id}/tell", response_model=StudyStatus, tags=["studies"])
     def tell_study(study_id: str, body: TellRequest) -> Response:
-        """A configuration keeps its first result, so a repeat is harmless."""
+        """Stores measured latencies. A configuration keeps its first, so a repeat is harmless."""
         results = [dict(result) for result in body.results]
         return _reply(service.work.tell(checked_id(study_id, "study"), results))
