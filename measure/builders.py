@@ -20,6 +20,8 @@ _BACKLOG = 3  # requests that one child may have; so few always fit in its socke
 
 
 class Builders:
+    """A pool of children that run a build service, one for each core up to a limit."""
+
     def __init__(self, service: str, program: Program, target: BaseTarget) -> None:
         self._program, self._target = program, target
         count = min(host_target().cores, _MAX_BUILDERS)
@@ -31,7 +33,7 @@ class Builders:
 
     @property
     def capacity(self) -> int:
-        """How many schedules `begin` can take."""
+        """Gives the number of schedules that `begin` can take."""
         return _BACKLOG * len(self._sent)
 
     def start(self) -> None:
@@ -57,7 +59,11 @@ class Builders:
     def build(
         self, schedules: Sequence[Schedule], known: set[str], deadline: float
     ) -> list[tuple[Schedule, Built | str]]:
-        """Each schedule with its code, or with the reason why it has none. `known` code is skipped."""
+        """Gives each schedule with its code, or with the reason why it has none.
+
+        Code whose key is `known` is not compiled. A schedule that the deadline cuts off is left
+        out.
+        """
         while time.monotonic() < deadline:
             begun = {*self._results, *(s for sent in self._sent.values() for s in sent)}
             waiting = deque(schedule for schedule in schedules if schedule not in begun)
@@ -72,6 +78,7 @@ class Builders:
         return [(schedule, results[schedule]) for schedule in schedules if schedule in results]
 
     def _hand_out(self, waiting: deque[Schedule], known: set[str], backlog: int) -> None:
+        """Deals waiting schedules to the least busy children, until each has `backlog` of them."""
         for length in range(backlog):
             for child, sent in self._sent.items():
                 if waiting and len(sent) == length:
@@ -83,6 +90,7 @@ class Builders:
                         self._fail(child, error)
 
     def _collect(self, busy: Sequence[Child], deadline: float) -> None:
+        """Waits until a child has answered or is overdue, and records the outcome."""
         limit = min(deadline, *(self._due[child] for child in busy))
         ready = wait([child.connection for child in busy], max(limit - time.monotonic(), 0))
         for child in busy:
@@ -99,7 +107,10 @@ class Builders:
             self._results[self._sent[child].popleft()] = result
 
     def _fail(self, child: Child, error: Exception) -> None:
-        """Its oldest request is to blame. The others are handed out again."""
+        """Stops a child that died or hung, and blames its oldest request.
+
+        Its other requests are handed out again.
+        """
         self._results[self._sent[child][0]] = str(error)
         self._stop(child)
 

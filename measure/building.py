@@ -16,6 +16,8 @@ AnyBinary: TypeAlias = Binary | GpuBinary
 
 
 class Built(NamedTuple):
+    """A compiled candidate. Schedules that generate the same code have the same `code_key`."""
+
     code_key: str
     binary: AnyBinary | None  # None if the code is already known
 
@@ -31,6 +33,7 @@ class BuildService:
         gc.set_threshold(100_000)
 
     def build(self, program: Program, schedule: Schedule, target: Target, known: set[str]) -> Built:
+        """Compiles a schedule for the CPU, unless the key of its code is among the `known`."""
         planned = plan(program, schedule, target)
         text = llvm_text(planned)
         code_key = code_key_of(text)

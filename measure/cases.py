@@ -21,15 +21,18 @@ from tilewright_runtime.tensors import Tensor
 GUARD_BYTES = 4096
 POISON = 0xFFFA  # repeated, it is a NaN of every float dtype, and one that arithmetic never makes
 NUMPY_OFFSET = 16  # a large NumPy array starts this far into a page, so callers pass this too
-_LONG_SUM = 8192
+_LONG_SUM = 8192  # in a sum with more terms, the rounding error allowed could hide a missing one
 _CHECKED_BYTES_PER_S = 5e8  # of memory that a check maps, poisons and reads through
 _LONG_TRUNCATED_SUM = 4096  # on tensor cores the bound reaches the size of one term sooner
 # Magnitudes stay clear of zero, so that no term of a sum is too small to be missed.
 _DRAWS = ((1.0, True), (1.0, False), (1 / 16, True), (1 / 64, False), (8.0, False))  # scale, signed
 
+_TELLING_ENOUGH = 0.5  # a draw with a greater `telling_share` ends the search for a better one
+_FILLED_AT_ONCE = 1 << 18  # elements
+
 
 class WrongAnswerError(Exception):
-    pass
+    """A candidate gave a wrong output, or touched memory that is not its own."""
 
 
 def is_poison(zone: Array) -> bool:
@@ -37,7 +40,7 @@ def is_poison(zone: Array) -> bool:
 
 
 class Guarded:
-    """An array between two poisoned zones."""
+    """An array between two guard zones, whose poison shows whether a kernel wrote past its ends."""
 
     def __init__(self, size_bytes: int, offset: int) -> None:
         self._start = GUARD_BYTES + offset
@@ -52,6 +55,7 @@ class Guarded:
         return self.bytes.view(tensor.array_dtype).reshape(tensor.shape)
 
     def is_intact(self) -> bool:
+        """Tells whether both guard zones still hold only poison."""
         end = self._start + self.bytes.size
         odd = end % 2  # then the next byte is the upper half of a pattern
         zones = self.memory[: self._start], self.memory[end + odd :]
@@ -63,6 +67,8 @@ class Guarded:
 
 @dataclass
 class Case:
+    """One set of inputs, with their checksums and what is expected of each output."""
+
     guarded: list[Guarded]
     inputs: dict[str, Array]
     checksums: list[int]
@@ -75,7 +81,7 @@ class Case:
     def problem(
         self, program: Program, written: Sequence[Guarded], is_scratch_intact: bool
     ) -> str | None:
-        """What a kernel did wrong, if anything. Its outputs were poisoned before it ran."""
+        """Gives what a kernel did wrong, or None. Its outputs must be poisoned before it runs."""
         if not (is_scratch_intact and all(guarded.is_intact() for guarded in written)):
             return "it wrote outside its buffers"
         if [guarded.checksum() for guarded in self.guarded] != self.checksums:
@@ -85,6 +91,7 @@ class Case:
         )
 
     def mismatch(self, outputs: Sequence[Array]) -> str | None:
+        """Describes the first output that still holds poison or is out of range, or gives None."""
         for number, (output, expected) in enumerate(zip(outputs, self.expectations, strict=True)):
             if output.dtype.kind != "i":
                 bits = output.view(f"u{output.itemsize}")
@@ -97,29 +104,38 @@ class Case:
 
 
 def memory_needed_bytes(program: Program) -> int:
-    """Roughly what checking takes: tensors, the reference, and an unfused kernel's scratch."""
-    inputs = sum(tensor.size_bytes * (1 + tensor.constant) for tensor in program.inputs)
+    """Estimates the memory for checking: tensors, reference and an unfused kernel's scratch."""
+    inputs = sum(tensor.size_bytes * (2 if tensor.constant else 1) for tensor in program.inputs)
     outputs = sum(tensor.size_bytes for tensor in program.outputs)
     reference = min(sum(26 * math.prod(stage.shape) for stage in program.stages), 2**30)
-    return inputs * (1 + _has_long_sum(program)) + 2 * outputs + reference
+    return inputs * _count_cases(program) + 2 * outputs + reference
 
 
 def reference_estimate_s(program: Program) -> float:
-    """Roughly how long `draw_cases` takes. `MAX_COST` is about a second's work."""
+    """Estimates how long `draw_cases` takes. `MAX_COST` is about a second's work."""
     cost = _total_cost(program, choose_grids(program, np.random.default_rng(0)))
     drawing_s = 3 * sum(tensor.size_bytes for tensor in program.inputs) / _CHECKED_BYTES_PER_S
-    return (1 + _has_long_sum(program)) * (cost / MAX_COST + drawing_s)
+    return _count_cases(program) * (cost / MAX_COST + drawing_s)
 
 
 def check_estimate_s(program: Program, latency_s: float, scratch_bytes: int) -> float:
-    """Roughly how long it takes to check a candidate on every case."""
+    """Estimates how long it takes to check a candidate on every case."""
     touched = scratch_bytes + sum(t.size_bytes for t in (*program.inputs, *program.outputs))
-    return (1 + _has_long_sum(program)) * (latency_s + touched / _CHECKED_BYTES_PER_S)
+    return _count_cases(program) * (latency_s + touched / _CHECKED_BYTES_PER_S)
+
+
+def _count_cases(program: Program) -> int:
+    return 2 if _has_long_sum(program) else 1
 
 
 def _has_long_sum(program: Program, tensor_cores: bool = False) -> bool:
-    """With TF32 every sum counts as long, as its tolerance is then that wide."""
-    longest = 0 if program.numerics.tf32 else _LONG_TRUNCATED_SUM if tensor_cores else _LONG_SUM
+    """Tells whether the program has a long sum or a linear recurrence, and so needs an exact case.
+
+    With TF32 every sum counts as long, as its tolerance is then that wide.
+    """
+    longest = _LONG_TRUNCATED_SUM if tensor_cores else _LONG_SUM
+    if program.numerics.tf32:
+        longest = 0
     nodes = (node for stage in program.stages for node in walk(stage.body))
     sums = (node for node in nodes if isinstance(node, Reduce) and node.kind in ("sum", "mean"))
     return any(count_of(node.axes) > longest for node in sums) or any(
@@ -130,14 +146,17 @@ def _has_long_sum(program: Program, tensor_cores: bool = False) -> bool:
 def draw_cases(
     program: Program, seed: int = 0, offset: int = NUMPY_OFFSET, tensor_cores: bool = False
 ) -> list[Case]:
-    """The case to time comes last. Each input starts `offset` bytes into a page.
+    """Draws one or two cases for a program. The one to time on comes last.
 
-    `tensor_cores` says that the kernels to be checked may use them, which widens some bounds.
+    Each input starts `offset` bytes into a page. `tensor_cores` says that the kernels to be checked
+    may use them, which widens some bounds.
     """
     return _Drawer(program, np.random.default_rng(seed), offset, tensor_cores).cases()
 
 
 class _Drawer:
+    """Draws random inputs for a program, and works out what its outputs must be."""
+
     def __init__(
         self, program: Program, rng: np.random.Generator, offset: int, tensor_cores: bool
     ) -> None:
@@ -145,11 +164,12 @@ class _Drawer:
         self._program, self._rng, self._grids = program, rng, choose_grids(program, rng)
 
     def cases(self) -> list[Case]:
+        """Gives the draw that best shows up errors, after an exact case if one is needed."""
         best = None
         for scale, signed in _DRAWS:
             case = self._case(partial(self._fill_fractions, scale=scale, signed=signed), False)
             best = case if best is None or case.telling_share > best.telling_share else best
-            if best.telling_share > 0.5:
+            if best.telling_share > _TELLING_ENOUGH:
                 break
         assert best is not None
         # One term can hide in the rounding of a long sum, but a sum of ones and minus ones is exact.
@@ -158,18 +178,20 @@ class _Drawer:
         return [*exact, best]
 
     def _case(self, fill: Callable[[Array], None], integral: bool) -> Case:
+        """Makes a case whose inputs `fill` writes. `integral` says that they are whole numbers."""
         program = self._program
         guarded = [Guarded(tensor.size_bytes, self._offset) for tensor in program.inputs]
         inputs = {t.name: g.as_tensor(t) for g, t in zip(guarded, program.inputs, strict=True)}
         for array in inputs.values():
             flat = array.reshape(-1)
-            for start in range(0, flat.size, 1 << 18):
-                fill(flat[start : start + (1 << 18)])
+            for start in range(0, flat.size, _FILLED_AT_ONCE):
+                fill(flat[start : start + _FILLED_AT_ONCE])
         reference = evaluate(program, inputs, self._grids, integral, self._tensor_cores)
         expectations = [Expectation(tensor, reference[tensor.name]) for tensor in program.outputs]
         return Case(guarded, inputs, [g.checksum() for g in guarded], expectations)
 
     def _fill_fractions(self, part: Array, scale: float, signed: bool) -> None:
+        """Fills `part` with values of a magnitude between `scale / 4` and `scale`."""
         values = self._rng.random(part.size, np.float64 if part.dtype == np.float64 else np.float32)
         values -= 0.5
         values *= 1.5 * scale

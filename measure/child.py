@@ -24,11 +24,11 @@ _PACKAGES = str(Path(__file__).resolve().parent.parent)
 
 
 class ChildDiedError(Exception):
-    pass
+    """The child has ended. The message says how, with the last line of its output."""
 
 
 class ChildTimeoutError(Exception):
-    pass
+    """The child did not answer in time, and has been killed."""
 
 
 class RequestFailedError(Exception):
@@ -43,7 +43,7 @@ class Child:
     """Runs one instance of `service`, a "module:Class". It starts on the first request."""
 
     def __init__(self, service: str, environment: Mapping[str, str], is_quiet: bool = True) -> None:
-        """Unless it is quiet, it writes to our standard error."""
+        """Adds `environment` to ours. Unless it is quiet, the child shares our stderr."""
         self._service, self._environment, self._is_quiet = service, environment, is_quiet
         self._running: tuple[subprocess.Popen[bytes], Connection, Any] | None = None
 
@@ -88,12 +88,14 @@ class Child:
         self._running = process, Connection(ours.detach()), log
 
     def send(self, method: str, *arguments: object) -> None:
+        """Asks the child to call a method of its service, and does not wait for the answer."""
         try:
             self.connection.send((method, arguments))
         except OSError:
             raise ChildDiedError(self._cause_of_death()) from None
 
     def receive(self, timeout_s: float) -> Any:
+        """Gives the answer to the oldest request, or kills the child if none comes in time."""
         try:
             if not self.connection.poll(max(timeout_s, 0)):
                 self.stop()
@@ -116,6 +118,7 @@ class Child:
                 process.kill()
 
     def _cause_of_death(self) -> str:
+        """Waits briefly for a dying child, and says how it ended and what it last wrote."""
         assert self._running is not None
         process, _, log = self._running
         deadline = time.monotonic() + 2
@@ -143,6 +146,7 @@ def exit_with_parent() -> None:
 
 
 def serve() -> None:
+    """Runs in the child: makes the service, and calls its methods for the parent until killed."""
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # or a terminal may suspend us for logging
     exit_with_parent()
     module, _, name = sys.argv[2].partition(":")

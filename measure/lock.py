@@ -29,11 +29,13 @@ _POLL_S, _LOOK_S = 0.005, 0.25  # between attempts, and between looks at who hol
 _LOCK_TABLE = Path("/proc/locks")
 _SUSPENDED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
-# It is told what is being waited for, a few times a second, and answers whether to wait on.
+# A function that is told what is being waited for, a few times a second, and says whether to go on.
 KeepWaiting = Callable[[str], bool]
 
 
 class _Holder(NamedTuple):
+    """The process that holds a lock file."""
+
     pid: int
     idleness: str | None  # why it cannot be timing anything, if it cannot
 
@@ -82,7 +84,11 @@ class _Wait:
         self.is_over = False  # whether the caller has given up
 
     def take(self, path: Path, machine_path: Path, stack: ExitStack) -> bool:
-        """Locks `path` until the stack closes. It gives False if it passes an idle holder or gives up."""
+        """Locks `path` until the stack closes, and tells whether it did.
+
+        It gives False if the caller gives up, or if the holder is idle and a spare lock should be
+        tried.
+        """
         began = active_at = looked_at = time.monotonic()
         if _passed_over:
             looked_at = -math.inf
@@ -104,6 +110,7 @@ class _Wait:
         return True
 
     def _ask_caller(self, path: Path, holder: _Holder | None) -> None:
+        """Tells the caller who holds the lock, and asks whether to go on waiting."""
         awaited = f"the machine lock {path}, which {holder or 'another process'} holds"
         self._looks += 1  # unlike the clock, this stands still while we are suspended ourselves
         if self._timeout_s == math.inf and self._looks * _LOOK_S > _PATIENCE_S:
@@ -118,7 +125,10 @@ def _pass_over(holder: _Holder, path: Path) -> None:
 
 
 def _try_to_lock(path: Path, stack: ExitStack) -> bool:
-    """Opens the file anew for each attempt, since a cleaner of temporary files may replace it."""
+    """Locks `path` until the stack closes if it is free, and tells whether it was.
+
+    It opens the file anew for each attempt, since a cleaner of temporary files may replace it.
+    """
     try:
         with ExitStack() as attempt:
             descriptor = _open(path)
@@ -166,7 +176,7 @@ def _release(descriptor: int, owner: int) -> None:
 
 
 def _close_inherited() -> None:
-    """A forked child would otherwise keep the lock after its parent has died."""
+    """Closes a forked child's lock files, or it would keep the lock after its parent has died."""
     while _descriptors:
         os.close(_descriptors.pop())
 
@@ -175,7 +185,7 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 def _holder_of(path: Path) -> _Holder | None:
-    """The process that locked the file, where the system tells it, as Linux does."""
+    """Gives the process that locked the file, where the system tells it, as Linux does."""
     try:
         inode, table = path.stat().st_ino, _LOCK_TABLE.read_text()
     except OSError:
@@ -188,6 +198,7 @@ def _holder_of(path: Path) -> _Holder | None:
 
 
 def _idleness(pid: int) -> str | None:
+    """Gives the reason why a process cannot be timing anything, or None if it may be."""
     ended = "ended, but a child of it keeps the file open"
     try:
         status = psutil.Process(pid).status()

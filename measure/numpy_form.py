@@ -1,4 +1,4 @@
-"""A program run by NumPy in its own dtype, one operation at a time: the yardstick shown to users."""
+"""Runs a program in NumPy, one operation at a time, to give users a latency to compare with."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,11 @@ MAX_TEMPORARY_POINTS = 1 << 27
 
 
 def run_in_numpy(program: Program, inputs: Mapping[str, Array]) -> list[Array]:
-    """Sums of products go to BLAS. Raises MemoryError rather than make a huge temporary."""
+    """Gives the program's outputs, computed in its own dtype. Sums of products go to BLAS.
+
+    It raises MemoryError rather than make a huge temporary, and NotImplementedError for a
+    recurrence.
+    """
     if any(map(dependences_of, program.stages)):
         raise NotImplementedError("NumPy has no form for a recurrence in general")
     if max(math.prod(stage.shape) for stage in program.stages) > MAX_TEMPORARY_POINTS:
@@ -37,6 +41,7 @@ def run_in_numpy(program: Program, inputs: Mapping[str, Array]) -> list[Array]:
                 )
             case Call(function, arguments):
                 return np.asarray(FUNCTIONS[function](*(value(a, grid) for a in arguments)))
+        # What is left is a reduction.
         inner = {**grid, **whole(expr.axes)}
         parts = [expr.body] if expr.kind in EXTREMES else factors(expr.body)
         if max(points(inner, variables(part)) for part in parts) > MAX_TEMPORARY_POINTS:
@@ -48,9 +53,8 @@ def run_in_numpy(program: Program, inputs: Mapping[str, Array]) -> list[Array]:
                 EXTREMES[expr.kind].reduce(terms, tuple(range(len(grid), len(inner))))
             )
         reduced, used = [axis.name for axis in expr.axes], variables(expr.body)
-        scale = points(inner, set(reduced) - set(used)) / (
-            points(inner, reduced) if expr.kind == "mean" else 1
-        )
+        repeats = points(inner, set(reduced) - set(used))  # from axes that the body does not use
+        scale = repeats / (points(inner, reduced) if expr.kind == "mean" else 1)
         total = contract(operands, len(inner), len(grid))
         return total if scale == 1 else total * scale
 

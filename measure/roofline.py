@@ -20,12 +20,24 @@ from tilewright_runtime.tensors import Tensor
 _CHAINS = 12  # enough independent FMAs to cover their latency on any core
 _FMA_STEPS = 20_000
 _STREAMS = 4
+_FMA_RUNS, _STREAM_RUNS = 40, 5
+_TASKS_PER_THREAD = 4
+_FLOAT_BYTES = 4
 _SOURCE, _RESULT = BufferRef("source", "float32", 0), BufferRef("result", "float32", 1)
 
 
 def measure_roofline(target: Target) -> Roofline:
-    """Both figures are the best of several runs: a limit is what the machine can do at all."""
-    lanes, tasks = target.lanes("float32"), 4 * target.threads
+    """Measures the peak float32 arithmetic and the memory bandwidth on the target's threads.
+
+    Both figures are the best of several runs: a limit is what the machine can do at all.
+    """
+    tasks = _TASKS_PER_THREAD * target.threads
+    return Roofline(_peak_flops(target, tasks), _memory_bytes_per_s(target, tasks))
+
+
+def _peak_flops(target: Target, tasks: int) -> float:
+    """Times independent chains of vector FMAs that stay in registers."""
+    lanes = target.lanes("float32")
 
     def fma_chains(b: Builder, task: Value) -> Sequence[Value]:
         x, *start = (
@@ -35,10 +47,16 @@ def measure_roofline(target: Target) -> Roofline:
             index(_FMA_STEPS), start, lambda _, sums: [b.op("fma", s, x, x) for s in sums]
         )
 
+    flops = 2 * lanes * _CHAINS * _FMA_STEPS * tasks
+    return flops / _best_s(target, tasks, fma_chains, source_bytes=4096, runs=_FMA_RUNS)
+
+
+def _memory_bytes_per_s(target: Target, tasks: int) -> float:
+    """Times the summing of a buffer that is meant to be too large for the caches."""
+    lanes = target.lanes("float32")
     size_bytes = min(max(4 * target.l3_bytes, 64 * MIB), 256 * MIB)
-    steps = (
-        size_bytes // (4 * lanes * tasks * _STREAMS) - 5
-    )  # odd spacing keeps streams off one set
+    step_bytes = _FLOAT_BYTES * lanes * tasks * _STREAMS
+    steps = size_bytes // step_bytes - 5  # odd spacing keeps the streams off one cache set
 
     def streams(b: Builder, task: Value) -> Sequence[Value]:
         def add(step: Value, sums: Sequence[Value]) -> Sequence[Value]:
@@ -50,9 +68,7 @@ def measure_roofline(target: Target) -> Roofline:
 
         return b.loop(index(steps), [b.load(Address(_SOURCE, index(0)), lanes)] * _STREAMS, add)
 
-    flops = 2 * lanes * _CHAINS * _FMA_STEPS * tasks / _best_s(target, tasks, fma_chains, 4096, 40)
-    streamed = 4 * lanes * tasks * _STREAMS * steps
-    return Roofline(flops, streamed / _best_s(target, tasks, streams, size_bytes, 5))
+    return step_bytes * steps / _best_s(target, tasks, streams, size_bytes, _STREAM_RUNS)
 
 
 def _best_s(
@@ -62,6 +78,10 @@ def _best_s(
     source_bytes: int,
     runs: int,
 ) -> float:
+    """Compiles a kernel that runs `body` in parallel tasks, and gives its least time over `runs`.
+
+    The values that `body` gives are summed and stored, so that the compiler cannot drop the work.
+    """
     b, lanes = Builder(), target.lanes("float32")
 
     def run_task(task: Value) -> Sequence[Value]:
@@ -71,7 +91,7 @@ def _best_s(
 
     b.parallel(tasks, target.threads, run_task)
     text = print_module(Module((_SOURCE, _RESULT), Block([]), b.finish()), target)
-    source = Tensor(_SOURCE.name, (source_bytes // 4,), "float32")
+    source = Tensor(_SOURCE.name, (source_bytes // _FLOAT_BYTES,), "float32")
     result = Tensor(_RESULT.name, (tasks * lanes,), "float32")
     binary = Binary(compile_object(text, target.architecture), 0, 0, frozenset())
     caller = Caller(Executable(Program((source,), (), (result,)), binary), {}, (source,))

@@ -46,11 +46,8 @@ def tune(
     Ctrl-C, SIGTERM or SIGHUP the best so far is stored, and then the signal has its usual effect.
     """
     started = time.monotonic()
-    task, budget, seed = (
-        Task(Workload.parse(workload), find_target(target, threads, db)),
-        Budget.parse(seconds, trials),
-        check_seed(seed),
-    )
+    task = Task(Workload.parse(workload), find_target(target, threads, db))
+    budget, seed = Budget.parse(seconds, trials), check_seed(seed)
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise InputError(f"progress must be True, False or a function, not {shown(progress)}")
     require_tunable(task)
@@ -79,9 +76,9 @@ def lookup(
     db: Location | None = None,
     format: str | None = None,
 ) -> Kernel:
-    """The stored kernel, else a predicted one; `kernel.match` says which. It never measures.
+    """Gives a kernel without measuring: the stored one, else an adapted or a predicted one.
 
-    With a `format`, it is the best that this export format can express.
+    `kernel.match` says which. With a `format`, it is the best that this export format can express.
     """
     task = Task(Workload.parse(workload), find_target(target, threads, db))
     with existing_results(db) as results:
@@ -96,7 +93,7 @@ def compile(
     target: BaseTarget | Mapping[str, Any] | str = "cpu",
     threads: int | None = None,
 ) -> Kernel:
-    """The kernel for a schedule that you wrote or edited, given as an object, a dict or JSON text.
+    """Gives the kernel for a schedule of your own, which is an object, a dict or JSON text.
 
     An illegal one raises ScheduleError. Nothing is measured, checked or stored.
     """

@@ -1,4 +1,4 @@
-"""`Client`: the Python API against a server."""
+"""Offers the Python API against a server, as `Client`."""
 
 import time
 import uuid
@@ -27,12 +27,15 @@ JobRef: TypeAlias = str | Mapping[str, Any]  # an id, or what `submit` gave
 
 _ACTIVE = ("queued", "running")
 _LOOKUPS_AT_ONCE = 500
+# The pause between looks at a job grows by a share of the time that has been waited.
+_FIRST_POLL_S, _POLL_SHARE, _LONGEST_POLL_S = 0.1, 0.02, 2.0
 
 
 class Client(AbstractContextManager["Client"]):
-    """`cpu` and `cuda` mean this machine's, as elsewhere in Python; with no GPU here, any worker's.
+    """A connection to a server that tunes and looks up kernels, which are then compiled here.
 
-    Jobs, trials and listings come back as the REST API's JSON objects.
+    The targets `cpu` and `cuda` mean this machine's, as elsewhere in Python. With no GPU here,
+    `cuda` means any worker's. Jobs, trials and listings come back as the REST API's JSON objects.
     """
 
     def __init__(
@@ -49,19 +52,23 @@ class Client(AbstractContextManager["Client"]):
         self._transport.close()
 
     def tune(self, workload: Work, seconds: float | None = None, **options: Any) -> Kernel:
-        """Submits a job and waits for it. It takes the options of `submit`."""
+        """Submits a job, waits for it and gives its kernel. It takes the options of `submit`."""
         parsed = Workload.parse(workload)
         job = self.wait(self.submit([parsed], seconds, **options))
         return kernel_for(answer_of(parsed, job))
 
     def lookup(self, workload: Work, **options: Any) -> Kernel:
-        """It takes `target`, `threads`, `match` and `tune_on_miss`."""
+        """Gives the server's kernel for a workload, without measuring.
+
+        The options are `target`, `threads`, `match` and `tune_on_miss`.
+        """
         parsed = Workload.parse(workload)
         return kernel_for(Answer.from_json(parsed, self.lookup_json(parsed, **options)))
 
     def lookup_json(
         self, workload: Work, *, target: Where = "cpu", threads: int | None = None, **options: Any
     ) -> Document:
+        """Gives the server's answer to a lookup as JSON, and compiles nothing."""
         body = {
             "workload": Workload.parse(workload).to_json(),
             **_targeted(target, threads),
@@ -77,7 +84,7 @@ class Client(AbstractContextManager["Client"]):
         threads: int | None = None,
         **options: Any,
     ) -> list[Kernel | TilewrightError]:
-        """For each workload its kernel, or the error that `lookup` would have raised."""
+        """Gives each workload's kernel, or the error that `lookup` would have raised for it."""
         found: dict[int, Kernel | TilewrightError] = {}
         parsed: list[tuple[int, Workload]] = []
         for position, description in enumerate(workloads):
@@ -113,7 +120,11 @@ class Client(AbstractContextManager["Client"]):
         priority: int = 0,
         idempotency_key: str | None = None,
     ) -> Document:
-        """Queues one budget over the workloads, each of which may have a `count`."""
+        """Queues a job with one budget for all the workloads, and gives it without waiting.
+
+        Each workload may have a `count`. A repeat with the same `idempotency_key` gets the same
+        job.
+        """
         entries = parse_entries(
             [workloads] if isinstance(workloads, Workload | Mapping) else workloads
         )
@@ -123,27 +134,33 @@ class Client(AbstractContextManager["Client"]):
         return dict(self.request("POST", "/v1/jobs", body, headers=headers))
 
     def job(self, job: JobRef) -> Document:
+        """Gives a job's state, and the result so far for each of its workloads."""
         return dict(self.request("GET", _job_path(job)))
 
     def cancel(self, job: JobRef) -> Document:
+        """Cancels a job and gives its state. A running one first stores its best so far."""
         return dict(self.request("POST", f"{_job_path(job)}/cancel"))
 
     def summary(self, job: JobRef) -> Document:
+        """Gives a table of each workload's count, latency and share of the job's total."""
         return dict(self.request("GET", f"{_job_path(job)}/summary"))
 
     def wait(self, job: JobRef, timeout_s: float | None = None) -> Document:
-        """Gives the job once it has ended. On TimeoutError it goes on."""
+        """Gives the job once it has ended. After a TimeoutError, the job itself goes on."""
         started = time.monotonic()
         while (status := self.job(job))["state"] in _ACTIVE:
             waited_s = time.monotonic() - started
             if timeout_s is not None and waited_s >= timeout_s:
-                cause = f", waiting for {status['waiting_for']}" * bool(status["waiting_for"])
+                cause = f", waiting for {status['waiting_for']}" if status["waiting_for"] else ""
                 raise TimeoutError(f"job {status['id']} is still {status['state']}{cause}")
-            time.sleep(min(0.1 + waited_s / 50, 2))
+            time.sleep(min(_FIRST_POLL_S + waited_s * _POLL_SHARE, _LONGEST_POLL_S))
         return status
 
     def events(self, job: JobRef, after: int = 0) -> Iterator[Document]:
-        """Each once, through broken connections, until the job has ended."""
+        """Yields a job's events after number `after`, each once, until the job has ended.
+
+        A broken connection is resumed.
+        """
         has_ended = False
         while True:
             for event in self._transport.events(f"{_job_path(job)}/events", after):
@@ -156,16 +173,22 @@ class Client(AbstractContextManager["Client"]):
             has_ended = self.job(job)["state"] not in _ACTIVE
 
     def jobs(self, state: str | None = None) -> Iterator[Document]:
+        """Yields all jobs, or those in one state, the newest first."""
         return self._transport.items("/v1/jobs", state=state)
 
     def trials(self, job: JobRef) -> Iterator[Document]:
+        """Yields a job's trials, the oldest first."""
         return self._transport.items(f"{_job_path(job)}/trials")
 
     def schedules(self, name: str | None = None, target: str | None = None) -> Iterator[Document]:
+        """Yields the stored results, the latest first. `name` may be a part of a name."""
         return self._transport.items("/v1/schedules", name=name, target=target)
 
     def export(self, schedule_id: str, format: str, workload: Work | None = None) -> str:
-        """It has the names and order of inputs of `workload`, or else those it was tuned with."""
+        """Gives a stored result as source code in `format`.
+
+        It has the names and order of inputs of `workload`, or else those it was tuned with.
+        """
         path = f"/v1/schedules/{quote(schedule_id, '')}/export/{quote(format, '')}"
         if workload is None:
             return self._transport.send("GET", path).text
@@ -192,7 +215,7 @@ class Client(AbstractContextManager["Client"]):
         device: str,
         constraints: Sequence[str] = (),
     ) -> BestConfig:
-        """Like `tw.tune_parameters`: it measures here, and the server searches and remembers."""
+        """Works like `tw.tune_parameters`, but the server searches and stores while you measure."""
         space = (
             {k: list(v) for k, v in configs.items()}
             if isinstance(configs, Mapping)
@@ -221,7 +244,7 @@ class Client(AbstractContextManager["Client"]):
 
 
 def answer_of(workload: Workload, job: Mapping[str, Any]) -> Answer:
-    """From an ended job with one workload."""
+    """Gives the answer of an ended job with one workload, or raises TuningError if it has none."""
     (result,) = job["results"]
     if result is None or "error" in result:
         raise TuningError(job["error"] or f"job {job['id']} was cancelled before it had a result")
@@ -235,7 +258,7 @@ def _job_path(job: JobRef) -> str:
 
 
 def _targeted(target: Where, threads: int | None) -> Document:
-    """Describes this machine's hardware for the server, and leaves it what only the server can resolve."""
+    """Gives a request's target: a full description, unless only the server can resolve it."""
     if is_absent_kind(target) or is_hardware_id(target):
         return {"target": target, "threads": threads}
     return {"target": resolve_target(target, threads).to_json()}

@@ -18,6 +18,7 @@ _REDRAW_S, _LOG_S = 0.1, 2.0
 
 
 def describe_progress(progress: Progress) -> str:
+    """Gives one line, such as `8 s left, 40 trials (1 failed), best 1.2 ms`, and the phase."""
     parts = [] if progress.remaining_s is None else [f"{progress.remaining_s:.0f} s left"]
     parts.append(
         f"{progress.trials} trials"
@@ -31,7 +32,7 @@ def describe_progress(progress: Progress) -> str:
 
 
 def result_line(elapsed_s: float, trials: int, result: Mapping[str, Any]) -> str:
-    """For a batch, after each slice."""
+    """Gives the line that reports a workload's result after each slice of a batch."""
     if result.get("error"):
         what = f"failed: {result['error']}"
     else:
@@ -42,6 +43,7 @@ def result_line(elapsed_s: float, trials: int, result: Mapping[str, Any]) -> str
 
 @contextmanager
 def progress_display(task: Task) -> Iterator[Callable[[Progress], None]]:
+    """Opens the display, and yields the function to call with each report of progress."""
     console = Console(stderr=True, highlight=False, markup=False, emoji=False)
     console.print(f"Tuning {task.workload.name} on {task.target}", soft_wrap=True)
     next_s = 0.0

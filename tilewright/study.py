@@ -1,4 +1,4 @@
-"""`Study`: the search for someone else's kernel, as ask and tell, with its trials stored."""
+"""Offers the search for someone else's kernel as ask and tell, with its trials stored."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -18,10 +18,16 @@ _MAX_ASKED, _MAX_NAME_CHARACTERS = 10_000, 1000
 
 
 class Study(AbstractContextManager["Study"]):
-    """`configs` is a list of dicts, or `{name: values}` with `constraints` such as "x * y <= 1024".
+    """A search over the parameters of a kernel that you measure yourself.
 
-    With a `key`, which names the kernel and its problem, and a `device`, every trial is stored. A
-    later study goes on from those of its device, and first tries the best of other devices.
+        with Study({"x": [8, 16, 32], "y": [8, 16]}, constraints=["x * y <= 256"]) as study:
+            while configs := study.ask():
+                study.tell(configs[0], measure(configs[0]))
+            print(study.best)
+
+    `configs` is a list of dicts, or `{name: values}`. With a `key`, which names the kernel and its
+    problem, and a `device`, every trial is stored. A later study goes on from those of its device,
+    and first tries the best of other devices.
     """
 
     def __init__(
@@ -49,20 +55,20 @@ class Study(AbstractContextManager["Study"]):
 
     @property
     def best(self) -> BestConfig | None:
-        """Of all that was measured on this device; None until something has run."""
+        """Gives the fastest configuration on this device, or None until one has run."""
         return self._search.best
 
     @property
     def trials(self) -> int:
-        """How many results there are on this device, stored ones included."""
+        """Gives the number of results on this device, stored ones included."""
         return self._search.trials
 
     def ask(self, count: int = 1) -> list[dict[str, Any]]:
-        """Up to `count` configurations not yet asked for; none once no new one can be found."""
+        """Gives up to `count` configurations not yet asked for, or none if it finds none."""
         return self._search.ask(whole_number("count", count, 1, _MAX_ASKED, InputError))
 
     def tell(self, config: Mapping[str, Any], latency_s: float | None) -> None:
-        """None reports a failure. A configuration keeps its first result."""
+        """Reports a latency in seconds, or None for a failure. A configuration keeps its first."""
         config, latency_s = self._search.understood(config, latency_s)
         self._search.tell(config, latency_s)
         if self._database:

@@ -1,4 +1,4 @@
-"""HTTP for the client: retries, problems as exceptions, pages and event streams."""
+"""Speaks HTTP for the client, with retries, problems as exceptions, pages and event streams."""
 
 import json
 import os
@@ -12,11 +12,13 @@ import httpx
 from measure.addresses import is_loopback
 from tensor_ir.errors import InputError, ServerError, shown
 
-_BAD_INPUT, _PASSING = (400, 413, 422), (502, 503, 504)
+_BAD_INPUT, _TEMPORARY = (400, 413, 422), (502, 503, 504)
 _PAUSE_S, _QUICK_PATIENCE_S = 0.5, 1.0
 
 
 class Transport:
+    """The HTTP connection to one server."""
+
     def __init__(self, url: str, token: str | None, timeout_s: float, patience_s: float) -> None:
         try:
             address = httpx.URL(url if "://" in url else f"http://{url}")
@@ -47,7 +49,12 @@ class Transport:
         self._http.close()
 
     def send(self, method: str, path: str, body: object = None, **options: Any) -> httpx.Response:
-        """A server that has answered before is given time to restart. Every route bears a repeat."""
+        """Sends a request and gives its response, or raises the error that the server reported.
+
+        It retries while the server is unreachable or unavailable, which is safe on every route. A
+        server that has answered before is given `patience_s` to restart, and any other only a
+        moment.
+        """
         if body is not None:
             options["content"] = json.dumps(body)
             options["headers"] = {"Content-Type": "application/json", **options.get("headers", {})}
@@ -64,7 +71,7 @@ class Transport:
                     self._has_answered = True
                     return response
                 failure = self._failure(response)
-                if response.status_code not in _PASSING:
+                if response.status_code not in _TEMPORARY:
                     raise failure
             except httpx.TransportError as error:
                 failure = ServerError(
@@ -79,12 +86,14 @@ class Transport:
             time.sleep(_PAUSE_S)
 
     def json(self, method: str, path: str, body: object = None, **options: Any) -> Any:
+        """Sends a request, and gives the JSON of its response."""
         try:
             return self.send(method, path, body, **options).json()
         except json.JSONDecodeError:
             raise ServerError(f"{self.url} does not answer like a Tilewright server") from None
 
     def items(self, path: str, **filters: object) -> Iterator[dict[str, Any]]:
+        """Yields the items of a list, and fetches each page when it is needed."""
         cursor = None
         while True:
             page = self.json("GET", path, params={"cursor": cursor, "limit": 200, **filters})
@@ -93,7 +102,7 @@ class Transport:
                 return
 
     def events(self, path: str, after: int) -> Iterator[dict[str, Any]]:
-        """Those of one connection, which may break off."""
+        """Yields the events after number `after` from one connection, until that ends or breaks."""
         response = self.send("GET", path, headers={"Last-Event-ID": str(after)}, stream=True)
         fields: dict[str, str] = {}
         try:
@@ -127,4 +136,5 @@ def _direct(address: httpx.URL) -> httpx.HTTPTransport:
 
 
 def error_for(status: int, detail: str) -> InputError | ServerError:
+    """Gives the exception for an HTTP status: InputError if the request itself was bad."""
     return InputError(detail) if status in _BAD_INPUT else ServerError(detail, status)

@@ -1,9 +1,10 @@
-"""Quantities as people read them."""
+"""Formats quantities for people to read."""
 
 
 def format_seconds(seconds: float) -> str:
+    """Gives a time in s, ms or us, to three digits."""
     for unit, size in (("s", 1), ("ms", 1e-3)):
-        if seconds >= 0.9995 * size:
+        if seconds >= 0.9995 * size:  # from here it rounds to 1 of this unit
             return f"{seconds / size:.3g} {unit}" if seconds < 999 else f"{seconds:,.0f} s"
     return f"{seconds * 1e6:.3g} us"
 

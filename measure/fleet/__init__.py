@@ -1,4 +1,11 @@
-"""Measuring on other machines. Dask only carries orders to the same measurer that a laptop uses."""
+"""Measures on other machines. Dask only carries orders to the same measurer that a laptop uses.
+
+- On the tuning side, `site` keeps track of the cluster's workers, and `measurer` spreads a run's
+  candidates over them.
+- On the measuring side, `worker` stays in the cluster, and its `station` carries out the orders.
+- `scheduler` is the process that both connect to. `joining` is how they do so, and `certificates`
+  secures the connections.
+"""
 
 import importlib.util
 

@@ -1,4 +1,4 @@
-"""The certificates of a cluster. Whoever holds them can run code on all of its machines."""
+"""Makes and loads a cluster's certificates. Whoever holds them can run code on all its machines."""
 
 import datetime
 import os
@@ -17,7 +17,11 @@ _VALID_DAYS = 3650
 
 
 def make_certificates(folder: Path) -> bool:
-    """False if the folder has some already. The authority's key is not kept, so it signs nothing else."""
+    """Writes an authority's certificate and one that all members share, and tells whether it did.
+
+    A folder that has either is left alone. The authority's key is not kept, so it can sign nothing
+    else.
+    """
     if (folder / _AUTHORITY).exists() or (folder / _MEMBER).exists():
         return False
     authority_key, member_key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
@@ -37,6 +41,8 @@ def make_certificates(folder: Path) -> bool:
 
 
 def _signed(key: ec.EllipticCurvePrivateKey, signer: ec.EllipticCurvePrivateKey) -> bytes:
+    """Gives a certificate for `key` as PEM. One that signs itself is the authority's."""
+
     def name(role: str) -> x509.Name:
         return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"Tilewright {role}")])
 
@@ -61,7 +67,7 @@ def _signed(key: ec.EllipticCurvePrivateKey, signer: ec.EllipticCurvePrivateKey)
 
 
 def mutual_tls(folder: Path) -> Security:
-    """Every connection, in either direction, must show a certificate from this folder's authority."""
+    """Gives settings under which both ends of a connection need this folder's certificate."""
     authority, member = str(folder / _AUTHORITY), str(folder / _MEMBER)
     try:
         ssl.create_default_context(cafile=authority).load_cert_chain(member)

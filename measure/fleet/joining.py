@@ -1,4 +1,4 @@
-"""What every member of a cluster does first: find the scheduler, secure the link and compare versions."""
+"""Connects a member to its cluster: finds the scheduler, secures the link and compares versions."""
 
 import functools
 import logging
@@ -41,7 +41,11 @@ _SETTINGS = {
 
 
 def _is_a_fault(record: logging.LogRecord) -> bool:
-    """Giving up on a lost worker's answer leaves a waiter behind in Dask, and it ends with `AllExit`."""
+    """Tells whether a log record of asyncio's is worth showing.
+
+    Giving up on a lost worker's answer leaves a waiter behind in Dask. It ends with `AllExit`,
+    which is harmless.
+    """
     return not (record.exc_info and isinstance(record.exc_info[1], AllExit))
 
 
@@ -53,7 +57,10 @@ def configure_dask() -> None:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """Members that differ in any of these would generate different code, or misread each other."""
+    """Gives the versions that all members must share.
+
+    Members that differ in any of these would generate different code, or misread each other.
+    """
     return {
         "Tilewright": version("tilewright"),
         "the code generator": str(GENERATOR_VERSION),
@@ -76,6 +83,8 @@ def require_same_versions(theirs: dict[str, str] | None, where: str) -> None:
 
 @dataclass(frozen=True)
 class Cluster:
+    """Where a cluster's scheduler listens, with the folder of certificates for reaching it."""
+
     host: str
     port: int
     certificates: Path | None
@@ -89,6 +98,7 @@ class Cluster:
 
     @staticmethod
     def parse(address: str, certificates: Path | None) -> "Cluster":
+        """Reads an address such as `tls://host:8786`, in which the scheme and port are optional."""
         try:
             parts = urlsplit(address if "://" in address else f"//{address}")
             host, port = parts.hostname, parts.port or DEFAULT_PORT
@@ -106,15 +116,14 @@ class Cluster:
 
     @property
     def address(self) -> str:
-        return (
-            f"{self.protocol}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
-        )
+        host = f"[{self.host}]" if ":" in self.host else self.host  # IPv6 needs the brackets
+        return f"{self.protocol}://{host}:{self.port}"
 
     def security(self) -> Security:
         return mutual_tls(self.certificates) if self.certificates else Security()
 
     def connect(self) -> Any:
-        """A Dask client. The error is NoWorkerError if trying again may help."""
+        """Gives a connected Dask client. It raises NoWorkerError if trying again may help."""
         configure_dask()
         try:
             client = Client(self.address, security=self.security(), set_as_default=False)

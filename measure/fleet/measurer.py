@@ -24,14 +24,16 @@ from tensor_ir.trial import Roofline, Status, Trial, leaders
 _BACKLOG = 2  # orders at one worker, so that it does not idle while the next one travels
 _HALF_BATCH = 9
 _POLL_S, _FETCH_S = 0.2, 10.0
-_PATIENCE_S = 5.0  # with no worker at all
+_PATIENCE_S = 5.0  # how long a run waits with no worker at all
 _TRAVEL_S = 5.0  # beyond a deadline, for the finals: an abandoned order may be ahead of them
-_MOST_LOSSES = 3  # of workers, before their candidates are to blame
+_MOST_LOSSES = 3  # once this many workers are lost with an order, its candidates count as crashed
 _LOST = object()
 
 
 @dataclass(eq=False)
 class _Order:
+    """Schedules for one worker to measure. `losses` counts the workers that were lost with them."""
+
     schedules: list[Schedule]
     worker: str = ""
     future: Any = None
@@ -39,6 +41,12 @@ class _Order:
 
 
 class FleetMeasurer(Measuring):
+    """A measurer that sends orders to workers, and sends a lost worker's orders to another.
+
+    `workers` gives the names of those that are present. `submit` calls a method of a worker's
+    station and gives a future, or None if that worker has gone.
+    """
+
     def __init__(
         self, task: Task, workers: Callable[[], list[str]], submit: Callable[..., Any]
     ) -> None:
@@ -49,7 +57,7 @@ class FleetMeasurer(Measuring):
         self._begun: set[Schedule] = set()
         self._leaders: list[Trial] = []
         self._known_code: set[str] = set()
-        self._judge = ""  # the worker that last answered; finalists all race there
+        self._finals_worker = ""  # the worker that last answered; finalists all race there
         self._news, self._had_workers_at = threading.Event(), time.monotonic()
 
     @property
@@ -74,10 +82,10 @@ class FleetMeasurer(Measuring):
         self._leaders = leaders([*self._leaders, *trials])
 
     def start(self) -> None:
-        """Each worker computes the reference with its first order."""
+        """Does nothing, since each worker computes the reference with its first order."""
 
     def stop(self) -> None:
-        """Dask drops an order once nobody holds its future, and a late answer reaches no one."""
+        """Forgets all orders. Dask drops one whose future nobody holds, so no late answer comes."""
         self._queued, self._sent, self._begun = deque(), [], set()
 
     def begin(self, schedules: Sequence[Schedule]) -> None:
@@ -89,7 +97,11 @@ class FleetMeasurer(Measuring):
     def timing_batches(
         self, schedules: Sequence[Schedule], deadline: float, enough: float = math.inf
     ) -> Iterator[list[Trial]]:
-        """It returns while each worker still has one order, so that they work while the search does."""
+        """Yields trials as the workers send them.
+
+        It returns while each worker may still have one order, so that they work while the search
+        does.
+        """
         self.begin([schedule for schedule in schedules if schedule not in self._begun])
         self._begun.clear()
         while time.monotonic() < deadline:
@@ -112,13 +124,16 @@ class FleetMeasurer(Measuring):
     def race(
         self, schedules: Sequence[Schedule], seconds: float, deadline: float
     ) -> dict[Schedule, list[float]]:
-        return dict(self._at_judge(deadline + _TRAVEL_S, "race", list(schedules), seconds) or {})
+        return dict(
+            self._ask_finals_worker(deadline + _TRAVEL_S, "race", list(schedules), seconds) or {}
+        )
 
     def roofline(self, deadline: float) -> Roofline | None:
-        roofline: Roofline | None = self._at_judge(deadline, "roofline")
+        roofline: Roofline | None = self._ask_finals_worker(deadline, "roofline")
         return roofline
 
     def _present(self) -> list[str]:
+        """Gives the present workers. A long time without any raises NoWorkerError."""
         if workers := self._workers():
             self._had_workers_at = time.monotonic()
         elif time.monotonic() > self._had_workers_at + _PATIENCE_S:
@@ -128,6 +143,7 @@ class FleetMeasurer(Measuring):
         return workers
 
     def _send(self, worker: str, method: str, *arguments: object) -> Any:
+        """Calls a worker's station with the run's brief, and gives the future or None."""
         brief = Brief(self._program, self._target, self._leaders, frozenset(self._known_code))
         if (future := self._submit(worker, method, brief, *arguments)) is not None:
             news = self._news
@@ -135,6 +151,7 @@ class FleetMeasurer(Measuring):
         return future
 
     def _hand_out(self) -> None:
+        """Sends queued orders to the least busy workers, until each has a full backlog."""
         load = Counter(order.worker for order in self._sent)
         workers = self._present()
         while (
@@ -148,7 +165,7 @@ class FleetMeasurer(Measuring):
             load[idlest] += 1
 
     def _answer(self, worker: str, future: Any) -> Any:
-        """In a list, once there is one. `_LOST` if there will be none."""
+        """Gives a worker's answer in a list of one, None if it is yet to come, or else `_LOST`."""
         if future is None or worker not in self._workers():
             return _LOST
         if not future.done():
@@ -163,11 +180,12 @@ class FleetMeasurer(Measuring):
         return _LOST
 
     def _collect(self, order: _Order) -> list[Trial]:
+        """Gives an order's trials if it has ended, and queues again the schedules that got none."""
         if (answer := self._answer(order.worker, order.future)) is None:
             return []
         self._sent.remove(order)
         if answer is not _LOST:
-            self._judge, trials = order.worker, list(answer[0])
+            self._finals_worker, trials = order.worker, list(answer[0])
         elif order.losses + 1 < _MOST_LOSSES:
             trials = []
         else:
@@ -177,17 +195,24 @@ class FleetMeasurer(Measuring):
             ]
         done = {trial.schedule for trial in trials}
         if rest := [schedule for schedule in order.schedules if schedule not in done]:
-            self._queued.appendleft(_Order(rest, losses=order.losses + (answer is _LOST)))
+            losses = order.losses + 1 if answer is _LOST else order.losses
+            self._queued.appendleft(_Order(rest, losses=losses))
         return trials
 
-    def _at_judge(self, deadline: float, method: str, *arguments: object) -> Any:
+    def _ask_finals_worker(self, deadline: float, method: str, *arguments: object) -> Any:
+        """Calls the worker that runs the finals, or another if that is lost, and awaits the answer.
+
+        It gives None if the deadline passes first.
+        """
         future = None
         while time.monotonic() < deadline:
             self._news.clear()
             if future is None and (workers := self._present()):
-                self._judge = self._judge if self._judge in workers else workers[0]
-                future = self._send(self._judge, method, *arguments)
-            answer = self._answer(self._judge, future)
+                self._finals_worker = (
+                    self._finals_worker if self._finals_worker in workers else workers[0]
+                )
+                future = self._send(self._finals_worker, method, *arguments)
+            answer = self._answer(self._finals_worker, future)
             if answer is _LOST:
                 future = None
             elif answer is not None:

@@ -1,4 +1,4 @@
-"""A cluster's scheduler."""
+"""Runs a cluster's scheduler, which workers and tuners connect to."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from tensor_ir.errors import TuningError
 
 
 def run_scheduler(cluster: Cluster, started: Callable[[Cluster], object]) -> None:
-    """Until the process ends. `started` gets the cluster with the port that it really has."""
+    """Serves until the process ends. `started` is given the cluster with the port that it got."""
 
     async def serve() -> None:
         scheduler = Scheduler(

@@ -1,4 +1,4 @@
-"""A cluster as a site."""
+"""Presents a cluster as a `Site`: a place where jobs find their workers."""
 
 import logging
 import pickle
@@ -17,11 +17,14 @@ from tensor_ir.task import Task
 
 logger = logging.getLogger("tilewright")
 
-_FRESH_S = 0.3
+_FRESH_S = 0.3  # how long a list of workers is used before the scheduler is asked again
 
 
 class Fleet(AbstractContextManager["Fleet"]):
-    """While the scheduler is away it has no workers, and it connects again when that returns."""
+    """The workers of a cluster.
+
+    While the scheduler is away it has no workers, and it connects again when that returns.
+    """
 
     is_one_machine = False
 
@@ -60,6 +63,7 @@ class Fleet(AbstractContextManager["Fleet"]):
         return FleetMeasurer(task, equal_workers, self._submit)
 
     def _members(self) -> dict[str, dict[str, Any]]:
+        """Asks the scheduler for the workers that have our versions, keyed by address."""
         try:
             client = self.connect()
             if client.status != "running":
@@ -79,7 +83,7 @@ class Fleet(AbstractContextManager["Fleet"]):
         }
 
     def _submit(self, worker: str, method: str, *arguments: object) -> Any:
-        """A future, or None if the worker has just gone."""
+        """Calls a method of a worker's station, and gives a future, or None if it has just gone."""
         with self._lock, suppress(KeyError, OSError, RuntimeError):
             if self._client is not None and self._client.status == "running":
                 where = [self._addresses[worker]]

@@ -1,4 +1,4 @@
-"""What a worker does with its orders."""
+"""Carries out the orders that a worker receives."""
 
 import math
 import pickle
@@ -16,12 +16,12 @@ from tensor_ir.schedule import Schedule
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.trial import Roofline, Trial
 
-_ORDER_S = 4.0  # it then hands back what it has, so that little is lost with a worker
-_IDLE_S = 120.0  # until it ends its children, which hold the last program's tensors
+_ORDER_S = 4.0  # after this long an order returns what it has, so little is lost with a worker
+_IDLE_S = 120.0  # a station idle this long ends its children, which hold a program's tensors
 
 
 class Brief(NamedTuple):
-    """All that a worker must know of a run. It keeps nothing from one order that the next relies on."""
+    """All that a worker must know of a run. It comes with every order, so each stands alone."""
 
     program: Program
     target: BaseTarget
@@ -40,7 +40,7 @@ class Station:
         self._lock, self._used_at = threading.Lock(), 0.0
 
     def measure(self, brief: Brief, schedules: Sequence[Schedule]) -> list[Trial]:
-        """The first of them, at least."""
+        """Gives the trials of as many schedules as fit in an order's time, and at least one."""
         with self._briefed(brief) as measurer:
             measurer.begin(schedules[: measurer.head_start])
             measurer.await_reference()
@@ -58,7 +58,7 @@ class Station:
             return measurer.roofline(math.inf)
 
     def rest(self) -> None:
-        """Call it now and then. It never waits."""
+        """Ends the children after a long idle time. Call it now and then; it never waits."""
         if self._lock.acquire(blocking=False):
             if time.monotonic() > self._used_at + _IDLE_S:
                 self._close()
@@ -66,6 +66,7 @@ class Station:
 
     @contextmanager
     def _briefed(self, brief: Brief) -> Iterator[Measurer]:
+        """Yields a measurer that is set up for the brief and holds the machine lock."""
         with self._lock:
             if self._open is None or self._open[0] != brief.target:
                 self._close()
@@ -90,5 +91,8 @@ class Station:
 
 
 def at_station(method: str, arguments: bytes) -> Any:
-    """The one function that Dask runs. The arguments come pickled, or Dask would search them for tasks."""
+    """Calls a method of this worker's station. It is the one function that Dask runs.
+
+    The arguments come pickled, or Dask would search them for tasks.
+    """
     return getattr(get_worker().extensions["station"], method)(*pickle.loads(arguments))

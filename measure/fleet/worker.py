@@ -1,4 +1,4 @@
-"""A worker: one CPU or one GPU, which stays in the cluster through the scheduler's restarts."""
+"""Runs a worker: one CPU or GPU, which stays in the cluster through the scheduler's restarts."""
 
 import asyncio
 import logging
@@ -21,7 +21,10 @@ _RETRY_S, _REST_S = 2.0, 10.0
 
 
 def dask_worker(cluster: Cluster, station: Station, name: str) -> Any:
-    """To be awaited. It has no nanny, which would cut OpenMP down to one thread."""
+    """Gives a Dask worker for the station, which starts when it is awaited.
+
+    It has no nanny process, as that would cut OpenMP down to one thread.
+    """
     configure_dask()
     description = {"hardware": station.hardware.to_json(), "versions": versions()}
     worker = Worker(
@@ -35,7 +38,11 @@ def dask_worker(cluster: Cluster, station: Station, name: str) -> Any:
 
 
 def run_worker(cluster: Cluster, station: Station) -> None:
-    """Until the process ends. Only the first attempt to join may fail."""
+    """Serves the cluster until the process ends.
+
+    It raises if the first attempt to join fails. After that, it waits for a cluster that it has
+    lost.
+    """
     name = f"{socket.gethostname()}/{station.hardware.kind}/{os.getpid()}"
 
     async def serve() -> None:

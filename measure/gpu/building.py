@@ -13,6 +13,7 @@ class GpuBuildService:
     def build(
         self, program: Program, schedule: Schedule, target: GpuTarget, known: set[str]
     ) -> Built:
+        """Compiles a schedule for the GPU, unless the key of its code is among the `known`."""
         plan = plan_gpu(graph_for(program, schedule.rewrites), schedule, target)
         source = cuda_source(plan)
         code_key = code_key_of(repr(source))

@@ -14,7 +14,10 @@ _LEAST_WARPS = 4  # one for each scheduler of a multiprocessor
 
 
 def objection(binary: GpuBinary, target: GpuTarget) -> str | None:
-    """Why the candidate is not worth a trial, if it is not."""
+    """Gives the reason why a candidate is not worth a trial, or None if it is.
+
+    The reasons are that it spills registers, or that too few of its warps fit on a multiprocessor.
+    """
     for name, blocks, threads, shared_bytes, _ in binary.run:
         registers, spilled_bytes = binary.usage[name]
         if spilled_bytes:
@@ -30,6 +33,8 @@ def objection(binary: GpuBinary, target: GpuTarget) -> str | None:
 
 
 class GpuMeasurer(Measurer):
+    """A measurer whose children compile for this machine's GPU, and run on it."""
+
     build_service = "measure.gpu.building:GpuBuildService"
     run_service = "measure.gpu.running:GpuRunService"
 
@@ -43,14 +48,17 @@ class GpuMeasurer(Measurer):
         super().load(program)
 
     def roofline(self, deadline: float) -> Roofline | None:
-        """A GPU has a peak for each kind of unit, so no one figure stands for it."""
+        """Gives None, since a GPU has a different peak for each kind of unit."""
         return None
 
     def _set_scale(self, deadline: float) -> None:
-        """A GPU has no neighbours, so its figures need none."""
+        """Does nothing, since a GPU's timings are not scaled by a baseline."""
 
     def _refusal(self, binary: AnyBinary) -> tuple[Status, str] | None:
-        """Only once some candidate has run without objection: a program may be unable to."""
+        """Rejects a candidate that has an objection, but only once another has run without any.
+
+        Some programs have no schedule that avoids every objection.
+        """
         target = cast(GpuTarget, self._target)
 
         def objection_to(candidate: AnyBinary) -> str | None:

@@ -18,7 +18,8 @@ from tilewright_runtime.gpu.device import import_cupy
 from tilewright_runtime.gpu.loader import GpuBinary, GpuExecutable
 
 _SAMPLES = 5
-_HOPELESS, _SLOW = 3.0, 1.3  # times the best so far
+# Multiples of the best latency so far. A hopeless candidate gets no sample, and a slow one gets one.
+_HOPELESS, _SLOW = 3.0, 1.3
 _LAUNCH_S = 100e-6  # what the host may add to a call that is not replayed
 _NAN_BYTE = 0xFF
 
@@ -45,7 +46,10 @@ class _Workspace:
 
 
 class GpuRunService:
+    """Checks and times the candidates of one program, inside a child process."""
+
     def prepare(self, program: Program) -> None:
+        """Draws the program's cases and copies them to the GPU, unless it lacks the memory."""
         self._cupy, self._program = import_cupy(), program
         needed = sum(t.size_bytes for t in (*program.inputs, *program.inputs, *program.outputs))
         if needed > (free := self._cupy.cuda.runtime.memGetInfo()[0]):
@@ -53,16 +57,15 @@ class GpuRunService:
                 f"tuning this workload needs about {needed:,} bytes of GPU memory, and {free:,} "
                 f"are free; tune a smaller shape"
             )
-        self._stream = self._cupy.cuda.Stream(
-            non_blocking=True
-        )  # the default one cannot be captured
+        # The default stream cannot be captured in a CUDA graph.
+        self._stream = self._cupy.cuda.Stream(non_blocking=True)
         tensor_cores = may_use_tensor_cores(program, host_gpu())
         cases = draw_cases(program, offset=0, tensor_cores=tensor_cores)
         self._cases = [(case, list(map(_Mirror, case.guarded))) for case in cases]
         self._outputs = [_Mirror(Guarded(tensor.size_bytes, 0)) for tensor in program.outputs]
 
     def trial(self, binary: GpuBinary, best_s: float) -> float:
-        """A slow candidate is dropped as soon as that is clear."""
+        """Checks a candidate and gives its latency. Timing ends as soon as it is clearly slow."""
         stopwatch = self._check(binary)
         if stopwatch.rough_s > _HOPELESS * best_s + _LAUNCH_S:
             return stopwatch.rough_s
@@ -72,13 +75,16 @@ class GpuRunService:
         return statistics.median(samples)
 
     def time_batch(self) -> None:
-        """A GPU has no neighbours, so each trial's own figure stands."""
+        """Does nothing, since on a GPU each trial's own latency stands."""
 
     def race(self, binaries: list[GpuBinary], seconds: float) -> list[list[float]]:
         return race([self._check(binary) for binary in binaries], seconds)
 
     def _check(self, binary: GpuBinary) -> Stopwatch:
-        """Raises WrongAnswerError, or CuPy's error for a fault."""
+        """Runs a candidate on every case, and gives a stopwatch for it on the last one.
+
+        It raises WrongAnswerError, or CuPy's error for a fault.
+        """
         executable, device = GpuExecutable(binary), self._cupy.cuda.Device()
         for case, inputs in self._cases:
             workspaces = [_Workspace(binary.packed_bytes), _Workspace(binary.scratch_bytes)]
@@ -102,6 +108,7 @@ class GpuRunService:
     def _problem(
         self, case: Case, inputs: list[_Mirror], workspaces: list[_Workspace]
     ) -> str | None:
+        """Copies the tensors back from the GPU, and gives what the kernel did wrong, or None."""
         for mirror in (*inputs, *self._outputs):
             mirror.device.get(out=mirror.host.memory)
         outputs = [mirror.host for mirror in self._outputs]

@@ -16,7 +16,10 @@ _LONG_S = 0.05  # a call this long needs no warming, and events resolve it well 
 
 
 class Stopwatch:
-    """`queue` puts one call on `stream`, and must not allocate or wait."""
+    """Times one call. `queue` puts that call on `stream`, and must not allocate or wait.
+
+    `rough_s` is the time of a first call, which includes the host's launch cost.
+    """
 
     def __init__(self, queue: Callable[[], object], stream: Any) -> None:
         self._cuda, self._stream, self._queue = import_cupy().cuda, stream, queue
@@ -26,7 +29,7 @@ class Stopwatch:
         self._repeats = min(math.ceil(_SAMPLE_S / max(self.rough_s, 1e-7)), _MAX_REPEATS)
 
     def sample_s(self) -> float:
-        """The latency of one call."""
+        """Measures the latency of one call. Short calls are repeated, and their mean is given."""
         if self.rough_s > _LONG_S:
             return self._between_events_s(self._queue)
         if self._graph is None:
@@ -50,7 +53,7 @@ class Stopwatch:
 
 
 def race(stopwatches: Sequence[Stopwatch], seconds: float) -> list[list[float]]:
-    """Each one's latency in each of several rounds. They take turns, so drift hits all alike."""
+    """Gives each stopwatch's latency in each round. They alternate, so drift hits all alike."""
     end = time.perf_counter() + seconds
     rounds: list[list[float]] = [[] for _ in stopwatches]
     while not rounds[0] or time.perf_counter() < end:

@@ -1,11 +1,11 @@
-"""One claimed job, from where its last runner left it."""
+"""Runs one claimed job, from where its last runner left it."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from db.claims import Claim, ClaimLostError
 from db.connection import Database
@@ -22,11 +22,29 @@ from tuner.turns import Turns
 
 logger = logging.getLogger("tilewright")
 
-_LEAST_SECONDS = 0.5  # of a job that resumes with its budget spent, to pick winners from its trials
-_REPORT_S, _REPORT_SHARE = 0.5, 0.005  # between progress events, unless the best has changed
+# A job that resumes with its budget spent still gets this long, to pick winners from its trials.
+_LEAST_SECONDS = 0.5
+# Unless the best has changed, progress events are this far apart, or this share of the time spent.
+_REPORT_S, _REPORT_SHARE = 0.5, 0.005
+_RENEWALS_PER_LEASE = 4
+_ERRORS_SHOWN = 3  # in the error of a job in which several workloads failed
+
+
+class _Reported(NamedTuple):
+    """What the latest progress event said. Before the first, `position` is -1."""
+
+    spent_s: float = 0.0
+    position: int = -1
+    best_s: float = 0.0
 
 
 class Execution:
+    """Tunes a job's workloads as one batch, and stores its progress and results as it goes.
+
+    It is the batch's watcher. A job may list a workload more than once and the batch does not, so
+    their positions differ.
+    """
+
     def __init__(
         self,
         database: Database,
@@ -40,11 +58,12 @@ class Execution:
         self._outcomes = [item.result for item in claim.items]
         self._names = [item.workload["name"] for item in claim.items]
         self._positions: list[list[int]] = []  # in the job, of each workload of the batch
-        self._trials, self._reported = claim.job.trials_done, (0.0, -1, 0.0)
+        self._trials, self._reported = claim.job.trials_done, _Reported()
         self._turns = Turns(self._announce_wait)
 
     @property
     def spent_s(self) -> float:
+        """Gives the time charged to the job by all its runners, without waits for the machine."""
         return self.claim.job.spent_s + self._turns.now() - self._started
 
     def run(self) -> None:
@@ -61,6 +80,7 @@ class Execution:
             renewing.join()
 
     def _run_to_its_end(self) -> None:
+        """Tunes, and then finishes the job, or queues it again if it was only paused."""
         try:
             is_over = self._tune()
         except NoWorkerError:
@@ -73,10 +93,16 @@ class Execution:
         if not is_over:
             return self.claim.release(self.spent_s)
         errors = [f"{o['name']}: {o['error']}" for o in self._outcomes if o and "error" in o]
-        more = f"; and {len(errors) - 3} more" * (len(errors) > 3)
-        return self.claim.finish(self.spent_s, "; ".join(errors[:3]) + more or None)
+        if len(errors) > _ERRORS_SHOWN:
+            errors = [*errors[:_ERRORS_SHOWN], f"and {len(errors) - _ERRORS_SHOWN} more"]
+        return self.claim.finish(self.spent_s, "; ".join(errors) or None)
 
     def _tune(self) -> bool:
+        """Spends the rest of the budget on the workloads that have not failed.
+
+        It gives False if the job was stopped early, to be cancelled or to let a more urgent one
+        run.
+        """
         job = self.claim.job
         entries = {
             position: item.entry()
@@ -104,28 +130,32 @@ class Execution:
         return batch.run(budget, self._started) != "stopped"
 
     def _keep_lease(self, done: threading.Event) -> None:
-        while not done.wait(self.claim.lease_s / 4):
+        while not done.wait(self.claim.lease_s / _RENEWALS_PER_LEASE):
             with suppress(DatabaseError, ClaimLostError):  # the job's own next write finds that out
                 self.claim.renew(self.spent_s)
 
     def _announce_wait(self, awaited: str | None) -> None:
-        """A job's `waiting_for` is that of its latest event."""
-        position, spent_s = max(self._reported[1], 0), self.spent_s
+        """Reports what the job waits for, or with None that its wait for the machine is over."""
+        position, spent_s = max(self._reported.position, 0), self.spent_s
         data = {"position": position, "name": self._names[position], "phase": "waiting"}
         figures = {"elapsed_s": spent_s, "trials": self._trials, "best_s": None}
         self.claim.report("progress", data | figures | {"waiting_for": awaited}, spent_s)
 
     def progress(self, position: int, progress: Progress) -> None:
-        self._trials += progress.phase != "finals"
+        """Counts a trial, and stores a progress event if there is news or one is due."""
+        if progress.phase != "finals":
+            self._trials += 1
         spent_s, first, best_s = self.spent_s, self._positions[position][0], progress.best_s or 0
         pause_s = max(_REPORT_S, _REPORT_SHARE * spent_s)
-        if spent_s > self._reported[0] + pause_s or (first, best_s) != self._reported[1:]:
-            self._reported = spent_s, first, best_s
+        last = self._reported
+        if spent_s > last.spent_s + pause_s or (first, best_s) != (last.position, last.best_s):
+            self._reported = _Reported(spent_s, first, best_s)
             data = {"position": first, "name": self._names[first], "phase": progress.phase}
             figures = {"elapsed_s": spent_s, "trials": self._trials, "best_s": progress.best_s}
             self.claim.report("progress", data | figures, spent_s)
 
     def result(self, position: int, result: dict[str, Any]) -> None:
+        """Stores a workload's new result at each of its positions in the job."""
         named = {at: result | {"name": self._names[at]} for at in self._positions[position]}
         if changed := {at: own for at, own in named.items() if own != self._outcomes[at]}:
             self.claim.set_results(changed)

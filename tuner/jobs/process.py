@@ -1,4 +1,4 @@
-"""The runner's process, and the thread that keeps it alive. Only the child imports the tuner."""
+"""Starts the runner's process, and keeps it alive. Only that process imports the search."""
 
 import logging
 import os
@@ -22,13 +22,18 @@ _NICENESS = 5  # so that a server's lookups get a core before its tuning does
 
 
 class RunnerSettings(NamedTuple):
+    """Where a runner measures, and how long it holds a job without renewing its lease."""
+
     cluster: str | None = None  # without one, this machine measures
     certificates: Path | None = None
     lease_s: float = LEASE_S
 
 
 class RunnerService:
+    """The service that the runner's child process offers to its parent."""
+
     def start(self, location: str, settings: RunnerSettings) -> None:
+        """Starts a runner on the database at `location`, in a thread, and returns."""
         from cost_model.xgboost_import import claim_process
         from tuner.jobs.runner import Runner
         from tuner.local_site import LocalSite
@@ -58,7 +63,10 @@ class RunnerService:
 
 
 def cluster_problem(settings: RunnerSettings) -> str | None:
-    """Why the cluster cannot be reached just now. Settings that can never work raise InputError."""
+    """Gives the reason why the cluster cannot be reached just now, or None if it can.
+
+    Settings that can never work raise InputError.
+    """
     child = Child(f"{__name__}:RunnerService", {})
     try:
         child.request("try_cluster", settings.cluster, settings.certificates, timeout_s=_ANSWER_S)
@@ -73,7 +81,10 @@ def cluster_problem(settings: RunnerSettings) -> str | None:
 
 @contextmanager
 def job_runner(location: str, settings: RunnerSettings) -> Iterator[None]:
-    """If the process dies, another starts, and its job is taken up when the lease runs out."""
+    """Keeps a runner's process going for the length of the block.
+
+    If the process dies, another starts, and its job is taken up when the lease runs out.
+    """
     idle_pools = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
     child, done = Child(f"{__name__}:RunnerService", idle_pools, is_quiet=False), threading.Event()
 

@@ -25,11 +25,13 @@ _RETRY_S = 2.0  # between attempts while the database is away
 
 
 def by_size(workers: dict[str, BaseTarget]) -> list[BaseTarget]:
-    """Each kind of hardware, that with the most workers first."""
+    """Gives each distinct hardware of the workers, that with the most workers first."""
     return [hardware for hardware, _ in Counter(workers.values()).most_common()]
 
 
 class Runner:
+    """Claims jobs for the free hardware of a site, and runs each in a thread."""
+
     def __init__(self, database: Database, site: Site, lease_s: float = LEASE_S) -> None:
         self._database, self._site, self._lease_s = database, site, lease_s
         self._running: dict[BaseTarget, tuple[Execution, threading.Thread]] = {}
@@ -39,7 +41,7 @@ class Runner:
         self._cut_short: list[Claim] = []  # by the database, and not yet handed back
 
     def run(self) -> None:
-        """Until `leave` is called."""
+        """Starts jobs and announces the workers, until `leave` is called."""
         while not self._is_leaving.is_set():
             try:
                 if not self.start_next_job():
@@ -50,6 +52,7 @@ class Runner:
                 self._is_leaving.wait(_RETRY_S)
 
     def start_next_job(self) -> threading.Thread | None:
+        """Starts the most urgent job that free hardware can serve, and gives its thread or None."""
         self._hand_back()  # first, or a lease that ran out meanwhile would count as a death
         self._running = {key: own for key, own in self._running.items() if own[1].is_alive()}
         present = by_size(self._site.workers())
@@ -80,6 +83,7 @@ class Runner:
                 execution.claim.release(execution.spent_s)
 
     def _execute(self, execution: Execution) -> None:
+        """Runs a job, and then retrains the cost model if that is due."""
         execution.run()
         if not execution.claim.is_left:
             self._cut_short.append(execution.claim)
@@ -89,7 +93,10 @@ class Runner:
             refresh_if_due(Results(self._database).learning, execution.claim.target.kind)
 
     def _hand_back(self) -> None:
-        """Raises DatabaseUnavailableError for as long as the database is away."""
+        """Queues again the jobs that the database cut short.
+
+        It raises DatabaseUnavailableError for as long as the database is away.
+        """
         while self._cut_short:
             try:
                 self._cut_short[0].hand_back()
@@ -100,6 +107,7 @@ class Runner:
             del self._cut_short[0]
 
     def _announce(self) -> None:
+        """Lists the workers in the database, when they change and well before the list expires."""
         jobs = {hardware: own[0].claim.job_id for hardware, own in self._running.items()}
         workers = self._site.workers().items()
         seen = [SeenWorker(name, hardware, jobs.get(hardware)) for name, hardware in workers]

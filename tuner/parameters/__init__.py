@@ -1,1 +1,5 @@
-"""Tuning a space that the caller defines and measures, such as a Triton or CUDA template."""
+"""Tunes a space that the caller defines and measures, such as a Triton or CUDA template.
+
+`space` turns the caller's parameters and `constraints` into a space for the search. `study` runs
+that search as ask and tell, and `best` is its result.
+"""

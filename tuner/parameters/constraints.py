@@ -1,4 +1,8 @@
-"""Constraints such as `block_x * block_y <= 1024`. They are parsed into functions, never evaluated."""
+"""Reads constraints such as `block_x * block_y <= 1024`.
+
+Their text may come over the network, so it never reaches `eval`. A small part of Python's syntax is
+turned into nested functions, with limits on the work that they can ask for.
+"""
 
 import ast
 import operator
@@ -39,13 +43,15 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs}
 
 
 class Constraint(NamedTuple):
+    """A parsed constraint, whose `term` works out its value for a configuration."""
+
     text: str
     names: frozenset[str]  # the parameters that it uses
     term: _Term
     operations: int  # the most that checking it takes
 
     def holds(self, config: Mapping[str, Any]) -> bool:
-        """One that divides by zero does not hold."""
+        """Tells whether the configuration meets it. One that makes it divide by zero does not."""
         try:
             return bool(self.term(config))
         except ZeroDivisionError:
@@ -58,6 +64,7 @@ class Constraint(NamedTuple):
 
 
 def parse_constraint(text: object, parameters: Collection[str]) -> Constraint:
+    """Parses a constraint on these parameters, or raises an InputError that says what is wrong."""
     if not isinstance(text, str) or len(text) > _MAX_CHARACTERS:
         raise InputError(
             f"a constraint is text of at most {_MAX_CHARACTERS} characters, like "
@@ -77,7 +84,7 @@ def parse_constraint(text: object, parameters: Collection[str]) -> Constraint:
 
 
 def _number(value: Any) -> Any:
-    """Arithmetic on text could build a huge string."""
+    """Refuses an operand that is no number, since arithmetic on text could build a huge string."""
     if not isinstance(value, int | float):
         raise TypeError(f"{shown(value)} is not a number")
     return value
@@ -97,12 +104,15 @@ def _chain_holds(
 
 
 class _Parser:
+    """Turns a syntax tree into a function, noting the parameters and operations that it uses."""
+
     def __init__(self, text: str, parameters: Collection[str]) -> None:
         self._text, self._parameters = text, parameters
         self.names: set[str] = set()
         self.operations = 0
 
     def term(self, node: ast.expr, depth: int) -> _Term:
+        """Gives the function that works out this node's value from a configuration."""
         self.operations += 1
         if depth > _MAX_DEPTH:
             raise self._refusal(f"it nests more than {_MAX_DEPTH} deep")
@@ -124,10 +134,8 @@ class _Parser:
                 parts = terms(*items)
                 return lambda config: tuple(part(config) for part in parts)
             case ast.UnaryOp(ast.Not() | ast.USub() as op, operand):
-                (inner,), change = (
-                    terms(operand),
-                    operator.not_ if isinstance(op, ast.Not) else operator.neg,
-                )
+                (inner,) = terms(operand)
+                change = operator.not_ if isinstance(op, ast.Not) else operator.neg
                 return lambda config: change(inner(config))
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
                 (first, second), function = terms(left, right), _ARITHMETIC[type(op)]

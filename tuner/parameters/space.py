@@ -1,10 +1,14 @@
-"""A caller's parameters as a space for the search. A point holds the number of each one's value."""
+"""Presents a caller's parameters as a space for the search.
+
+The search works on *points*. A point holds, for each parameter, the index of its value. With `{"x":
+[8, 16, 32], "y": [1, 2]}`, the point `(2, 0)` is the configuration `{"x": 32, "y": 1}`.
+"""
 
 import math
 import numbers
 import random
 import sys
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,11 +27,19 @@ _MAX_TUPLE_ITEMS = 256  # in one value, counting those of the tuples inside it
 _MAX_CONSTRAINT_CHARACTERS = 65_536  # of all constraints together
 _DRAW_STEPS, _FIRST_DRAW_STEPS = 2_000, 300_000  # values tried, before a draw gives up
 _OPERATIONS_PER_STEP = 40  # a draw also gives up once its constraints have taken this many a step
-_NEARBY_VALUES = 16  # of one parameter, among a point's neighbours
+_NEARBY_VALUES = 16  # a point's neighbours move one parameter by up to this many values
+_MOST_CHANGES = 4  # in one mutation
+_NEAR_CHANCE = 0.5  # that a change is a short step, and not a jump to any value
+_STEPS_PER_RANGE = 16  # the mean short step is the parameter's count of values over this
+_STOP_CHANCE = 0.7  # that a mutation ends once it has reached a valid point
 
 
 class ParameterSpace:
-    """From a list of configurations, or from the values of each parameter. It is never enumerated."""
+    """The configurations that a study may try.
+
+    They are given as a list, or as the values of each parameter. The combinations of values are
+    never enumerated, so there may be any number of them.
+    """
 
     def __init__(self, configs: object, constraints: object = ()) -> None:
         rows = None if isinstance(configs, Mapping) else _rows(configs)
@@ -43,29 +55,17 @@ class ParameterSpace:
             )
         self.values = {_name(name): _values(name, values) for name, values in given.items()}
         self._numbers = [{_identity(v): n for n, v in enumerate(vs)} for vs in self.values.values()]
-        texts = (
-            [constraints]
-            if isinstance(constraints, str)
-            else listed("constraints", constraints, InputError)
-        )
-        characters = sum(len(text) for text in texts if isinstance(text, str))
-        if characters > _MAX_CONSTRAINT_CHARACTERS:
-            raise InputError(
-                f"the constraints have {characters:,} characters in all; "
-                f"the limit is {_MAX_CONSTRAINT_CHARACTERS:,}"
-            )
-        self._constraints = [parse_constraint(text, self.values) for text in texts]
+        self._constraints = _parse_constraints(constraints, self.values)
         self._checks = self._checks_by_depth()
         self._check_operations = [sum(c.operations for c in checks) for checks in self._checks]
         self._listed: dict[Point, None] | None = None
         if rows is not None:
             self._listed = dict.fromkeys(filter(None, map(self.point, rows)))
         self._all = list(self._listed or ())
-        self._first = (
-            self._all[0]
-            if self._all
-            else rows is None and self._draw(random.Random(0), _FIRST_DRAW_STEPS)
-        )
+        if rows is None:
+            self._first = self._draw(random.Random(0), _FIRST_DRAW_STEPS)
+        else:
+            self._first = self._all[0] if self._all else None
         if not self._first:
             raise InputError(
                 "no configuration was found that meets all the constraints; loosen one"
@@ -77,7 +77,7 @@ class ParameterSpace:
         }
 
     def point(self, config: Mapping[str, Any]) -> Point | None:
-        """None if the configuration is not in the space."""
+        """Gives the configuration's point, or None if it is not in the space."""
         if config.keys() != self.values.keys():
             return None
         pairs = zip(self.values, self._numbers, strict=True)
@@ -91,21 +91,26 @@ class ParameterSpace:
         return rng.choice(self._all) if self._all else self._draw(rng, _DRAW_STEPS)
 
     def mutate(self, point: Point, rng: random.Random) -> Point | None:
-        """Constraints often tie parameters together, so several may have to change at once."""
+        """Gives another valid point that differs in a few parameters, or None if it finds none.
+
+        Constraints often tie parameters together, so several may have to change at once.
+        """
         changed = list(point)
-        for _ in range(4):
+        for _ in range(_MOST_CHANGES):
             place = rng.randrange(len(point))
             count = len(self._numbers[place])
-            is_near = rng.random() < 0.5
-            step = rng.choice([-1, 1]) * max(1, int(rng.expovariate(16 / count)))
+            is_near = rng.random() < _NEAR_CHANCE
+            step = rng.choice([-1, 1]) * max(1, int(rng.expovariate(_STEPS_PER_RANGE / count)))
             changed[place] = (
                 min(max(changed[place] + step, 0), count - 1) if is_near else rng.randrange(count)
             )
-            if tuple(changed) != point and rng.random() < 0.7 and self._holds(tuple(changed)):
-                return tuple(changed)
+            moved = tuple(changed)
+            if moved != point and rng.random() < _STOP_CHANCE and self._holds(moved):
+                return moved
         return None
 
     def neighbours(self, point: Point, rng: random.Random) -> Iterator[Point]:
+        """Gives, in random order, the valid points that move one parameter to a nearby value."""
         nearby = [
             (*point[:place], other, *point[place + 1 :])
             for place in range(len(point))
@@ -119,10 +124,11 @@ class ParameterSpace:
         return point
 
     def features(self, point: Point) -> Features:
-        """There is no estimate. Trees only need the order of the values."""
+        """Gives the point itself as its features, with the same estimate for every point."""
         return Features(1.0, point)
 
     def coordinates(self) -> list[Floats]:
+        """Gives, for each parameter, the numbers that tell the model which values are alike."""
         return [_coordinates(values) for values in self.values.values()]
 
     def _holds(self, point: Point) -> bool:
@@ -132,7 +138,7 @@ class ParameterSpace:
         return all(constraint.holds(config) for constraint in self._constraints)
 
     def _checks_by_depth(self) -> list[list[Constraint]]:
-        """For each parameter, the constraints that can be decided once it has a value."""
+        """Gives, for each parameter, the constraints that can be decided once it has a value."""
         names = list(self.values)
         checks: list[list[Constraint]] = [[] for _ in names]
         for constraint in self._constraints:
@@ -140,7 +146,11 @@ class ParameterSpace:
         return checks
 
     def _draw(self, rng: random.Random, steps: int) -> Point | None:
-        """One parameter after another. It goes back to the parameters of a constraint that fails."""
+        """Draws a valid point, one parameter after another, or gives None after `steps` values.
+
+        When a constraint keeps failing, it goes back to one of that constraint's parameters, or to
+        the start.
+        """
         names, config, point = list(self.values), dict[str, Any](), list[int]()
         failures, operations_left = 0, steps * _OPERATIONS_PER_STEP
         for _ in range(steps):
@@ -160,19 +170,41 @@ class ParameterSpace:
         return None
 
 
+def _parse_constraints(constraints: object, parameters: Collection[str]) -> list[Constraint]:
+    """Parses one constraint or a list of them."""
+    texts = (
+        [constraints]
+        if isinstance(constraints, str)
+        else listed("constraints", constraints, InputError)
+    )
+    characters = sum(len(text) for text in texts if isinstance(text, str))
+    if characters > _MAX_CONSTRAINT_CHARACTERS:
+        raise InputError(
+            f"the constraints have {characters:,} characters in all; "
+            f"the limit is {_MAX_CONSTRAINT_CHARACTERS:,}"
+        )
+    return [parse_constraint(text, parameters) for text in texts]
+
+
 def _coordinates(values: list[Any]) -> Floats:
-    """A number's place in the order, and its factors of two, as hardware favours round sizes."""
+    """Gives each value a row of up to two coordinates between 0 and 1.
+
+    One is a number's place in the order. The other counts its factors of two, as hardware favours
+    round sizes. Values that are not numbers get none.
+    """
     columns = []
     if all(isinstance(value, numbers.Real) for value in values):
         columns.append(list(range(len(values))))
     if all(isinstance(value, int) for value in values):
         twos = [max((value & -value).bit_length(), 1) for value in values]
-        columns += [twos] if len(set(twos)) < len(twos) else []
+        if len(set(twos)) < len(twos):
+            columns.append(twos)
     scaled = [(np.array(c) - min(c)) / (max(c) - min(c)) for c in columns if min(c) < max(c)]
     return np.array(scaled).reshape(len(scaled), len(values)).T
 
 
 def _rows(configs: object) -> list[Mapping[str, Any]]:
+    """Checks that `configs` is a list of dicts that all have the same keys."""
     if not isinstance(configs, Sequence) or isinstance(configs, str) or not configs:
         raise InputError(
             f"configs is a list of dicts, or a dict of lists of values, not {shown(configs)}"
@@ -196,7 +228,7 @@ def _name(name: object) -> str:
 
 
 def _value(name: str, value: Any) -> Any:
-    """As Python's own type, so that it can be stored."""
+    """Checks a value's size, and gives it in Python's own types, so that it can be stored."""
     pending, items = [value], 0
     while pending:
         if isinstance(part := pending.pop(), list | tuple):
@@ -210,6 +242,7 @@ def _value(name: str, value: Any) -> Any:
 
 
 def _plain(name: str, value: Any) -> Any:
+    """Turns array scalars into Python's and lists into tuples, and refuses other objects."""
     value = (
         value.item() if hasattr(value, "item") and getattr(value, "shape", None) == () else value
     )
@@ -224,12 +257,12 @@ def _plain(name: str, value: Any) -> Any:
 
 
 def _identity(value: Any) -> Hashable:
-    """True is not 1 here."""
+    """Gives a key for comparing values under which True differs from 1."""
     return isinstance(value, bool), value
 
 
 def _count(name: str, given: Any) -> int:
-    """How many values a parameter is given, which is known before any is looked at."""
+    """Counts a parameter's values without looking at them, and refuses none or too many."""
     try:
         count = 0 if isinstance(given, str | bytes | Mapping) else len(given)
     except (TypeError, OverflowError):  # it is no list, or a range of over 2**63 numbers
@@ -240,7 +273,7 @@ def _count(name: str, given: Any) -> int:
 
 
 def _values(name: str, given: Any) -> list[Any]:
-    """Each once. Numbers are sorted, so that neighbours in the list are neighbours in size."""
+    """Gives a parameter's distinct values. Numbers are sorted, so that neighbours are close."""
     values = [_value(name, value) for value in given]
     values = list({_identity(value): value for value in values}.values())
     if all(isinstance(value, numbers.Real) for value in values):

@@ -1,4 +1,4 @@
-"""Ask and tell over a caller's parameters."""
+"""Searches a caller's parameters by ask and tell: it proposes, and the caller measures."""
 
 import math
 import numbers
@@ -13,10 +13,13 @@ from tuner.parameters.space import ParameterSpace, Point
 from tuner.search import Search
 
 _EFFORT, _POOL = 200, 1000  # candidates newly considered for each pick, and kept in mind
-_STARTS = 3  # of each other device's best
+_STARTS = 3  # this many of each other device's best configurations are tried first
+_LOCAL_EVERY = 3  # one pick in this many is a neighbour of the best
 
 
 class ParameterSearch:
+    """The search of one study on one device. It stores nothing itself."""
+
     def __init__(
         self, space: ParameterSpace, seed: int, earlier: Iterable[StudyTrial] = (), device: str = ""
     ) -> None:
@@ -31,8 +34,8 @@ class ParameterSearch:
         self._starts = [point for best in foreign.values() for point in best[:_STARTS]]
         model = RankingModel(space.coordinates(), seed)
         self._search = Search(space, space.features, seed, model, pool_size=_POOL)
-        self._turn, self._effort = 0, 2 * _POOL
-        self._open: set[Point] = set()
+        self._picks, self._effort = 0, 2 * _POOL
+        self._awaited: set[Point] = set()
         for point, latency_s in self._results.items():
             self._search.tell(point, latency_s)
         self._search.resume()
@@ -48,38 +51,40 @@ class ParameterSearch:
         return None if point is None else BestConfig(self._space.config(point), ran[point])
 
     def ask(self, count: int) -> list[dict[str, Any]]:
+        """Gives up to `count` new configurations, starting with the best of other devices."""
         points: list[Point] = []
         while self._starts and len(points) < count:
             point = self._starts.pop(0)
-            if point not in self._results and point not in self._open and point not in points:
+            if point not in self._results and point not in self._awaited and point not in points:
                 self._search.skip(point)
                 points.append(point)
         while len(points) < count and (chosen := self._next()):
             points.append(chosen)
-        self._open.update(points)
+        self._awaited.update(points)
         return [self._space.config(point) for point in points]
 
     def _next(self) -> Point | None:
-        """Every third pick changes just one parameter of the best so far."""
-        self._turn += 1
-        is_local = self._turn % 3 == 0 and self.trials > RankingModel.least_results
+        """Picks one point. Once there are enough results, some are neighbours of the best."""
+        self._picks += 1
+        is_local = self._picks % _LOCAL_EVERY == 0 and self.trials > RankingModel.least_results
         effort, self._effort = self._effort, _EFFORT
         asked = self._search.ask(1, effort, is_local)
-        self._open.update(asked)
+        self._awaited.update(asked)
         return asked[0] if asked else None
 
     def understood(self, config: object, latency_s: object) -> tuple[dict[str, Any], float | None]:
-        """Both as they would be stored. It raises InputError for a bad one."""
+        """Gives a configuration and its latency as they would be stored, or raises InputError."""
         return self._space.config(self._point(config)), _seconds(latency_s, config)
 
     def tell(self, config: object, latency_s: float | None) -> None:
-        """A configuration keeps its first result."""
-        self._open.discard(point := self._point(config))
+        """Takes in a latency, or None for a failure. A configuration keeps its first result."""
+        self._awaited.discard(point := self._point(config))
         if point not in self._results:
             self._results[point] = latency_s
             self._search.tell(point, latency_s)
 
     def catch_up(self, stored: Iterable[StudyTrial]) -> None:
+        """Takes in the stored trials of this device, which another process may have added to."""
         for trial in stored:
             if trial.device == self._device and self._space.point(trial.config):
                 self.tell(trial.config, trial.latency_s)
@@ -92,7 +97,10 @@ class ParameterSearch:
 
 
 def _seconds(latency_s: object, config: object) -> float | None:
-    """Triton's benchmarks report a failure as infinity, so that and NaN count as one."""
+    """Checks a caller's latency, and gives it as a float, or None for a failure.
+
+    Triton's benchmarks report a failure as infinity, so that and NaN count as one.
+    """
     latency_s = latency_s.item() if hasattr(latency_s, "item") else latency_s
     if latency_s is None:
         return None
