@@ -8,10 +8,11 @@ from tilewright_runtime.cpu.machine_code import compile_object
 
 
 def llvm_text(plan: Plan) -> str:
+    """Lowers the plan and prints it as an LLVM module."""
     return print_module(lower(plan), plan.target)
 
 
 def build(plan: Plan, text: str | None = None) -> Binary:
-    """`text` saves printing the plan again, for a caller that already has."""
+    """Compiles the plan. A caller that already has its `llvm_text` can pass that as `text`."""
     code = compile_object(text or llvm_text(plan), plan.target.architecture)
     return Binary(code, plan.memory.packed_bytes, plan.scratch_bytes, plan.bind_inputs)

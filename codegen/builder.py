@@ -1,4 +1,15 @@
-"""Builds loop IR. Equal operations are made once, and index arithmetic leaves loops by itself."""
+"""The builder, through which lowering makes loop IR.
+
+No optimiser runs on a CPU's code later, so the builder does three simple things as it goes. It folds
+constant indices, it makes equal operations and loads only once, and it puts integer arithmetic in the
+outermost block that has its operands:
+
+    asked for                     built
+    for i:                        for i:
+      for j:                        row = i * 8
+        x = A[i * 8 + j + 0]        for j:
+        y = A[i * 8 + j]              x = A[row + j]
+"""
 
 import itertools
 import operator
@@ -32,7 +43,7 @@ _FOLDED: dict[str, Callable[[Any, Any], Any]] = {
     "div": operator.floordiv, "mod": operator.mod,
     "lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne,
 }  # fmt: skip
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # the right operand that changes nothing
 TRUE = Literal(Type("bool"), True)
 
 
@@ -41,14 +52,14 @@ def index(value: int) -> Literal:
 
 
 def lane_mask(lanes: int, active: int) -> Literal | None:
-    """The mask of the first `active` lanes; None if that is all of them."""
+    """Gives the mask of the first `active` lanes, or None if that is all of them."""
     if active >= lanes:
         return None
     return Literal(Type("bool", lanes), (1,) * active + (0,) * (lanes - active))
 
 
 class Hardware(NamedTuple):
-    """The instructions that some processors lack, and that lowering must then do without."""
+    """Says which optional instructions a processor has. Lowering does without those that it lacks."""
 
     has_fma: bool = True  # whether `fma` rounds only once
     converts_float16: bool = True
@@ -58,18 +69,29 @@ _COMPLETE_HARDWARE = Hardware()
 
 
 class Builder:
+    """A builder appends statements to the innermost open block, and gives back the values that they
+    define.
+
+    The body of a loop or a branch is passed as a function. The builder calls it with a new block open,
+    and it returns the values that the block yields. Lowering calls its builder `b` throughout.
+    """
+
     def __init__(self, hardware: Hardware = _COMPLETE_HARDWARE) -> None:
         self.hardware = hardware
-        self._blocks = [Block([])]
-        self._known: list[dict[Hashable, Var]] = [{}]
+        self._blocks = [Block([])]  # those that are open, outermost first
+        self._known: list[dict[Hashable, Var]] = [{}]  # the operations in each open block
         self._numbers = itertools.count()
         self._loaded: dict[str, dict[Hashable, Var]] = {}  # by buffer, while still valid
 
     def finish(self) -> Block:
+        """Gives the outermost block, with all that was built."""
         return self._blocks[0]
 
     def op(self, op: str, *operands: Value | float) -> Value:
-        """Numbers take the type of the other operands, and scalars are broadcast to vectors."""
+        """Gives the result of one of the operations that `ir.Let` lists.
+
+        Python numbers take the type of the other operands, and scalars are broadcast to vectors.
+        """
         values = [operand for operand in operands if isinstance(operand, Var | Literal)]
         typed = values[1:] if op == "select" else values
         kind = Type(typed[0].type.scalar, max([value.type.lanes for value in values]))
@@ -78,7 +100,7 @@ class Builder:
             for operand in operands
         ])  # fmt: skip
         if op == "select" and isinstance(known := getattr(arguments[0], "value", None), bool):
-            return arguments[1 if known else 2]
+            return arguments[1] if known else arguments[2]
         result = Type("bool", kind.lanes) if op in _COMPARISONS else kind
         if kind == INDEX and op in _FOLDED:
             left, right = arguments
@@ -91,7 +113,7 @@ class Builder:
         return self._let(result, op, arguments)
 
     def all_of(self, conditions: Sequence[Value | None]) -> Value | None:
-        """The conjunction, where None stands for true."""
+        """Gives the conjunction of the conditions. None stands for true, in them and in the result."""
         result = None
         for condition in conditions:
             if condition is not None and condition != TRUE:
@@ -102,6 +124,7 @@ class Builder:
         return self._let(Type("bool"), "any", (mask,)) if mask.type.lanes > 1 else mask
 
     def splat(self, value: Value, lanes: int) -> Value:
+        """Broadcasts a scalar to a vector. A value that already has so many lanes stays as it is."""
         if value.type.lanes == lanes:
             return value
         kind = Type(value.type.scalar, lanes)
@@ -120,12 +143,13 @@ class Builder:
         return self.convert(value, scalar, "bitcast")
 
     def shuffle(self, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
-        """Lanes `picks` of one vector, or of two of one type; -1 picks any value."""
+        """Gives the lanes `picks` of one vector, or of two of one type. A pick of -1 gives any value."""
         return self._let(
             Type(vectors[0].type.scalar, len(picks)), "shuffle", tuple(vectors), tuple(picks)
         )
 
     def load(self, address: Address, lanes: int, mask: Value | None = None) -> Value:
+        """Loads a value, or reuses an equal load if no store to the buffer, mark or block lies between."""
         loaded = self._loaded.setdefault(address.buffer.name, {})
         key = (address, lanes, mask)
         if key not in loaded:
@@ -149,7 +173,7 @@ class Builder:
         self.mark(Fence())
 
     def mark(self, statement: Fence | Phase | Exit) -> None:
-        """What was loaded before it is loaded again after it."""
+        """Appends a statement after which no earlier load is reused."""
         self._loaded.clear()
         self._blocks[-1].statements.append(statement)
 
@@ -160,6 +184,7 @@ class Builder:
         constants: Sequence[int] = (),
         results: Sequence[Type] = (),
     ) -> Sequence[Value]:
+        """Calls a function of the CUDA prelude, and gives a value for each type in `results`."""
         made = tuple(self._var(kind, len(self._blocks) - 1) for kind in results)
         self._blocks[-1].statements.append(Intrinsic(made, name, tuple(constants), arguments))
         return made
@@ -170,7 +195,10 @@ class Builder:
         initial: Sequence[Value],
         body: Callable[[Value, Sequence[Value]], Sequence[Value]],
     ) -> Sequence[Value]:
-        """Runs `body(counter, carried)` `trips` times, at least once; gives its last results."""
+        """Emits a loop around `body(counter, carried)`, and gives what its last trip yields.
+
+        `trips` must be at least 1. If it is the constant 1, only the body is emitted.
+        """
         if trips == index(1):
             return body(index(0), initial)
         depth = len(self._blocks)
@@ -189,25 +217,34 @@ class Builder:
         then: Callable[[], Sequence[Value]],
         otherwise: Callable[[], Sequence[Value]] = tuple,
     ) -> Sequence[Value]:
-        if condition is None or isinstance(condition, Literal):
-            return then() if condition is None or condition.value else otherwise()
+        """Emits a branch, and gives what its arms yield. None stands for a condition that is true.
+
+        If the condition is a constant, only the arm that it chooses is emitted.
+        """
+        if condition is None:
+            return then()
+        if isinstance(condition, Literal):
+            return then() if condition.value else otherwise()
         first, second = self._nested(then), self._nested(otherwise)
         results = tuple(self._var(value.type, len(self._blocks) - 1) for value in first.yields)
         self._blocks[-1].statements.append(If(condition, first, second, results))
         return results
 
-    def parallel(self, tasks: int, threads: int, body: Callable[[Value], Sequence[Value]]) -> None:
-        task = self._var(INDEX, 0)
-        block = self._closed(lambda: body(task))
-        self._blocks[-1].statements.append(Parallel(task, tasks, threads, block))
+    def parallel(
+        self, iterations: int, threads: int, body: Callable[[Value], Sequence[Value]]
+    ) -> None:
+        """Emits a parallel loop around `body(counter)`."""
+        counter = self._var(INDEX, 0)
+        block = self._closed(lambda: body(counter))
+        self._blocks[-1].statements.append(Parallel(counter, iterations, threads, block))
 
     def kernel(self, body: Callable[[Value, Value], Sequence[Value]]) -> tuple[Var, Var, Block]:
-        """The block's number, the thread's number and the body, for a `Grid`."""
+        """Builds `body(block, thread)` for a `Grid`, and gives those two variables and the body."""
         block, thread = self._var(INDEX, 0), self._var(INDEX, 0)
         return block, thread, self._closed(lambda: body(block, thread))
 
     def _closed(self, body: Callable[[], Sequence[Value]]) -> Block:
-        """No value crosses into this block, or past it."""
+        """Builds a block that is to be a function of its own, so that no value crosses into it or past it."""
         outer = self._blocks
         self._blocks, self._known = [Block([])], [{}]
         block = self._nested(body)
@@ -216,6 +253,7 @@ class Builder:
         return block
 
     def _nested(self, body: Callable[[], Sequence[Value]]) -> Block:
+        """Builds a block inside the current one."""
         self._loaded.clear()
         self._blocks.append(Block([]))
         self._known.append({})
@@ -227,6 +265,7 @@ class Builder:
     def _let(
         self, kind: Type, op: str, arguments: tuple[Value, ...], picks: tuple[int, ...] = ()
     ) -> Var:
+        """Gives the variable that holds an operation, and emits the operation if it is new."""
         # An outer block is still open and its loop not yet appended, so appending there hoists.
         # Floats stay where they are: hoisted, they would take the accumulators' registers.
         depth = len(self._blocks) - 1

@@ -1,21 +1,30 @@
-"""The loop IR: structured, in single assignment, with explicit vectors.
+"""The loop IR is a small language with structured control flow, single assignment and explicit vectors.
 
-module    := buffers, bind: statement*, run: statement*
-statement := Let | Load | Store | Prefetch | Fence | For | If | Parallel
-             and on a GPU: Grid | Exit | Intrinsic | Phase
-value     := Var | Literal
+    module    := buffers, bind: statement*, run: statement*
+    statement := Let | Load | Store | Prefetch | Fence | For | If | Parallel
+                 and on a GPU: Grid | Exit | Intrinsic | Phase
+    value     := Var | Literal
 
-Loops carry their accumulators as values, so a printer can keep them in registers without help
-from an optimiser. An address is `buffer[base + offset]`, in elements, with a constant `offset`.
+Loops carry their accumulators as values, so a printer can keep them in registers without help from an
+optimiser. In the notation of `codegen.pseudocode`, this sums 32 numbers into 8 lanes:
+
+    v5 = for v0 in range(4) with v1 = 0.0:
+      v2: int64 = mul(v0, 8)
+      v3: float32x8 = in0[v2]
+      v4: float32x8 = add(v1, v3)
+      yield v4
 """
 
 from __future__ import annotations
 
+import string
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 
 class Type(NamedTuple):
+    """A type is a scalar, or a vector of several lanes of that scalar."""
+
     scalar: str  # "float" or "int" with its bits, or "bool"; under 32 bits only to load and store
     lanes: int = 1
 
@@ -25,8 +34,8 @@ class Type(NamedTuple):
 
     @property
     def bits(self) -> int:
-        """Of one lane."""
-        return 1 if self.scalar == "bool" else int(self.scalar.lstrip("floatin"))
+        """The width of one lane."""
+        return 1 if self.scalar == "bool" else int(self.scalar.lstrip(string.ascii_lowercase))
 
     def __str__(self) -> str:
         return self.scalar if self.lanes == 1 else f"{self.scalar}x{self.lanes}"
@@ -37,12 +46,16 @@ INDEX = Type("int64")
 
 @dataclass(eq=False, slots=True)
 class Var:
+    """A variable is assigned once. Two are equal only if they are the same object."""
+
     name: str
     type: Type
-    depth: int  # of the block that defines it
+    depth: int  # how deeply the block that defines it is nested
 
 
 class Literal(NamedTuple):
+    """A literal is a constant scalar or vector."""
+
     type: Type
     value: float | tuple[int, ...]  # one number for all lanes, or one for each
 
@@ -51,7 +64,11 @@ Value: TypeAlias = Var | Literal
 
 
 class BufferRef(NamedTuple):
-    """Starts at `table[slot] + offset_bytes + thread * thread_bytes`."""
+    """A buffer reference says where a buffer lies in the memory that a kernel is given.
+
+    A kernel's argument is a table of pointers, and the buffer starts at `table[slot] + offset_bytes +
+    thread * thread_bytes`.
+    """
 
     name: str
     dtype: str
@@ -62,7 +79,10 @@ class BufferRef(NamedTuple):
 
 
 class Address(NamedTuple):
-    """Lanes are consecutive, unless `spread` gives each lane's distance from the address."""
+    """An address is the element `buffer[base + offset]`, where `offset` is a constant.
+
+    A vector's lanes are consecutive from there, unless `spread` gives each lane's distance in elements.
+    """
 
     buffer: BufferRef
     base: Value
@@ -71,7 +91,7 @@ class Address(NamedTuple):
 
 
 class Let(NamedTuple):
-    """`result = op(arguments)`, where op is one of:
+    """A `Let` computes `result = op(arguments)` and has no other effect. These are the operations:
 
     any number   add sub mul lt le eq ne select convert bitcast
     floats       div fma neg abs copysign floor round sqrt, and the C library's sin and cos
@@ -90,7 +110,10 @@ class Let(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Lanes that `mask` turns off touch no memory, and their value is unspecified (on a GPU, 0)."""
+    """A load reads a scalar or a vector from memory.
+
+    Lanes that `mask` turns off touch no memory. Their value is unspecified on a CPU, and 0 on a GPU.
+    """
 
     result: Var
     address: Address
@@ -98,6 +121,8 @@ class Load(NamedTuple):
 
 
 class Store(NamedTuple):
+    """A store writes a scalar or a vector to memory, except for the lanes that `mask` turns off."""
+
     address: Address
     value: Value
     mask: Value | None
@@ -105,24 +130,30 @@ class Store(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """A hint. The address may lie outside the buffer."""
+    """A prefetch hints that an address will soon be used. The address may lie outside the buffer."""
 
     address: Address
     for_write: bool
 
 
 class Fence(NamedTuple):
-    """No load moves across this, so unrolled steps do not compete for registers."""
+    """A fence stops the compiler moving loads across it, so unrolled steps do not compete for registers."""
 
 
 @dataclass(slots=True)
 class Block:
+    """A block is a list of statements, with the values that it yields to the loop or branch around it."""
+
     statements: list[Statement]
     yields: tuple[Value, ...] = ()
 
 
 class For(NamedTuple):
-    """Runs `trips` times, at least once. `carried` starts as `initial`, then is what body yields."""
+    """A serial loop runs `body` `trips` times, which must be at least once.
+
+    The `carried` variables start as `initial`, and then take what the body yields on each trip.
+    `results` are what it yields on the last.
+    """
 
     counter: Var
     trips: Value
@@ -133,6 +164,8 @@ class For(NamedTuple):
 
 
 class If(NamedTuple):
+    """A branch runs one of two blocks, and `results` are what that block yields."""
+
     condition: Value
     then: Block
     otherwise: Block
@@ -140,16 +173,23 @@ class If(NamedTuple):
 
 
 class Parallel(NamedTuple):
-    """Runs `body` for every `task` below `tasks`. It stands at the top and captures no value."""
+    """A parallel loop shares the `iterations` of its body among at most `threads` threads.
 
-    task: Var
-    tasks: int
+    It stands at the top level of a module, and its body uses no value from outside.
+    """
+
+    counter: Var
+    iterations: int
     threads: int
     body: Block
 
 
 class Grid(NamedTuple):
-    """One GPU kernel: runs `body` on every `thread` of every `block`. It captures no value."""
+    """A grid is one GPU launch. It runs `body` on every `thread` of every `block`.
+
+    The body uses no value from outside. `buffers` are those that it uses, and `written` names those
+    that it may write.
+    """
 
     block: Var
     thread: Var
@@ -164,13 +204,13 @@ class Grid(NamedTuple):
 
 
 class Exit(NamedTuple):
-    """Ends the whole block if `condition`, which is the same in all of its threads, holds."""
+    """An exit ends a GPU block if `condition` holds. That must be the same in all of the block's threads."""
 
     condition: Value
 
 
 class Intrinsic(NamedTuple):
-    """A function of the CUDA prelude, such as a barrier. `constants` are known when compiling."""
+    """An intrinsic calls a function of `cuda/prelude.cuh`, with `constants` as its template arguments."""
 
     results: tuple[Var, ...]
     name: str
@@ -179,7 +219,9 @@ class Intrinsic(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """Announces the buffers that the threads of a block use next. It turns into a barrier or nothing."""
+    """A phase names the buffers that a GPU block uses next. `cuda.barriers` makes it a barrier or drops
+    it.
+    """
 
     reads: frozenset[str]
     writes: frozenset[str]
@@ -192,7 +234,11 @@ Statement: TypeAlias = (
 
 @dataclass(frozen=True)
 class Module:
-    """The table has a slot for each input, each output, the packed constants and the scratch."""
+    """A module is the code of one plan. `bind` runs once for each set of constants, and `run` on each
+    call.
+
+    Both take a table with a slot for each input, each output, the packed constants and the scratch.
+    """
 
     buffers: tuple[BufferRef, ...]
     bind: Block

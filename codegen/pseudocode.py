@@ -1,4 +1,4 @@
-"""The loop IR as readable text."""
+"""Prints the loop IR as pseudocode, for people to read."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,6 +6,7 @@ from codegen import ir
 
 
 def format_module(module: ir.Module) -> str:
+    """Gives the module's `bind` and `run` blocks as indented text. An empty one is left out."""
     lines = []
     for title, block in (("bind", module.bind), ("run", module.run)):
         if block.statements:
@@ -24,16 +25,19 @@ def _values(values: Sequence[ir.Value]) -> str:
 
 
 def _element(address: ir.Address, mask: ir.Value | None = None) -> str:
-    terms = [_value(address.base)] + [str(address.offset)] * bool(address.offset)
-    terms += [_value(address.spread)] if address.spread else []
-    return f"{address.buffer.name}[{' + '.join(terms)}]" + (
-        f" where {_value(mask)}" if mask else ""
-    )
+    terms = [_value(address.base)]
+    if address.offset:
+        terms.append(str(address.offset))
+    if address.spread:
+        terms.append(_value(address.spread))
+    element = f"{address.buffer.name}[{' + '.join(terms)}]"
+    return f"{element} where {_value(mask)}" if mask else element
 
 
 def _block(block: ir.Block) -> Iterator[str]:
     lines = [line for statement in block.statements for line in _statement(statement)]
-    lines += [f"yield {_values(block.yields)}"] if block.yields else []
+    if block.yields:
+        lines.append(f"yield {_values(block.yields)}")
     return ("  " + line for line in lines)
 
 
@@ -45,7 +49,8 @@ def _statement(statement: ir.Statement) -> Iterator[str]:
         case ir.Load(result, address, mask):
             yield f"{result.name}: {result.type} = {_element(address, mask)}"
         case ir.Store(address, value, mask, stream):
-            yield f"{'stream ' * stream}{_element(address, mask)} = {_value(value)}"
+            assignment = f"{_element(address, mask)} = {_value(value)}"
+            yield f"stream {assignment}" if stream else assignment
         case ir.Prefetch(address):
             yield f"prefetch {_element(address)}"
         case ir.Fence():
@@ -60,8 +65,8 @@ def _statement(statement: ir.Statement) -> Iterator[str]:
             if otherwise.statements or otherwise.yields:
                 yield "else:"
                 yield from _block(otherwise)
-        case ir.Parallel(task, tasks, threads, body):
-            yield f"parallel({threads}) {task.name} in range({tasks}):"
+        case ir.Parallel(counter, iterations, threads, body):
+            yield f"parallel({threads}) {counter.name} in range({iterations}):"
             yield from _block(body)
         case ir.Grid(block, thread, blocks, threads, _, body):
             yield f"block {block.name} in range({blocks}), thread {thread.name} in range({threads}):"

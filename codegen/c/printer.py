@@ -1,83 +1,86 @@
-"""Prints loop IR as C. As in the LLVM printer, each launch becomes a function over a range of tasks."""
+"""Prints loop IR as C.
+
+As in the LLVM printer, each parallel loop becomes a function over a range of its iterations, and so
+does each run of serial code. The text relies on `exports/prelude.c.txt` for `spread` and the `TW_`
+macros.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from codegen import ir
-from codegen.c.support import Support
-from codegen.c.syntax import held_as, numbers, size_bytes
+from codegen.c.support import STREAMED_BYTES, Support
+from codegen.c.syntax import float_suffix, held_as, numbers, size_bytes
 from tensor_ir.targets.cpu import Target
 
 _INFIX = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "div": "/",
-    "mod": "%",
-    "shl": "<<",
-    "shr": ">>",
-    "and": "&",
-    "or": "|",
-}
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "shl": "<<", "shr": ">>",
+    "and": "&", "or": "|",
+}  # fmt: skip
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _LIBRARY = ("floor", "round", "sqrt", "sin", "cos")
 
 
 class CSource(NamedTuple):
+    """The C of one module: its functions, and the statements that call them in `bind` and in `run`."""
+
     functions: str
-    bind: list[str]  # statements that need `table`
+    bind: list[str]  # these and `run` expect a variable `table`
     run: list[str]
 
 
 def print_c(module: ir.Module, target: Target) -> CSource:
+    """Gives a module as C, with the typedefs and inline functions that it uses in front."""
     printer = _Printer(module, target)
     bind, run = list(printer.calls(module.bind)), list(printer.calls(module.run))
     return CSource("\n\n".join([printer.support.text(), *printer.functions]), bind, run)
 
 
 class _Printer:
+    """Collects the `functions` of one module, and the `support` code that they use."""
+
     def __init__(self, module: ir.Module, target: Target) -> None:
         self.support, self.functions = Support(target), list[str]()
         self._buffers = {buffer: f"b{number}" for number, buffer in enumerate(module.buffers)}
         self._used: dict[ir.BufferRef, None] = {}
         self._has_streamed = False
-        self._scaled: dict[
-            ir.Value, ir.Value
-        ] = {}  # for each product with a constant, its other factor
+        # For each product with a constant, this has its other factor.
+        self._scaled: dict[ir.Value, ir.Value] = {}
 
     def calls(self, block: ir.Block) -> Iterator[str]:
+        """Prints a function for each parallel loop and each run of serial code, and yields their calls."""
         for is_parallel, run in itertools.groupby(
             block.statements, lambda s: isinstance(s, ir.Parallel)
         ):
             statements = list(run)
             if not is_parallel:
-                yield f"{self._tasks(ir.Block(statements), 'task')}(table, 0, 0, 1);"
+                yield f"{self._function(ir.Block(statements), 'task')}(table, 0, 0, 1);"
             for loop in (s for s in statements if isinstance(s, ir.Parallel)):
-                yield (
-                    f"spread({self._tasks(loop.body, loop.task.name)},"
-                    f" table, {loop.tasks}, {loop.threads});"
-                )
+                function = self._function(loop.body, loop.counter.name)
+                yield f"spread({function}, table, {loop.iterations}, {loop.threads});"
 
-    def _tasks(self, body: ir.Block, task: str) -> str:
+    def _function(self, body: ir.Block, counter: str) -> str:
+        """Prints a function that runs the body for a range of iterations, and gives its name."""
         name, self._used, self._has_streamed = f"tasks{len(self.functions)}", {}, False
         lines = [
-            f"for (int64_t {task} = first; {task} < end; {task}++) {{",
+            f"for (int64_t {counter} = first; {counter} < end; {counter}++) {{",
             *self._block(body),
             "}",
         ]
         pointers = []
         for buffer in self._used:
             kind = self.support.loose(ir.Type(buffer.dtype))
-            start = f"table[{buffer.slot}]" + f" + {buffer.offset_bytes}" * bool(
-                buffer.offset_bytes
-            )
-            start += f" + thread * {buffer.thread_bytes}" * bool(buffer.thread_bytes)
+            start = f"table[{buffer.slot}]"
+            if buffer.offset_bytes:
+                start += f" + {buffer.offset_bytes}"
+            if buffer.thread_bytes:
+                start += f" + thread * {buffer.thread_bytes}"
             pointers.append(
                 f"{kind} *const {self._buffers[buffer]} = ({kind} *)({start});  // {buffer.name}"
             )
-        # Streaming stores are not ordered with the signal that a task is done.
-        lines += ["__atomic_thread_fence(__ATOMIC_SEQ_CST);"] * self._has_streamed
+        if self._has_streamed:  # such stores are not ordered with the signal that a thread is done
+            lines.append("__atomic_thread_fence(__ATOMIC_SEQ_CST);")
         head = (
             f"TW_TASKS void {name}(char *const *table, "
             f"int64_t thread, int64_t first, int64_t end) {{"
@@ -86,6 +89,7 @@ class _Printer:
         return name
 
     def _block(self, block: ir.Block, results: Sequence[ir.Var] = ()) -> list[str]:
+        """Gives a block's indented lines. The last of them assign what it yields to `results`."""
         lines = [line for statement in block.statements for line in self._statement(statement)]
         lines += [
             f"{r.name} = {self._name(v)};" for r, v in zip(results, block.yields, strict=True)
@@ -99,12 +103,8 @@ class _Printer:
             case ir.Load(result, address, mask):
                 yield f"{self._declared(result)} = {self._access(result.type, address, mask)};"
             case ir.Store(address, value, mask, stream):
-                if (
-                    stream
-                    and mask is None
-                    and address.spread is None
-                    and size_bytes(value.type) >= 16
-                ):
+                is_plain = mask is None and address.spread is None
+                if stream and is_plain and size_bytes(value.type) >= STREAMED_BYTES:
                     self._has_streamed = True
                     yield f"{self.support.stream(value.type)}({self._pointer(address)}, {self._name(value)});"
                 else:
@@ -146,38 +146,35 @@ class _Printer:
 
     def _pointer(self, address: ir.Address) -> str:
         self._used[address.buffer] = None
-        return (
-            f"{self._buffers[address.buffer]} + {self._name(address.base)}"
-            + f" + {address.offset}" * bool(address.offset)
-        )
+        pointer = f"{self._buffers[address.buffer]} + {self._name(address.base)}"
+        return f"{pointer} + {address.offset}" if address.offset else pointer
 
     def _access(
         self, kind: ir.Type, address: ir.Address, mask: ir.Value | None, stored: str = ""
     ) -> str:
-        """A load, or with `stored` a store."""
-        pointer, value = self._pointer(address), f", {stored}" * bool(stored)
+        """Gives the expression of a load, or of a store if `stored` names the value to store."""
+        pointer, is_load = self._pointer(address), not stored
         if kind.lanes == 1 or (mask is None and address.spread is None):
             assert mask is None or kind.lanes > 1
-            return f"*({self.support.loose(kind)} *)({pointer})" + f" = {stored}" * bool(stored)
+            element = f"*({self.support.loose(kind)} *)({pointer})"
+            return element if is_load else f"{element} = {stored}"
+        value = "" if is_load else f", {stored}"
         flags = mask.value if isinstance(mask, ir.Literal) and not address.spread else None
         if isinstance(flags, tuple) and flags[0] and list(flags) == sorted(flags, reverse=True):
-            return f"{self.support.first_lanes(not stored, kind, sum(flags))}({pointer}{value})"
+            return f"{self.support.first_lanes(is_load, kind, sum(flags))}({pointer}{value})"
         function = self.support.masked(
-            not stored, kind, address.spread.type if address.spread else None
+            is_load, kind, address.spread.type if address.spread else None
         )
-        operands = [
-            mask or ir.Literal(ir.Type("bool", kind.lanes), True),
-            *filter(None, [address.spread]),
-        ]
+        operands = [mask or ir.Literal(ir.Type("bool", kind.lanes), True)]
+        if address.spread:
+            operands.append(address.spread)
         return f"{function}({pointer}, {', '.join(map(self._name, operands))}{value})"
 
     def _operation(self, let: ir.Let) -> str:
+        """Gives the expression that computes a `Let`."""
         result, op, arguments, picks = let
-        kind, source, names = (
-            result.type,
-            arguments[0].type,
-            [self._name(value) for value in arguments],
-        )
+        kind, source = result.type, arguments[0].type
+        names = [self._name(value) for value in arguments]
         own, support = self.support.type(kind), self.support
         if op == "mul" and isinstance(arguments[1], ir.Literal):
             self._scaled[result] = arguments[0]
@@ -186,6 +183,7 @@ class _Printer:
             is_quotient = self._scaled.get(arguments[2]) is arguments[0]
             return f"{support.multiply_add(kind, must_fuse=is_quotient)}({', '.join(names)})"
         if op in _INFIX:
+            # Signed overflow would be undefined, and what is divided is never negative.
             wraps = kind.scalar == "int32" and op in ("add", "sub", "mul", "shl")
             if wraps or (not kind.is_float and op in ("div", "mod")):
                 unsigned = support.type(kind, is_unsigned=True)
@@ -197,13 +195,14 @@ class _Printer:
             return f"{support.arithmetic(op, kind)}({', '.join(names)})"
         match op:
             case "min" | "max":
-                return self._selected(
-                    kind, self._compared(kind, f" {'<>'[op == 'max']} ".join(names)), *names
-                )
+                comparison = " > " if op == "max" else " < "
+                return self._selected(kind, self._compared(kind, comparison.join(names)), *names)
             case "select":
                 return self._selected(kind, *names)
-            case "neg" | "not":
-                return ("-" if op == "neg" else "~" if kind.lanes > 1 else "!") + names[0]
+            case "neg":
+                return f"-{names[0]}"
+            case "not":
+                return f"~{names[0]}" if kind.lanes > 1 else f"!{names[0]}"
             case "abs" | "copysign":
                 return self._signed(kind, names)
             case "opaque":
@@ -211,9 +210,13 @@ class _Printer:
             case "any":
                 return f"{support.any(source)}({names[0]})"
             case "splat":
-                return f"{support.splat(kind)}({'-' * (kind.scalar == 'bool')}{names[0]})"
+                sign = (
+                    "-" if kind.scalar == "bool" else ""
+                )  # true is 1 in a scalar and -1 in a lane
+                return f"{support.splat(kind)}({sign}{names[0]})"
             case "shuffle" if len(picks) == 1:
-                return f"{names[0]}[{picks[0]}]" + " & 1" * (kind.scalar == "bool")
+                lane = f"{names[0]}[{picks[0]}]"
+                return f"{lane} & 1" if kind.scalar == "bool" else lane
             case "shuffle":
                 return f"__builtin_shufflevector({names[0]}, {names[-1]}, {', '.join(map(str, picks))})"
             case "bitcast" if kind.lanes == 1:
@@ -223,6 +226,9 @@ class _Printer:
         return self._converted(names[0], source, kind)
 
     def _compared(self, operands: ir.Type, test: str) -> str:
+        """Gives a comparison as a boolean. C makes its lanes as wide as the operands', so they are
+        converted.
+        """
         if operands.lanes == 1:
             return f"({test})"
         return (
@@ -235,17 +241,16 @@ class _Printer:
         return f"{self.support.select(kind)}({mask}, {first}, {second})"
 
     def _signed(self, kind: ir.Type, names: list[str]) -> str:
-        """The first one's size, with the sign of the second if there is one."""
+        """Gives the first value's magnitude, with the sign of the second if there is one."""
         if kind.lanes == 1:
-            return f"__builtin_copysign{'f' * (kind.bits == 32)}({', '.join(names)})"
-        bits, size = (
-            self.support.type(ir.Type(f"int{kind.bits}", kind.lanes)),
-            f"INT{kind.bits}_MAX",
-        )
+            return f"__builtin_copysign{float_suffix(kind)}({', '.join(names)})"
+        bits = self.support.type(ir.Type(f"int{kind.bits}", kind.lanes))
+        size = f"INT{kind.bits}_MAX"
         sign = "".join(f" | (({bits}){name} & ~{size})" for name in names[1:])
         return f"({self.support.type(kind)})((({bits}){names[0]} & {size}){sign})"
 
     def _converted(self, name: str, source: ir.Type, kind: ir.Type) -> str:
+        """Gives a value converted from `source` to `kind`. A float16 goes by way of float32."""
         single = ir.Type("float32", kind.lanes)
         if source.scalar == "float16":
             return self._converted(f"{self.support.half(True, kind.lanes)}({name})", single, kind)

@@ -4,12 +4,14 @@ Each function has a form in plain C, so that the source builds anywhere. Where t
 instruction that compilers would not find, `TW_NATIVE` selects an intrinsic.
 """
 
-from codegen.c.syntax import element, held_as, short, size_bytes
+from codegen.c.syntax import element, float_suffix, held_as, short, size_bytes
 from codegen.ir import Type
 from tensor_ir.targets.cpu import Target
 
+STREAMED_BYTES = 16  # the least that one streaming store writes, and its alignment
+
 _LIBRARY = {"abs": "fabs", "round": "rint"}
-_ROUNDING = {"floor": 9, "round": 8}  # the mode, with exceptions off
+_ROUNDING = {"floor": 9, "round": 8}  # x86's rounding mode, with exceptions off
 _NEON = {"sqrt": "vsqrtq", "floor": "vrndmq", "round": "vrndnq"}
 _FROM_HALF = """\
 union { uint32_t bits; float value; } made = {(uint32_t)(x & 0x7fff) << 13};
@@ -25,15 +27,23 @@ union { float value; uint32_t bits; } made = {x};
 
 
 class Support:
+    """Collects the definitions that a kernel uses.
+
+    Each public method but `text` defines a type or a function, unless that is already done, and gives
+    its name.
+    """
+
     def __init__(self, target: Target) -> None:
         self._target, self._features = target, frozenset(target.features)
         self._texts: dict[str, str] = {}
 
     def text(self) -> str:
+        """Gives all the definitions so far, each after those that it uses."""
         return "\n".join(self._texts.values())
 
     def type(self, kind: Type, is_unsigned: bool = False) -> str:
-        scalar = "u" * is_unsigned + element(kind)
+        """Defines the C type of a scalar or a vector."""
+        scalar = f"u{element(kind)}" if is_unsigned else element(kind)
         if kind.lanes == 1:
             return scalar
         name = f"u{short(kind)[1:]}" if is_unsigned else short(kind)
@@ -43,7 +53,7 @@ class Support:
         return name
 
     def loose(self, kind: Type) -> str:
-        """The type at any address."""
+        """Defines a variant of a type that may lie at any address and alias any other."""
         name = f"{short(kind)}_loose"
         self._texts.setdefault(
             name, f"typedef {self.type(kind)} {name} __attribute__((aligned(1), may_alias));"
@@ -51,8 +61,8 @@ class Support:
         return name
 
     def arithmetic(self, op: str, kind: Type) -> str:
-        """A function of the C library on each lane."""
-        own, builtin = self.type(kind), f"__builtin_{_LIBRARY.get(op, op)}{'f' * (kind.bits == 32)}"
+        """Defines a function that applies one of the C library's to each lane."""
+        own, builtin = self.type(kind), f"__builtin_{_LIBRARY.get(op, op)}{float_suffix(kind)}"
         if kind.lanes == 1:
             return builtin
         plain = f"{_each(kind)} a[n] = {builtin}(a[n]);\n  return a;"
@@ -60,20 +70,18 @@ class Support:
         if x86 and op == "sqrt":
             native = f"return {x86.format(op)}(a);"
         elif x86 and op in _ROUNDING and "sse4.2" in self._features:
-            native = (
-                f"return {x86.format('roundscale' if size_bytes(kind) == 64 else 'round')}(a,"
-                f" {_ROUNDING[op]});"
-            )
+            intrinsic = x86.format("roundscale" if size_bytes(kind) == 64 else "round")
+            native = f"return {intrinsic}(a, {_ROUNDING[op]});"
         elif (neon := self._neon(kind)) and op in _NEON:
             native = f"return ({own}){_NEON[op]}_f{kind.bits}(({neon})a);"
         return self._function(f"{op}_{short(kind)}", own, [f"{own} a"], plain, native)
 
     def multiply_add(self, kind: Type, must_fuse: bool) -> str:
-        """Gives `a * b + c`. In any one build it rounds once at every width, or twice at every width.
+        """Defines `a * b + c`. In one build it rounds once at every width, or twice at every width.
 
         With `must_fuse`, a portable build for a target that has the instruction calls the C library.
         """
-        own, builtin = self.type(kind), f"__builtin_fma{'f' * (kind.bits == 32)}"
+        own, builtin = self.type(kind), f"__builtin_fma{float_suffix(kind)}"
         name, parameters = f"fma_{short(kind)}", [f"{own} {operand}" for operand in "abc"]
         plain = "a *= b;\n  return a + c;"  # clang would fuse a single expression where it can
         if not {"fma", "avx512f"} & self._features and self._target.architecture != "aarch64":
@@ -91,7 +99,7 @@ class Support:
         return self._function(name, own, parameters, plain, native)
 
     def half(self, is_widening: bool, lanes: int) -> str:
-        """Converts between float32 and the bits of float16."""
+        """Defines a conversion from the bits of float16 to float32, or back."""
         narrow, wide = Type("float16", lanes), Type("float32", lanes)
         source, result = (narrow, wide) if is_widening else (wide, narrow)
         plain, native = _FROM_HALF if is_widening else _TO_HALF, ""
@@ -101,15 +109,15 @@ class Support:
                 f"{self.half(is_widening, 1)}(x[n]);\n  return r;"
             )
         if lanes >= 8 and "f16c" in self._features and (x86 := self._x86(wide)):
-            widened = f"{x86.format('cvtph')}((__m{16 * lanes}i)x)"
-            native = (
-                "return "
-                f"{widened if is_widening else f'({self.type(narrow)})_mm{32 * lanes}_cvtps_ph(x, 0)'};"
-            )
+            if is_widening:
+                native = f"return {x86.format('cvtph')}((__m{16 * lanes}i)x);"
+            else:
+                native = f"return ({self.type(narrow)})_mm{32 * lanes}_cvtps_ph(x, 0);"
         name = f"{'from' if is_widening else 'to'}_half_{lanes}"
         return self._function(name, self.type(result), [f"{self.type(source)} x"], plain, native)
 
     def select(self, kind: Type) -> str:
+        """Defines `mask ? a : b` for each lane."""
         own, bits = self.type(kind), self.type(Type(f"int{held_as(kind).bits}", kind.lanes))
         plain = (
             f"{bits} m = __builtin_convertvector(mask, {bits});\n  return "
@@ -120,45 +128,45 @@ class Support:
         )
 
     def splat(self, kind: Type) -> str:
-        plain = f"return ({self.type(kind)}){{{', '.join('x' * kind.lanes)}}};"
+        """Defines a function that copies a scalar to every lane."""
+        plain = f"return ({self.type(kind)}){{{', '.join(['x'] * kind.lanes)}}};"
         return self._function(
             f"splat_{short(kind)}", self.type(kind), [f"{element(kind)} x"], plain
         )
 
     def any(self, kind: Type) -> str:
+        """Defines a test of whether any lane of a mask is on."""
         plain = f"int32_t r = 0;\n  {_each(kind)} r |= mask[n];\n  return r != 0;"
         return self._function(f"any_{kind.lanes}", "int32_t", [self._mask(kind)], plain)
 
     def masked(self, is_load: bool, kind: Type, spread: Type | None = None) -> str:
-        """It takes the address, the mask, the lanes' distances if they are spread, and a value to store."""
-        own, place = self.type(kind), f"p[{'spread[n]' if spread else 'n'}]"
-        parameters = [f"{'const ' * is_load}{self.loose(Type(kind.scalar))} *p", self._mask(kind)]
-        parameters += [f"{self.type(spread)} spread"] if spread else []
-        plain = f"{_each(kind)} if (mask[n]) {place} = x[n];"
+        """Defines a masked load or store, or with `spread` a gather or a scatter.
+
+        It takes the address, the mask, the lanes' distances if they are spread, and any value to store.
+        """
+        own, place = self.type(kind), "p[spread[n]]" if spread else "p[n]"
+        parameters = [self._pointer(is_load, kind), self._mask(kind)]
+        name = f"{'load' if is_load else 'store'}_{short(kind)}"
+        if spread:
+            parameters.append(f"{self.type(spread)} spread")
+            name += f"_by_{short(spread)}"
         if is_load:
             plain = f"{own} x = {{0}};\n  {_each(kind)} if (mask[n]) x[n] = {place};\n  return x;"
-        name = f"{'load' if is_load else 'store'}_{short(kind)}" + (
-            f"_by_{short(spread)}" if spread else ""
-        )
+        else:
+            parameters.append(f"{own} x")
+            plain = f"{_each(kind)} if (mask[n]) {place} = x[n];"
         native = "" if spread else self._native_masked(is_load, kind)
-        return self._function(
-            name,
-            own if is_load else "void",
-            parameters + [f"{own} x"] * (not is_load),
-            plain,
-            native,
-        )
+        return self._function(name, own if is_load else "void", parameters, plain, native)
 
     def first_lanes(self, is_load: bool, kind: Type, count: int) -> str:
-        """A masked load or store of a fixed count of lanes."""
+        """Defines a load or a store of only the first `count` lanes."""
         own, size = self.type(kind), count * size_bytes(Type(kind.scalar))
-        parameters = [
-            f"{'const ' * is_load}{self.loose(Type(kind.scalar))} *p",
-            *[f"{own} x"] * (not is_load),
-        ]
-        plain = f"__builtin_memcpy(p, &x, {size});"
+        parameters = [self._pointer(is_load, kind)]
         if is_load:
             plain = f"{own} x = {{0}};\n  __builtin_memcpy(&x, p, {size});\n  return x;"
+        else:
+            parameters.append(f"{own} x")
+            plain = f"__builtin_memcpy(p, &x, {size});"
         native = (
             self._native_masked(is_load, kind, count) if is_load or self._target.has_masks else ""
         )
@@ -166,13 +174,14 @@ class Support:
         return self._function(name, own if is_load else "void", parameters, plain, native)
 
     def stream(self, kind: Type) -> str:
+        """Defines a store that bypasses the caches on x86, if its address is aligned."""
         plain, native = f"*({self.loose(kind)} *)p = x;", ""
         if self._x86(kind, floats_only=False):
             pieces = self.type(Type("int64", size_bytes(kind) // 8))
             stores = "".join(
                 f"\n  _mm_stream_si128((__m128i *)p + {n}, "
                 f"(__m128i)__builtin_shufflevector(w, w, {2 * n}, {2 * n + 1}));"
-                for n in range(size_bytes(kind) // 16)
+                for n in range(size_bytes(kind) // STREAMED_BYTES)
             )
             native = (
                 f"if ((uintptr_t)p % 16) {{ {plain} return; }}\n  {pieces} w = ({pieces})x;{stores}"
@@ -181,20 +190,22 @@ class Support:
             f"stream_{short(kind)}", "void", ["void *p", f"{self.type(kind)} x"], plain, native
         )
 
+    def _pointer(self, is_load: bool, kind: Type) -> str:
+        pointer = f"{self.loose(Type(kind.scalar))} *p"
+        return f"const {pointer}" if is_load else pointer
+
     def _mask(self, kind: Type) -> str:
         return f"{self.type(Type('bool', kind.lanes))} mask"
 
     def _x86(self, kind: Type, floats_only: bool = True) -> str:
-        """The pattern of the intrinsics' names, if a register has this size."""
+        """Gives the pattern of x86's intrinsics for a type, such as `_mm256_{}_ps`, or "" if it has none."""
         size, is_float = size_bytes(kind), held_as(kind).is_float
         if self._target.architecture != "x86_64" or not 16 <= size <= self._target.vector_bytes:
             return ""
-        ending = f"p{'sd'[kind.bits // 64]}" if is_float else f"epi{held_as(kind).bits}"
-        return (
-            f"_mm{8 * size if size > 16 else ''}_{{}}_{ending}"
-            if is_float or not floats_only
-            else ""
-        )
+        start = "_mm" if size == 16 else f"_mm{8 * size}"
+        if is_float:
+            return f"{start}_{{}}_pd" if kind.bits == 64 else f"{start}_{{}}_ps"
+        return "" if floats_only else f"{start}_{{}}_epi{held_as(kind).bits}"
 
     def _neon(self, kind: Type) -> str:
         """Gives NEON's name for a vector of floats, if a register has this size."""
@@ -202,6 +213,11 @@ class Support:
         return f"float{kind.bits}x{kind.lanes}_t" if is_register else ""
 
     def _native_masked(self, is_load: bool, kind: Type, count: int | None = None) -> str:
+        """Gives the body of a masked load or store in AVX-512 or AVX2, or "" if the target has neither
+        form.
+
+        With `count`, the mask is that many leading lanes. Otherwise it is the parameter `mask`.
+        """
         if not (x86 := self._x86(kind, floats_only=False)):
             return ""
         own, is_float, bits = self.type(kind), held_as(kind).is_float, 8 * size_bytes(kind)
@@ -233,19 +249,26 @@ class Support:
     def _function(
         self, name: str, returned: str, parameters: list[str], plain: str, native: str = ""
     ) -> str:
-        """A macro passes vectors by address. By value, gcc prints a note that no pragma stops."""
+        """Defines an inline function with a `plain` body, and a `native` one if there is any.
+
+        A macro of the same name passes its vectors by address. By value, gcc prints a note that no
+        pragma stops.
+        """
         body = f"#if TW_NATIVE\n  {native}\n#else\n  {plain}\n#endif" if native else f"  {plain}"
         declared, given, copies = [], [], ""
         for kind, _, own in (parameter.rpartition(" ") for parameter in parameters):
-            is_vector = kind in self._texts and not own.startswith("*")
-            declared.append(f"const {kind} *{own}_at" if is_vector else f"{kind} {own}")
-            given.append(f"(const {kind}[]){{{own}}}" if is_vector else own.lstrip("*"))
-            copies += f"  {kind} {own} = *{own}_at;\n" * is_vector
+            if kind in self._texts and not own.startswith("*"):  # it is a vector
+                declared.append(f"const {kind} *{own}_at")
+                given.append(f"(const {kind}[]){{{own}}}")
+                copies += f"  {kind} {own} = *{own}_at;\n"
+            else:
+                declared.append(f"{kind} {own}")
+                given.append(own.lstrip("*"))
         text = f"TW_INLINE {returned} {name}({', '.join(declared)}) {{\n{copies}{body}\n}}"
-        names = ", ".join(parameter.rpartition(" ")[2].lstrip("*") for parameter in parameters)
-        self._texts.setdefault(
-            name, text + f"\n#define {name}({names}) {name}({', '.join(given)})" * bool(copies)
-        )
+        if copies:
+            names = ", ".join(parameter.rpartition(" ")[2].lstrip("*") for parameter in parameters)
+            text += f"\n#define {name}({names}) {name}({', '.join(given)})"
+        self._texts.setdefault(name, text)
         return name
 
 

@@ -1,4 +1,4 @@
-"""How C spells the loop IR's types and constants."""
+"""Spells the loop IR's types and constants in C."""
 
 import math
 import struct
@@ -13,6 +13,7 @@ _SCALARS = {
 
 
 def held_as(kind: Type) -> Type:
+    """Gives the type in which C holds a value, which differs for booleans and float16."""
     return Type({"bool": "int32", "float16": "int16"}.get(kind.scalar, kind.scalar), kind.lanes)
 
 
@@ -21,7 +22,7 @@ def element(kind: Type) -> str:
 
 
 def short(kind: Type) -> str:
-    """Like f32x8."""
+    """Gives a type's short name, such as `f32x8`."""
     held = held_as(kind)
     return f"{held.scalar[0]}{held.bits}x{held.lanes}"
 
@@ -30,16 +31,23 @@ def size_bytes(kind: Type) -> int:
     return held_as(kind).bits // 8 * kind.lanes
 
 
+def float_suffix(kind: Type) -> str:
+    """Gives the ending of a float's constants and library functions, as in `1.0f` and `sqrtf`."""
+    return "f" if kind.bits == 32 else ""
+
+
 def numbers(literal: Literal) -> str:
-    """For all its lanes."""
+    """Gives a literal's number for each of its lanes, with commas between."""
     kind, value = literal
     lanes = value if isinstance(value, tuple) else (value,) * kind.lanes
     return ", ".join(_number(kind, lane) for lane in lanes)
 
 
 def _number(kind: Type, value: float) -> str:
+    """Spells one lane of a constant. A float is first rounded to its type, and a float16 becomes its bits."""
     if kind.scalar == "bool":
-        return ("-1" if kind.lanes > 1 else "1") if value else "0"
+        true = "-1" if kind.lanes > 1 else "1"
+        return true if value else "0"
     if not kind.is_float:
         return str(int(value)) if value > -(2**31) else f"(-{-int(value) - 1} - 1)"
     if kind.bits < 64:
@@ -51,11 +59,9 @@ def _number(kind: Type, value: float) -> str:
         if kind.bits == 16:
             return str(struct.unpack("h", bits)[0])
         (value,) = struct.unpack(code, bits)
-    single = "f" * (kind.bits == 32)
-    if not math.isfinite(value):
-        return (
-            f'__builtin_nan{single}("")'
-            if math.isnan(value)
-            else f"{'-' * (value < 0)}__builtin_inf{single}()"
-        )
-    return f"{float(value)!r}{single}"
+    suffix = float_suffix(kind)
+    if math.isnan(value):
+        return f'__builtin_nan{suffix}("")'
+    if math.isinf(value):
+        return f"-__builtin_inf{suffix}()" if value < 0 else f"__builtin_inf{suffix}()"
+    return f"{float(value)!r}{suffix}"

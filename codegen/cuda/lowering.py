@@ -12,10 +12,10 @@ from codegen.cuda.barriers import BARRIER, place_barriers
 from codegen.cuda.memory import THREAD, ThreadMemory
 from codegen.cuda.tiles import ThreadTile, Values
 from codegen.ir import Block, BufferRef, Exit, Grid, Module, Type, Value
+from codegen.lowering.buffers import buffer_references
 from codegen.lowering.conversions import in_memory
 from codegen.lowering.evaluator import identity
 from codegen.lowering.integers import Integers
-from codegen.lowering.nests import buffer_references
 from tensor_ir.expression import indices_of
 from tensor_ir.index import Index, Wrapped
 from tensor_ir.plan.gpu.access import address_of, turn_counter

@@ -1,4 +1,14 @@
-"""A plan as text for other programs. The same plan always gives the same bytes."""
+"""Exports write a plan as text for other programs. The same plan always gives the same bytes.
+
+`FORMATS` lists them. Each takes a `subject.Subject`, and some fill in a `.txt` template from this
+folder.
+
+- `plain`, `c`, `cuda` and `numba` hold the kernel that Tilewright itself runs, or its schedule as JSON.
+  `interface` writes the C declarations, and `c_main` a program that tests the C export.
+- `tvm`, `halide` and `mlir` restate the plan's nests and leave lowering to that compiler. They build on
+  `definitions` and `formulas`. `even_tiling` serves TVM, and `linalg` serves MLIR.
+- `triton` gives only hints for block sizes.
+"""
 
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -13,7 +23,7 @@ from tensor_ir.targets.kinds import KINDS
 
 
 class Format(NamedTuple):
-    """One export format: how it is written, and which plans it can express."""
+    """A format says how one export is written, and which plans it can express."""
 
     write: Callable[[Subject[Any]], str]
     suffix: str
@@ -32,13 +42,14 @@ FORMATS = {
     "mlir": Format(mlir.as_module, ".mlir", ("cpu",), declarative_obstacle),
     "triton": Format(triton.as_module, ".py", ("cuda",), triton.obstacle),
 }
-_PAIRS: dict[str, Callable[[Subject[Any]], tuple[str, str]]] = {
+_HEADER_AND_SOURCE: dict[str, Callable[[Subject[Any]], tuple[str, str]]] = {
     "c": c.as_header_and_source,
     "cuda": cuda.as_header_and_source,
 }
 
 
 def check_format(name: object) -> str:
+    """Gives the name back if it is a format's, and otherwise raises an InputError that lists them."""
     return choice("export format", name, FORMATS, InputError)
 
 
@@ -58,21 +69,22 @@ def require_kind(name: str, kind: str) -> None:
 
 
 def obstacle(name: str, plan: BasePlan) -> str | None:
-    """Why the format cannot express this plan at all, if it cannot."""
+    """Gives the reason why the format cannot express this plan at all, or None if it can."""
     require_kind(name, plan.target.kind)
     return FORMATS[name].obstacle(plan)
 
 
 def export(subject: Subject[BasePlan], name: str) -> str:
+    """Writes the subject as one text in the named format, or raises InputError if it cannot."""
     if reason := obstacle(name, subject.plan):
         raise InputError(f"the {name} format cannot express this kernel: {reason}")
     return FORMATS[name].write(subject)
 
 
 def export_files(subject: Subject[BasePlan], name: str) -> dict[str, str]:
-    """By file name. C and CUDA come as a header and a source."""
+    """Gives the text of each file of an export, by file name. C and CUDA have a header and a source."""
     require_kind(name, subject.plan.target.kind)
-    if name in _PAIRS:
-        header, source = _PAIRS[name](subject)
+    if name in _HEADER_AND_SOURCE:
+        header, source = _HEADER_AND_SOURCE[name](subject)
         return {f"{subject.prefix}.h": header, subject.prefix + FORMATS[name].suffix: source}
     return {subject.prefix + FORMATS[name].suffix: export(subject, name)}

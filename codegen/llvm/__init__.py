@@ -1,1 +1,4 @@
-"""The CPU back end: loop IR as LLVM text, and that text as machine code."""
+"""The loop IR as LLVM text, which is how a CPU kernel is compiled.
+
+`printer` writes the functions and their statements, and `syntax` spells types, values and operations.
+"""

@@ -1,10 +1,15 @@
 """Prints loop IR as LLVM text that needs no optimiser, only LLVM's back end.
 
-void tw_bind(void **table, parallel_for *run_tasks)
-void tw_run(void **table, parallel_for *run_tasks)
+The module has two entry points. Each is given the table of buffers, and a function that shares the
+iterations of a parallel loop among threads:
 
-typedef void tasks(void **table, int64 thread, int64 first, int64 end);
-typedef void parallel_for(tasks *body, void **table, int64 count, int64 threads);
+    void tw_bind(void **table, parallel_for *run_tasks)
+    void tw_run(void **table, parallel_for *run_tasks)
+
+    typedef void tasks(void **table, int64 thread, int64 first, int64 end);
+    typedef void parallel_for(tasks *body, void **table, int64 count, int64 threads);
+
+A `tasks` function runs the iterations of one parallel loop from `first` up to `end`.
 """
 
 import itertools
@@ -25,8 +30,13 @@ from tensor_ir.targets.cpu import Target
 from tilewright_runtime.cpu.loader import BIND_SYMBOL, RUN_SYMBOL
 from tilewright_runtime.cpu.machine_code import BASE_CPUS
 
+# The last two arguments of llvm.prefetch ask for every level of the cache, and for data.
+_PREFETCH_LOCALITY, _PREFETCH_DATA = "3", "1"
+_STREAMED_BYTES = 16  # the least that one streaming store writes, and its alignment
+
 
 def print_module(module: ir.Module, target: Target) -> str:
+    """Gives the text of an LLVM module for the target's architecture and features."""
     printer = _Printer(module, target)
     printer.entry_point(BIND_SYMBOL, module.bind)
     printer.entry_point(RUN_SYMBOL, module.run)
@@ -42,47 +52,51 @@ def print_module(module: ir.Module, target: Target) -> str:
 
 
 class _Printer:
+    """Collects the `functions` of one LLVM module, and the `declarations` of the intrinsics they call."""
+
     def __init__(self, module: ir.Module, target: Target) -> None:
         self._target = target
         self._buffer_names = {buffer: f"%b{n}" for n, buffer in enumerate(module.buffers)}
         self._numbers = itertools.count()
         self.functions: list[str] = []
         self.declarations: dict[str, None] = {}
+        # The rest describes the function that is being printed.
         self._lines: list[str] = []
-        self._label = ""
+        self._label = ""  # of the current basic block
         self._has_streamed = False
         self._used: dict[ir.BufferRef, None] = {}
         self._pointers: dict[tuple[ir.BufferRef, ir.Value], str] = {}
 
     def entry_point(self, symbol: str, block: ir.Block) -> None:
-        """Each run of serial statements, and each parallel loop, becomes a function of its own."""
+        """Prints an entry point. It calls a function for each parallel loop and each run of serial code."""
         calls = []
         for is_parallel, run in itertools.groupby(
             block.statements, lambda s: isinstance(s, ir.Parallel)
         ):
             statements = list(run)
             if not is_parallel:
-                calls.append(
-                    f"call void {self._tasks(ir.Block(statements))}(ptr %table, i64 0, i64 0, i64 1)"
-                )
+                function = self._function(ir.Block(statements))
+                calls.append(f"call void {function}(ptr %table, i64 0, i64 0, i64 1)")
             for loop in (s for s in statements if isinstance(s, ir.Parallel)):
-                tasks = self._tasks(loop.body, loop.task)
+                function = self._function(loop.body, loop.counter)
                 calls.append(
-                    f"call void %run_tasks(ptr {tasks}, ptr %table, i64 {loop.tasks}, i64 {loop.threads})"
+                    f"call void %run_tasks(ptr {function}, ptr %table, "
+                    f"i64 {loop.iterations}, i64 {loop.threads})"
                 )
         body = "".join(f"  {call}\n" for call in calls)
         self.functions.append(
             f"define void @{symbol}(ptr %table, ptr %run_tasks) #0 {{\n{body}  ret void\n}}"
         )
 
-    def _tasks(self, body: ir.Block, task: ir.Var | None = None) -> str:
+    def _function(self, body: ir.Block, counter: ir.Var | None = None) -> str:
+        """Prints a `tasks` function and gives its symbol. Without a counter, the body runs once."""
         symbol = f"@tasks{len(self.functions)}"
         self._lines, self._label, self._used, self._pointers = [], "entry", {}, {}
-        if task is None:
+        if counter is None:
             self._block(body)
         else:
-            self._loop(task, "%first", "%end", (), (), body)
-        if self._has_streamed:  # such stores are not ordered with the signal that a task is done
+            self._loop(counter, "%first", "%end", (), (), body)
+        if self._has_streamed:  # such stores are not ordered with the signal that a thread is done
             self._emit("fence seq_cst")
             self._has_streamed = False
         header = (
@@ -93,6 +107,7 @@ class _Printer:
         return symbol
 
     def _buffer_pointers(self) -> Iterable[str]:
+        """Yields the instructions that find the start of each buffer that the function used."""
         for buffer in self._used:
             pointer = self._buffer_names[buffer]
             yield f"  {pointer}.slot = getelementptr ptr, ptr %table, i64 {buffer.slot} ; {buffer.name}"
@@ -105,6 +120,7 @@ class _Printer:
         self._lines.append(f"  %{result.name} = {instruction}" if result else f"  {instruction}")
 
     def _temporary(self, instruction: str) -> str:
+        """Emits an instruction whose result the IR has no variable for, and gives that result's name."""
         temporary = f"%t{next(self._numbers)}"
         self._lines.append(f"  {temporary} = {instruction}")
         return temporary
@@ -116,12 +132,13 @@ class _Printer:
     def _call(
         self, returned: str, function: str, arguments: Sequence[str], types: Sequence[str]
     ) -> str:
+        """Declares an intrinsic, and gives the text of a call to it."""
         self.declarations[f"declare {returned} @llvm.{function}({', '.join(types)})"] = None
         listed = ", ".join(f"{kind} {value}" for kind, value in zip(types, arguments, strict=True))
         return f"call {returned} @llvm.{function}({listed})"
 
     def _block(self, block: ir.Block) -> None:
-        outer = self._pointers
+        outer = self._pointers  # those made inside the block cannot be used after it
         self._pointers = dict(outer)
         for statement in block.statements:
             match statement:
@@ -132,7 +149,12 @@ class _Printer:
                 case ir.Store():
                     self._store(statement)
                 case ir.Prefetch(address, for_write):
-                    arguments = [self._pointer(address), str(int(for_write)), "3", "1"]
+                    arguments = [
+                        self._pointer(address),
+                        str(int(for_write)),
+                        _PREFETCH_LOCALITY,
+                        _PREFETCH_DATA,
+                    ]
                     self._emit(self._call("void", "prefetch.p0", arguments, ["ptr", *["i32"] * 3]))
                 case ir.Fence():
                     self._emit('call void asm sideeffect "", "~{memory}"()')
@@ -152,13 +174,14 @@ class _Printer:
         initial: Sequence[ir.Value],
         body: ir.Block,
     ) -> str:
-        """Gives the label of the block that leaves the loop."""
+        """Prints a loop with its test at the bottom, and gives the label of the block that leaves it."""
         before, head, step = self._label, f"for.{counter.name}", f"%{counter.name}.next"
         self._emit(f"br label %{head}")
         self._start(head)
         phis_at = len(self._lines)
         self._block(body)
         last = self._label
+        # The phis name the body's last block, so they can be written only now.
         self._lines[phis_at:phis_at] = [
             f"  %{counter.name} = phi i64 [{first}, %{before}], [{step}, %{last}]",
             *(
@@ -188,11 +211,13 @@ class _Printer:
     def _merge(
         self, results: Sequence[ir.Var], arms: list[tuple[tuple[ir.Value, ...], str]]
     ) -> None:
+        """Emits a phi for each result. An arm is the values that it yields, and the label it comes from."""
         for number, result in enumerate(results):
             incoming = ", ".join(f"[{name(values[number])}, %{label}]" for values, label in arms)
             self._emit(f"phi {type_name(result.type)} {incoming}", result)
 
     def _operation(self, let: ir.Let) -> str:
+        """Gives the instruction that computes a `Let`, after emitting any that must come before it."""
         result, op, arguments, picks = let
         first, made = arguments[0], type_name(result.type)
         instructions = FLOAT_INSTRUCTIONS if first.type.is_float else INTEGER_INSTRUCTIONS
@@ -218,6 +243,7 @@ class _Printer:
         return f"{_conversion(op, first.type, result.type)} {typed(first)} to {made}"
 
     def _pointer(self, address: ir.Address) -> str:
+        """Emits an address and gives its name. It is a vector of pointers if the lanes are spread."""
         buffer, base, offset, spread = address
         element = type_name(ir.Type(buffer.dtype))
         self._used[buffer] = None
@@ -229,13 +255,12 @@ class _Printer:
         pointer = self._pointers[buffer, base]
         if offset:
             pointer = self._temporary(f"getelementptr {element}, ptr {pointer}, i64 {offset}")
-        return (
-            self._temporary(f"getelementptr {element}, ptr {pointer}, {typed(spread)}")
-            if spread
-            else pointer
-        )
+        if spread:
+            pointer = self._temporary(f"getelementptr {element}, ptr {pointer}, {typed(spread)}")
+        return pointer
 
     def _load(self, load: ir.Load) -> None:
+        """Prints a load as a plain one, a shorter plain one, a masked one or a gather."""
         result, address, mask = load
         made, pointer = type_name(result.type), self._pointer(address)
         alignment = result.type.bits // 8
@@ -258,16 +283,13 @@ class _Printer:
             )
 
     def _store(self, store: ir.Store) -> None:
+        """Prints a store as a streaming one, a plain one, a shorter plain one, a masked one or a scatter."""
         address, value, mask, stream = store
         pointer, alignment = self._pointer(address), value.type.bits // 8
-        if (
-            stream
-            and mask is None
-            and address.spread is None
-            and alignment * value.type.lanes >= 16
-        ):
+        is_plain = mask is None and address.spread is None
+        if stream and is_plain and alignment * value.type.lanes >= _STREAMED_BYTES:
             self._stream(pointer, value, alignment)
-        elif mask is None and address.spread is None:
+        elif is_plain:
             self._emit(f"store {typed(value)}, ptr {pointer}, align {alignment}")
         elif count := self._plain_prefix(address, mask):
             short = f"<{count} x {type_name(ir.Type(value.type.scalar))}>"
@@ -287,22 +309,29 @@ class _Printer:
             )
 
     def _stream(self, pointer: str, value: ir.Value, alignment: int) -> None:
-        """In 16-byte pieces, which is all that NumPy's alignment allows. The core joins them."""
+        """Prints a store that bypasses the caches if its address is aligned, and is plain otherwise.
+
+        It goes in 16-byte pieces, which is all that NumPy's alignment allows. The core joins them.
+        """
         label, self._has_streamed = f"stream{next(self._numbers)}", True
         low_bits = self._temporary(f"ptrtoint ptr {pointer} to i4")
         aligned = self._temporary(f"icmp eq i4 {low_bits}, 0")
         self._emit(f"br i1 {aligned}, label %{label}.yes, label %{label}.no")
-        for arm, ending in (("yes", "16, !nontemporal !{i32 1}"), ("no", alignment)):
+        operands = f"{typed(value)}, ptr {pointer}"
+        streaming = f"store {operands}, align {_STREAMED_BYTES}, !nontemporal !{{i32 1}}"
+        # Volatile keeps LLVM from merging the two stores into a plain one.
+        plain = f"store volatile {operands}, align {alignment}"
+        for arm, instruction in (("yes", streaming), ("no", plain)):
             self._start(f"{label}.{arm}")
-            # Volatile keeps LLVM from merging the two stores into a plain one.
-            self._emit(
-                f"store {'volatile ' * (arm == 'no')}{typed(value)}, ptr {pointer}, align {ending}"
-            )
+            self._emit(instruction)
             self._emit(f"br label %{label}.done")
         self._start(f"{label}.done")
 
     def _plain_prefix(self, address: ir.Address, mask: ir.Value | None) -> int:
-        """Where masks are slow, a fixed count of leading lanes is moved as a shorter vector."""
+        """Gives how many leading lanes to move as a shorter vector in place of a masked one, or 0.
+
+        That is done where masks are slow, if the mask is a constant that turns on only leading lanes.
+        """
         if address.spread or not isinstance(mask, ir.Literal) or not isinstance(mask.value, tuple):
             return 0
         count = sum(mask.value) if list(mask.value) == sorted(mask.value, reverse=True) else 0
@@ -313,22 +342,23 @@ class _Printer:
 def _masked(
     spread_form: str, plain_form: str, kind: ir.Type, address: ir.Address, mask: ir.Value | None
 ) -> tuple[str, str, str, str]:
-    """The intrinsic's name, the types of its pointer and its mask, and the mask."""
+    """Gives a masked intrinsic's name, the types of its pointer and its mask, and the mask."""
     mask = mask or ir.Literal(ir.Type("bool", kind.lanes), True)
     if address.spread:
-        function, pointers = (
-            f"masked.{spread_form}.{suffix(kind)}.v{kind.lanes}p0",
-            f"<{kind.lanes} x ptr>",
-        )
+        function = f"masked.{spread_form}.{suffix(kind)}.v{kind.lanes}p0"
+        pointers = f"<{kind.lanes} x ptr>"
     else:
         function, pointers = f"masked.{plain_form}.{suffix(kind)}.p0", "ptr"
     return function, pointers, type_name(mask.type), name(mask)
 
 
 def _conversion(op: str, source: ir.Type, result: ir.Type) -> str:
-    widens = result.bits > source.bits
+    """Gives the instruction for a `convert` or a `bitcast`. Integers are signed."""
     if op == "bitcast":
         return op
+    if source.is_float != result.is_float:
+        return "fptosi" if source.is_float else "sitofp"
+    widens = result.bits > source.bits
     if source.is_float:
-        return "fptosi" if not result.is_float else "fpext" if widens else "fptrunc"
-    return "sitofp" if result.is_float else "sext" if widens else "trunc"
+        return "fpext" if widens else "fptrunc"
+    return "sext" if widens else "trunc"

@@ -1,4 +1,4 @@
-"""How LLVM spells the loop IR's types, values and simple operations."""
+"""Spells the loop IR's types, values and simple operations in LLVM."""
 
 import functools
 import math
@@ -32,11 +32,13 @@ def type_name(kind: Type) -> str:
 
 
 def suffix(kind: Type) -> str:
-    """The type as it appears in an intrinsic's name."""
-    return f"v{kind.lanes}" * (kind.lanes > 1) + f"{'f' if kind.is_float else 'i'}{kind.bits}"
+    """Gives a type as it appears in an intrinsic's name, such as `v8f32`."""
+    scalar = f"f{kind.bits}" if kind.is_float else f"i{kind.bits}"
+    return f"v{kind.lanes}{scalar}" if kind.lanes > 1 else scalar
 
 
 def name(value: Value) -> str:
+    """Gives a value as an operand without its type: a variable's name, or a constant."""
     if isinstance(value, Var):
         return f"%{value.name}"
     scalar, element = value.type.scalar, type_name(Type(value.type.scalar))
@@ -51,7 +53,7 @@ def typed(value: Value) -> str:
 
 
 def lane_numbers(picks: tuple[int, ...]) -> str:
-    """The last operand of a shufflevector."""
+    """Gives the last operand of a shufflevector. A negative pick becomes poison."""
     numbers = ", ".join("i32 poison" if pick < 0 else f"i32 {pick}" for pick in picks)
     return f"<{len(picks)} x i32> <{numbers}>"
 

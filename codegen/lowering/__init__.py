@@ -1,1 +1,15 @@
-"""Lowering: a plan becomes loop IR. It decides nothing; every choice is already in the plan."""
+"""Lowering turns a plan into loop IR. The loops, buffers and their layouts are all given by the plan.
+
+A *point* is one copy of the unrolled body of a register tile, and a *counter* counts one loop's trips.
+
+Only a CPU uses these:
+
+- `nests` emits the loops and the register tile. Its `lower` is the entry point.
+- `formulas` finds the value of each read, `access` loads and stores it, and `shuffles` moves its lanes.
+
+The GPU's lowering, in `codegen.cuda`, shares the rest:
+
+- `buffers` says where each buffer lies, and `integers` computes indices.
+- `evaluator` computes a formula, with the help of `functions`, `division` and `multiply_adds`.
+- `conversions` and `float16` convert between dtypes.
+"""

@@ -1,4 +1,14 @@
-"""Loads and stores of a register tile: contiguous, broadcast, strided, transposed or gathered."""
+"""Emits the loads and stores of a register tile on a CPU.
+
+The instructions depend on the *slope*, which is how far the address moves from one lane to the next:
+
+    0                               one scalar, which is broadcast where it is used
+    1                               one vector, masked at an edge
+    2 to MAX_SHUFFLED_STRIDE        for a load, several vectors and a shuffle
+    other, if an unrolled loop      a vector along that loop for each lane, and a transpose in registers
+      walks along memory
+    anything else                   a gather or a scatter
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -22,6 +32,8 @@ from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 
 
 class Access(NamedTuple):
+    """An access says where one read or write of a nest lands, and how it may be done."""
+
     buffer: BufferRef
     address: Index  # in counters
     has_slack: bool  # whether a whole vector may be loaded from any element
@@ -32,7 +44,7 @@ class Access(NamedTuple):
 
 @dataclass
 class TileMemory:
-    """Memory as one variant of a tile sees it. `sizes` gives the elements along each tile axis."""
+    """Loads and stores for one variant of a tile, which has `sizes` elements along each of its axes."""
 
     integers: Integers
     space: Loops
@@ -46,11 +58,13 @@ class TileMemory:
         return self.integers.builder
 
     def trips(self) -> dict[str, int]:
+        """Gives the trips of each unrolled loop in this variant, by counter."""
         return {
             loop.counter: ceil_div(self.sizes[loop.axis], loop.step) for loop in self.space.unrolled
         }
 
     def active_lanes(self, point: Point) -> int:
+        """Gives how many lanes of the vector at this point lie inside the tile."""
         vector = self.space.vector
         if vector is None:
             return 1
@@ -59,7 +73,10 @@ class TileMemory:
         return min(vector.trips, self.sizes[vector.axis] - done)
 
     def load(self, access: Access, point: Point, inside: Value | None = None) -> Value:
-        """Lanes that are inactive, or not `inside`, get an unspecified value."""
+        """Loads the operand at a point, widened for arithmetic.
+
+        Lanes that are inactive, or not `inside`, get an unspecified value.
+        """
         b, lanes = self.b, self.integers.lanes
         parts = self.integers.parts(access.address, point)
         address = Address(access.buffer, parts.base, parts.offset)
@@ -87,14 +104,15 @@ class TileMemory:
     def store(
         self, access: Access, points: list[Point], value_at: Callable[[Point], Value]
     ) -> None:
-        """Asks for each value only just before it is stored, which keeps few of them alive."""
+        """Stores `value_at(point)` for every point.
+
+        It asks for each value only just before it is stored, which keeps few of them alive.
+        """
         b, lanes = self.b, self.integers.lanes
         slope = access.address.slope(self.integers.lane_counter)
-        counter = (
-            self._contiguous_counter(access)
-            if slope not in (0, 1, None) and not access.is_ordered
-            else None
-        )
+        counter = None  # of the unrolled loop that the stores are transposed with, if any
+        if slope not in (0, 1, None) and not access.is_ordered:
+            counter = self._contiguous_counter(access)
 
         def vector_at(point: Point) -> Value:
             return b.splat(value_at(point), 1 if slope == 0 else lanes)
@@ -119,7 +137,7 @@ class TileMemory:
         self.b.store(address, narrowed(self.b, value, address.buffer.dtype), mask, access.stream)
 
     def _prefetch(self, access: Access, parts: Parts, for_write: bool) -> None:
-        """Once for each cache line that the tile's contiguous accesses start in."""
+        """Prefetches once for each cache line that the tile's contiguous accesses start in."""
         line = (
             access.buffer,
             parts.base,
@@ -132,6 +150,7 @@ class TileMemory:
             )
 
     def _lanes_address(self, access: Access, parts: Parts) -> Address:
+        """Gives the address of a vector, with each lane's distance if the lanes are not consecutive."""
         if parts.slope in (0, 1) and parts.irregular is None:
             return Address(access.buffer, parts.base, parts.offset)
         narrow = parts.irregular is None and abs(parts.slope) * self.integers.lanes < 2**31
@@ -139,7 +158,7 @@ class TileMemory:
         return Address(access.buffer, parts.base, parts.offset, spread)
 
     def _contiguous_counter(self, access: Access) -> str | None:
-        """An unrolled loop that walks along memory, where the vector loop walks across it."""
+        """Finds an unrolled loop that walks along memory on another axis than the vector's."""
         vector_axis = self.space.vector.axis if self.space.vector else None
         trips = self.trips()
         for loop in self.space.unrolled:
@@ -149,6 +168,7 @@ class TileMemory:
         return None
 
     def _load_strided(self, address: Address, stride: int, active: int) -> Value:
+        """Loads the whole span that the active lanes lie in, and keeps every `stride`-th element."""
         lanes, needed = self.integers.lanes, stride * (active - 1) + 1
         pieces = [
             self._load(
@@ -159,6 +179,10 @@ class TileMemory:
         return every_nth(self.b, pieces, stride)
 
     def _load_transposed(self, access: Access, point: Point, counter: str) -> Value:
+        """Loads a row along `counter` for each lane, and gives this point's column of them.
+
+        The other columns are kept for the points that follow.
+        """
         lanes = self.integers.lanes
         column = point[counter] % lanes
         first = point | {counter: point[counter] - column}

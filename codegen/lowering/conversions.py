@@ -1,4 +1,4 @@
-"""Conversions between the dtypes in memory and those of arithmetic. All round to nearest even."""
+"""Converts between the dtypes in memory and those of arithmetic, always rounding to nearest even."""
 
 import math
 
@@ -8,24 +8,27 @@ from codegen.lowering.float16 import from_float16_bits, to_float16_bits
 from tensor_ir.dtypes import arithmetic_dtype
 from tilewright_runtime.tensors import INTEGERS
 
-_LIMITS = {"int8": 2**7, "int32": 2**31}
+_LIMITS = {"int8": 2**7, "int32": 2**31}  # each holds from -limit to limit - 1
+_BFLOAT16_SHIFT = 16  # a bfloat16 is the upper half of a float32
+_BFLOAT16_NAN = 0x7FC0
 
 
 def in_memory(dtype: str) -> str:
-    """The IR's scalar for a dtype. bfloat16 is handled as its bits, which works on every target."""
+    """Gives the IR's scalar for a dtype. bfloat16 is held as int16, which works on every target."""
     return "int16" if dtype == "bfloat16" else dtype
 
 
 def widened(b: Builder, value: Value, float_dtype: str) -> Value:
+    """Converts a value as it was loaded to the dtype in which arithmetic on it is done."""
     if value.type.scalar == "int16":
-        value = b.bitcast(b.op("shl", b.convert(value, "int32"), 16), "float32")
+        value = b.bitcast(b.op("shl", b.convert(value, "int32"), _BFLOAT16_SHIFT), "float32")
     elif value.type.scalar == "float16" and not b.hardware.converts_float16:
         value = from_float16_bits(b, value)
     return b.convert(value, arithmetic_dtype(value.type.scalar, float_dtype))
 
 
 def narrowed(b: Builder, value: Value, scalar: str) -> Value:
-    """`value` as a scalar of `in_memory`. Integers saturate, and NaN becomes 0."""
+    """Converts a value to `scalar`, which comes from `in_memory`. Integers saturate, and take NaN as 0."""
     if value.type.scalar == scalar:
         return value
     if scalar in INTEGERS:
@@ -35,22 +38,32 @@ def narrowed(b: Builder, value: Value, scalar: str) -> Value:
     value = b.convert(value, "float32")
     if scalar == "float16" and not b.hardware.converts_float16:
         return to_float16_bits(b, value)
-    if scalar != "int16":
-        return b.convert(value, scalar)
+    if scalar == "int16":
+        return _to_bfloat16_bits(b, value)
+    return b.convert(value, scalar)
+
+
+def _to_bfloat16_bits(b: Builder, value: Value) -> Value:
+    """Rounds a float32 by adding just under half a unit, or exactly half if the kept part is odd."""
     bits = b.bitcast(value, "int32")
-    nearest = b.op("add", b.op("add", bits, 0x7FFF), b.op("and", b.op("shr", bits, 16), 1))
-    return b.convert(
-        b.op("select", b.op("ne", value, value), 0x7FC0, b.op("shr", nearest, 16)), scalar
-    )
+    nearly_half = (1 << (_BFLOAT16_SHIFT - 1)) - 1
+    raised = b.op("add", bits, nearly_half)
+    is_odd = b.op("and", b.op("shr", bits, _BFLOAT16_SHIFT), 1)
+    nearest = b.op("add", raised, is_odd)
+    is_nan = b.op("ne", value, value)
+    kept = b.op("shr", nearest, _BFLOAT16_SHIFT)
+    return b.convert(b.op("select", is_nan, _BFLOAT16_NAN, kept), "int16")
 
 
 def cast(b: Builder, value: Value, dtype: str, float_dtype: str) -> Value:
+    """Emits a cast of the language, which gives what storing the value as `dtype` and loading it would."""
     if dtype == "float64":  # it changes nothing, since no arithmetic is wider
         return b.convert(value, float_dtype)
     return widened(b, narrowed(b, value, in_memory(dtype)), float_dtype)
 
 
 def _saturated(b: Builder, value: Value, scalar: str) -> Value:
+    """Converts a value to the nearest integer that `scalar` can hold."""
     limit = _LIMITS[scalar]
     if (
         isinstance(value, Literal)

@@ -25,20 +25,19 @@ _LARGEST_DIVISOR = 2.0**64  # from here on, `low` would come near the subnormal 
 
 
 def divide_by_constant(b: Builder, x: Value, divisor: float) -> Value:
-    """`x / divisor`. It uses the processor's divider where the multiplications might round wrongly."""
-    parts = (
-        reciprocal_parts(divisor, _PRECISION_BITS[x.type.scalar]) if b.hardware.has_fma else None
-    )
-    if parts is None:
-        return b.op("div", x, divisor)
-    return b.op("fma", x, parts[0], b.op("mul", x, parts[1]))
+    """Emits `x / divisor`. It uses a real division where the multiplications might round wrongly."""
+    if b.hardware.has_fma and (parts := reciprocal_parts(divisor, _PRECISION_BITS[x.type.scalar])):
+        high, low = parts
+        return b.op("fma", x, high, b.op("mul", x, low))
+    return b.op("div", x, divisor)
 
 
 @functools.lru_cache(maxsize=1024)
 def reciprocal_parts(divisor: float, bits: int) -> tuple[float, float] | None:
-    """`(high, low)` for floats of so many bits, or None if some quotient would come out wrong.
+    """Gives `(high, low)` for floats of so many bits, or None if the division should stay as it is.
 
-    Both have the divisor's sign, so an infinity or a zero passes through with the right one.
+    It stays if some quotient would come out wrong, or if the divisor is extreme or a power of two. Both
+    parts have the divisor's sign, so an infinity or a zero passes through with the right one.
     """
     if not 1 / _LARGEST_DIVISOR < abs(divisor) < _LARGEST_DIVISOR:
         return None
@@ -54,12 +53,13 @@ def reciprocal_parts(divisor: float, bits: int) -> tuple[float, float] | None:
 
 
 def _risky_dividends(divisor: Fraction, bits: int) -> Iterator[Fraction]:
-    """Every significand whose quotient is very near a midpoint, and a few more.
+    """Yields every significand whose quotient is very near a midpoint, and a few more.
 
     A midpoint is an odd number of `bits + 1` bits. The dividend, shifted left, equals the divisor
     times that midpoint plus a small remainder, which fixes the midpoint modulo the shift.
     """
-    odd = divisor.numerator // (divisor.numerator & -divisor.numerator)
+    lowest_bit = divisor.numerator & -divisor.numerator
+    odd = divisor.numerator // lowest_bit
     shift = 2 ** odd.bit_length()
     for remainder in range(-_LARGEST_RISKY_REMAINDER, _LARGEST_RISKY_REMAINDER + 1, 2):
         if abs(remainder) * 2**bits <= _LARGEST_RISKY_REMAINDER * odd:
@@ -69,8 +69,9 @@ def _risky_dividends(divisor: Fraction, bits: int) -> Iterator[Fraction]:
 
 
 def _rounded(value: Fraction, bits: int, toward_zero: bool = False) -> Fraction:
-    """A positive number with so many significant bits; by default the nearest, and even on a tie."""
+    """Rounds a positive number to so many significant bits, by default to nearest even."""
     exponent = value.numerator.bit_length() - value.denominator.bit_length()
-    exponent += value >= Fraction(2) ** exponent
+    if value >= Fraction(2) ** exponent:
+        exponent += 1
     unit = Fraction(2) ** (exponent - bits)
     return (math.floor(value / unit) if toward_zero else round(value / unit)) * unit

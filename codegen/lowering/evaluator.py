@@ -26,18 +26,25 @@ _UNUSED = Literal(Type("bool"), False)  # holds the place of a product that is f
 
 
 def points_of(trips: Mapping[str, int]) -> list[Point]:
+    """Lists the points of a tile in the order in which its unrolled loops would visit them."""
     return [
         dict(zip(trips, at, strict=True)) for at in itertools.product(*map(range, trips.values()))
     ]
 
 
 def identity(nest: Nest, kind: Type) -> Literal:
-    """What a reduction's accumulators start as."""
+    """Gives the value that a reduction's accumulators start as."""
     start = _IDENTITIES[str(nest.reducer)]
     return Literal(kind, start if kind.is_float else min(max(start, -(2**31)), 2**31 - 1))
 
 
 class Evaluator(ABC):
+    """An evaluator emits the steps of one formula at the points of one tile.
+
+    A step is emitted once for all the points that agree on the axes it depends on. In a tile of `A[i,k]
+    * B[k,j]`, for example, one read of `A` serves every `j`. A subclass says how reads are done.
+    """
+
     def __init__(
         self,
         formula: Formula,
@@ -61,7 +68,7 @@ class Evaluator(ABC):
         self._values: dict[tuple[int, ...], Value] = {}
 
     def steps(self, point: Point, count: int | None = None) -> list[Value]:
-        """The values of the first `count` steps."""
+        """Gives the values of the steps at a point. `count` ends them as a slice would."""
         values: list[Value] = []
         for number, step in enumerate(self._formula.steps[:count]):
             key = (number, *[point[counter] for counter in self._counters[number]])
@@ -81,10 +88,12 @@ class Evaluator(ABC):
         return self.steps(point)[-1]
 
     def test(self, test: IndexTest, point: Point) -> Value:
+        """Gives whether a test of an index against 0 holds at a point."""
         return self._b.op(test.comparison, self._integer(test.index, point), 0)
 
     @abstractmethod
-    def _read(self, read: Read, point: Point) -> Value: ...
+    def _read(self, read: Read, point: Point) -> Value:
+        """Gives the element that a read finds at a point, in the dtype of arithmetic."""
 
     def _apply(self, function: str, arguments: Sequence[Value]) -> Value:
         return apply_function(self._b, function, arguments)
@@ -98,6 +107,7 @@ class Evaluator(ABC):
         return self._b.op("fma", factor, other, addend)
 
     def _step(self, step: Step, point: Point, earlier: list[Value]) -> Value:
+        """Emits one step, given the values of the `earlier` ones."""
         match step:
             case Apply(function, (argument,)) if function in CASTS:
                 source = self._formula.steps[argument]

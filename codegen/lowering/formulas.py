@@ -1,4 +1,4 @@
-"""A formula's reads on a CPU: from memory, from the accumulators, or from an earlier point."""
+"""Answers a formula's reads on a CPU: from memory, from the accumulators, or from an earlier point."""
 
 from collections.abc import Callable, Mapping
 
@@ -13,7 +13,12 @@ from tilewright_runtime.tensors import DTYPE_BYTES
 
 
 class Operands:
-    """A nest's reads and indices, restated in loop counters."""
+    """The operands of a nest are its reads and its write, restated in loop counters.
+
+    `accesses` says where each lands, and `borders` has the tests that a padded read is inside its
+    tensor. `forwarded` has the reads of a recurrence that can come from a register, each with how far
+    back it lies along each axis.
+    """
 
     def __init__(self, plan: Plan, nest: Nest, references: Mapping[str, BufferRef]) -> None:
         depth = len(nest.space.loops)
@@ -37,11 +42,9 @@ class Operands:
             has_slack = buffer.storage is not Storage.ARGUMENT
             is_far = buffer.storage is not Storage.LOCAL
             stream = is_far and nest.memory.stream and read == nest.write
-            ahead = (
-                nest.memory.prefetch_bytes // DTYPE_BYTES[buffer.dtype]
-                if is_far and not stream
-                else 0
-            )
+            ahead = 0
+            if is_far and not stream:
+                ahead = nest.memory.prefetch_bytes // DTYPE_BYTES[buffer.dtype]
             self.accesses[read] = Access(
                 references[read.tensor], address, has_slack, ahead, stream, is_ordered
             )
@@ -55,6 +58,8 @@ class Operands:
 
 
 class TileEvaluator(Evaluator):
+    """Evaluates a formula on a CPU's register tile, where the value at each point may be a vector."""
+
     def __init__(
         self,
         formula: Formula,
@@ -86,7 +91,7 @@ class TileEvaluator(Evaluator):
         return loaded if inside is None else b.op("select", inside, loaded, read.fill)
 
     def _source(self, point: Point, distances: Mapping[str, int]) -> Point | None:
-        """The point of this tile that lies `distances` before `point`, if there is one."""
+        """Gives the point of this tile that lies `distances` before `point`, if there is one."""
         counters = {loop.axis: loop.counter for loop in self._memory.space.unrolled}
         if not distances.keys() <= counters.keys():
             return None

@@ -1,6 +1,7 @@
-"""The language's functions as vector code, within a few ULP and right at infinities and NaN.
+"""Emits the language's functions as vector code, within a few ULP and right at infinities and NaN.
 
-LLVM would turn `llvm.exp` on a vector into one C library call a lane, so these are polynomials.
+LLVM would turn `llvm.exp` on a vector into one C library call a lane, so these are polynomials. Most
+reduce the argument to a small range, evaluate a polynomial there, and undo the reduction.
 """
 
 import math
@@ -14,9 +15,14 @@ from codegen.ir import Literal, Value
 _LN2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800094933936")
 _HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539082")
 
+_SUBNORMAL_SHIFT = 64  # any subnormal number is normal once it is multiplied by 2 to this power
+LARGEST_MULTIPLIED_EXPONENT = 2**53  # every float beyond this is an even whole number
+
 
 class _Format(NamedTuple):
-    integer: str
+    """A format has the bit layout of one float dtype, and the polynomials that reach its precision."""
+
+    integer: str  # the scalar of the same width
     mantissa_bits: int
     bias: int
     exp_terms: int  # how many terms of each Taylor series reach full precision
@@ -29,7 +35,7 @@ class _Format(NamedTuple):
 
     @property
     def rounder(self) -> float:
-        """Adding this rounds to a whole number, which is left in the low bits."""
+        """The number whose addition rounds a value to a whole one, which is left in the low bits."""
         return 1.5 * 2.0**self.mantissa_bits
 
 
@@ -65,6 +71,7 @@ _FORMATS = {
 
 
 def apply_function(b: Builder, function: str, arguments: Sequence[Value]) -> Value:
+    """Emits a function of the language, as one operation of the IR or as several."""
     if not arguments[0].type.is_float and function in ("neg", "abs"):
         negated = b.op("sub", 0, arguments[0])
         return negated if function == "neg" else b.op("max", arguments[0], negated)
@@ -74,6 +81,7 @@ def apply_function(b: Builder, function: str, arguments: Sequence[Value]) -> Val
 
 
 def _polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
+    """Evaluates a polynomial by Horner's rule. The constant coefficient comes first."""
     result: Value = Literal(x.type, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = b.op("fma", result, x, coefficient)
@@ -81,7 +89,7 @@ def _polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _at_least(b: Builder, x: Value, bound: Value | float) -> Value:
-    """One instruction on x86. A NaN in `x` comes through."""
+    """Gives the larger of the two, in a form that is one instruction on x86. A NaN in `x` comes through."""
     return b.op("select", b.op("lt", x, bound), bound, x)
 
 
@@ -90,6 +98,8 @@ def _at_most(b: Builder, x: Value, bound: Value | float) -> Value:
 
 
 def _extreme(pick: Callable[[Builder, Value, Value], Value]) -> Callable[..., Value]:
+    """Makes `maximum` or `minimum` from `pick`, so that a NaN in either argument comes through."""
+
     def function(b: Builder, x: Value, y: Value) -> Value:
         if isinstance(x, Literal):
             x, y = y, x
@@ -112,7 +122,11 @@ def _parts(constant: Fraction, count: int, bits: int) -> list[float]:
 def _reduced(
     b: Builder, x: Value, period: Fraction, parts: int, bias: int = 0
 ) -> tuple[Value, Value]:
-    """`(r, bits)` with `x = n * period + r`, where the low end of `bits` holds `n + bias`."""
+    """Writes `x` as `n * period + r` with a whole `n` and a small `r`, and gives `(r, bits)`.
+
+    The low end of the integer `bits` holds `n + bias`. The period is taken off in so many `parts`, to
+    keep `r` accurate.
+    """
     form = _FORMATS[x.type.scalar]
     shifted = b.op("fma", x, float(1 / period), form.rounder + bias)
     n = b.op("sub", shifted, form.rounder + bias)
@@ -122,11 +136,15 @@ def _reduced(
 
 
 def _power_of_two(b: Builder, biased: Value, scalar: str) -> Value:
+    """Gives the float whose exponent field is the low end of `biased`."""
     return b.bitcast(b.op("shl", biased, _FORMATS[scalar].mantissa_bits), scalar)
 
 
 def _exp_factors(b: Builder, x: Value) -> tuple[Value, Value]:
-    """`2 exp(r)` and `2**(n-1)`: halving the scale keeps it finite up to the largest result."""
+    """Gives `2 exp(r)` and `2**(n-1)`, whose product is `exp(x)` for `x = n log 2 + r`.
+
+    Halving the scale keeps it finite up to the largest result.
+    """
     form = _FORMATS[x.type.scalar]
     r, bits = _reduced(b, x, _LN2, 2, form.bias - 1)
     doubled = _polynomial(b, r, [2 * coefficient for coefficient in form.exp_near])
@@ -134,13 +152,14 @@ def _exp_factors(b: Builder, x: Value) -> tuple[Value, Value]:
 
 
 def _in_range_of_exp(b: Builder, x: Value) -> Value:
+    """Clamps `x` to the range that `_exp_factors` can take. Its ends give zero and infinity."""
     bias = _FORMATS[x.type.scalar].bias
     lowest, highest = (1 - bias) * float(_LN2), (bias + 1.25) * float(_LN2)
     return _at_most(b, _at_least(b, x, lowest), highest)
 
 
 def _exp(b: Builder, x: Value) -> Value:
-    """Results at the edge of the subnormal range, and below, come out as zero."""
+    """Emits `exp(x)`. Results at the edge of the subnormal range, and below, come out as zero."""
     return b.op("mul", *_exp_factors(b, _in_range_of_exp(b, x)))
 
 
@@ -150,7 +169,7 @@ def _sigmoid(b: Builder, x: Value) -> Value:
 
 
 def _tanh(b: Builder, x: Value) -> Value:
-    """`e / (e + 2)` with `e = expm1(2|x|)`, which loses nothing near zero."""
+    """Emits `tanh(x)` from `e / (e + 2)` with `e = expm1(2|x|)`, which loses nothing near zero."""
     form = _FORMATS[x.type.scalar]
     doubled = _at_most(b, b.op("mul", b.op("abs", x), 2.0), float(form.mantissa_bits))
     r, bits = _reduced(b, doubled, _LN2, 2, form.bias)
@@ -162,6 +181,7 @@ def _tanh(b: Builder, x: Value) -> Value:
 
 
 def _erf(b: Builder, x: Value) -> Value:
+    """Emits `erf(x)` as a polynomial where `|x|` is below 1, and from `1 - exp(polynomial)` elsewhere."""
     form = _FORMATS[x.type.scalar]
     size = _at_most(b, b.op("abs", x), form.erf_flat)
     near = b.op("mul", size, _polynomial(b, b.op("mul", size, size), form.erf_near))
@@ -172,16 +192,18 @@ def _erf(b: Builder, x: Value) -> Value:
 
 
 def _log(b: Builder, x: Value) -> Value:
-    """`e log 2 + 2 atanh((m - 1) / (m + 1))` for `x = m * 2**e`, with m near 1."""
+    """Emits `log(x)` as `e log 2 + 2 atanh((m - 1) / (m + 1))`, for `x = m * 2**e` with `m` near 1."""
     scalar = x.type.scalar
     form = _FORMATS[scalar]
     subnormal = b.op("lt", x, 2.0 ** (1 - form.bias))
-    bits = b.bitcast(b.op("select", subnormal, b.op("mul", x, 2.0**64), x), form.integer)
+    bits = b.bitcast(
+        b.op("select", subnormal, b.op("mul", x, 2.0**_SUBNORMAL_SHIFT), x), form.integer
+    )
     root_half = int((form.bias - 2 + math.sqrt(2)) * 2**form.mantissa_bits)  # as bits
     exponent = b.op("shr", b.op("sub", bits, root_half), form.mantissa_bits)
     m = b.bitcast(b.op("sub", bits, b.op("shl", exponent, form.mantissa_bits)), scalar)
     e = b.convert(exponent, scalar)
-    e = b.op("select", subnormal, b.op("sub", e, 64.0), e)
+    e = b.op("select", subnormal, b.op("sub", e, float(_SUBNORMAL_SHIFT)), e)
     s = b.op("div", b.op("sub", m, 1.0), b.op("add", m, 1.0))
     series = _polynomial(b, b.op("mul", s, s), [2 / (2 * k + 1) for k in range(form.log_terms)])
     high, low = _parts(_LN2, 2, (form.mantissa_bits + 1) // 2)
@@ -192,6 +214,8 @@ def _log(b: Builder, x: Value) -> Value:
 
 
 def _sine(name: str, quarter_turns: int) -> Callable[..., Value]:
+    """Makes the function `sin(x + quarter_turns * pi / 2)`, which the C library calls `name`."""
+
     def near_zero(b: Builder, x: Value) -> Value:
         form = _FORMATS[x.type.scalar]
         r, quadrant = _reduced(b, x, _HALF_PI, 4, quarter_turns)
@@ -212,19 +236,26 @@ def _sine(name: str, quarter_turns: int) -> Callable[..., Value]:
 
 
 def _power(b: Builder, x: Value, exponent: Value) -> Value:
+    """Raises `x` to a constant power.
+
+    A whole or half exponent becomes repeated squaring and a square root, so `x ** 2.5` is `sqrt(x) * (x
+    * x)`. Any other becomes `exp(log(x) * exponent)`.
+    """
     assert isinstance(exponent, Literal) and isinstance(exponent.value, float)
     size = abs(exponent.value)
     if not size.is_integer() and size != 0.5:
         # As in C's pow, -inf and -0 lose their sign. NumPy and PyTorch take a power of 1/2 as sqrt.
         is_end = b.op("or", b.op("eq", x, -math.inf), b.op("eq", x, 0.0))
         x = b.op("select", is_end, b.op("abs", x), x)
-    if not (2 * size).is_integer() or size > 2**53:
+    if not (2 * size).is_integer() or size > LARGEST_MULTIPLIED_EXPONENT:
         base = b.op("abs", x) if size.is_integer() else x  # so large a whole number is even
         return _exp(b, b.op("mul", _log(b, base), exponent))
     factors = [] if size.is_integer() else [b.op("sqrt", x)]
     for bit in range(int(size).bit_length()):
-        x = b.op("mul", x, x) if bit else x
-        factors += [x] * (int(size) >> bit & 1)
+        if bit > 0:
+            x = b.op("mul", x, x)
+        if int(size) & (1 << bit):
+            factors.append(x)
     result = factors[0] if factors else Literal(x.type, 1.0)
     for factor in factors[1:]:
         result = b.op("mul", result, factor)

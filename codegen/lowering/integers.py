@@ -1,4 +1,4 @@
-"""Index expressions as IR values, at one point of a register tile."""
+"""Computes index expressions as IR values, at one point of a register tile."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,11 +8,14 @@ from codegen.builder import Builder, index
 from codegen.ir import Literal, Type, Value, Var
 from tensor_ir.index import Index, Wrapped
 
-_INT32_SAFE = 2**30
+_INT32_SAFE = 2**30  # a vector of indices that all stay below this is computed in int32
 
 
 class Parts(NamedTuple):
-    """`base + offset + slope * lane + irregular`, where only `irregular` is a vector."""
+    """An index split as `base + offset + slope * lane + irregular`, where only `irregular` is a vector.
+
+    The points of a tile mostly differ only in the constant `offset`, so they share one `base`.
+    """
 
     base: Value
     offset: int
@@ -22,6 +25,12 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class Integers:
+    """Emits index arithmetic at one place in a nest.
+
+    A counter is one of three things there: a value in `counters` if its loop really runs, a constant in
+    the point if its loop is unrolled, or the lane if it is the `lane_counter`.
+    """
+
     builder: Builder
     trips: Mapping[str, int]  # of every counter
     counters: Mapping[str, Value]  # of the loops that really run
@@ -30,7 +39,7 @@ class Integers:
     _bases: dict[tuple[tuple[Var, int], ...], Value] = field(default_factory=dict)
 
     def parts(self, expression: Index, point: Mapping[str, int]) -> Parts:
-        """`point` gives the counters of unrolled loops."""
+        """Splits an index into its parts at a point, and emits those that are not constants."""
         b, offset, slope = self.builder, expression.offset, 0
         scalars: list[tuple[Var, int]] = []
         irregular = None
@@ -53,6 +62,7 @@ class Integers:
         return Parts(self._base(tuple(scalars)), offset, slope, irregular)
 
     def _base(self, terms: tuple[tuple[Var, int], ...]) -> Value:
+        """Gives the sum of the counters, each times its coefficient."""
         if terms not in self._bases:
             # Outermost first, so that each partial sum is computed as far out as it can be.
             b = self.builder
@@ -63,7 +73,10 @@ class Integers:
         return self._bases[terms]
 
     def value(self, expression: Index, point: Mapping[str, int]) -> Value:
-        """A scalar, or a vector if it differs between lanes: of int32 where that cannot overflow."""
+        """Gives an index as a scalar, or as a vector if it differs between lanes.
+
+        A vector is of int32 where that cannot overflow.
+        """
         b = self.builder
         parts = self.parts(expression, point)
         scalar = b.op("add", parts.base, parts.offset)
@@ -74,7 +87,7 @@ class Integers:
         return b.op("add", b.convert(scalar, kind), self.spread(parts, kind))
 
     def spread(self, parts: Parts, scalar: str) -> Value:
-        """The part that differs between lanes."""
+        """Gives the part of an index that differs between lanes, as a vector of `scalar`."""
         steps = tuple(parts.slope * lane for lane in range(self.lanes))
         regular = Literal(Type(scalar, self.lanes), steps)
         if parts.irregular is None:
@@ -82,6 +95,7 @@ class Integers:
         return self.builder.op("add", self.builder.convert(parts.irregular, scalar), regular)
 
     def _wrapped(self, atom: Wrapped, point: Mapping[str, int]) -> Value:
+        """Emits a division, a remainder or a clamp of an index."""
         b = self.builder
         # The IR divides only non-negative numbers, so whole multiples are added and taken off.
         lift = 0 if atom.op == "clamp" else max(0, -(atom.inner.bounds(self.trips)[0] // atom.by))

@@ -1,4 +1,4 @@
-"""Which multiplies are fused into the add that takes them, and so are not rounded.
+"""Decides which multiplies are fused into the add that takes them, and so are not rounded.
 
 A stage must have the same bits wherever it is computed. Otherwise `x*s - max(x*s)` is not 0 at the
 maximum, and the softmax of a masked row is NaN. No compiler is therefore allowed to fuse on its own,
@@ -24,7 +24,7 @@ from tensor_ir.plan.nest import Nest
 
 
 class FusedSum(NamedTuple):
-    """An add or a subtract as one `fma`. Its operands are positions of steps in the formula."""
+    """A fused sum is an add or a subtract done as one `fma`. Its operands are positions of steps."""
 
     product: int
     factors: tuple[int, ...]
@@ -42,7 +42,10 @@ class Fusions(NamedTuple):
 
 @functools.lru_cache(maxsize=512)
 def find_fusions(formula: Formula, recurrence: str) -> Fusions:
-    """The adds and subtracts that take a product unrounded. `recurrence` names a stage of floats."""
+    """Finds the adds and subtracts that take a product unrounded.
+
+    `recurrence` names the formula's own stage, if that is a recurrence in floats.
+    """
     steps = formula.steps
     uses = Counter(n for step in steps if isinstance(step, Apply) for n in step.arguments)
 
@@ -58,14 +61,20 @@ def find_fusions(formula: Formula, recurrence: str) -> Fusions:
             match steps[product]:
                 case Apply("mul", factors) if any(may_fuse(steps[n], product) for n in factors):
                     subtracts, addend = step.function == "sub", step.arguments[1 - side]
-                    signs = subtracts and side == 1, subtracts and side == 0
-                    fused[number] = FusedSum(product, factors, addend, *signs)
-    uses.subtract(taken := [each.product for each in fused.values()])
+                    fused[number] = FusedSum(
+                        product,
+                        factors,
+                        addend,
+                        negates_product=subtracts and side == 1,
+                        negates_addend=subtracts and side == 0,
+                    )
+    taken = [each.product for each in fused.values()]
+    uses.subtract(taken)
     return Fusions(fused, frozenset(product for product in taken if not uses[product]))
 
 
 def fused_factors(graph: Graph, nest: Nest) -> tuple[int, ...]:
-    """The two steps whose product a sum adds to its accumulators unrounded, or none.
+    """Gives the two steps whose product a sum adds to its accumulators unrounded, or none.
 
     A product that is an inlined stage of its own counts only if nothing else reads that stage.
     """

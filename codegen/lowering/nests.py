@@ -1,6 +1,12 @@
-"""Lowers a plan's nests: outer loops that clip at the edges, around a register tile.
+"""Lowers a CPU plan's nests. Each becomes outer loops that clip at the edges, around a register tile.
 
-Only the tile is emitted more than once, for each size that it can have at an edge.
+Only the tile is emitted more than once, for each size that it can have. With 20 elements and vectors of
+8:
+
+    for i over 20 by 8:           for n in range(3):
+      vector i over 8:              length = min(20 - n * 8, 8)
+        Y[i] = X[i]                 if length == 8: copy a whole vector
+                                    else: copy the first 4 lanes
 """
 
 from __future__ import annotations
@@ -15,7 +21,7 @@ from typing import TypeAlias
 from codegen.builder import Builder, Hardware, index, lane_mask
 from codegen.ir import Block, BufferRef, Module, Type, Value
 from codegen.lowering.access import TileMemory
-from codegen.lowering.conversions import in_memory
+from codegen.lowering.buffers import buffer_references
 from codegen.lowering.evaluator import Point, identity, points_of
 from codegen.lowering.formulas import Operands, TileEvaluator
 from codegen.lowering.functions import apply_function
@@ -23,7 +29,7 @@ from codegen.lowering.integers import Integers
 from codegen.lowering.multiply_adds import fused_factors
 from codegen.lowering.shuffles import across_lanes
 from tensor_ir.expression import COMBINERS
-from tensor_ir.plan.nest import BasePlan, Buffer, Nest, Plan, PlannedLoop, Storage
+from tensor_ir.plan.nest import Nest, Plan, PlannedLoop
 from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import LoopKind
 from tensor_ir.targets.cpu import Target
@@ -32,6 +38,7 @@ _Values: TypeAlias = Sequence[Value]
 
 
 def lower(plan: Plan) -> Module:
+    """Gives the loop IR of a CPU plan."""
     references = buffer_references(plan, plan.buffers)
     nests = [nest for launch in plan.bind + plan.run for nest in launch.walk()]
     trips = {loop.counter: loop.trips for nest in nests for loop in nest.space.loops}
@@ -49,31 +56,24 @@ def _hardware(target: Target) -> Hardware:
     if target.architecture == "aarch64":
         return Hardware()
     features = set(target.features)  # AVX-512 includes both
-    return Hardware(bool(features & {"fma", "avx512f"}), bool(features & {"f16c", "avx512f"}))
-
-
-def buffer_references(plan: BasePlan, buffers: Mapping[str, Buffer]) -> dict[str, BufferRef]:
-    slots = [tensor.name for tensor in plan.graph.inputs + plan.graph.outputs]
-    memory, references = plan.memory, {}
-    for name, buffer in buffers.items():
-        if buffer.storage is Storage.ARGUMENT:
-            place = (slots.index(name), 0, 0)
-        elif buffer.storage is Storage.LOCAL:
-            place = (len(slots) + 1, memory.shared_bytes + memory.offsets[name], memory.local_bytes)
-        else:
-            place = (len(slots) + (buffer.storage is Storage.SHARED), memory.offsets[name], 0)
-        references[name] = BufferRef(name, in_memory(buffer.dtype), *place)
-    return references
+    return Hardware(
+        has_fma=bool(features & {"fma", "avx512f"}),
+        converts_float16=bool(features & {"f16c", "avx512f"}),
+    )
 
 
 @dataclass(frozen=True)
 class _Position:
-    """What is known at one place in a nest."""
+    """A position holds what is known at one place in a nest.
+
+    A reducing loop outside the accumulators splits a reduction into passes. `first_pass` and
+    `last_pass` have a condition for each such loop, which holds on its first or its last trip.
+    """
 
     counters: Mapping[str, Value]
     lengths: Mapping[str, Value]  # of the current tile along each axis
     sizes: Mapping[str, int] = field(default_factory=dict)  # of the register tile, once decided
-    first_pass: tuple[Value, ...] = ()  # of a reduction that is split outside the accumulators
+    first_pass: tuple[Value, ...] = ()
     last_pass: tuple[Value, ...] = ()
 
     def sized(self, axis: str, size: int) -> _Position:
@@ -81,6 +81,21 @@ class _Position:
 
 
 class _NestLowering:
+    """Emits one nest, with the producers and packs that are placed in it.
+
+    The methods call each other from the outside in:
+
+        emit               the parallel loops, as one
+          _outer           the serial loops outside the tile, and the nests placed at each
+            _dispatch      a branch for each size of the tile, and in it one of:
+              _map_tile        a tile that does not reduce
+              _reduce_tile     the accumulators, the epilogue and the stores
+                _reduce        the reducing loops inside the accumulators
+                  _accumulate  the unrolled updates of one trip
+
+    A *slot* identifies one accumulator, by the counters of the unrolled loops that have their own.
+    """
+
     def __init__(
         self,
         plan: Plan,
@@ -110,6 +125,7 @@ class _NestLowering:
         ]
 
     def emit(self, counters: Mapping[str, Value]) -> None:
+        """Emits the whole nest. `counters` are those of the loops around it."""
         b, integers = self._b, Integers(self._b, self._trips, counters)
         lengths: dict[str, Value] = {}
         for axis, covered in self._space.ranges.items():
@@ -117,32 +133,33 @@ class _NestLowering:
             size: Value = index(covered.size)
             lengths[axis] = functools.reduce(functools.partial(b.op, "min"), ends, size)
         start, parallel = _Position(counters, lengths), self._space.parallel
-        tasks, threads = math.prod(loop.trips for loop in parallel), self._plan.schedule.threads
-        if min(tasks, threads) == 1:
+        iterations = math.prod(loop.trips for loop in parallel)
+        threads = min(iterations, self._plan.schedule.threads)
+        if threads == 1:
             # A rolling buffer, or a window that lies in the padding, may have nothing to compute.
-            some = [
+            not_empty = [
                 b.op("lt", 0, lengths[axis])
                 for axis, covered in self._space.ranges.items()
                 if any(end.bounds(self._trips)[0] <= 0 for end in covered.ends)
             ]
-            b.branch(b.all_of(some), lambda: self._outer(0, start))
+            b.branch(b.all_of(not_empty), lambda: self._outer(0, start))
             return
 
-        def run_task(task: Value) -> _Values:
-            position, inner = start, tasks
+        def run_iteration(iteration: Value) -> _Values:
+            # The counters are the digits of the iteration's number, and the last changes fastest.
+            position, stride = start, iterations
             for loop in parallel:
-                inner //= loop.trips
-                counter = (
-                    b.op("mod", b.op("div", task, inner), loop.trips)
-                    if loop.trips > 1
-                    else index(0)
-                )
+                stride //= loop.trips
+                counter: Value = index(0)
+                if loop.trips > 1:
+                    counter = b.op("mod", b.op("div", iteration, stride), loop.trips)
                 position = self._enter(position, loop, counter)
             return self._outer(len(parallel), position)
 
-        b.parallel(tasks, min(tasks, threads), run_task)
+        b.parallel(iterations, threads, run_iteration)
 
     def _loop_trips(self, position: _Position, loop: PlannedLoop) -> Value:
+        """Gives a loop's trips here. They are a constant unless the loop is shorter at an edge."""
         if ceil_div(loop.lengths[-1], loop.step) == loop.trips:
             return index(loop.trips)
         return self._b.op(
@@ -150,6 +167,7 @@ class _NestLowering:
         )
 
     def _enter(self, position: _Position, loop: PlannedLoop, counter: Value) -> _Position:
+        """Gives the position inside a loop, where the length along its axis is one step or what is left."""
         b = self._b
         length: Value = index(loop.step)
         if any(covered % loop.step for covered in loop.lengths):
@@ -159,6 +177,7 @@ class _NestLowering:
         return replace(position, counters=counters, lengths={**position.lengths, loop.axis: length})
 
     def _outer(self, depth: int, position: _Position) -> _Values:
+        """Emits the nests placed at `depth`, and then the loops from there on."""
         b = self._b
         for child_depth, child in self._children:
             if child_depth == depth:
@@ -183,7 +202,7 @@ class _NestLowering:
         return b.loop(trips, (), body)
 
     def _dispatch(self, axes: list[str], position: _Position) -> _Values:
-        """Branches to the variant of the tile that fits here."""
+        """Branches on the length along each of `axes`, to the variant of the tile that fits here."""
         if not axes:
             return self._reduce_tile(position) if self._nest.reducer else self._map_tile(position)
 
@@ -195,6 +214,7 @@ class _NestLowering:
     def _switch(
         self, value: Value, cases: Sequence[int], emit: Callable[[int], _Values]
     ) -> _Values:
+        """Emits a chain of branches with `emit(case)` in each. `value` must be one of the cases."""
         if len(cases) == 1:
             return emit(cases[0])
         matches = self._b.op("eq", value, cases[0])
@@ -203,6 +223,7 @@ class _NestLowering:
         )
 
     def _memory(self, position: _Position) -> TileMemory:
+        """Gives a fresh view of memory for the tile here, which remembers nothing from another block."""
         vector = self._space.vector
         lane_counter = vector.counter if vector else ""
         integers = Integers(
@@ -212,6 +233,7 @@ class _NestLowering:
         return TileMemory(integers, self._space, whole | dict(position.sizes), self._operands.dtype)
 
     def _map_tile(self, position: _Position) -> _Values:
+        """Computes and stores the tile of a nest that does not reduce."""
         memory = self._memory(position)
         evaluator = TileEvaluator(self._nest.formula, self._operands, memory)
         memory.store(
@@ -220,12 +242,18 @@ class _NestLowering:
         return ()
 
     def _reduce_tile(self, position: _Position) -> _Values:
+        """Emits one pass of a reduction over one tile.
+
+        Every pass but the first adds to what the earlier ones stored, and the last applies the
+        epilogue.
+        """
         b, nest, memory = self._b, self._nest, self._memory(position)
         trips = memory.trips()
         slots = list(itertools.product(*(range(trips[counter]) for counter in self._accumulating)))
         start = identity(nest, Type(self._plan.graph.dtypes[nest.name], self._space.lanes))
         accumulators = self._reduce(0, position, slots, [start] * len(slots))
 
+        # Accumulators that differ only along a reduced axis are shares of one result.
         reducing = {loop.counter: 1 for loop in self._space.unrolled if loop.reduces}
         points = points_of(trips | reducing)
         numbers = {tuple(point.values()): number for number, point in enumerate(points)}
@@ -267,7 +295,10 @@ class _NestLowering:
     def _reduce(
         self, depth: int, position: _Position, slots: list[tuple[int, ...]], values: _Values
     ) -> _Values:
-        """The reducing loops inside the accumulators. A partial last tile is peeled off."""
+        """Emits the reducing loops inside the accumulators, and gives the accumulators after them.
+
+        A partial last step is peeled off, so that the loop over the whole ones has no branch.
+        """
         if depth == len(self._reducing):
             return self._accumulate(position, slots, values)
         b, loop = self._b, self._reducing[depth]
@@ -284,9 +315,11 @@ class _NestLowering:
         length = position.lengths[loop.axis] if len(loop.lengths) > 1 else index(loop.lengths[0])
         whole, start = b.op("div", length, loop.step), values
         if sizes[0] == loop.step:
-            some = b.op("lt", 0, whole) if loop.lengths[-1] < loop.step else None
+            has_whole = b.op("lt", 0, whole) if loop.lengths[-1] < loop.step else None
             values = b.branch(
-                some, lambda: b.loop(whole, start, functools.partial(run, loop.step)), lambda: start
+                has_whole,
+                lambda: b.loop(whole, start, functools.partial(run, loop.step)),
+                lambda: start,
             )
         rests = sorted({covered % loop.step for covered in loop.lengths})
         rest = b.op("mod", length, loop.step)
@@ -295,6 +328,7 @@ class _NestLowering:
     def _accumulate(
         self, position: _Position, slots: list[tuple[int, ...]], values: _Values
     ) -> _Values:
+        """Combines the term at each point of the tile into its accumulator, and gives the new values."""
         b, formula, memory = self._b, self._nest.formula, self._memory(position)
         accumulators = dict(zip(slots, values, strict=True))
         evaluator = TileEvaluator(formula, self._operands, memory)
@@ -304,9 +338,11 @@ class _NestLowering:
             lambda loop: loop.counter not in self._accumulating, self._space.unrolled
         )
         stepping = [loop.counter for loop in outer] if len(slots) > 1 else []
-        step = [0] * len(stepping)
+        previous_step = [0] * len(stepping)
         for point in points_of(memory.trips()):
-            if step != (step := [point[counter] for counter in stepping]):
+            step = [point[counter] for counter in stepping]
+            if step != previous_step:
+                previous_step = step
                 b.fence()
                 evaluator = TileEvaluator(formula, self._operands, memory)
             slot = tuple([point[counter] for counter in self._accumulating])

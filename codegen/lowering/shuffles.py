@@ -1,4 +1,4 @@
-"""Moving values between lanes: transposes in registers, and reductions across a vector."""
+"""Moves values between lanes, for transposes in registers, strided loads and reductions of a vector."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,15 +7,16 @@ from typing import NamedTuple
 from codegen.builder import Builder
 from codegen.ir import Value
 
-_BLOCK_LANES = {"float32": 4, "int32": 4, "float64": 2}
+_BLOCK_LANES = {"float32": 4, "int32": 4, "float64": 2}  # in a block of 128 bits
 
 
 def power_of_two_above(count: int) -> int:
+    """Gives the least power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()
 
 
 class _Zip(NamedTuple):
-    """Replaces two vectors by two others that hold the same lanes in another order."""
+    """A zip replaces two vectors by two others that hold the same lanes in another order."""
 
     first: int
     second: int
@@ -24,15 +25,17 @@ class _Zip(NamedTuple):
 
 @functools.cache
 def _network(width: int, lanes: int, scalar: str) -> tuple[list[_Zip], list[tuple[int, int]]]:
-    """Zips that turn `width` columns into rows, and the vector and lane at which each row starts.
+    """Gives the zips that turn `width` columns into rows, and the vector and lane where each row starts.
 
     The first rounds stay within 128-bit blocks and the later ones move whole blocks, so that each
     shuffle is one instruction on every target.
     """
     block = min(lanes, _BLOCK_LANES[scalar])
     group = min(width, block)
+    # A round zips the vectors `distance` apart, `unit` lanes at a time, within each `span` of lanes.
     rounds = [(group >> n, 1, block) for n in range(1, group.bit_length())]
     rounds += [(width >> n, block, lanes) for n in range(1, (width // group).bit_length())]
+    # These follow each element through the zips, to find where it ends up.
     labels = [[(row, column) for row in range(lanes)] for column in range(width)]
     zips = []
     for distance, unit, span in rounds:
@@ -53,19 +56,24 @@ def _network(width: int, lanes: int, scalar: str) -> tuple[list[_Zip], list[tupl
     return zips, [starts[row, 0] for row in range(lanes)]
 
 
-def _apply(b: Builder, vectors: list[Value], step: _Zip) -> None:
+def _emit_zip(b: Builder, vectors: list[Value], step: _Zip) -> None:
     pair, lanes = (vectors[step.first], vectors[step.second]), len(step.picks) // 2
     vectors[step.first] = b.op("opaque", b.shuffle(pair, step.picks[:lanes]))
     vectors[step.second] = b.op("opaque", b.shuffle(pair, step.picks[lanes:]))
 
 
 def rows_from_columns(b: Builder, columns: Sequence[Value], rows: int) -> list[Value]:
-    """Row `r` holds lane `r` of each column. There are no more columns than lanes."""
+    """Transposes vectors, so that row `r` holds lane `r` of each column.
+
+        [a0 a1 a2 a3] [b0 b1 b2 b3]   becomes   [a0 b0] [a1 b1] [a2 b2] [a3 b3]
+
+    There must be no more columns than lanes. The rows are padded to a power of two.
+    """
     (scalar, lanes), width = columns[0].type, power_of_two_above(len(columns))
     vectors = [*columns, *[columns[-1]] * (width - len(columns))]
     zips, starts = _network(width, lanes, scalar)
     for step in zips:
-        _apply(b, vectors, step)
+        _emit_zip(b, vectors, step)
     return [
         vectors[number]
         if width == lanes
@@ -75,7 +83,7 @@ def rows_from_columns(b: Builder, columns: Sequence[Value], rows: int) -> list[V
 
 
 def columns_from_rows(b: Builder, rows: Sequence[Value], lanes: int) -> list[Value]:
-    """The inverse of `rows_from_columns`."""
+    """Transposes rows into columns of so many lanes, by running `rows_from_columns` backwards."""
     scalar, width = rows[0].type
     zips, starts = _network(width, lanes, scalar)
     vectors = [
@@ -86,12 +94,12 @@ def columns_from_rows(b: Builder, rows: Sequence[Value], lanes: int) -> list[Val
         vectors = [b.shuffle(vectors[n : n + 2], joined) for n in range(0, len(vectors), 2)]
     for step in reversed(zips):
         inverse = tuple(sorted(range(2 * lanes), key=step.picks.__getitem__))
-        _apply(b, vectors, step._replace(picks=inverse))
+        _emit_zip(b, vectors, step._replace(picks=inverse))
     return vectors
 
 
 def every_nth(b: Builder, vectors: Sequence[Value], stride: int) -> Value:
-    """Every `stride`-th lane of the vectors laid end to end."""
+    """Gives every `stride`-th lane of the vectors laid end to end."""
     lanes = vectors[0].type.lanes
     result = b.shuffle(
         vectors[:1], [n * stride if n * stride < lanes else -1 for n in range(lanes)]
@@ -106,6 +114,7 @@ def every_nth(b: Builder, vectors: Sequence[Value], stride: int) -> Value:
 
 
 def across_lanes(b: Builder, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Reduces a vector to a scalar, by combining its two halves until one lane is left."""
     while (half := vector.type.lanes // 2) >= 1:
         low, high = (b.shuffle([vector], range(start, start + half)) for start in (0, half))
         vector = combine(low, high)
