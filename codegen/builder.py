@@ -1,6 +1,6 @@
 """The builder, through which lowering makes loop IR.
 
-No optimiser runs on a CPU's code later, so the builder does three simple things as it goes. It folds
+LLVM's optimiser is never run on the IR, so the builder does three simple things as it goes. It folds
 constant indices, it makes equal operations and loads only once, and it puts integer arithmetic in the
 outermost block that has its operands:
 

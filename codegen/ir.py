@@ -17,15 +17,19 @@ optimiser. In the notation of `codegen.pseudocode`, this sums 32 numbers into 8 
 
 from __future__ import annotations
 
-import string
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
+
+_BITS = {
+    "bool": 1, "int8": 8, "int16": 16, "int32": 32, "int64": 64,
+    "float16": 16, "float32": 32, "float64": 64,
+}  # fmt: skip
 
 
 class Type(NamedTuple):
     """A type is a scalar, or a vector of several lanes of that scalar."""
 
-    scalar: str  # "float" or "int" with its bits, or "bool"; under 32 bits only to load and store
+    scalar: str  # a key of _BITS; numbers under 32 bits are only loaded, stored and converted
     lanes: int = 1
 
     @property
@@ -35,7 +39,7 @@ class Type(NamedTuple):
     @property
     def bits(self) -> int:
         """The width of one lane."""
-        return 1 if self.scalar == "bool" else int(self.scalar.lstrip(string.ascii_lowercase))
+        return _BITS[self.scalar]
 
     def __str__(self) -> str:
         return self.scalar if self.lanes == 1 else f"{self.scalar}x{self.lanes}"

@@ -1,7 +1,14 @@
 """Places a barrier wherever one phase of a block needs another to be over, and nowhere else.
 
-Phases stand only in loops that every thread of the block runs equally often, so no barrier can
-be divergent.
+    for k:                            for k:
+                                        barrier    the last trip may still be reading
+      phase writes panel
+      fill the panel                    fill the panel
+      phase reads panel                 barrier
+      multiply                          multiply
+
+Phases stand only in loops that every thread of the block runs equally often, so no barrier can be
+divergent.
 """
 
 from typing import NamedTuple
@@ -13,7 +20,7 @@ _NOTHING = Phase(frozenset(), frozenset())
 
 
 class _Exposed(NamedTuple):
-    """What some code does before its first barrier, and after its last."""
+    """Says what some code reads and writes before its first barrier, and after its last."""
 
     first: Phase
     last: Phase
@@ -21,10 +28,12 @@ class _Exposed(NamedTuple):
 
 
 def place_barriers(block: Block) -> Block:
+    """Gives the block with its phases removed, and with barriers between those that conflict."""
     return _placed(block)[0]
 
 
 def _conflict(earlier: Phase, later: Phase) -> bool:
+    """Tells whether one phase writes a buffer that the other reads."""
     return bool(earlier.writes & later.reads or earlier.reads & later.writes)
 
 
@@ -33,6 +42,7 @@ def _both(one: Phase, other: Phase) -> Phase:
 
 
 def _placed(block: Block) -> tuple[Block, _Exposed]:
+    """Places the barriers inside a block, and says what it leaves exposed to the code around it."""
     statements: list[Statement] = []
     first, pending, has_barrier = _NOTHING, _NOTHING, False
     for statement in block.statements:
@@ -52,8 +62,10 @@ def _placed(block: Block) -> tuple[Block, _Exposed]:
         if _conflict(pending, exposed.first):
             statements.append(BARRIER)
             pending, has_barrier = _NOTHING, True
-        first = first if has_barrier else _both(first, exposed.first)
+        if not has_barrier:
+            first = _both(first, exposed.first)
         pending = exposed.last if exposed.has_barrier else _both(pending, exposed.last)
         has_barrier |= exposed.has_barrier
-        statements += [] if isinstance(statement, Phase) else [statement]
+        if not isinstance(statement, Phase):
+            statements.append(statement)
     return Block(statements, block.yields), _Exposed(first, pending, has_barrier)

@@ -11,17 +11,19 @@ from tensor_ir.plan.gpu.plan import GpuPlan
 from tilewright_runtime.gpu.device import INSTALL_HINT
 from tilewright_runtime.gpu.loader import GpuBinary, Usage
 
+# ptxas reports each kernel's spills and registers in its log.
 _USAGE = re.compile(
     r"Function properties for (tw_\w+).*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL
 )
 
 
 def cuda_source(plan: GpuPlan) -> Source:
+    """Lowers the plan and prints it as CUDA."""
     return print_cuda(lower_gpu(plan))
 
 
 def build_gpu(plan: GpuPlan, source: Source | None = None) -> GpuBinary:
-    """`source` saves printing the plan again, for a caller that already has."""
+    """Compiles the plan. A caller that already has its `cuda_source` can pass that as `source`."""
     text, bind, run = source or cuda_source(plan)
     code, usage = compile_cubin(text, plan.target.architecture)
     sizes = plan.memory.packed_bytes, plan.scratch_bytes
@@ -29,6 +31,7 @@ def build_gpu(plan: GpuPlan, source: Source | None = None) -> GpuBinary:
 
 
 def import_nvrtc() -> Any:
+    """Gives NVRTC's bindings, or raises a TargetError that says how to install them."""
     try:
         nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         nvrtc.nvrtcVersion()  # this loads the library
@@ -38,6 +41,7 @@ def import_nvrtc() -> Any:
 
 
 def compile_cubin(text: str, architecture: str) -> tuple[bytes, dict[str, Usage]]:
+    """Gives the machine code of CUDA text, and each kernel's registers and spills by its name."""
     nvrtc = import_nvrtc()
 
     def checked(status: Any, *results: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Lowers a GPU plan: each launch becomes a grid, whose threads all run the same serial loops."""
+"""Lowers a GPU plan. Each launch becomes a grid, whose threads all run the same serial loops.
+
+A nest's block loops become digits of the block's number, and its thread loops digits of the thread's
+number. The code is that of one thread, with masks where the CPU has variants of its tile.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +27,15 @@ from tensor_ir.plan.gpu.plan import GpuPlan, exchange_buffer
 from tensor_ir.plan.nest import Nest, Storage
 from tensor_ir.rounding import ceil_div
 
-_NARROW_LIMIT = 2**30
-_HEAVY = 32  # accumulators in a thread
+_NARROW_LIMIT = 2**30  # a kernel whose indices all stay below this computes them in 32 bits
+_HEAVY_ACCUMULATORS = 32  # a thread with so many may take all the registers that it can get
+_NO_SLOT = -1  # shared memory is not in the table
 
 _Counters = Mapping[str, Value]
 
 
 def lower_gpu(plan: GpuPlan) -> Module:
+    """Gives the loop IR of a GPU plan, in which `bind` and `run` hold a `Grid` for each launch."""
     outside = {n: b for n, b in plan.buffers.items() if b.storage is not Storage.LOCAL}
     references = buffer_references(plan, outside)
     bind, run = (
@@ -41,6 +47,8 @@ def lower_gpu(plan: GpuPlan) -> Module:
 
 @dataclass(frozen=True)
 class _Kernel:
+    """Holds what all the nests of one launch share while they are lowered."""
+
     plan: GpuPlan
     b: Builder
     references: Mapping[str, BufferRef]
@@ -49,12 +57,13 @@ class _Kernel:
 
 
 def _grid(plan: GpuPlan, launch: Nest, in_global_memory: Mapping[str, BufferRef]) -> Grid:
+    """Lowers one launch, with the nests that are placed in it."""
     geometry, nests = plan.geometries[launch.name], list(launch.walk())
     references = dict(in_global_memory)
     for name, offset in geometry.offsets.items():
         buffer = plan.buffers[name]
         references[name] = BufferRef(
-            name, in_memory(buffer.dtype), -1, offset, 0, buffer.size_bytes
+            name, in_memory(buffer.dtype), _NO_SLOT, offset, shared_bytes=buffer.size_bytes
         )
     trips = {THREAD: geometry.threads}
     for nest in nests:
@@ -65,19 +74,38 @@ def _grid(plan: GpuPlan, launch: Nest, in_global_memory: Mapping[str, BufferRef]
     written = frozenset(name for n in nests for name in (n.write.tensor, exchange_buffer(n.name)))
     used = written | {read.tensor for nest in nests for read in nest.reads}
     largest = max(_magnitude(at, trips) for nest in nests for at in _indices(plan, nest))
-    # Left alone, ptxas may spill to fit one more block, even where no other block can come.
-    is_alone = plan.target.resident_blocks(geometry.threads, 1, geometry.shared_bytes) == 1
-    is_alone |= geometry.blocks <= plan.target.multiprocessors
-    is_heavy = any(nest.reducer and plan.tiles[nest.name].results >= _HEAVY for nest in nests)
     return Grid(
-        block, thread, geometry.blocks, geometry.threads, geometry.shared_bytes, place_barriers(body),
-        tuple(reference for name, reference in references.items() if name in used),
-        written, max(largest, geometry.blocks) < _NARROW_LIMIT, is_alone or is_heavy,
-    )  # fmt: skip
+        block,
+        thread,
+        geometry.blocks,
+        geometry.threads,
+        geometry.shared_bytes,
+        place_barriers(body),
+        buffers=tuple(reference for name, reference in references.items() if name in used),
+        written=written,
+        is_narrow=max(largest, geometry.blocks) < _NARROW_LIMIT,
+        may_fill_registers=_may_fill_registers(plan, launch),
+    )
+
+
+def _may_fill_registers(plan: GpuPlan, launch: Nest) -> bool:
+    """Tells whether a block is alone on its multiprocessor anyway, or has many accumulators.
+
+    Left alone, ptxas may spill to fit one more block, even where no other block can come.
+    """
+    geometry, target = plan.geometries[launch.name], plan.target
+    is_alone = (
+        target.resident_blocks(geometry.threads, 1, geometry.shared_bytes) == 1
+        or geometry.blocks <= target.multiprocessors
+    )
+    return is_alone or any(
+        nest.reducer and plan.tiles[nest.name].results >= _HEAVY_ACCUMULATORS
+        for nest in launch.walk()
+    )
 
 
 def _indices(plan: GpuPlan, nest: Nest) -> Iterator[Index]:
-    """All from which the nest's integer arithmetic is made."""
+    """Yields every index that the nest computes."""
     positions = plan.tiles[nest.name].positions
     yield from (at + nest.extents[axis] for axis, at in positions.items())
     for step in (*nest.formula.steps, *(nest.epilogue.steps if nest.epilogue else ())):
@@ -87,7 +115,7 @@ def _indices(plan: GpuPlan, nest: Nest) -> Iterator[Index]:
 
 
 def _magnitude(expression: Index, trips: Mapping[str, int]) -> int:
-    """A bound on every value that arises while the expression is computed."""
+    """Gives a bound on every value that arises while the expression is computed."""
     total = abs(expression.offset)
     for atom, scale in expression.terms:
         if isinstance(atom, Wrapped):
@@ -99,6 +127,11 @@ def _magnitude(expression: Index, trips: Mapping[str, int]) -> int:
 
 
 class _NestLowering:
+    """Emits the serial loops of one nest, with the producers and packs that are placed in them.
+
+    `sums` are a reduction's accumulators while the loops are inside them, and None elsewhere.
+    """
+
     def __init__(self, kernel: _Kernel, nest: Nest) -> None:
         self._kernel, self._nest, self._b = kernel, nest, kernel.b
         self._space, self._tile = nest.space, kernel.plan.tiles[nest.name]
@@ -106,6 +139,7 @@ class _NestLowering:
         self._copies = kernel.plan.buffers[nest.write.tensor].copies
 
     def emit_launch(self, block: Value, thread: Value) -> Values:
+        """Emits the nest as a whole kernel, given the numbers of the block and the thread."""
         b, counters = self._b, {THREAD: thread}
         inner = math.prod(loop.trips for loop in self._space.parallel)
         for loop in self._space.parallel:
@@ -120,20 +154,23 @@ class _NestLowering:
         return ()
 
     def _digit(self, number: Value, stride: int, radix: int) -> Value:
-        return (
-            self._b.op("mod", self._b.op("div", number, stride), radix) if radix > 1 else index(0)
-        )
+        """Gives `number // stride % radix`."""
+        if radix > 1:
+            return self._b.op("mod", self._b.op("div", number, stride), radix)
+        return index(0)
 
     def _value(self, expression: Index, counters: _Counters) -> Value:
         return Integers(self._b, self._kernel.trips, counters).value(expression, {})
 
     def _limit(self, axis: str, counters: _Counters) -> Value:
+        """Gives how many elements of an axis the nest covers here."""
         covered = self._space.ranges[axis]
         size: Value = index(covered.size)
         ends = (self._value(end, counters) for end in covered.ends)
         return functools.reduce(functools.partial(self._b.op, "min"), ends, size)
 
     def _at_tile(self, counters: _Counters) -> ThreadTile:
+        """Works out the thread's place in the tile, and whether it has any work there."""
         kernel, b, thread = self._kernel, self._b, counters[THREAD]
         digits = {d.counter: self._digit(thread, d.stride, d.radix) for d in self._tile.spread}
         busy = [
@@ -147,7 +184,7 @@ class _NestLowering:
         return ThreadTile(memory, b.all_of(busy))
 
     def _walk(self, depth: int, counters: _Counters, sums: Values | None) -> Values:
-        """The serial loops from `depth` on. `sums` are the accumulators, once inside them."""
+        """Emits the nests placed at `depth`, any accumulators that start there, and the loops inside."""
         nest = self._nest
         for child_depth, child in self._children:
             if child_depth == depth and child._copies == 1:
@@ -160,6 +197,7 @@ class _NestLowering:
         return self._loop(depth, counters, sums)
 
     def _loop(self, depth: int, counters: _Counters, sums: Values | None) -> Values:
+        """Emits the serial loop at `depth`, or the tile if there are no more loops."""
         if depth == len(self._space.walking):
             if sums is not None:
                 return self._at_tile(counters).accumulate(sums)
@@ -185,7 +223,9 @@ class _NestLowering:
     def _pipelined(
         self, depth: int, counters: _Counters, sums: Values | None, trips: Value, packs: list[_NestLowering]
     ) -> Values:  # fmt: skip
-        """With n copies of each panel, trip t uses copy t % n while trip t + n - 1 is fetched.
+        """Emits a loop that fetches its panels ahead of their use.
+
+        With n copies of each panel, trip t uses copy t % n while trip t + n - 1 is fetched.
 
         That copy was last used in trip t - 1, so one barrier a trip is enough.
         """

@@ -1,17 +1,16 @@
-"""One thread's loads and stores: guarded at the edges, and up to 16 bytes wide."""
+"""Emits one GPU thread's loads and stores, which are guarded at the edges and up to 16 bytes wide."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from codegen.builder import Builder, index
 from codegen.ir import Address, BufferRef, Value
-from codegen.lowering.conversions import narrowed, widened
-from codegen.lowering.evaluator import Evaluator, Point
-from codegen.lowering.functions import apply_function
+from codegen.lowering.conversions import narrowed
+from codegen.lowering.evaluator import Point
 from codegen.lowering.integers import Integers
 from tensor_ir.expression import Read
 from tensor_ir.index import Index
-from tensor_ir.plan.formula import Formula, border_tests
+from tensor_ir.plan.formula import border_tests
 from tensor_ir.plan.gpu.access import Access, plan_access
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.nest import Buffer, Nest
@@ -20,28 +19,12 @@ from tilewright_runtime.tensors import DTYPE_BYTES
 
 THREAD = "thread"  # the counter that holds a thread's number in its block
 
-_NATIVE = ("exp", "log", "tanh", "erf", "sin", "cos", "rsqrt")
-_SWIZZLED_RUNS = 8
-
-
-def apply_on_gpu(b: Builder, function: str, arguments: Sequence[Value]) -> Value:
-    """CUDA's own functions are as exact as our polynomials, and use the special function units."""
-    x = arguments[0]
-    if function in _NATIVE:
-        return b.op(function, x)
-    if function in ("maximum", "minimum"):
-        return b.op(function[:3], *arguments)
-    if function == "sigmoid":
-        return b.op("div", 1.0, b.op("add", b.op("exp", b.op("neg", x)), 1.0))
-    exponent = getattr(arguments[-1], "value", 0.0)
-    if function == "pow" and not ((2 * exponent).is_integer() and abs(exponent) <= 2**53):
-        return b.op("pow", *arguments)
-    return apply_function(b, function, arguments)
+_SWIZZLED_RUNS = 8  # after so many runs, the pattern of `Buffer.swizzle` repeats
 
 
 @dataclass
 class ThreadMemory:
-    """Memory as a thread sees it at one place in a nest. `limits` says where each axis ends."""
+    """Loads and stores for a thread at one place in a nest. `limits` says where each axis ends there."""
 
     plan: GpuPlan
     nest: Nest
@@ -60,14 +43,16 @@ class ThreadMemory:
         return self._accesses[read]
 
     def inside(self, axes: Iterable[str], point: Point, in_panel: bool = False) -> Value | None:
-        """Whether the point lies in the nest's range, or else in the box of the panel it fills."""
+        """Gives the condition that a point lies in the nest's range along `axes`, or None if it always
+        does.
+
+        With `in_panel`, the bound is the whole box of the panel that the nest fills.
+        """
         tile, tests = self.plan.tiles[self.nest.name], []
         for axis in axes:
             covered, offset = self.nest.space.ranges[axis], tile.offsets[axis]
-            if (
-                all(digit.axis != axis for digit in tile.spread + tile.held)
-                and not self.nest.is_pack
-            ):
+            is_in_tile = any(digit.axis == axis for digit in tile.spread + tile.held)
+            if not is_in_tile and not self.nest.is_pack:
                 continue  # the loops that walk it stop in time
             fixed = {counter: Index((), at) for counter, at in point.items()}
             last = offset.substitute(fixed).bounds(tile.trips)[1]
@@ -77,7 +62,7 @@ class ThreadMemory:
         return self.b.all_of(tests)
 
     def readable(self, read: Read, point: Point) -> Value | None:
-        """Whether the read's element exists, and the thread has any use for it."""
+        """Gives the condition that a read's element exists, and that the thread has any use for it."""
         positions, tests = self.plan.tiles[self.nest.name].positions, []
         if read.border:
             for test in border_tests(read, self.plan.graph.shapes[read.tensor], self.nest.extents):
@@ -86,6 +71,7 @@ class ThreadMemory:
         return self.b.all_of([self.inside(self.access(read).guarded, point), *tests])
 
     def address(self, buffer: Buffer, element: Index, point: Point) -> Address:
+        """Gives the address of a buffer's element at a point, after the buffer's swizzle if it has one."""
         reference, parts = self.references[buffer.name], self.integers.parts(element, point)
         if not buffer.swizzle:
             return Address(reference, parts.base, parts.offset)
@@ -100,7 +86,10 @@ class ThreadMemory:
         return Address(reference, b.op("add", outer.base, mixed), offset)
 
     def load(self, read: Read, point: Point) -> Value:
-        """The element as it is stored; 0 where it is not `readable`."""
+        """Gives a read's element as it is stored, or 0 where it is not `readable`.
+
+        The points of one wide access ask for the same load, which the builder emits once.
+        """
         access = self.access(read)
         lane = point[access.counter] % access.width if access.width > 1 else 0
         first = point | {access.counter: point[access.counter] - lane} if lane else point
@@ -129,35 +118,10 @@ class ThreadMemory:
         return ()
 
     def writable(self, point: Point) -> Value | None:
+        """Gives the condition that the nest stores at a point. A pack also stores past the edges."""
         return self.inside(self.nest.write.variables(), point, in_panel=self.nest.is_pack)
 
 
 def runs(points: Sequence[Point], counter: str, width: int) -> list[Point]:
-    """The first point of each run of `width` along `counter`."""
+    """Gives the first point of each run of `width` points along `counter`."""
     return [point for point in points if width == 1 or point[counter] % width == 0]
-
-
-class ThreadEvaluator(Evaluator):
-    def __init__(
-        self,
-        formula: Formula,
-        memory: ThreadMemory,
-        accumulated: Callable[[Point], Value] | None = None,
-    ) -> None:
-        """`accumulated` answers an epilogue's read of its reduction."""
-        tile = memory.plan.tiles[memory.nest.name]
-        unrolled = {digit.counter: digit.axis for digit in tile.held}
-        super().__init__(
-            formula, memory.integers, tile.positions, unrolled, memory.plan.graph.dtype
-        )
-        self._memory, self._accumulated = memory, accumulated
-
-    def _apply(self, function: str, arguments: Sequence[Value]) -> Value:
-        return apply_on_gpu(self._b, function, arguments)
-
-    def _read(self, read: Read, point: Point) -> Value:
-        if self._accumulated and read.tensor == self._memory.nest.name:
-            return self._accumulated(point)
-        value = widened(self._b, self._memory.load(read, point), self._dtype)
-        inside = self._memory.readable(read, point) if repr(read.fill) != "0.0" else None
-        return value if inside is None else self._b.op("select", inside, value, read.fill)

@@ -1,4 +1,4 @@
-"""The loop IR as CUDA C++. Every value is a scalar variable, which ptxas keeps in a register."""
+"""Prints loop IR as CUDA C++. Every value is a local variable, which ptxas keeps in registers."""
 
 import math
 import struct
@@ -26,12 +26,15 @@ _BITCASTS = {"float32": "__int_as_float", "int32": "__float_as_int"}
 
 
 class Source(NamedTuple):
+    """The CUDA text of a plan, with the launches of its kernels for `bind` and for `run`, in order."""
+
     text: str
     bind: tuple[Launch, ...]
     run: tuple[Launch, ...]
 
 
 def print_cuda(module: ir.Module) -> Source:
+    """Prints the prelude, and then a kernel for each grid of the module."""
     parts = [resources.files(__package__).joinpath("prelude.cuh").read_text()]
     launches: dict[str, list[Launch]] = {"bind": [], "run": []}
     for entry, block in (("bind", module.bind), ("run", module.run)):
@@ -52,18 +55,22 @@ def c_type(kind: ir.Type) -> str:
 
 
 def _float(value: float, scalar: str) -> str:
+    """Spells a float constant, first rounded to its type."""
     if scalar == "float32":
         limit = float.fromhex("0x1.ffffffp127")  # from here on it rounds to infinity
         value = math.copysign(math.inf, value) if abs(value) >= limit else value
         (value,) = struct.unpack("f", struct.pack("f", value))
     if math.isfinite(value):
         return f"({value:.9e}f)" if scalar == "float32" else f"({value!r})"
-    infinity = "__int_as_float(0x7f800000)"
-    special = "__int_as_float(0x7fc00000)" if math.isnan(value) else "-" * (value < 0) + infinity
+    if math.isnan(value):
+        special = "__int_as_float(0x7fc00000)"
+    else:
+        special = "-__int_as_float(0x7f800000)" if value < 0 else "__int_as_float(0x7f800000)"
     return f"{_SCALARS[scalar]}({special})"
 
 
 def _value(value: ir.Value) -> str:
+    """Spells a variable or a constant."""
     if isinstance(value, ir.Var):
         return value.name
     scalar, number = value.type.scalar, value.value
@@ -80,6 +87,7 @@ def _value(value: ir.Value) -> str:
 
 
 def _expression(let: ir.Let) -> str:
+    """Gives the expression that computes a `Let`."""
     op, kind, given = let.op, let.result.type, let.arguments[-1].type
     operands = [_value(argument) for argument in let.arguments]
     if op in _WRAPPING and kind.scalar == "int32":  # signed overflow would be undefined
@@ -91,8 +99,10 @@ def _expression(let: ir.Let) -> str:
     if op in _INFIX:
         return f"{operands[0]} {_INFIX[op]} {operands[1]}"
     match op:
-        case "neg" | "not":
-            return f"{'-' if op == 'neg' else '!'}{operands[0]}"
+        case "neg":
+            return f"-{operands[0]}"
+        case "not":
+            return f"!{operands[0]}"
         case "select":
             return "{} ? {} : {}".format(*operands)
         case "min" | "max":
@@ -110,16 +120,20 @@ def _expression(let: ir.Let) -> str:
             return f"{operands[0]}.at[{let.picks[0]}]"
         case "join":
             return "{{" + ", ".join(operands) + "}}"
-    return f"{_RENAMED.get(op, op)}{'f' * (kind.scalar == 'float32')}({', '.join(operands)})"
+    suffix = "f" if kind.scalar == "float32" else ""
+    return f"{_RENAMED.get(op, op)}{suffix}({', '.join(operands)})"
 
 
 class _KernelPrinter:
+    """Prints one grid as a `__global__` function."""
+
     def __init__(self, grid: ir.Grid) -> None:
         self._grid = grid
         # Buffers are named by canonical ids, so none of the caller's text reaches the code.
         self._names = {b.name: b.name.replace(".", "_") for b in grid.buffers}
 
     def lines(self, name: str) -> Iterator[str]:
+        """Yields the function's lines. Its parameters are the buffers that lie in global memory."""
         grid, parameters, shared = self._grid, [], []
         for buffer in grid.buffers:
             scalar, label = _SCALARS[buffer.dtype], self._names[buffer.name]
@@ -143,7 +157,7 @@ class _KernelPrinter:
         yield "}"
 
     def _block(self, block: ir.Block, targets: Sequence[ir.Var]) -> Iterator[str]:
-        """What the block yields goes to `targets`."""
+        """Yields a block's indented lines. The last of them assign what it yields to `targets`."""
         for statement in block.statements:
             yield from ("  " + line for line in self._statement(statement))
         for target, value in zip(targets, block.yields, strict=True):

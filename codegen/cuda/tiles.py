@@ -1,12 +1,13 @@
-"""What one thread does at the tile of a nest: compute, accumulate, reduce with others, or copy."""
+"""Emits what one thread does at the tile of a nest: it computes, accumulates, reduces or copies."""
 
 import itertools
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from codegen.builder import index
+from codegen.builder import TRUE, index
+from codegen.cuda.formulas import ThreadEvaluator, apply_on_gpu
 from codegen.cuda.matrices import multiply
-from codegen.cuda.memory import THREAD, ThreadEvaluator, ThreadMemory, apply_on_gpu, runs
+from codegen.cuda.memory import THREAD, ThreadMemory, runs
 from codegen.ir import Address, Literal, Phase, Type, Value
 from codegen.lowering.evaluator import Point, points_of
 from codegen.lowering.multiply_adds import fused_factors
@@ -21,7 +22,12 @@ Values: TypeAlias = Sequence[Value]
 
 
 class ThreadTile:
-    """`active` is false in the threads that the nest has no work for."""
+    """One thread's share of a nest's tile, at one place in the loops.
+
+    A nest that does not reduce calls `compute`, or `fetch` and then `deliver` if it is a pack that runs
+    ahead. A reduction calls `accumulate` inside its loops and `finish` after them. `active` is false in
+    the threads that the nest has no work for.
+    """
 
     def __init__(self, memory: ThreadMemory, active: Value | None) -> None:
         self._memory, self._active, self._b = memory, active, memory.b
@@ -31,7 +37,7 @@ class ThreadTile:
         self._spatial = {d.counter: d.trips for d in self._tile.held if not d.reduces}
 
     def compute(self) -> None:
-        """The whole work of a nest that does not reduce."""
+        """Computes and stores the tile of a nest that does not reduce."""
         nest = self._nest
         reads = {read.tensor for read in nest.reads}
         own = [] if nest.is_pack else self._plan.graph.stage[nest.name].dependences
@@ -45,7 +51,10 @@ class ThreadTile:
             self._b.branch(self._active, lambda: self._memory.store(self._points, evaluator.result))
 
     def fetch(self, wanted: Value | None) -> Values:
-        """The first half of a pack: it starts asynchronous copies, or else loads into registers."""
+        """Does the first half of a pack, where `wanted` holds.
+
+        It starts asynchronous copies and gives nothing, or else gives the elements in registers.
+        """
         b, memory, nest = self._b, self._memory, self._nest
         condition = b.all_of([wanted, self._active])
         source = nest.formula.steps[0]
@@ -60,23 +69,31 @@ class ThreadTile:
             results = ((evaluator.result(p), memory.inside(axes, p)) for p in self._points)
             return [x if inside is None else b.op("select", inside, x, 0) for x, inside in results]
 
-        dtype = self._plan.buffers[nest.name].dtype
-        scalar = memory.references[nest.name].dtype if is_plain else "int32"
-        scalar = scalar if is_plain or dtype == "int32" else self._plan.graph.dtype
+        if is_plain:
+            scalar = memory.references[nest.name].dtype
+        elif self._plan.buffers[nest.name].dtype == "int32":
+            scalar = "int32"
+        else:
+            scalar = self._plan.graph.dtype
         return b.branch(condition, values, lambda: [Literal(Type(scalar), 0)] * len(self._points))
 
     def deliver(self, fetched: Values) -> None:
-        """The second half: what went through registers is written to the panel."""
+        """Does the second half of a pack, which writes to the panel what `fetch` gave."""
         if fetched:
             held = {tuple(p.values()): x for p, x in zip(self._points, fetched, strict=True)}
             self._memory.store(self._points, lambda p: held[tuple(p.values())], self._active)
 
     def accumulate(self, values: Values) -> Values:
+        """Combines the tile's terms into the accumulators `values`, and gives the new ones."""
         self.announce({read.tensor for read in self._nest.formula.reads}, set())
         return self._b.branch(self._active, lambda: self._accumulated(values), lambda: values)
 
     def finish(self, values: Values) -> None:
-        """Combines the threads that share a result. The first of them applies the epilogue."""
+        """Combines the accumulators of the threads that share a result, and stores it.
+
+        Threads of one warp exchange them by shuffles, and warps through shared memory. The first of the
+        threads applies the epilogue.
+        """
         b, nest, memory = self._b, self._nest, self._memory
         for bit in (bit for bit in self._tile.reducing_bits if bit < WARP_THREADS):
             others = [
@@ -108,15 +125,18 @@ class ThreadTile:
         b.branch(b.all_of([self._active, is_first]), store)
 
     def announce(self, reads: set[str], writes: set[str]) -> None:
+        """Says which buffers the block uses next, so that a barrier can be placed if one is needed."""
         self._b.mark(Phase(frozenset(reads), frozenset(writes)))
 
     def _slots(self) -> list[tuple[int, ...]]:
+        """Lists the keys of the accumulators, which are the counters of the digits that do not reduce."""
         return list(itertools.product(*map(range, self._spatial.values())))
 
     def _combine(self, left: Value, right: Value) -> Value:
         return apply_on_gpu(self._b, COMBINERS[str(self._nest.reducer)], [left, right])
 
     def _accumulated(self, values: Values) -> Values:
+        """Emits an active thread's updates, on tensor cores or one point at a time."""
         b, nest, memory = self._b, self._nest, self._memory
         accumulators = dict(zip(self._slots(), values, strict=True))
         if self._tile.matrix:
@@ -138,18 +158,24 @@ class ThreadTile:
         return list(accumulators.values())
 
     def _guarded_axes(self, factors: tuple[int, ...]) -> list[str]:
-        """Terms past a reduction's end are skipped, unless they are a panel's zero times another's."""
+        """Gives the reduced axes past whose end the terms must be skipped.
+
+        An axis needs no guard if both factors are panels along it, since the term is then zero times
+        zero.
+        """
         steps = [self._nest.formula.steps[number] for number in factors]
         panels = [s for s in steps if isinstance(s, Read) and is_panel(self._plan, s.tensor)]
         reduced = (axis.name for axis in self._plan.graph.stage[self._nest.name].reduced)
         return [axis for axis in reduced if sum(axis in p.variables() for p in panels) < 2]
 
     def _exchange_slot(self, number: int, partner: int = 0) -> Address:
+        """Gives the place in shared memory for an accumulator of this thread, or of one `partner` later."""
         reference = self._memory.references[exchange_buffer(self._nest.name)]
         thread = self._memory.integers.counters[THREAD]
         return Address(reference, thread, number * self._tile.threads + partner)
 
     def _post(self, values: Values) -> None:
+        """Writes each warp's totals to shared memory, for the other warps to read."""
         self.announce(set(), {exchange_buffer(self._nest.name)})
         b, thread = self._b, self._memory.integers.counters[THREAD]
         in_warp = sum(bit for bit in self._tile.reducing_bits if bit < WARP_THREADS)
@@ -160,6 +186,7 @@ class ThreadTile:
             b.store(self._exchange_slot(number), value, posts)
 
     def _collected(self, values: Values) -> Values:
+        """Combines the thread's own totals with those that its partners in other warps posted."""
         bits = [(0, bit) for bit in self._tile.reducing_bits if bit >= WARP_THREADS]
         partners = [sum(chosen) for chosen in itertools.product(*bits)][1:]
         totals = list(values)
@@ -169,10 +196,12 @@ class ThreadTile:
         return totals
 
     def _asynchronous_width(self) -> int:
+        """Gives the elements in each asynchronous copy, or 0 if the pack cannot use such copies."""
         source, panel = map(self._memory.access, (self._nest.formula.reads[0], self._nest.write))
         return asynchronous_width(self._plan, self._nest, source, panel)
 
     def _copy_asynchronously(self, read: Read, width: int) -> Values:
+        """Starts copies from global memory to the panel, with zeros for elements that do not exist."""
         b, memory = self._b, self._memory
         source, panel = memory.access(read), memory.access(self._nest.write)
         size_bytes = width * DTYPE_BYTES[panel.buffer.dtype]
@@ -182,10 +211,7 @@ class ThreadTile:
             if exists is not None:  # nothing is read then, but the address must still be a real one
                 element = b.op("add", origin.base, origin.offset)
                 origin = Address(origin.buffer, b.op("select", exists, element, index(0)))
-            flags = [
-                Literal(Type("bool"), True) if flag is None else flag
-                for flag in (exists, memory.writable(point))
-            ]
+            flags = [TRUE if flag is None else flag for flag in (exists, memory.writable(point))]
             destination = memory.address(panel.buffer, panel.address, point)
             b.intrinsic("copy_async", destination, origin, *flags, constants=[size_bytes])
         return ()

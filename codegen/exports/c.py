@@ -1,4 +1,4 @@
-"""Self-contained C: the kernel, its interface, and a `main` that checks and times it."""
+"""Exports self-contained C: the kernel, its interface, and a `main` that checks and times it."""
 
 from codegen.c.printer import print_c
 from codegen.exports import interface
@@ -21,6 +21,7 @@ _USAGE = """
 - It is safe inside a parallel region. There, and without -fopenmp, it uses the calling thread alone.
 - {prefix}_supported tells whether this processor has the instructions. With -DTW_PORTABLE, any will do.
 """
+# The export's `_supported` function asks the processor for those of these that the target has.
 _CHECKED_FEATURES = (
     "sse4.2",
     "avx",
@@ -35,7 +36,7 @@ _CHECKED_FEATURES = (
 
 
 def as_one_file(subject: Subject[Plan]) -> str:
-    """It is its own header too."""
+    """Gives one file, which can also be included as its own header."""
     header, source = _header(subject), _source(subject)
     return (
         f"{header}\n// To include only the declarations above, define "
@@ -48,10 +49,9 @@ def as_header_and_source(subject: Subject[Plan]) -> tuple[str, str]:
 
 
 def _header(subject: Subject[Plan]) -> str:
-    sizes = (
-        size and size + CACHE_LINE_BYTES
-        for size in (subject.plan.memory.packed_bytes, subject.plan.scratch_bytes)
-    )
+    """Writes the heading and the declarations."""
+    packed_bytes = _with_slack(subject.plan.memory.packed_bytes)
+    scratch_bytes = _with_slack(subject.plan.scratch_bytes)
     functions = [
         f"int {subject.prefix}_supported(void)",
         *(interface.signature(subject, f) for f in ("pack", "run")),
@@ -62,22 +62,28 @@ def _header(subject: Subject[Plan]) -> str:
         calls=interface.calls(subject),
         threads=subject.plan.schedule.threads,
     )
-    return (
-        subject.heading("//", usage)
-        + "\n"
-        + interface.header(subject, next(sizes), next(sizes), functions)
-    )
+    declarations = interface.header(subject, packed_bytes, scratch_bytes, functions)
+    return f"{subject.heading('//', usage)}\n{declarations}"
+
+
+def _with_slack(size_bytes: int) -> int:
+    """Adds what the export may skip to align the caller's memory. A size of 0 stays 0."""
+    return size_bytes + CACHE_LINE_BYTES if size_bytes else 0
 
 
 def _source(subject: Subject[Plan]) -> str:
+    """Writes the prelude, the kernel, the public functions and the optional `main`."""
     plan = subject.ordered_plan
     target, printed = plan.target, print_c(lower(plan), plan.target)
     checked = [feature for feature in target.features if feature in _CHECKED_FEATURES]
+    enabled = ["sse2", *checked]
+    if "f16c" in target.features:
+        enabled.append("f16c")
     prelude = filled(
         "prelude.c.txt",
         architecture=target.architecture,
         intrinsics="immintrin.h" if target.architecture == "x86_64" else "arm_neon.h",
-        features=",".join(["sse2", *checked, *["f16c"] * ("f16c" in target.features)]),
+        features=",".join(enabled),
         vector_bits=8 * target.vector_bytes,
         threads=plan.schedule.threads,
     )

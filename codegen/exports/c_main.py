@@ -1,4 +1,7 @@
-"""The `main` of a C export. Its reference is the program in plain loops, before any rewrite, in double."""
+"""Writes the `main` of a C export, which checks the kernel and times it.
+
+Its reference is the program in plain loops, before any rewrite, in double.
+"""
 
 import math
 from collections.abc import Iterator
@@ -33,6 +36,7 @@ _COMBINED = {"sum": "{0} + {1}", "max": _C.functions["maximum"], "min": _C.funct
 
 
 def main_text(subject: Subject[BasePlan]) -> str:
+    """Fills in `main.c.txt` with the code that allocates, draws, computes and compares each tensor."""
     graph = graph_for(subject.workload.program, ())
     sizes = {name: math.prod(shape) for name, shape in graph.shapes.items()}
     setup = [
@@ -62,6 +66,8 @@ def main_text(subject: Subject[BasePlan]) -> str:
 
 
 def _loops(graph: Graph, stage: FlatStage) -> Iterator[str]:
+    """Yields the plain loops that compute one stage of the reference."""
+
     def load(tensor: str, indices: list[str]) -> str:
         shape = graph.shapes[tensor]
         offsets = (f"({index}) * {math.prod(shape[d + 1 :])}ll" for d, index in enumerate(indices))

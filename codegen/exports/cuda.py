@@ -1,4 +1,4 @@
-"""CUDA kernels with a host launcher. NVRTC sees only the kernels; nvcc sees both."""
+"""Exports CUDA kernels with a launcher for the host. NVRTC sees only the kernels, and nvcc sees both."""
 
 import re
 from collections.abc import Sequence
@@ -51,6 +51,7 @@ def as_header_and_source(subject: Subject[GpuPlan]) -> tuple[str, str]:
 
 
 def _parts(subject: Subject[GpuPlan]) -> tuple[str, str, str, str]:
+    """Gives the heading, the declarations, the kernels and the launcher."""
     plan = subject.ordered_plan
     text, *entries = cuda_source(plan)
     launches = {
@@ -90,10 +91,14 @@ def _parts(subject: Subject[GpuPlan]) -> tuple[str, str, str, str]:
 
 
 def _pointers(launch: Launch) -> str:
-    return ", ".join(f"table[{slot}]" + f" + {at}" * bool(at) for slot, at in launch.arguments)
+    return ", ".join(
+        f"table[{slot}] + {offset_bytes}" if offset_bytes else f"table[{slot}]"
+        for slot, offset_bytes in launch.arguments
+    )
 
 
 def _function(signature: str, table: str, launches: Sequence[Launch]) -> str:
+    """Writes a host function that starts the launches in order, and stops at the first error."""
     lines = [f"\n{signature} {{", f"  [[maybe_unused]] {table}"]
     for number, launch in enumerate(launches):
         sizes = f"{launch.blocks}, {launch.threads}, {launch.shared_bytes}"

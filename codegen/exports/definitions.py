@@ -1,5 +1,10 @@
-"""What the exports for scheduling languages share: a plan's nests, each with where it runs."""
+"""Restates a plan for the scheduling languages: TVM, Halide and MLIR.
 
+Those first define every tensor and then say where it is computed, so the tree of nests becomes a flat
+list of definitions.
+"""
+
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,17 +13,28 @@ from tensor_ir.expression import CASTS
 from tensor_ir.plan.formula import Apply
 from tensor_ir.plan.nest import BasePlan, Nest, Plan, Storage
 
+# What a heading calls each field of `MemoryChoices`, in order.
+_MEMORY_CHOICES = (
+    "rolling buffers",
+    "padded rows",
+    "prefetching",
+    "streaming stores",
+    "narrow panels",
+)
+
 
 class Definition(NamedTuple):
+    """A definition is one nest, as the tensor that it writes and the place where it runs."""
+
     nest: Nest
     shape: tuple[int, ...]  # of all that it writes
-    host: Nest | None  # it runs inside the first `depth` loops of this
+    consumer: Nest | None  # it runs inside the first `depth` loops of this, or at the root
     depth: int
-    is_constant: bool
+    is_constant: bool  # whether it runs in bind
 
     @property
     def axes(self) -> list[str]:
-        """In the order of what it writes."""
+        """The axes that are not reduced, in the order of the dimensions that it writes."""
         return self.nest.write.variables()
 
     @property
@@ -27,15 +43,11 @@ class Definition(NamedTuple):
 
 
 def declarative_obstacle(plan: BasePlan) -> str | None:
+    """Gives the reason why the scheduling languages cannot express this plan, or None if they can."""
     if any(stage.dependences for stage in plan.graph.stages):
         return "a stage reads its own earlier elements"
-    formulas = (
-        f
-        for launch in plan.bind + plan.run
-        for n in launch.walk()
-        for f in (n.formula, n.epilogue)
-        if f
-    )
+    nests = (nest for launch in plan.bind + plan.run for nest in launch.walk())
+    formulas = (f for nest in nests for f in (nest.formula, nest.epilogue) if f)
     casts = {
         step.function
         for f in formulas
@@ -48,16 +60,29 @@ def declarative_obstacle(plan: BasePlan) -> str | None:
 
 
 def reducing_from(nest: Nest) -> int:
-    """How many of a reduction's loops lie outside all of its reducing ones."""
+    """Gives how many of a reduction's loops lie outside all of its reducing ones."""
     return next(
         n for n, loop in enumerate(nest.space.loops) if n == nest.space.tile_depth or loop.reduces
     )
 
 
-def definitions(plan: Plan) -> list[Definition]:
-    """Producers first. A sibling writes a whole tensor, so it counts as a nest at the root."""
+def register_tile(nest: Nest, axis: str) -> int:
+    """Gives the elements of a whole register tile along an axis, with every lane of its vectors."""
+    space = nest.space
+    copies = math.prod(loop.trips for loop in space.unrolled if loop.axis == axis)
+    return copies * space.lanes if space.vector and space.vector.axis == axis else copies
 
-    def below(nest: Nest, host: Nest | None, depth: int, is_constant: bool) -> Iterator[Definition]:
+
+def definitions(plan: Plan) -> list[Definition]:
+    """Lists the plan's nests, with producers first.
+
+    A sibling writes a whole tensor, so it counts as a nest at the root.
+    """
+
+    def below(
+        nest: Nest, consumer: Nest | None, depth: int, is_constant: bool
+    ) -> Iterator[Definition]:
+        """Yields the definitions of the nests placed in this one, and then its own."""
         late = {read.tensor for read in nest.epilogue.reads} if nest.epilogue else set()
         # These languages run an epilogue after the reduction's loops, so what it reads cannot be inside them.
         is_needed_late = any(child.write.tensor in late for _, child in nest.children)
@@ -72,7 +97,7 @@ def definitions(plan: Plan) -> list[Definition]:
                 child_depth = min(child_depth, reducing_from(nest))
             yield from below(child, None if child in rooted else nest, child_depth, is_constant)
         shape = tuple(nest.extents[axis] for axis in nest.write.variables())
-        yield Definition(nest, shape, host, depth, is_constant)
+        yield Definition(nest, shape, consumer, depth, is_constant)
 
     found = [d for nest in plan.bind + plan.run for d in below(nest, None, 0, nest in plan.bind)]
     by_tensor, ordered = {d.nest.write.tensor: d for d in found}, dict[str, Definition]()
@@ -89,23 +114,15 @@ def definitions(plan: Plan) -> list[Definition]:
 
 
 def shapes_of(plan: Plan) -> dict[str, tuple[int, ...]]:
+    """Gives the shape of every tensor and panel, by name."""
     return plan.graph.shapes | {d.nest.write.tensor: d.shape for d in definitions(plan)}
 
 
 def lost_everywhere(plan: Plan) -> Iterator[str]:
+    """Yields the parts of this schedule that none of the scheduling languages is told."""
     for launch in plan.bind + plan.run:
         for nest in launch.walk():
-            choices = zip(
-                nest.memory,
-                (
-                    "rolling buffers",
-                    "padded rows",
-                    "prefetching",
-                    "streaming stores",
-                    "narrow panels",
-                ),
-                strict=True,
-            )
+            choices = zip(nest.memory, _MEMORY_CHOICES, strict=True)
             yield from (what for is_chosen, what in choices if is_chosen)
             if nest is not launch and plan.buffers[nest.write.tensor].storage is not Storage.LOCAL:
                 yield "one pass for sibling stages"
@@ -113,15 +130,13 @@ def lost_everywhere(plan: Plan) -> Iterator[str]:
 
 
 def reshaped(subject: Subject[BasePlan]) -> str:
-    """A note, where the plan sees a tensor in another shape than the caller does."""
+    """Gives a note for the heading if the plan sees a tensor in another shape than the caller does."""
     shapes = subject.plan.graph.shapes
     changed = [
         f"{n} as {list(shapes[t.name])}"
         for n, t in subject.parameters.items()
         if shapes[t.name] != t.shape
     ]
-    return (
-        f"The definition sees {', '.join(changed)}: the same elements in the same order.\n"
-        if changed
-        else ""
-    )
+    if not changed:
+        return ""
+    return f"The definition sees {', '.join(changed)}: the same elements in the same order.\n"

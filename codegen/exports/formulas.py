@@ -1,4 +1,7 @@
-"""A formula as assignments in a language with infix operators. A dialect spells what differs."""
+"""Writes a formula as assignments in a language with infix operators, one for each step.
+
+relu(X[i] + 1)   becomes   v0 = X[i];  v1 = 1.0;  v2 = v0 + v1;  v3 = max(v2, 0)
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,38 +9,50 @@ from typing import NamedTuple
 
 from tensor_ir.expression import Const, IndexTest, IndexValue, Read
 from tensor_ir.index import Index, Wrapped
-from tensor_ir.plan.formula import Apply, Formula
+from tensor_ir.plan.formula import Apply, Formula, Step
 
 INFIX = {
     "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}", "neg": "-{0}",
     "lt": "{0} < {1}", "le": "{0} <= {1}", "eq": "{0} == {1}", "ne": "{0} != {1}",
 }  # fmt: skip
+_MULTIPLIED_POWERS = (2, 3, 4)  # these are written as products
 
 
 def identifier(name: str) -> str:
-    """For a canonical id of a tensor or an axis."""
+    """Makes an identifier from the canonical id of a tensor or an axis."""
     return name.replace(".", "_")
 
 
 class Dialect(NamedTuple):
-    functions: Mapping[
-        str, str
-    ]  # with "index" for an index as a number, and the wrappers of indices
+    """A dialect spells what differs between the languages.
+
+    `functions` has a pattern for each function of Tilewright's language, and for these:
+
+        index                               an index as a float
+        integer                             an index as something that can be compared
+        within                              whether 0 <= {0} < {1}
+        index_div, index_mod, index_clamp   an index, a divisor or size, and that less one
+        pad                                 the choice of a padded read, if `where` will not do
+    """
+
+    functions: Mapping[str, str]
     number: Callable[[float], str]
-    assignment: str
+    assignment: str  # a pattern for a name and its value
 
     def position(self, index: Index) -> str:
+        """Spells an index."""
+
         def term(atom: str | Wrapped, factor: int) -> str:
-            text = identifier(atom) if isinstance(atom, str) else ""
             if isinstance(atom, Wrapped):
-                text = self.functions[f"index_{atom.op}"].format(
-                    self.position(atom.inner), atom.by, atom.by - 1
-                )
+                pattern = self.functions[f"index_{atom.op}"]
+                text = pattern.format(self.position(atom.inner), atom.by, atom.by - 1)
+            else:
+                text = identifier(atom)
             return text if factor == 1 else f"{text} * {factor}"
 
-        parts = [term(*pair) for pair in index.terms] + [str(index.offset)] * bool(
-            index.offset or not index.terms
-        )
+        parts = [term(*pair) for pair in index.terms]
+        if index.offset or not parts:
+            parts.append(str(index.offset))
         return " + ".join(parts).replace("+ -", "- ")
 
     def lines(
@@ -46,7 +61,10 @@ class Dialect(NamedTuple):
         shapes: Mapping[str, tuple[int, ...]],
         load: Callable[[str, list[str]], str],
     ) -> list[str]:
-        """The last assigns the result, to `v` and its number. `load` gets a tensor and its indices."""
+        """Gives an assignment for each step, the last of them to `result_of(formula)`.
+
+        `load` spells a read, given the tensor and its indices.
+        """
         lines = []
         for number, step in enumerate(formula.steps):
             match step:
@@ -60,10 +78,10 @@ class Dialect(NamedTuple):
                     )
                 case Read():
                     text = self._read(step, shapes.get(step.tensor, ()), load)
-                case Apply("pow", (base, exponent)) if isinstance(
-                    power := formula.steps[exponent], Const
-                ) and power.value in (2, 3, 4):
-                    text = " * ".join([f"v{base}"] * int(power.value))
+                case Apply("pow", (base, exponent)) if count := _factor_count(
+                    formula.steps[exponent]
+                ):
+                    text = " * ".join([f"v{base}"] * count)
                 case Apply(function, arguments):
                     text = self.functions[function].format(
                         *(f"v{argument}" for argument in arguments)
@@ -74,6 +92,7 @@ class Dialect(NamedTuple):
     def _read(
         self, read: Read, shape: tuple[int, ...], load: Callable[[str, list[str]], str]
     ) -> str:
+        """Spells a read. A padded one loads from clamped indices, and chooses between that and its fill."""
         if not read.border:
             return load(read.tensor, [self.position(index) for index in read.indices])
         pairs = list(zip(read.indices, shape, strict=True))
@@ -89,9 +108,17 @@ class Dialect(NamedTuple):
         return choice.format(test, inside, self.number(read.fill))
 
 
+def _factor_count(exponent: Step) -> int:
+    """Gives how many factors a power is written with, or 0 if it stays a power."""
+    if isinstance(exponent, Const) and exponent.value in _MULTIPLIED_POWERS:
+        return int(exponent.value)
+    return 0
+
+
 def python_number(value: float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 
 
 def result_of(formula: Formula) -> str:
+    """Gives the variable to which `Dialect.lines` assigns a formula's result."""
     return f"v{len(formula.steps) - 1}"

@@ -1,6 +1,9 @@
-"""A Python module for Halide: a Func for each nest, and a second that accumulates for a reduction."""
+"""Exports a Python module for Halide.
 
-import math
+Each nest becomes a Func, and a reduction has a second one, `<stage>_total`, that accumulates. The
+module's `tile` and `place`, from `halide.py.txt`, turn a list of loops into Halide's directives.
+"""
+
 from collections.abc import Iterator, Sequence
 
 from codegen.exports.definitions import (
@@ -8,13 +11,14 @@ from codegen.exports.definitions import (
     definitions,
     lost_everywhere,
     reducing_from,
+    register_tile,
     reshaped,
     shapes_of,
 )
 from codegen.exports.formulas import INFIX, Dialect, identifier, python_number, result_of
 from codegen.exports.subject import Subject, filled
 from tensor_ir.plan.formula import Formula
-from tensor_ir.plan.nest import Nest, Plan, PlannedLoop
+from tensor_ir.plan.nest import Plan, PlannedLoop
 
 _USAGE = """
 For Halide's Python bindings. define() gives the scheduled Pipeline and its ImageParams.
@@ -44,47 +48,51 @@ _COMBINED = {"sum": "{0} + {1}", "max": "hl.max({0}, {1})", "min": "hl.min({0}, 
 
 
 def _at(tensor: str, indices: Sequence[str]) -> str:
-    """Halide lists dimensions innermost first."""
+    """Spells an element of a Func. Halide lists dimensions innermost first."""
     return f"{identifier(tensor)}[{', '.join(reversed(indices)) or '()'}]"
 
 
-def _tile(nest: Nest, axis: str) -> int:
-    copies = math.prod(loop.trips for loop in nest.space.unrolled if loop.axis == axis)
-    return copies * (
-        nest.space.lanes if nest.space.vector and nest.space.vector.axis == axis else 1
-    )
-
-
 def _shifting(definition: Definition) -> list[str]:
-    """Along these a tile at the edge moves back inside, which keeps it whole and does some work twice."""
+    """Gives the axes along which a tile at the edge moves back inside.
+
+    That keeps the tile whole, and does some work twice.
+    """
     nest = definition.nest
     return [
         a
         for a in definition.axes
-        if definition.host is None and 1 < _tile(nest, a) <= nest.extents[a]
+        if definition.consumer is None and 1 < register_tile(nest, a) <= nest.extents[a]
     ]
 
 
 def _stays_rolled(definition: Definition) -> bool:
-    """Halide 21 gives wrong results, or crashes, where a guarded vector is also unrolled."""
+    """Tells whether a nest's unrolled loops must be left as loops.
+
+    Halide 21 gives wrong results, or crashes, where a guarded vector is also unrolled.
+    """
     space = definition.nest.space
     if not (space.vector and space.unrolled) or space.vector.axis in _shifting(definition):
         return False
-    lengths, tile = space.tile_lengths[space.vector.axis], _tile(definition.nest, space.vector.axis)
-    return definition.host is not None or any(length != tile for length in lengths)
+    lengths, tile = (
+        space.tile_lengths[space.vector.axis],
+        register_tile(definition.nest, space.vector.axis),
+    )
+    return definition.consumer is not None or any(length != tile for length in lengths)
 
 
 def _listed(definition: Definition, loops: list[PlannedLoop]) -> str:
+    """Spells loops as the list of `(axis, trips, kind)` that the module's `tile` takes."""
     space, items = definition.nest.space, []
     for loop in loops:
         kind = "rolled" if loop in space.unrolled and _stays_rolled(definition) else loop.kind
-        items.append(
-            f'({identifier(loop.axis)}, {space.lanes if loop is space.vector else loop.trips}, "{kind}")'
-        )
+        trips = space.lanes if loop is space.vector else loop.trips
+        items.append(f'({identifier(loop.axis)}, {trips}, "{kind}")')
     return f"[{', '.join(items)}]"
 
 
 class _Writer:
+    """Writes the lines of the module's `define` function."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan, self._shapes = plan, shapes_of(plan)
 
@@ -92,10 +100,13 @@ class _Writer:
         """Writes the formula so that Halide rounds each step, and a stage has the same bits everywhere.
 
         Only the product that a sum adds up is left free, so that it becomes a fused multiply-add.
+        A read of the stage `own` is an epilogue's read of its reduction's total.
         """
-        lines = _HALIDE.lines(
-            formula, self._shapes, lambda t, indices: _at(t + "_total" * (t == own), indices)
-        )
+
+        def load(tensor: str, indices: list[str]) -> str:
+            return _at(f"{tensor}_total" if tensor == own else tensor, indices)
+
+        lines = _HALIDE.lines(formula, self._shapes, load)
         result = result_of(formula)
         if is_summed and formula.factors:
             product = " * ".join(f"hl.strict_float(v{step})" for step in formula.factors)
@@ -103,6 +114,7 @@ class _Writer:
         return [*lines, f"{result} = hl.strict_float({result})"]
 
     def define(self, definition: Definition) -> Iterator[str]:
+        """Yields the lines that define a nest's Funcs and tile their loops."""
         nest, axes = definition.nest, list(map(identifier, definition.axes))
         yield from (f'{axis} = hl.Var("{axis}")' for axis in axes)
         name, result = identifier(nest.write.tensor), result_of(nest.formula)
@@ -122,8 +134,10 @@ class _Writer:
             yield f"{element} = {_HALIDE.number(_STARTS[nest.reducer])}"
             yield from self._lines(nest.formula, is_summed=nest.reducer == "sum")
             yield f"{element} = {_COMBINED[nest.reducer].format(element, result)}"
-            yield from self._lines(nest.epilogue, nest.name) if nest.epilogue else ()
-            result = result_of(nest.epilogue) if nest.epilogue else element
+            result = element
+            if nest.epilogue:
+                yield from self._lines(nest.epilogue, nest.name)
+                result = result_of(nest.epilogue)
         else:
             yield from self._lines(nest.formula)
         yield f'{name} = hl.Func("{name}")'
@@ -131,9 +145,10 @@ class _Writer:
         yield from self._schedule(definition)
 
     def _schedule(self, definition: Definition) -> Iterator[str]:
+        """Yields the lines that tile a nest's Func, and that place and tile its total if it reduces."""
         nest, name = definition.nest, identifier(definition.nest.write.tensor)
         loops = [loop for loop in nest.space.loops if not loop.reduces]
-        if definition.host is None:
+        if definition.consumer is None:
             yield from (
                 f"{name}.bound({identifier(a)}, 0, {nest.extents[a]})" for a in definition.axes
             )
@@ -147,19 +162,32 @@ class _Writer:
             yield f"{total}_loops = tile({total}.update(), {_listed(definition, inner)})"
 
     def place(self, definition: Definition) -> str:
-        name, host = identifier(definition.nest.write.tensor), definition.host
-        if host is None:
+        """Gives the line that computes a Func at the root, or at a loop of its consumer."""
+        name, consumer = identifier(definition.nest.write.tensor), definition.consumer
+        if consumer is None:
             return f"{name}.compute_root()"
-        outer = identifier(host.write.tensor)
-        if host.reducer and definition.depth > reducing_from(host):
-            total = f"{identifier(host.name)}_total"
-            return (
-                f"place({name}, {total}, {total}_loops[:{definition.depth - reducing_from(host)}])"
-            )
+        outer = identifier(consumer.write.tensor)
+        if consumer.reducer and definition.depth > reducing_from(consumer):
+            total = f"{identifier(consumer.name)}_total"
+            return f"place({name}, {total}, {total}_loops[:{definition.depth - reducing_from(consumer)}])"
         return f"place({name}, {outer}, {outer}_loops[:{definition.depth}])"
 
 
+def _lost(plan: Plan, defined: list[Definition]) -> list[str]:
+    """Lists what the module does not express."""
+    lost = list(lost_everywhere(plan))
+    lost.append("infinities, which Halide assumes away; the largest finite numbers stand in")
+    if any(map(_stays_rolled, defined)):
+        lost.append("unrolling a tile whose vectors may be cut at an edge")
+    if plan.bind:
+        lost.append("packing the constants only once; each call does it")
+    if any(definition.nest.is_pack for definition in defined):
+        lost.append("the layout of panels; they are row-major")
+    return lost
+
+
 def as_module(subject: Subject[Plan]) -> str:
+    """Fills in `halide.py.txt` with the plan's definitions and their schedule."""
     plan = subject.plan
     writer, graph, defined = _Writer(plan), plan.graph, definitions(plan)
     inputs, outputs = (
@@ -173,13 +201,7 @@ def as_module(subject: Subject[Plan]) -> str:
     lines += ["", *map(writer.place, defined)]
     read = {read.tensor for definition in defined for read in definition.nest.reads}
     funcs = [f"copy({t.name})" if t.name in read else t.name for t in outputs]
-    lost = list(lost_everywhere(plan))
-    lost.append("infinities, which Halide assumes away; the largest finite numbers stand in")
-    lost += ["unrolling a tile whose vectors may be cut at an edge"] * any(
-        map(_stays_rolled, defined)
-    )
-    lost += ["packing the constants only once; each call does it"] * bool(plan.bind)
-    lost += ["the layout of panels; they are row-major"] * any(d.nest.is_pack for d in defined)
+    lost = _lost(plan, defined)
     usage = _USAGE.format(
         inputs=", ".join(subject.names("in")), results=", ".join(subject.names("out"))
     ) + reshaped(subject)

@@ -1,4 +1,7 @@
-"""The C interface that the `c` and `cuda` exports share."""
+"""Writes the C interface that the `c` and `cuda` exports share.
+
+It has two functions. "pack" does the work of the plan's `bind`, and "run" that of each call.
+"""
 
 from collections.abc import Sequence
 
@@ -14,13 +17,13 @@ ELEMENTS = {
 def signature(
     subject: Subject[BasePlan], function: str, returned: str = "void", more: Sequence[str] = ()
 ) -> str:
-    """`function` is "pack" or "run"."""
+    """Gives the signature of "pack" or of "run", with `more` as its last parameters."""
     names = subject.packed_from if function == "pack" else list(subject.parameters)
-    tensors = [
-        f"{'const ' * name.startswith('in')}{ELEMENTS[subject.parameters[name].dtype]} *{name}"
-        for name in names
-    ]
-    memory = [f"{'const ' * (function == 'run')}void *packed", "void *scratch"]
+    tensors = []
+    for name in names:
+        pointer = f"{ELEMENTS[subject.parameters[name].dtype]} *{name}"
+        tensors.append(f"const {pointer}" if name.startswith("in") else pointer)
+    memory = ["const void *packed" if function == "run" else "void *packed", "void *scratch"]
     return f"{returned} {subject.prefix}_{function}({', '.join([*tensors, *memory, *more])})"
 
 
@@ -37,7 +40,7 @@ def calls(subject: Subject[BasePlan], more: Sequence[str] = ()) -> str:
 
 
 def table(subject: Subject[BasePlan], function: str, packed: str, scratch: str) -> str:
-    """The declaration of the kernel's table, inside that function."""
+    """Declares the kernel's table inside "pack" or "run". A tensor that it is not given is null there."""
     given = subject.packed_from if function == "pack" else subject.parameters
     slots = [f"(char *){name}" if name in given else "0" for name in subject.parameters]
     return f"char *const table[] = {{{', '.join([*slots, packed, scratch])}}};"
@@ -46,7 +49,9 @@ def table(subject: Subject[BasePlan], function: str, packed: str, scratch: str) 
 def header(
     subject: Subject[BasePlan], packed_bytes: int, scratch_bytes: int, declarations: Sequence[str]
 ) -> str:
+    """Writes a header with the two sizes and the declarations, for both C and C++."""
     macro = subject.prefix.upper()
+    declared = "\n".join(f"{declaration};" for declaration in declarations)
     return f"""\
 #ifndef {macro}_H
 #define {macro}_H
@@ -59,7 +64,7 @@ def header(
 #ifdef __cplusplus
 extern "C" {{
 #endif
-{chr(10).join(f"{declaration};" for declaration in declarations)}
+{declared}
 #ifdef __cplusplus
 }}
 #endif

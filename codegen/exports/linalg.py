@@ -1,8 +1,13 @@
-"""A formula over some axes as one `linalg.generic` on tensors."""
+"""Writes a formula over some axes as one `linalg.generic` on tensors, for the MLIR export.
+
+A read whose indices are simple enough becomes an operand with an indexing map. The body fetches any
+other with `tensor.extract`.
+"""
 
 import itertools
 import struct
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from codegen.exports.formulas import identifier
 from tensor_ir.expression import Const, IndexTest, IndexValue, Read
@@ -19,15 +24,33 @@ _FLOAT = _UNARY | {
 }  # fmt: skip
 _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 _INDEX_TESTS = {"lt": "slt", "le": "sle", "eq": "eq", "ne": "ne"}
+
+
+class _Operand(NamedTuple):
+    """An operand of a `linalg.generic` is a tensor value, its type, and the results of its map."""
+
+    name: str
+    type: str
+    indices: list[Index]
+
+
+class _Reducer(NamedTuple):
+    """A reducer is the value that a total starts as, and the function that takes a term into it."""
+
+    identity: float
+    function: str
+
+
 _REDUCERS = {
-    "sum": (0.0, "add"),
-    "max": (-float("inf"), "maximum"),
-    "min": (float("inf"), "minimum"),
+    "sum": _Reducer(0.0, "add"),
+    "max": _Reducer(-float("inf"), "maximum"),
+    "min": _Reducer(float("inf"), "minimum"),
 }
+_FLOAT32_MAX = 3.4028235e38
 
 
 class Function:
-    """The body of a function, as it grows."""
+    """Collects the `lines` of an MLIR function's body, and the `shapes` of the tensors that it has."""
 
     def __init__(self, dtype: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self._element, self.shapes = f"f{dtype.removeprefix('float')}", dict(shapes)
@@ -45,33 +68,40 @@ class Function:
         formula: Formula,
         reducer: str | None = None,
     ) -> None:
-        """Its loops are in the order of `extents`, and its attribute `stage` is the result's name."""
+        """Appends the operation that computes the tensor `result`, whose dimensions are the axes
+        `written`.
+
+        Its loops are in the order of `extents`. Its attribute `stage` is the result's name, by which
+        the transform script finds it.
+        """
         self._axes, self.shapes[result] = list(extents), tuple(extents[axis] for axis in written)
         own = self.type(self.shapes[result])
         start = self._emit(f"tensor.empty() : {own}")
         if reducer:
-            identity = self._number(_REDUCERS[reducer][0])
+            identity = self._number(_REDUCERS[reducer].identity)
             start = self._emit(
                 f"linalg.fill ins({identity} : {self._element}) outs({start} : {own}) -> {own}"
             )
         operands = {read: self._operand(read, extents) for read in formula.reads if is_mapped(read)}
         ins = list(operands.values())
-        walked = {*written, *(index.variable for _, _, indices in ins for index in indices)}
-        if window := [
-            axis for axis in extents if axis not in walked
-        ]:  # only an operand can give it its extent
+        walked = {*written, *(index.variable for operand in ins for index in operand.indices)}
+        window = [axis for axis in extents if axis not in walked]
+        if window:  # only an operand can give an axis its extent, so these get an empty one
             kind = self.type([extents[axis] for axis in window])
-            ins.append((self._emit(f"tensor.empty() : {kind}"), kind, list(map(Index.of, window))))
+            empty = self._emit(f"tensor.empty() : {kind}")
+            ins.append(_Operand(empty, kind, list(map(Index.of, window))))
         outer, self.lines = self.lines, []
         value = self._formula(formula, {read: f"%element{n}" for n, read in enumerate(operands)})
-        value = self._apply(_REDUCERS[reducer][1], ["%total", value]) if reducer else value
+        if reducer:
+            value = self._apply(_REDUCERS[reducer].function, ["%total", value])
         body, self.lines = [*self.lines, f"linalg.yield {value} : {self._element}"], outer
-        maps = [self._map(indices) for *_, indices in ins] + [
-            self._map(list(map(Index.of, written)))
-        ]
+        maps = [self._map(operand.indices) for operand in ins]
+        maps.append(self._map(list(map(Index.of, written))))
         kinds = ", ".join('"parallel"' if axis in written else '"reduction"' for axis in extents)
         given = (
-            f"ins({', '.join(i[0] for i in ins)} : {', '.join(i[1] for i in ins)}) " if ins else ""
+            f"ins({', '.join(i.name for i in ins)} : {', '.join(i.type for i in ins)}) "
+            if ins
+            else ""
         )
         arguments = ", ".join(
             f"{name}: {self._element}"
@@ -89,26 +119,30 @@ class Function:
         ]
 
     def _emit(self, operation: str) -> str:
-        self.lines.append(f"%{(number := next(self._numbers))} = {operation}")
-        return f"%{number}"
+        """Appends an operation, and gives the name of its result."""
+        name = f"%{next(self._numbers)}"
+        self.lines.append(f"{name} = {operation}")
+        return name
 
     def _number(self, value: float) -> str:
+        """Emits a constant as its bits, which can also spell an infinity or NaN."""
         packed = struct.pack(">d", value)
         if self._element == "f32":
-            packed = struct.pack(">f", value if abs(value) < 3.4028235e38 else value * float("inf"))
+            packed = struct.pack(">f", value if abs(value) < _FLOAT32_MAX else value * float("inf"))
         return self._emit(
             f"arith.constant 0x{packed.hex().upper()} : {self._element}  // {value!r}"
         )
 
     def _map(self, indices: Sequence[Index]) -> str:
         def term(atom: str | Wrapped, factor: int) -> str:
-            return identifier(str(atom)) + f" * {factor}" * (factor != 1)
+            axis = identifier(str(atom))
+            return axis if factor == 1 else f"{axis} * {factor}"
 
         results = (" + ".join(term(*pair) for pair in index.terms) for index in indices)
         return f"affine_map<({', '.join(map(identifier, self._axes))}) -> ({', '.join(results)})>"
 
-    def _operand(self, read: Read, extents: Mapping[str, int]) -> tuple[str, str, list[Index]]:
-        """Tiling mishandles a constant in a map, so a slice takes it out."""
+    def _operand(self, read: Read, extents: Mapping[str, int]) -> _Operand:
+        """Makes a read into an operand. Tiling mishandles a constant in a map, so a slice takes it out."""
         name, whole = f"%{identifier(read.tensor)}", self.shapes[read.tensor]
         sizes = [index.bounds(extents)[1] - index.offset + 1 for index in read.indices]
         kept = [size for size, index in zip(sizes, read.indices, strict=True) if index.terms]
@@ -118,13 +152,11 @@ class Function:
                 f"tensor.extract_slice {name}{offsets} {sizes} {ones} "
                 f": {self.type(whole)} to {self.type(kept)}"
             )
-        return (
-            name,
-            self.type(kept),
-            [index - index.offset for index in read.indices if index.terms],
-        )
+        indices = [index - index.offset for index in read.indices if index.terms]
+        return _Operand(name, self.type(kept), indices)
 
     def _index(self, index: Index) -> str:
+        """Emits the arithmetic of an index inside the body."""
         total = self._emit(f"arith.constant {index.offset} : index")
         for atom, factor in index.terms:
             if isinstance(atom, str):
@@ -148,6 +180,7 @@ class Function:
         return self._emit(f"arith.{operation} {left}, {right} : index")
 
     def _gathered(self, read: Read) -> str:
+        """Emits a read that the body fetches itself, with its fill where it lies in the padding."""
         pairs = list(zip(read.indices, self.shapes[read.tensor], strict=True))
         places = [
             self._index(index.clamped(size) if read.border else index) for index, size in pairs
@@ -156,12 +189,15 @@ class Function:
         value = self._emit(
             f"tensor.extract %{identifier(read.tensor)}[{', '.join(places)}] : {kind}"
         )
-        for index, size in pairs if read.border else ():
+        if not read.border:
+            return value
+        for index, size in pairs:
             is_inside = self._on_indices("cmpi ult,", self._index(index), size)
             value = self._apply("where", [is_inside, value, self._number(read.fill)])
         return value
 
     def _formula(self, formula: Formula, mapped: Mapping[Read, str]) -> str:
+        """Emits a formula's steps and gives its result. `mapped` names the reads that are operands."""
         values: list[str] = []
         for step in formula.steps:
             match step:
@@ -176,28 +212,23 @@ class Function:
                     )
                 case Read():
                     value = mapped.get(step) or self._gathered(step)
-                case Apply("pow", (base, exponent)) if formula.steps[exponent] in (
-                    Const(2.0),
-                    Const(3.0),
-                ):
-                    value = self._apply("mul", [values[base]] * 2)
-                    value = (
-                        self._apply("mul", [value, values[base]])
-                        if formula.steps[exponent] == Const(3.0)
-                        else value
-                    )
+                case Apply("pow", (base, exponent)) if formula.steps[exponent] == Const(2.0):
+                    value = self._apply("mul", [values[base], values[base]])
+                case Apply("pow", (base, exponent)) if formula.steps[exponent] == Const(3.0):
+                    square = self._apply("mul", [values[base], values[base]])
+                    value = self._apply("mul", [square, values[base]])
                 case Apply(function, arguments):
                     value = self._apply(function, [values[argument] for argument in arguments])
             values.append(value)
         return values[-1]
 
     def _apply(self, function: str, values: list[str]) -> str:
+        """Emits a function of the language."""
         listed = ", ".join(values)
-        if function in _FLOAT or function in _FLOAT_TESTS:
-            return self._emit(
-                f"{_FLOAT.get(function) or f'arith.cmpf {_FLOAT_TESTS[function]},'} "
-                f"{listed} : {self._element}"
-            )
+        if function in _FLOAT:
+            return self._emit(f"{_FLOAT[function]} {listed} : {self._element}")
+        if function in _FLOAT_TESTS:
+            return self._emit(f"arith.cmpf {_FLOAT_TESTS[function]}, {listed} : {self._element}")
         match function:
             case "where":
                 return self._emit(f"arith.select {listed} : {self._element}")
@@ -214,7 +245,7 @@ class Function:
 
 
 def is_mapped(read: Read) -> bool:
-    """Otherwise the body fetches it."""
+    """Tells whether a read can be an operand with an indexing map. Otherwise the body fetches it."""
     terms = [term for index in read.indices for term in index.terms]
     is_simple = all(isinstance(atom, str) and factor > 0 for atom, factor in terms)
     return is_simple and not read.border and len({atom for atom, _ in terms}) == len(terms)

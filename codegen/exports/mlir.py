@@ -1,4 +1,6 @@
-"""An MLIR module: the computation in linalg on tensors, and the schedule as a transform script."""
+"""Exports an MLIR module, with the computation in linalg on tensors and the schedule as a transform
+script.
+"""
 
 import itertools
 import re
@@ -38,12 +40,16 @@ _MERGE_SLICES = (  # so that a tile of a shifted operand is a slice of its produ
 
 
 class _Script:
+    """Collects the `lines` of the transform script. A *handle* is its name for an operation or a loop."""
+
     def __init__(self) -> None:
         self.lines = [
             f'%function = transform.structured.match ops{{["func.func"]}} in %module : ({_ANY}) -> {_ANY}'
         ]
         self._numbers = itertools.count()
-        self.loops: dict[str, list[str]] = {}  # by nest: the handle of the loop at each depth
+        # By nest, these have the handle of its own loop at each depth, and those of the loops around it.
+        self._loops: dict[str, list[str]] = {}
+        self._around: dict[str, list[str]] = {}
 
     def _emit(self, operation: str, results: int, operands: int = 1) -> list[str]:
         handles = [f"%{next(self._numbers)}" for _ in range(results)]
@@ -52,12 +58,16 @@ class _Script:
         return handles
 
     def match(self, name: str) -> str:
+        """Gives a handle to the operation that computes a tensor."""
         return self._emit(
             f'structured.match attributes {{stage = "{identifier(name)}"}} in %module', 1
         )[0]
 
     def fuse(self, producer: str, around: list[str]) -> str:
-        """One loop at a time, since each takes only what a slice in that very loop reads."""
+        """Moves a producer into the loops `around` it, outermost first, and gives its new handle.
+
+        It goes one loop at a time, since each takes only what a slice in that very loop reads.
+        """
         for loop in dict.fromkeys(around):
             self.lines.append(_MERGE_SLICES)
             producer = self._emit(
@@ -68,7 +78,10 @@ class _Script:
     def tile(
         self, operation: str, axes: list[str], loops: list[PlannedLoop], parallel: int
     ) -> tuple[str, list[str]]:
-        """Gives the innermost operation, and the loops."""
+        """Tiles an operation by `loops`, of which the first `parallel` become one `forall`.
+
+        It gives the innermost operation and a handle for each loop, which is "" where none was needed.
+        """
         handles: list[str] = []
         for group in filter(None, [loops[:parallel], *([loop] for loop in loops[parallel:])]):
             steps = {loop.axis: loop.step for loop in group if loop.trips > 1}
@@ -82,11 +95,14 @@ class _Script:
         return operation, handles
 
     def schedule(self, definition: Definition, order: list[str]) -> None:
+        """Places and tiles one nest, after its consumer. `order` has the axes of the nest's own operation."""
         nest, space = definition.nest, definition.nest.space
         operation, walking = self.match(nest.write.tensor), list(space.walking)
-        around = self.loops[definition.host.name][: definition.depth] if definition.host else []
-        outer = self.loops[f"around {definition.host.name}"] if definition.host else []
-        self.loops[f"around {nest.name}"] = outer = list(filter(None, outer + around))
+        outer: list[str] = []
+        if consumer := definition.consumer:
+            around = self._around[consumer.name] + self._loops[consumer.name][: definition.depth]
+            outer = list(filter(None, around))
+        self._around[nest.name] = outer
         operation = self.fuse(operation, outer)
         depth = reducing_from(nest) if nest.epilogue else len(walking)
         axes = definition.axes if nest.epilogue else order
@@ -94,32 +110,31 @@ class _Script:
         if nest.epilogue:
             operation = self.fuse(self.match(nest.name), outer + list(filter(None, handles)))
             handles += self.tile(operation, order, walking[depth:], 0)[1]
-        self.loops[nest.name] = handles
+        self._loops[nest.name] = handles
 
 
 def as_module(subject: Subject[Plan]) -> str:
+    """Writes the function and its transform script. A plan with packs is first planned without them."""
     plan = subject.plan
     lost = [*lost_everywhere(plan), "the choice of the vector axis", _FUSING]
     if any(stage.packs for stage in plan.schedule.stages):
         lost.append("packing")
         unpacked = tuple(replace(stage, packs=()) for stage in plan.schedule.stages)
         plan = plan_graph(plan.graph, replace(plan.schedule, stages=unpacked), plan.target)
-    lost += ["working constants out only once; each call does it"] * bool(plan.bind)
-    function, script, defined = (
-        Function(plan.graph.dtype, shapes_of(plan)),
-        _Script(),
-        definitions(plan),
-    )
+    if plan.bind:
+        lost.append("working constants out only once; each call does it")
+    function, script = Function(plan.graph.dtype, shapes_of(plan)), _Script()
+    defined = definitions(plan)
     for definition in defined:
         _define(function, plan, definition)
     unfused: set[str] = set()  # what a nest at the root reads, or a body fetches, must exist whole
     for definition in reversed(defined):
         nest = definition.nest
-        if definition.host and nest.write.tensor in unfused:
+        if definition.consumer and nest.write.tensor in unfused:
             lost.append("the fusion of a stage that is read through padding or division")
-            definition = definition._replace(host=None)
+            definition = definition._replace(consumer=None)
         is_stray = (
-            definition.host is None and plan.buffers[nest.write.tensor].storage is Storage.LOCAL
+            definition.consumer is None and plan.buffers[nest.write.tensor].storage is Storage.LOCAL
         )
         unfused.update(read.tensor for read in nest.reads if is_stray or not is_mapped(read))
         script.schedule(definition, list(definition.nest.extents))
@@ -154,12 +169,14 @@ def as_module(subject: Subject[Plan]) -> str:
 
 
 def _define(function: Function, plan: Plan, definition: Definition) -> None:
+    """Appends a nest's operation to the function, and a second one for its epilogue."""
     nest = definition.nest
     if not nest.epilogue:
-        return function.generic(
+        function.generic(
             nest.write.tensor, nest.extents, definition.axes, nest.formula, nest.reducer
         )
+        return
     own = [axis.name for axis in plan.graph.stage[nest.name].axes]
     function.generic(nest.name, nest.extents, own, nest.formula, nest.reducer)
     extents = {axis: nest.extents[axis] for axis in definition.axes}
-    return function.generic(nest.write.tensor, extents, definition.axes, nest.epilogue)
+    function.generic(nest.write.tensor, extents, definition.axes, nest.epilogue)

@@ -1,4 +1,4 @@
-"""A Python module that holds the kernel's LLVM text, and calls it from Numba's compiled code."""
+"""Exports a Python module that holds the kernel's LLVM text, and calls it from Numba's compiled code."""
 
 from codegen.binary import llvm_text
 from codegen.exports.subject import Subject, filled
@@ -30,6 +30,7 @@ def _key(value: object) -> str:
 
 
 def as_module(subject: Subject[Plan]) -> str:
+    """Fills in `numba.py.txt` with the kernel, and with the types and checks of its parameters."""
     plan, parameters = subject.ordered_plan, subject.parameters
     dtypes = {
         name: _ELEMENTS.get(tensor.dtype, tensor.dtype) for name, tensor in parameters.items()
@@ -63,9 +64,8 @@ def as_module(subject: Subject[Plan]) -> str:
         f"    {n} = np.empty({parameters[n].shape}, np.{dtypes[n]})\n" for n in subject.names("out")
     )
     llvm = llvm_text(plan)
-    return subject.heading(
-        "#", _USAGE.format(**words), _LOST if plan.schedule.threads > 1 else []
-    ) + filled(
+    lost = _LOST if plan.schedule.threads > 1 else []
+    return subject.heading("#", _USAGE.format(**words), lost) + filled(
         "numba.py.txt",
         **words,
         llvm=llvm,

@@ -1,4 +1,4 @@
-"""The schedule as JSON, and the LLVM module that Tilewright itself runs."""
+"""Exports the schedule as JSON, and the LLVM module that Tilewright itself runs."""
 
 import json
 
@@ -21,6 +21,7 @@ Tensors are row-major, and no output may overlap another tensor.
 
 
 def as_json(subject: Subject[BasePlan]) -> str:
+    """Gives the workload, the target and the schedule, with the user's names for the canonical ids."""
     workload, plan = subject.workload, subject.plan
     document = {
         "workload": workload.to_json(),
@@ -34,6 +35,7 @@ def as_json(subject: Subject[BasePlan]) -> str:
 
 
 def table_text(subject: Subject[BasePlan]) -> str:
+    """Says what each slot of the kernel's table holds, for a heading."""
     plan, slots = subject.plan, list(subject.parameters)
     slots.append(f"{plan.memory.packed_bytes} bytes that tw_bind fills and tw_run reads")
     slots.append(f"{plan.scratch_bytes} bytes of scratch, for one call at a time")

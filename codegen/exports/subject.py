@@ -1,4 +1,7 @@
-"""What is being exported, and the notes that head every export. A user's names are escaped here."""
+"""Holds what is being exported, and writes the comment that heads an export.
+
+A user's names are escaped here, so that no format has to.
+"""
 
 import json
 import re
@@ -19,23 +22,26 @@ from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import Tensor
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_]\w{0,59}", re.ASCII)  # every export's language can spell it
+_DEFAULT_PREFIX_LENGTH = 48  # at most
+_HEADING_COLUMNS = 105
 _PlanT = TypeVar("_PlanT", bound=BasePlan, covariant=True)
 
 
 def default_prefix(workload: Workload) -> str:
-    return "_".join(["tw", *re.findall("[a-z0-9]+", workload.name.lower())])[:48].rstrip("_")
+    """Makes a C identifier from the workload's name, such as `tw_conv2d`."""
+    words = re.findall("[a-z0-9]+", workload.name.lower())
+    return "_".join(["tw", *words])[:_DEFAULT_PREFIX_LENGTH].rstrip("_")
 
 
 def filled(template: str, /, **values: object) -> str:
-    """One of this package's `.txt` files, with values for its `$names`."""
-    return "\n" + string.Template(
-        resources.files(__package__).joinpath(template).read_text()
-    ).substitute(values)
+    """Gives one of this package's `.txt` files, with values in place of its `$names`."""
+    source = resources.files(__package__).joinpath(template).read_text()
+    return "\n" + string.Template(source).substitute(values)
 
 
 @dataclass(frozen=True)
 class Subject(Generic[_PlanT]):
-    """A planned workload that is to be exported, with the latency and the prefix that go with it."""
+    """A subject is a planned workload that is to be exported, with its latency and its prefix."""
 
     workload: Workload
     plan: _PlanT
@@ -51,14 +57,14 @@ class Subject(Generic[_PlanT]):
 
     @property
     def prefix(self) -> str:
-        """Of its symbols and its files."""
+        """The start of the names of the export's symbols and files."""
         return self.chosen_prefix or default_prefix(self.workload)
 
     @cached_property
     def parameters(self) -> dict[str, Tensor]:
-        """Inputs and then outputs, in the caller's order, by a name that is safe in any language.
+        """The inputs and then the outputs, in the caller's order, by a name that is safe in any language.
 
-        Each tensor has its canonical id as its name.
+        Such a name is like `in_X` or `out_Y`. Each tensor's own `name` is its canonical id.
         """
         program, labels = self.workload.program, self.workload.labels
         canonical = {
@@ -72,12 +78,12 @@ class Subject(Generic[_PlanT]):
         return found
 
     def names(self, role: str) -> list[str]:
-        """The parameters that are "in" or "out"."""
+        """Gives the names of the parameters whose role is "in", or of those whose role is "out"."""
         return [name for name in self.parameters if name.startswith(role)]
 
     @cached_property
     def packed_from(self) -> list[str]:
-        """All the constants, whichever are packed, so that no interface depends on the schedule."""
+        """The names of all the constants, whichever are packed, so no interface depends on the schedule."""
         return [name for name, tensor in self.parameters.items() if tensor.constant]
 
     @cached_property
@@ -96,11 +102,16 @@ class Subject(Generic[_PlanT]):
         return replace(self.plan, graph=replace(self.plan.graph, inputs=inputs))
 
     def described(self, name: str) -> str:
+        """Describes a parameter, as in `in_W: float32[40, 32], constant`."""
         tensor = self.parameters[name]
-        return f"{name}: {tensor.dtype}{list(tensor.shape)}" + ", constant" * tensor.constant
+        description = f"{name}: {tensor.dtype}{list(tensor.shape)}"
+        return f"{description}, constant" if tensor.constant else description
 
     def heading(self, comment: str, usage: str, lost: Iterable[str] = ()) -> str:
-        """`lost` is what the format could not express."""
+        """Writes the comment that heads an export, with the marker `comment` before each line.
+
+        `usage` says how to call the export, and `lost` lists what the format could not express.
+        """
         timing = "This schedule has not been measured."
         if self.latency_s:
             timing = (
@@ -112,7 +123,7 @@ class Subject(Generic[_PlanT]):
             f"for {json.dumps(str(self.plan.target))}."
         )
         lines = [
-            *textwrap.wrap(f"{opening} {timing}", 105, break_long_words=False),
+            *textwrap.wrap(f"{opening} {timing}", _HEADING_COLUMNS, break_long_words=False),
             "",
             *usage.strip("\n").split("\n"),
             "",
@@ -122,11 +133,10 @@ class Subject(Generic[_PlanT]):
         lines += ["", "It computes:"]
         lines += [f"  {self._statement(stage)}" for stage in self.workload.program.stages]
         missing = [f"  - {item}" for item in dict.fromkeys(lost)]
-        lines += (
-            ["", "Not expressed:", *missing]
-            if missing
-            else ["", "The whole schedule is expressed."]
-        )
+        if missing:
+            lines += ["", "Not expressed:", *missing]
+        else:
+            lines += ["", "The whole schedule is expressed."]
         # A wrapped name must not end a line with a backslash, which would continue a comment in C.
         return "".join(
             f"{comment} {line}".rstrip(" \\/") + "\n" if line else f"{comment}\n" for line in lines

@@ -1,4 +1,4 @@
-"""A contraction's block sizes as configurations for a Triton kernel of the usual form. They are hints."""
+"""Exports a contraction's block sizes as hints, in the form of configurations for a Triton kernel."""
 
 import math
 from collections.abc import Iterator
@@ -18,10 +18,15 @@ neighbours. M walks {m}, N walks {n}, and K walks {k}.
 _LOST = [
     "the tile of each thread, the layout of shared memory, and any fused stage or split of the sum"
 ]
-_MOST_CONFIGS, _LEAST_BLOCK, _MOST_BLOCK, _MOST_ACCUMULATORS = 5, 16, 256, 256
+_MOST_CONFIGS = 5
+_LEAST_BLOCK, _MOST_BLOCK = 16, 256  # elements along M, N or K
+_MOST_WARPS = 16
+_MOST_ACCUMULATORS = 256  # in one thread
 
 
 class _Config(NamedTuple):
+    """A configuration has a block's three sizes, its warps, and the stages of its pipeline."""
+
     m: int
     n: int
     k: int
@@ -30,7 +35,10 @@ class _Config(NamedTuple):
 
 
 def _contraction(plan: BasePlan) -> tuple[Nest, list[list[str]]] | None:
-    """The largest product, with the axes of only its first factor, only its second, and its sum."""
+    """Finds the largest product of two matrices, if there is one, and its axes for M, N and K.
+
+    Those are the axes of only its first factor, of only its second, and of its sum.
+    """
     found = []
     for nest in (nest for launch in plan.run for nest in launch.walk()):
         if nest.reducer == "sum" and nest.formula.factors:
@@ -46,14 +54,14 @@ def _contraction(plan: BasePlan) -> tuple[Nest, list[list[str]]] | None:
 
 
 def obstacle(plan: BasePlan) -> str | None:
-    return (
-        None
-        if _contraction(plan)
-        else "it has no product of two matrices, which the configurations are for"
-    )
+    """Gives the reason why there are no configurations for this plan, or None if there are."""
+    if _contraction(plan):
+        return None
+    return "it has no product of two matrices, which the configurations are for"
 
 
 def as_module(subject: Subject[GpuPlan]) -> str:
+    """Writes a Python module whose `CONFIGS` are for `triton.autotune`."""
     plan = subject.plan
     found = _contraction(plan)
     assert found
@@ -78,12 +86,13 @@ def _power_of_two(size: float, least: int, most: int) -> int:
 
 
 def _configs(plan: GpuPlan, nest: Nest, axes: list[list[str]]) -> Iterator[_Config]:
+    """Yields the schedule's own configuration, its neighbours and two small ones, as far as they fit."""
     spans = nest.space.spans[len(nest.space.walking)]
     m, n, k = (
         _power_of_two(math.prod(spans[a] for a in own), _LEAST_BLOCK, _MOST_BLOCK) for own in axes
     )
     (launch,) = (launch for launch in plan.run if nest in launch.walk())
-    warps = _power_of_two(plan.geometries[launch.name].threads / WARP_THREADS, 1, 16)
+    warps = _power_of_two(plan.geometries[launch.name].threads / WARP_THREADS, 1, _MOST_WARPS)
     stages = max([2, *(plan.buffers[child.write.tensor].copies for _, child in nest.children)])
     own = _Config(m, n, k, warps, stages)
     item_bytes = max(DTYPE_BYTES[tensor.dtype] for tensor in plan.graph.inputs)
@@ -93,5 +102,9 @@ def _configs(plan: GpuPlan, nest: Nest, axes: list[list[str]]) -> Iterator[_Conf
     ):  # fmt: skip
         shared_bytes = config.stages * config.k * (config.m + config.n) * item_bytes
         fits = config.m * config.n <= _MOST_ACCUMULATORS * config.warps * WARP_THREADS
-        if fits and min(config[:3]) >= _LEAST_BLOCK and shared_bytes <= plan.target.shared_bytes:
+        if (
+            fits
+            and min(config.m, config.n, config.k) >= _LEAST_BLOCK
+            and shared_bytes <= plan.target.shared_bytes
+        ):
             yield config

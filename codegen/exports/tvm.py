@@ -1,4 +1,4 @@
-"""A Python module for TVM: the computation in tensor expressions, and its schedule in S-TIR.
+"""Exports a Python module for TVM, with the computation in tensor expressions and a schedule in S-TIR.
 
 TVM guards every element of a loop that does not divide, which undoes vectors. So a reduction is
 computed over whole tiles, from clamped reads, and only the stage that takes its result is cut to size.
@@ -20,7 +20,7 @@ from codegen.exports.formulas import INFIX, Dialect, identifier, python_number, 
 from codegen.exports.subject import Subject, filled
 from tensor_ir.expression import UNARY_FUNCTIONS
 from tensor_ir.plan.formula import Apply, Formula
-from tensor_ir.plan.nest import Nest, Plan
+from tensor_ir.plan.nest import Nest, Plan, PlannedLoop
 from tensor_ir.schedule import LoopKind
 
 _USAGE = """
@@ -51,11 +51,29 @@ _TE = Dialect(
 )  # fmt: skip
 
 
+def _annotation(loop: PlannedLoop) -> str:
+    """Gives a loop's kind as the module's `annotate` takes it."""
+    if not loop.reduces:
+        return loop.kind.value
+    return "reduce unroll" if loop.kind is LoopKind.UNROLL else "reduce"
+
+
+def _owner_name(pack: Nest) -> str:
+    """Gives the stage whose operand a pack copies. The pack's own name is `<stage>.pack<n>`."""
+    return pack.name.rpartition(".")[0]
+
+
 class _Writer:
+    """Writes the lines of the module's `define` and `schedule` functions.
+
+    A reduction is two tensors there: `<stage>_whole` over whole tiles, and the result that is cut from
+    it.
+    """
+
     def __init__(self, plan: Plan) -> None:
         self._plan, self._shapes, self.definitions = plan, shapes_of(plan), definitions(plan)
         self.tilings = {d.nest.name: even_tiling(d) for d in self.definitions if not d.nest.is_pack}
-        # A panel has a dimension for each loop of its host that walks it.
+        # A panel has a dimension for each loop of its consumer that walks it.
         self._panels = {
             d.nest.name: [
                 loop for loop in self._owner(d.nest).loops if loop.axis in d.axes and loop.trips > 1
@@ -65,27 +83,34 @@ class _Writer:
         }
 
     def _owner(self, pack: Nest) -> Tiling:
-        return self.tilings[pack.name.rpartition(".")[0]]
+        return self.tilings[_owner_name(pack)]
 
     def _order(self, stage: str) -> list[str]:
-        """Of a stage's axes. A reduction's vector axis comes last, so that its totals stay in registers."""
+        """Gives a stage's axes in the order of its block's loops.
+
+        A reduction's vector axis is the last of those not reduced, so that its totals stay in
+        registers.
+        """
         own, loops = self._plan.graph.stage[stage], self.tilings[stage].loops
         vector = [loop.axis for loop in loops if loop.kind is LoopKind.VECTOR and own.reducer]
         spatial = sorted((axis.name for axis in own.axes), key=lambda axis: axis in vector)
         return [*spatial, *(axis.name for axis in own.reduced)]
 
     def _total(self, stage: str, indices: list[str]) -> str:
+        """Spells an element of a reduction's whole tensor, given indices in the stage's own order."""
         at = dict(zip(self._plan.graph.stage[stage].extents, indices, strict=False))
         return (
             f"{identifier(stage)}_whole({', '.join(at[a] for a in self._order(stage) if a in at)})"
         )
 
     def _is_laid_out(self, definition: Definition) -> bool:
-        """Below a guest, tiles do not start at multiples of their size."""
-        (owner,) = (
-            d for d in self.definitions if d.nest.name == definition.nest.name.rpartition(".")[0]
-        )
-        return owner.host is None and bool(self._panels[definition.nest.name])
+        """Tells whether a pack's panel has a dimension for each loop, and is not just row-major.
+
+        That needs an owner at the root. In a placed producer, tiles do not start at multiples of their
+        size.
+        """
+        (owner,) = (d for d in self.definitions if d.nest.name == _owner_name(definition.nest))
+        return owner.consumer is None and bool(self._panels[definition.nest.name])
 
     def _function(
         self,
@@ -96,7 +121,11 @@ class _Writer:
         own: str = "",
         is_summed: bool = False,
     ) -> Iterator[str]:
-        """Writes the function that computes one element. `is_summed` says that it is a term of a sum."""
+        """Writes the function that computes one element, without its `return`.
+
+        `first` are its opening lines. A read of the stage `own` is an epilogue's read of its reduction,
+        and `is_summed` says that the element is a term of a sum.
+        """
         panels = {
             d.nest.name: d for d in self.definitions if d.nest.is_pack and self._is_laid_out(d)
         }
@@ -120,48 +149,43 @@ class _Writer:
                 yield f"    v{number} = rounded(v{number})"
 
     def define(self, definition: Definition) -> Iterator[str]:
+        """Yields the lines that define the tensor which a nest writes."""
         nest, name = definition.nest, identifier(definition.nest.write.tensor)
         axes, shape, first = list(map(identifier, definition.axes)), definition.shape, []
         formula: Formula | None = nest.formula
         if nest.is_pack and self._is_laid_out(definition):
             levels = self._panels[nest.name]
-            axes, shape = (
-                [f"level{n}" for n in range(len(levels))],
-                tuple(loop.trips for loop in levels),
-            )
-            for axis in definition.axes:
-                place = (
-                    " + ".join(
-                        f"level{n} * {p.step}" for n, p in enumerate(levels) if p.axis == axis
-                    )
-                    or "0"
-                )
-                is_cut = math.prod(p.trips for p in levels if p.axis == axis) > nest.extents[axis]
-                first.append(
-                    f"{identifier(axis)} = "
-                    + (f"tirx.min({place}, {nest.extents[axis] - 1})" if is_cut else place)
-                )
+            axes = [f"level{n}" for n in range(len(levels))]
+            shape = tuple(loop.trips for loop in levels)
+            first = [self._axis_from_levels(nest, axis) for axis in definition.axes]
         elif not nest.is_pack:
             first = [f"at_{axis} = {axis}" for axis in axes]
         if nest.reducer:
             yield from self._reduction(definition)
             formula = nest.epilogue
         if formula:
-            yield from self._function(
-                f"{name}_element", axes, formula, first, nest.name * bool(nest.reducer)
-            )
+            own = nest.name if nest.reducer else ""
+            yield from self._function(f"{name}_element", axes, formula, first, own)
             yield f"    return {result_of(formula)}"
             yield f'{name} = te.compute({shape}, {name}_element, "{name}")'
         else:
             total = self._total(nest.name, axes)
             yield f'{name} = te.compute({shape}, lambda {", ".join(axes)}: {total}, "{name}")'
 
+    def _axis_from_levels(self, pack: Nest, axis: str) -> str:
+        """Gives the line that works an axis out from a panel's dimensions, clamped at its end."""
+        levels = self._panels[pack.name]
+        terms = [f"level{n} * {loop.step}" for n, loop in enumerate(levels) if loop.axis == axis]
+        place = " + ".join(terms) or "0"
+        if math.prod(loop.trips for loop in levels if loop.axis == axis) > pack.extents[axis]:
+            place = f"tirx.min({place}, {pack.extents[axis] - 1})"
+        return f"{identifier(axis)} = {place}"
+
     def _reduction(self, definition: Definition) -> Iterator[str]:
+        """Yields the lines that define a reduction over whole tiles."""
         nest, extents = definition.nest, self.tilings[definition.nest.name].extents
-        name, axes = (
-            f"{identifier(nest.name)}_whole",
-            self._order(nest.name)[: len(definition.axes)],
-        )
+        name = f"{identifier(nest.name)}_whole"
+        axes = self._order(nest.name)[: len(definition.axes)]
         first = [
             f'{identifier(a)} = at_{identifier(a)} = te.reduce_axis((0, {extents[a]}), "{identifier(a)}")'
             for a in definition.reduced
@@ -186,43 +210,37 @@ class _Writer:
         yield f'{name} = te.compute({tuple(extents[a] for a in axes)}, {name}_element, "{name}")'
 
     def schedule(self, definition: Definition) -> Iterator[str]:
-        """Hosts come before their guests."""
+        """Yields the lines that place and tile a nest. Its consumer must have been scheduled first."""
         nest, name = definition.nest, identifier(definition.nest.write.tensor)
         block = f"{identifier(nest.name)}_whole" if nest.reducer else name
-        if definition.host and not definition.host.is_pack:
-            host = identifier(definition.host.name)
+        if definition.consumer and not definition.consumer.is_pack:
+            consumer = identifier(definition.consumer.name)
             yield from (
-                f'place(sch, "{own}", {host}_loops[:{definition.depth}])'
+                f'place(sch, "{own}", {consumer}_loops[:{definition.depth}])'
                 for own in dict.fromkeys([name, block])
             )
         if nest.is_pack:
             yield (
                 f'copy_loops(sch, "{name}", '
-                f"is_parallel={definition.host is None and self._plan.schedule.threads > 1})"
+                f"is_parallel={definition.consumer is None and self._plan.schedule.threads > 1})"
             )
             return
         loops, order = self.tilings[nest.name].loops, self._order(nest.name)
         listed = ", ".join(f"({order.index(loop.axis)}, {loop.trips})" for loop in loops)
         yield f'{identifier(nest.name)}_loops = tile(sch, "{block}", {len(order)}, [{listed}])'
         if nest.reducer:
-            depth = reducing_from(nest) if definition.host is None else 0
+            depth = reducing_from(nest) if definition.consumer is None else 0
             yield (
                 f'take_result(sch, "{name}", {identifier(nest.name)}_loops[:{depth}],'
                 f" {self._plan.target.lanes(self._plan.graph.dtype)})"
             )
 
     def finish(self, definition: Definition) -> Iterator[str]:
+        """Yields the line that gives a nest's loops their kinds, once every nest has been placed."""
         nest = definition.nest
         if not nest.is_pack:
             loops = self.tilings[nest.name].loops
-            kinds = [
-                "reduce"
-                if p.reduces and p.kind is not LoopKind.UNROLL
-                else "reduce unroll"
-                if p.reduces
-                else p.kind.value
-                for p in loops
-            ]
+            kinds = [_annotation(loop) for loop in loops]
             block = (
                 f"{identifier(nest.name)}_whole" if nest.reducer else identifier(nest.write.tensor)
             )
@@ -230,6 +248,7 @@ class _Writer:
 
 
 def as_module(subject: Subject[Plan]) -> str:
+    """Fills in `tvm.py.txt` with the plan's definitions and their schedule."""
     plan = subject.plan
     writer, graph = _Writer(plan), plan.graph
     parts = {
@@ -247,25 +266,24 @@ def as_module(subject: Subject[Plan]) -> str:
     ] + ["functions = {}"]
     schedule = []
     for function, own in parts.items():
+        if not own:
+            continue
         define += [line for definition in own for line in writer.define(definition)]
-        if function == "pack" and own:
+        if function == "pack":
             constants = [subject.parameters[name].name for name in subject.packed_from]
             define.append(
                 f'functions["pack"] = function("pack", [{", ".join(constants + packed)}])'
             )
             define += [f'{name} = te.placeholder({name}.shape, DTYPE, "{name}")' for name in packed]
-        schedule += [f'sch.work_on("{function}")'] * bool(own)
+        schedule.append(f'sch.work_on("{function}")')
         schedule += [line for definition in reversed(own) for line in writer.schedule(definition)]
         schedule += [line for definition in own for line in writer.finish(definition)]
-        schedule += ["start_reductions(sch, reductions)"] * bool(own)
+        schedule.append("start_reductions(sch, reductions)")
     define.append(f'functions["main"] = function("main", [{", ".join(inputs + packed + outputs)}])')
     constants = [name for name in subject.names("in") if subject.parameters[name].constant]
     free = [name for name in subject.names("in") if name not in constants]
-    lost = list(lost_everywhere(plan))
-    if any(tiling.is_adjusted for tiling in writer.tilings.values()):
-        lost.append("steps that do not divide; they are the nearest that do")
-    if any(d.nest.space.vector and d.nest.space.vector.reduces for d in writer.definitions):
-        lost.append("vectors along a reduced axis")
+    lost = _lost(plan, writer)
+    results = [subject.parameters[name] for name in subject.names("out")]
     usage = _USAGE.format(
         constants=", ".join(constants),
         free=", ".join(free),
@@ -282,13 +300,18 @@ def as_module(subject: Subject[Plan]) -> str:
         packed_from=_tensors(subject, subject.packed_from),
         packed_count=len(packed),
         inputs=_tensors(subject, subject.names("in")),
-        output_shapes=repr(
-            [
-                (graph.shapes[t.name], t.shape)
-                for t in map(subject.parameters.__getitem__, subject.names("out"))
-            ]
-        ),
+        output_shapes=repr([(graph.shapes[t.name], t.shape) for t in results]),
     )
+
+
+def _lost(plan: Plan, writer: _Writer) -> list[str]:
+    """Lists what the module does not express."""
+    lost = list(lost_everywhere(plan))
+    if any(tiling.is_adjusted for tiling in writer.tilings.values()):
+        lost.append("steps that do not divide; they are the nearest that do")
+    if any(d.nest.space.vector and d.nest.space.vector.reduces for d in writer.definitions):
+        lost.append("vectors along a reduced axis")
+    return lost
 
 
 def _tensors(subject: Subject[Plan], names: list[str]) -> str:
@@ -301,6 +324,7 @@ def _tensors(subject: Subject[Plan], names: list[str]) -> str:
 
 
 def _target(plan: Plan) -> dict[str, object]:
+    """Describes the plan's target as TVM's `Target` takes it."""
     target = plan.target
     features = [f"+{feature}" for feature in target.features]
     return {

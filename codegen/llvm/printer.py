@@ -138,6 +138,7 @@ class _Printer:
         return f"call {returned} @llvm.{function}({listed})"
 
     def _block(self, block: ir.Block) -> None:
+        """Prints a block's statements. What it yields is left to the loop or branch around it."""
         outer = self._pointers  # those made inside the block cannot be used after it
         self._pointers = dict(outer)
         for statement in block.statements:
@@ -197,6 +198,7 @@ class _Printer:
         return last
 
     def _branch(self, statement: ir.If) -> None:
+        """Prints both arms of a branch, and the phis that join their results."""
         label = f"if{next(self._numbers)}"
         self._emit(f"br {typed(statement.condition)}, label %{label}.then, label %{label}.else")
         arms = []

@@ -59,6 +59,7 @@ def lane_numbers(picks: tuple[int, ...]) -> str:
 
 
 def _number(scalar: str, value: float) -> str:
+    """Spells one lane of a constant. A float is given as the bits of a double, which is exact."""
     if scalar == "bool":
         return "true" if value else "false"
     if scalar.startswith("int"):

@@ -8,6 +8,8 @@ The instructions depend on the *slope*, which is how far the address moves from 
     other, if an unrolled loop      a vector along that loop for each lane, and a transpose in registers
       walks along memory
     anything else                   a gather or a scatter
+
+A vector that may reach into a tensor's padding is always a masked load or a gather.
 """
 
 from collections.abc import Callable, Mapping

@@ -80,6 +80,7 @@ class TileEvaluator(Evaluator):
         self._operands, self._memory, self._accumulated = operands, memory, accumulated
 
     def _read(self, read: Read, point: Point) -> Value:
+        """Takes the element from a register where it is in one, and otherwise loads it or its padding."""
         b, operands = self._b, self._operands
         if read not in operands.accesses:
             assert self._accumulated is not None
