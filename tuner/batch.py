@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Protocol
 
 from db.results import Results
-from measure.breakdown import added
 from measure.measuring import Measuring
 from tensor_ir.entries import Entry
 from tensor_ir.errors import DatabaseError, NoWorkerError, TilewrightError
@@ -19,7 +18,7 @@ from tuner.budget import Budget
 from tuner.conclusion import StoppedError
 from tuner.driver import Driver
 from tuner.lookup import lookup, stored_answer
-from tuner.outcome import Ending, Outcome, Progress
+from tuner.outcome import Account, Ending, Outcome, Progress
 from tuner.sharing import STORED_TRIAL_S, Share, Sharing, Slice
 from tuner.signals import ending_in_order
 from tuner.tuning import disturbance_warning
@@ -61,7 +60,7 @@ class Batch:
         self._measurer: Measuring | None = None
         self._drivers: dict[Share, Driver] = {}  # the most recently used comes last
         self._answers: dict[Share, Answer] = {}
-        self._breakdowns_s: dict[Share, dict[str, float]] = {}
+        self._accounts = {share: Account() for share in self._shares}
         self._trials, self._turns = 0, turns or Turns()
 
     def run(self, budget: Budget, started: float) -> Ending:
@@ -138,7 +137,7 @@ class Batch:
         charged_s = outcome.elapsed_s - outcome.breakdown_s.get("waiting", 0)
         share.add_slice(charged_s, outcome.answer.latency_s)
         share.is_done = outcome.ending in ("plateau", "exhausted")
-        self._breakdowns_s[share] = added([self._breakdowns_s.get(share, {}), outcome.breakdown_s])
+        self._accounts[share] = self._accounts[share].plus(outcome)
         self._report(share, outcome.answer)
 
     def _driver(self, share: Share) -> Driver:
@@ -161,8 +160,7 @@ class Batch:
 
     def _report(self, share: Share, answer: Answer) -> None:
         self._answers[share] = answer
-        breakdown_s = self._breakdowns_s.get(share, {})
-        self._watcher.result(share.position, answer.to_json() | {"breakdown_s": breakdown_s})
+        self._watcher.result(share.position, answer.to_json() | self._accounts[share].to_json())
 
     def _warn_of_disturbed(self) -> None:
         names = [

@@ -59,6 +59,7 @@ class Driver:
         self._search = self._new_search(seed)
         self._history = History(self._space, self._search, results.trials(task))
         self._costs = Costs()
+        self._filtered_earlier = Counter[str]()  # what earlier runs have reported
         self._roofline: Roofline | None = None
         self._roofline_tries = _ROOFLINE_TRIES
 
@@ -84,6 +85,8 @@ class Driver:
         self._measurer.remember(self._history.earlier)
         with recording(started) as breakdown:
             ending, best, comparison = self._search_and_conclude(compare_numpy)
+        filtered = self._space.rejections - self._filtered_earlier
+        self._filtered_earlier += filtered
         self._space.forget()
         return Outcome(
             answer=Answer.stored(self._task, best),
@@ -94,6 +97,7 @@ class Driver:
             roofline=self._roofline,
             comparison=comparison,
             breakdown_s=added([breakdown]),
+            filtered=filtered,
         )
 
     def _search_and_conclude(self, compare_numpy: bool) -> tuple[Ending, Best, Comparison | None]:

@@ -139,6 +139,9 @@ class JobSummary(BaseModel):
 
 class JobResult(LookupAnswer):
     breakdown_s: dict[str, float] = Field({}, description="Where this workload's tuning time went.")
+    filtered: dict[str, int] = Field(
+        {}, description="How many candidates each filter kept out of its search, the most first."
+    )
 
 
 class JobStatus(JobSummary):

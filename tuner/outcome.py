@@ -1,9 +1,10 @@
 """What a tuning run reports, as it goes and at its end."""
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
+from measure.breakdown import added
 from tensor_ir.trial import Comparison, Roofline, Status
 from tuner.answer import Answer
 
@@ -38,3 +39,23 @@ class Outcome:
     roofline: Roofline | None
     comparison: Comparison | None  # with NumPy, if that was asked for
     breakdown_s: dict[str, float]  # where `elapsed_s` went
+    filtered: Counter[str]  # the candidates that the space left out in this run, by filter
+
+    def to_json(self) -> dict[str, Any]:
+        return self.answer.to_json() | Account().plus(self).to_json()
+
+
+@dataclass(frozen=True)
+class Account:
+    """An account adds up the runs of one workload: where their time went, and what was filtered."""
+
+    breakdown_s: dict[str, float] = field(default_factory=dict)
+    filtered: Counter[str] = field(default_factory=Counter)
+
+    def plus(self, outcome: Outcome) -> "Account":
+        breakdown_s = added([self.breakdown_s, outcome.breakdown_s])
+        return Account(breakdown_s, self.filtered + outcome.filtered)
+
+    def to_json(self) -> dict[str, Any]:
+        """Gives the fields that a tuning result has beyond a lookup's, each with its largest first."""
+        return {"breakdown_s": self.breakdown_s, "filtered": dict(self.filtered.most_common())}

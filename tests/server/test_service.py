@@ -40,6 +40,7 @@ def test_a_job_tunes_each_workload_and_lookup_serves_it(client, served):
         client.post("/v1/lookup", json={"workload": w, "match": "exact"}).json() for w in workloads
     ]
     assert all(result.pop("breakdown_s")["compile"] > 0 for result in job["results"])
+    assert all(isinstance(result.pop("filtered"), dict) for result in job["results"])
     assert job["results"] == answers and answers[1]["name"] == "twice"
     assert answers[0] == json.loads(
         run("lookup", "matmul", "m=20", "n=32", "k=16", "--json", "--db", served.location).stdout

@@ -25,7 +25,9 @@ def test_tune_lookup_and_explain(db_path):
         run("tune", *WORDS, "--trials", 1, "--json", "-q"),
         run("lookup", *WORDS, "--json"),
     )
-    assert "search" in (tuned_again := json.loads(again.stdout)).pop("breakdown_s")
+    tuned_again = json.loads(again.stdout)
+    assert "search" in tuned_again.pop("breakdown_s")
+    del tuned_again["filtered"]
     assert tuned_again == json.loads(found.stdout) and again.stderr == ""
     assert json.loads(found.stdout)["match"] == "exact"
     assert run("lookup", *WORDS, "--format", "llvm").stdout == tw.lookup(matmul(40, 48, 32)).export(

@@ -43,7 +43,7 @@ def _tune_here(workload: Workload, request: Request, as_json: bool, quiet: bool)
                 started=place.started, compare_numpy=not as_json, measurer=measurer,
             )  # fmt: skip
     report = (
-        reports.as_json(outcome.answer.to_json() | {"breakdown_s": outcome.breakdown_s})
+        reports.as_json(outcome.to_json())
         if as_json
         else reports.tuning_report(outcome, database.name)
     )
