@@ -92,4 +92,11 @@ ACTIVATIONS = {
         {"alpha": 1.67326319, "gamma": 1.05070102},
         onnx="Selu",
     ),
+    "celu": Activation(
+        lambda x, alpha: where(less(x, 0), alpha * (exp(x / alpha) - 1), x),
+        {"alpha": 1.0},
+        onnx="Celu",
+        aten="celu",
+        aten_parameters=("alpha",),
+    ),
 }

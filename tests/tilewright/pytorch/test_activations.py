@@ -29,6 +29,7 @@ DEFINITIONS = {
     "leaky_relu": lambda x, alpha=0.01: np.maximum(x, 0) + alpha * np.minimum(x, 0),
     "elu": lambda x, alpha=1: np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0)),
     "selu": lambda x, alpha=1.6732632, gamma=1.050701: gamma * DEFINITIONS["elu"](x, alpha),
+    "celu": lambda x, alpha=1: np.maximum(x, 0) + np.minimum(alpha * np.expm1(x / alpha), 0),
 }
 
 
