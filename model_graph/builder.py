@@ -46,6 +46,7 @@ class Network(Primitives):
         return self.map(lambda x, one: function("float32")(x) * one, x, self.number(1))
 
     def activate(self, activation: Activation, x: Value, parameters: Sequence[float] = ()) -> Value:
+        """Adds an activation, with a number for each of its parameters."""
         return self.map(activation.formula, x, *map(self.number, parameters))
 
     def softmax(self, x: Value, dimensions: Sequence[int], is_logarithm: bool = False) -> Value:

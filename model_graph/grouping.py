@@ -1,5 +1,9 @@
-"""Which nodes share a kernel. The rules look only at kinds and shapes, so it makes no difference
-whether an exporter has kept layer norm, GELU, softmax or attention whole.
+"""Decides which nodes share a kernel.
+
+    Conv, Add, Relu, MaxPool   becomes   [Conv, Add, Relu], [MaxPool]
+
+The rules look only at kinds and shapes, so it makes no difference whether an exporter has kept layer
+norm, GELU, softmax or attention whole.
 
 - A product or a window starts a group, and maps of its result join it.
 - A reduction starts one too, or joins one that has only maps and like reductions.
@@ -20,7 +24,7 @@ from typing import NamedTuple
 from model_graph.builder import Network
 from model_graph.nodes import VIEWS, Kind, Node, Value
 
-_MAX_NODES = 40
+_MAX_NODES = 40  # a group with this many takes no further node
 # A program is written by recursion through a group's nodes and the views that they read. These two
 # limits keep that shallow: a longer run of views is stored, and a deeper group is ended.
 _MAX_VIEWS = 32
@@ -31,6 +35,8 @@ _MAX_LINKS_SEARCHED = 512
 
 @dataclass(eq=False)
 class Group:
+    """A group is the nodes that become one kernel, in the network's order."""
+
     nodes: list[Node]
     outputs: list[Value] = field(default_factory=list)  # what anything outside it reads
 
@@ -39,17 +45,18 @@ class Group:
         return self.nodes[0].kind is Kind.OPAQUE
 
     @property
-    def is_anchored(self) -> bool:
+    def has_head(self) -> bool:
+        """Says whether it has a product, a window or an unsupported node. These only start groups."""
         return any(node.kind in (Kind.PRODUCT, Kind.WINDOW, Kind.OPAQUE) for node in self.nodes)
 
 
 def group_nodes(network: Network) -> list[Group]:
-    """In an order in which they can run. An unsupported node is a group of its own."""
+    """Gives the groups in an order in which they can run. An unsupported node is a group of its own."""
     return _Grouping(network).groups()
 
 
 class _Source(NamedTuple):
-    """What a value is a view of."""
+    """A source is the stored value that another is a view of."""
 
     stored: Value
     views: int = 0  # how many lie between the two
@@ -57,6 +64,8 @@ class _Source(NamedTuple):
 
 
 class _Grouping:
+    """Holds the state of one run of the grouping. Nodes that no output needs are left out."""
+
     def __init__(self, network: Network) -> None:
         self._outputs = set(network.outputs)
         needed, nodes = set(network.outputs), []
@@ -84,6 +93,7 @@ class _Grouping:
         self._followers: dict[Group, dict[Group, None]] = defaultdict(dict)
 
     def groups(self) -> list[Group]:
+        """Places each node in turn, merges the groups of attention, and orders the result."""
         for node in self._position:
             self._place(node)
         for output in self._outputs:
@@ -95,9 +105,11 @@ class _Grouping:
             group.outputs = [
                 node.output
                 for node in group.nodes
-                if any(taker is not group for taker in self._takers(node.output))
+                if any(consumer is not group for consumer in self._consumers(node.output))
             ]
-        sorter = graphlib.TopologicalSorter({group: list(self._givers(group)) for group in groups})
+        sorter = graphlib.TopologicalSorter(
+            {group: list(self._producers(group)) for group in groups}
+        )
         return list(sorter.static_order())
 
     def _place(self, node: Node) -> None:
@@ -111,16 +123,19 @@ class _Grouping:
                 is_reshaped_only &= node.kind is Kind.RESHAPE
                 self._sources[node.output] = _Source(stored, views + 1, is_reshaped_only)
             return
-        self._group[node] = group = self._host(node) or Group([])
+        self._group[node] = group = self._group_to_join(node) or Group([])
         group.nodes.append(node)
         self._depth[group] += self._added_depth(node)
         for operand in node.operands:
             self._final_readers[self._source(operand).stored][node] = None
-            if (giver := self._giver(operand)) and giver is not group:
-                self._followers[giver][group] = None
+            if (producer := self._producer(operand)) and producer is not group:
+                self._followers[producer][group] = None
 
     def _is_written_in(self, node: Node) -> bool:
-        """A view must be stored if a reshape, a padded read or the framework needs its elements in order."""
+        """Says whether a node is a view that can be written into each group that reads it.
+
+        A view must be stored if a reshape, a padded read or the framework needs its elements in order.
+        """
         if node.kind is Kind.RESHAPE:
             return True
         needs_order = (Kind.RESHAPE, Kind.WINDOW, Kind.OPAQUE)
@@ -134,22 +149,30 @@ class _Grouping:
         return self._sources.get(value) or _Source(value)
 
     def _added_depth(self, node: Node) -> int:
+        """Gives the levels that a node adds to its group's recursion: itself, and the views it reads."""
         return 1 + max((self._source(operand).views for operand in node.operands), default=0)
 
-    def _giver(self, value: Value) -> Group | None:
+    def _producer(self, value: Value) -> Group | None:
+        """Gives the group that computes a value, or the value that it is a view of."""
         node = self._source(value).stored.producer
         return self._group.get(node) if node else None
 
-    def _givers(self, group: Group) -> Iterator[Group]:
-        givers = (self._giver(operand) for node in group.nodes for operand in node.operands)
-        return (giver for giver in dict.fromkeys(givers) if giver and giver is not group)
+    def _producers(self, group: Group) -> Iterator[Group]:
+        """Gives the other groups whose results a group reads, each once."""
+        producers = (self._producer(operand) for node in group.nodes for operand in node.operands)
+        return (
+            producer for producer in dict.fromkeys(producers) if producer and producer is not group
+        )
 
-    def _takers(self, value: Value) -> Iterator[Group | None]:
-        """The groups that read a stored value, some more than once. None is the model's caller."""
+    def _consumers(self, value: Value) -> Iterator[Group | None]:
+        """Gives the groups that read a stored value, some more than once. None is the model's caller."""
         return (self._group[reader] if reader else None for reader in self._final_readers[value])
 
     def _may_depend(self, group: Group, ancestor: Group) -> bool:
-        """Searches forwards, since the ancestor is mostly a recent group with few descendants."""
+        """Says whether `group` may need the results of `ancestor`, directly or through other groups.
+
+        It searches forwards, since the ancestor is mostly a recent group with few descendants.
+        """
         pending, seen, links = [ancestor], {ancestor}, 0
         while pending:
             followers = self._followers[pending.pop()]
@@ -161,8 +184,12 @@ class _Grouping:
             seen.update(fresh)
         return False
 
-    def _host(self, node: Node) -> Group | None:
-        """Of its operands' groups, first one whose value only it reads, then the latest."""
+    def _group_to_join(self, node: Node) -> Group | None:
+        """Gives the group of one of the node's operands that it can join, if there is one.
+
+        It prefers an operand that no other node reads, and then the latest. It cannot join a group
+        that another of its operands' groups waits for, since that would make a cycle.
+        """
 
         def preference(operand: Value) -> tuple[bool, int]:
             stored = self._source(operand).stored
@@ -171,10 +198,12 @@ class _Grouping:
 
         if node.kind not in (Kind.REDUCE, Kind.MAP, Kind.VIEW):
             return None
-        givers = {operand: giver for operand in node.operands if (giver := self._giver(operand))}
-        for operand in sorted(givers, key=preference, reverse=True):
-            group = givers[operand]
-            others = (other for other in givers.values() if other is not group)
+        producers = {
+            operand: producer for operand in node.operands if (producer := self._producer(operand))
+        }
+        for operand in sorted(producers, key=preference, reverse=True):
+            group = producers[operand]
+            others = (other for other in producers.values() if other is not group)
             if self._fits(node, operand, group) and not any(
                 self._may_depend(other, group) for other in others
             ):
@@ -182,6 +211,7 @@ class _Grouping:
         return None
 
     def _fits(self, node: Node, operand: Value, group: Group) -> bool:
+        """Says whether the rules let a node join the group that computes this operand."""
         is_full = (
             len(group.nodes) >= _MAX_NODES
             or self._depth[group] + self._added_depth(node) > _MAX_DEPTH
@@ -190,10 +220,8 @@ class _Grouping:
             return False
         if node.kind is Kind.REDUCE:
             reductions = (other for other in group.nodes if other.kind is Kind.REDUCE)
-            return not group.is_anchored and all(
-                other.reduced == node.reduced for other in reductions
-            )
-        if not group.is_anchored and node.kind is Kind.MAP:
+            return not group.has_head and all(other.reduced == node.reduced for other in reductions)
+        if not group.has_head and node.kind is Kind.MAP:
             return True
         is_shared = len(self._readers[operand]) > 1
         return node.output.size == operand.size and not (
@@ -201,17 +229,18 @@ class _Grouping:
         )
 
     def _is_in_order(self, value: Value) -> bool:
-        """Whether it differs from what is stored by dimensions of size 1 at most."""
+        """Says whether a value differs from what is stored by dimensions of size 1 at most."""
         stored, _, is_reshaped_only = self._source(value)
         same = [n for n in value.shape if n > 1] == [n for n in stored.shape if n > 1]
         return same and is_reshaped_only
 
     def _merge_around(self, rows: Group) -> None:
+        """Merges a group of reductions with the products before and after it, as in attention."""
         reductions = [node for node in rows.nodes if node.kind is Kind.REDUCE]
-        if rows.is_anchored or not reductions:
+        if rows.has_head or not reductions:
             return
-        first, last = self._giver(rows.nodes[0].operands[0]), self._only_taker(rows)
-        if not (first and last and self._only_taker(first) is rows):
+        first, last = self._producer(rows.nodes[0].operands[0]), self._only_consumer(rows)
+        if not (first and last and self._only_consumer(first) is rows):
             return
         products = first.nodes[0], last.nodes[0]
         is_of_activations = all(
@@ -221,7 +250,7 @@ class _Grouping:
         depth = sum(self._depth[group] for group in (first, rows, last))
         if (
             is_of_activations
-            and self._giver(products[1].operands[0]) is rows
+            and self._producer(products[1].operands[0]) is rows
             and depth <= _MAX_DEPTH
         ):
             last.nodes = sorted(
@@ -230,13 +259,13 @@ class _Grouping:
             self._group |= dict.fromkeys(last.nodes, last)
             self._depth[last] = depth
 
-    def _only_taker(self, group: Group) -> Group | None:
-        """The one group that reads this one, if nothing else does."""
+    def _only_consumer(self, group: Group) -> Group | None:
+        """Gives the one group that reads this one, if nothing else does."""
         others: set[Group | None] = set()
         for node in group.nodes:
-            for taker in self._takers(node.output):
-                if taker is not group:
-                    others.add(taker)
+            for consumer in self._consumers(node.output):
+                if consumer is not group:
+                    others.add(consumer)
                 if len(others) > 1:
                     return None
         return others.pop() if others else None

@@ -1,7 +1,9 @@
 """The canonical form of a program, in which names, spacing and declaration order do not matter.
 
 Inputs become `in0, in1, ...` and stages `s0, s1, ...` in the order in which the outputs need them.
-A stage's axes become `a0, a1, ...`, and the axes of its reductions `r0, r1, ...`.
+A stage's axes become `a0, a1, ...`, and the axes of its reductions `r0, r1, ...`:
+
+    C[i,j] = sum[k](A[i,k] * B[k,j])   becomes   s0[a0:3,a1:4] = sum[r0:5](in0[a0,r0] * in1[r0,a1])
 """
 
 import hashlib
@@ -28,17 +30,18 @@ from tensor_ir.program import Program, Stage
 
 @dataclass(frozen=True)
 class Labels:
-    """The caller's names for canonical ids, and for ids that rewrites derive from them."""
+    """Labels are the caller's names for canonical ids, and for ids that rewrites derive from them."""
 
     tensors: Mapping[str, str]
-    axes: Mapping[str, Mapping[str, str]]
+    axes: Mapping[str, Mapping[str, str]]  # for each stage
 
     def tensor(self, name: str) -> str:
+        """Gives the label of a tensor, keeping a suffix: `s0.sum0` may become `Y.sum0`."""
         base, dot, suffix = name.partition(".")
         return self.tensors.get(base, base) + dot + suffix
 
     def within(self, stage: str, name: str) -> str:
-        """The label of an axis or a tensor that appears in `stage`."""
+        """Gives the label of an axis or a tensor that appears in `stage`."""
         if name.partition(".")[0] in self.tensors:
             return self.tensor(name)
         known = self.axes.get(stage.partition(".")[0], {})
@@ -67,7 +70,7 @@ def canonicalize(program: Program) -> tuple[Program, Labels]:
 
 
 def needed_order(outputs: list[str], sources: Mapping[str, list[str]]) -> list[str]:
-    """The tensors that the outputs need, each after its sources."""
+    """Gives the tensors that the outputs need, each after its sources."""
     order: dict[str, None] = {}
     pending = [(name, False) for name in reversed(outputs)]
     while pending:
@@ -81,6 +84,8 @@ def needed_order(outputs: list[str], sources: Mapping[str, list[str]]) -> list[s
 
 
 class _StageRenamer:
+    """Gives one stage canonical names. The result is `stage`, and `labels` has its axes' old names."""
+
     def __init__(self, stage: Stage, tensor_ids: Mapping[str, str]) -> None:
         self._tensor_ids = tensor_ids
         self.labels: dict[str, str] = {}
@@ -90,6 +95,7 @@ class _StageRenamer:
     def _bind(
         self, axes: tuple[Axis, ...], prefix: str
     ) -> tuple[tuple[Axis, ...], dict[str, Index]]:
+        """Numbers new axes on from those with this prefix. Gives them, and what replaces each old name."""
         first = sum(name.startswith(prefix) for name in self.labels)
         ids = {axis.name: f"{prefix}{first + number}" for number, axis in enumerate(axes)}
         self.labels |= {new: old for old, new in ids.items()}
@@ -110,7 +116,7 @@ class _StageRenamer:
 
 
 def _reduction_order(reduction: Reduce) -> tuple[Axis, ...]:
-    """Axes by where they are used, so that `sum[c,r,s]` and `sum[r,s,c]` come out the same."""
+    """Orders axes by where they are used, so that `sum[c,r,s]` and `sum[r,s,c]` come out the same."""
     indices = [index for read in reads(reduction.body) for index in read.indices]
     used = variables(reduction.body)
 
@@ -122,7 +128,7 @@ def _reduction_order(reduction: Reduce) -> tuple[Axis, ...]:
 
 
 def describe(program: Program) -> dict[str, Any]:
-    """A canonical program as JSON. Keys are digests of this, so its form must never change."""
+    """Gives a canonical program as JSON. Keys are digests of this, so its form must never change."""
     lines = []
     for stage in program.stages:
         axes = ",".join(f"{axis.name}:{axis.extent}" for axis in stage.axes)
@@ -136,7 +142,7 @@ def describe(program: Program) -> dict[str, Any]:
 
 
 def describe_family(program: Program) -> dict[str, Any]:
-    """Like `describe`, without sizes and numbers: what programs of other shapes have in common."""
+    """Gives the description without its sizes and numbers, which programs of other shapes share."""
     description = describe(program)
     number = r"(?<![\w.])\d[\d.]*(e[-+]?\d+)?"
     description["program"] = [re.sub(number, "#", line) for line in description["program"]]
@@ -145,6 +151,6 @@ def describe_family(program: Program) -> dict[str, Any]:
 
 
 def digest(value: object) -> str:
-    """A stable key for a JSON value."""
+    """Gives a stable key for a JSON value."""
     encoded = json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
     return hashlib.sha256(encoded).hexdigest()[:32]

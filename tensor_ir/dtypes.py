@@ -18,31 +18,43 @@ from tensor_ir.expression import (
 )
 from tilewright_runtime.tensors import INTEGERS
 
+# The functions that give an integer if their operands are integers.
 _CLOSED = ("add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "where", "pow")
 _Kind = Literal["integer", "float", "either"]  # whole constants and indices go along with either
 
 
 def arithmetic_dtype(dtype: str, float_dtype: str) -> str:
-    """What an element of a tensor becomes when it is read."""
+    """Gives the dtype that an element of a tensor is computed in once it is read."""
     return "int32" if dtype in INTEGERS else float_dtype
 
 
 def is_integer(expr: Expr, dtypes: Mapping[str, str]) -> bool:
-    """For an expression that has been through `with_conversions`."""
+    """Says whether an expression is computed in integers.
+
+    It must have been through `with_conversions`, after which any one operand shows the type of all.
+    """
     while isinstance(expr, Call | Reduce):
         if isinstance(expr, Reduce):
             expr = expr.body
         elif expr.function in CASTS:
             return expr.function in INTEGERS
+        elif expr.function == "where":
+            expr = expr.arguments[1]  # the first is its condition
         else:
-            expr = expr.arguments[expr.function == "where"]
+            expr = expr.arguments[0]
     return isinstance(expr, Read) and dtypes.get(expr.tensor) in INTEGERS
 
 
 def with_conversions(
     expr: Expr, dtypes: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]], float_dtype: str
 ) -> Expr:
-    """Writes out every conversion, and each mean as a sum, so that operands agree in type."""
+    """Writes out every conversion, and each mean as a sum, so that operands agree in type.
+
+    With Q of int8 and X of float32:
+
+        Q[i] * 2 + X[i]   becomes   cast(Q[i] * cast(2, int32), float32) + X[i]
+        mean[k:4](Q[k])   becomes   cast(sum[k:4](Q[k]), float32) / 4
+    """
 
     def as_float(value: Expr, kind: _Kind) -> Expr:
         return Call(float_dtype, (value,)) if kind == "integer" else value
@@ -55,12 +67,10 @@ def with_conversions(
                 return node, "either"
             case Read() if dtypes[node.tensor] not in INTEGERS:
                 return node, "float"
+            case Read() if _is_int32(node.fill):
+                return node, "integer"
             case Read():
-                return (
-                    (node, "integer")
-                    if _is_int32(node.fill)
-                    else (_filled(node, shapes[node.tensor], float_dtype), "float")
-                )
+                return _filled(node, shapes[node.tensor], float_dtype), "float"
             case Reduce("mean", axes):
                 total = as_float(*typed(replace(node, kind="sum")))
                 return Call("div", (total, Const(float(count_of(axes))))), "float"
@@ -69,11 +79,9 @@ def with_conversions(
                 return replace(node, body=body), "integer" if kind == "integer" else "float"
         function, parts = node.function, [typed(argument) for argument in node.arguments]
         if function in CASTS or function in ("and", "or", "not"):
-            return Call(
-                function, tuple(part for part, _ in parts)
-            ), "integer" if function in INTEGERS else "float"
-        # A condition and an exponent are not operands.
-        numbers = range(function == "where", len(parts) - (function == "pow"))
+            rebuilt = Call(function, tuple(part for part, _ in parts))
+            return rebuilt, "integer" if function in INTEGERS else "float"
+        numbers = _operand_positions(node)
         kinds = {parts[number][1] for number in numbers}
         last = node.arguments[-1]
         is_closed = function in COMPARISONS or function in _CLOSED
@@ -91,12 +99,19 @@ def with_conversions(
     return typed(expr)[0]
 
 
+def _operand_positions(call: Call) -> range:
+    """Gives the positions of the arguments that must agree in type: not a condition or an exponent."""
+    if call.function == "where":
+        return range(1, 3)
+    return range(1 if call.function == "pow" else len(call.arguments))
+
+
 def _is_int32(value: float) -> bool:
     return value.is_integer() and abs(value) < 2**31
 
 
 def _filled(read: Read, shape: tuple[int, ...], float_dtype: str) -> Expr:
-    """A padded read of integers whose fill, such as -inf, is no integer."""
+    """Writes a padded read of integers as floats, for a fill such as -inf that is no integer."""
     value: Expr = Call(float_dtype, (replace(read, fill=0.0),))
     for index, extent in zip(read.indices, shape, strict=True):
         inside = Call("and", (IndexTest("le", index * -1), IndexTest("lt", index - extent)))

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 @dataclass(frozen=True, slots=True)
 class Wrapped:
-    """A term that is not affine: `inner // by`, `inner % by`, or `inner` clamped to [0, by)."""
+    """A wrapped term is one that is not affine: `inner // by`, `inner % by`, or a clamp to [0, by)."""
 
     op: Literal["div", "mod", "clamp"]
     inner: Index
@@ -48,7 +48,10 @@ Atom: TypeAlias = str | Wrapped
 
 @dataclass(frozen=True, slots=True)
 class Index:
-    """`offset + sum(coefficient * atom)`. Terms are sorted and non-zero, so equal sums are equal."""
+    """An index is `offset + sum(coefficient * atom)`, where an atom is a variable or a wrapped term.
+
+    Its terms are sorted and none is zero, so equal sums compare equal.
+    """
 
     terms: tuple[tuple[Atom, int], ...] = ()
     offset: int = 0
@@ -59,6 +62,7 @@ class Index:
 
     @staticmethod
     def total(terms: Iterable[tuple[Atom, int]], offset: int = 0) -> Index:
+        """Gives the sum of any terms, with those of the same atom merged."""
         merged: dict[Atom, int] = {}
         for atom, coefficient in terms:
             merged[atom] = merged.get(atom, 0) + coefficient
@@ -98,7 +102,7 @@ class Index:
         return Index.of(Wrapped("mod", rest, by)) if rest.terms else rest
 
     def _divided(self, by: int) -> tuple[Index, Index]:
-        """`(whole, rest)` with `self == whole * by + rest`, taking out all multiples of `by`."""
+        """Gives `(whole, rest)` with `self == whole * by + rest`, taking out all multiples of `by`."""
         whole = tuple((atom, c // by) for atom, c in self.terms if c % by == 0)
         rest = tuple((atom, c) for atom, c in self.terms if c % by)
         return Index(whole, self.offset // by), Index(rest, self.offset % by)
@@ -109,11 +113,14 @@ class Index:
         return Index.of(Wrapped("clamp", self, extent))
 
     def wrapped(self, op: str, by: int) -> Index:
-        return self // by if op == "div" else self % by if op == "mod" else self.clamped(by)
+        """Applies the operation that a `Wrapped` with this `op` and `by` stands for."""
+        if op == "div":
+            return self // by
+        return self % by if op == "mod" else self.clamped(by)
 
     @property
     def variable(self) -> str | None:
-        """The variable's name, if the index is one variable and nothing else."""
+        """Gives the variable's name, if the index is one variable and nothing else."""
         if self.offset == 0 and len(self.terms) == 1:
             atom, coefficient = self.terms[0]
             if coefficient == 1 and isinstance(atom, str):
@@ -126,27 +133,27 @@ class Index:
 
     @property
     def size(self) -> int:
-        """How many variables and wrapped terms it has when it is written out."""
+        """Counts the variables and wrapped terms that it has when it is written out."""
         return sum([1 if isinstance(atom, str) else atom.size for atom, _ in self.terms])
 
     @property
     def nesting(self) -> int:
-        """How deep wrapped terms lie inside one another; 0 if it is affine."""
+        """Gives how deep wrapped terms lie inside one another, or 0 if it is affine."""
         return max([atom.nesting for atom, _ in self.terms if isinstance(atom, Wrapped)], default=0)
 
     def magnitude(self, extents: Mapping[str, int]) -> int:
-        """The largest absolute value among its bounds and its coefficients."""
+        """Gives the largest absolute value among its bounds and its coefficients."""
         return max(map(abs, [*self.bounds(extents), *(c for _, c in self.terms)]))
 
     def variables(self) -> list[str]:
-        """Every variable, inside wrapped terms too; one may be listed twice."""
+        """Gives every variable, inside wrapped terms too. One may be listed twice."""
         found: list[str] = []
         for atom, _ in self.terms:
             found += [atom] if isinstance(atom, str) else atom.inner.variables()
         return found
 
     def slope(self, variable: str) -> int | None:
-        """The change for one step of `variable`; None if it is not the same at every step."""
+        """Gives the change for one step of `variable`, or None if it is not the same at every step."""
         slope = 0
         for atom, coefficient in self.terms:
             if atom == variable:
@@ -173,15 +180,18 @@ class Index:
         return Index.total(terms, offset)
 
     def bounds(self, extents: Mapping[str, int]) -> tuple[int, int]:
-        """An inclusive range that holds every value, with each variable in `range(extent)`."""
+        """Gives an inclusive range that holds every value, with each variable in `range(extent)`."""
         low = high = self.offset
         for atom, coefficient in self.terms:
-            ends = (0, extents[atom] - 1) if isinstance(atom, str) else atom.bounds(extents)
-            low += coefficient * ends[coefficient < 0]
-            high += coefficient * ends[coefficient > 0]
+            least, most = (0, extents[atom] - 1) if isinstance(atom, str) else atom.bounds(extents)
+            if coefficient < 0:
+                least, most = most, least
+            low += coefficient * least
+            high += coefficient * most
         return low, high
 
     def within(self, extent: int, extents: Mapping[str, int]) -> bool:
+        """Says whether its bounds show that it stays in `range(extent)`."""
         low, high = self.bounds(extents)
         return low >= 0 and high < extent
 
@@ -204,7 +214,7 @@ class Index:
         return result
 
     def rejoined(self) -> Index:
-        """With `n * (x // n) + x % n` as `x` again, as in the address of a reshaped element."""
+        """Turns `n * (x // n) + x % n` back into `x`, as in the address of a reshaped element."""
         for atom, coefficient in self.terms:
             if isinstance(atom, Wrapped) and atom.op == "mod":
                 quotient = Wrapped("div", atom.inner, atom.by), coefficient * atom.by
@@ -214,6 +224,7 @@ class Index:
         return self
 
     def text(self, label: Callable[[str], str] = str) -> str:
+        """Writes the index in the canonical spelling, like `2*a0+r0-1`. Keys depend on this text."""
         parts = []
         for atom, coefficient in self.terms:
             name = label(atom) if isinstance(atom, str) else atom.text(label)

@@ -9,6 +9,8 @@ from tilewright_runtime.tensors import Tensor
 
 @dataclass(frozen=True)
 class Stage:
+    """A stage defines a tensor: `name[axes] = body` at every point of its axes."""
+
     name: str
     axes: tuple[Axis, ...]
     body: Expr
@@ -20,15 +22,18 @@ class Stage:
 
 @dataclass(frozen=True)
 class Numerics:
-    """What a kernel may do to rounding, beyond reordering a reduction and fusing multiply-adds."""
+    """Numerics says what a kernel may do to rounding, besides reordering sums and fusing multiply-adds."""
 
-    tf32: bool = False
-    rewrites: bool = True
+    tf32: bool = False  # a GPU may round the factors of float32 products
+    rewrites: bool = True  # rewrites that round differently, such as Winograd's, may be used
 
 
 @dataclass(frozen=True)
 class Program:
-    """Stages stand after everything that they read. Each output is named after its stage."""
+    """A program is its inputs, its stages and its outputs.
+
+    Each stage stands after everything that it reads, and each output has the name of its stage.
+    """
 
     inputs: tuple[Tensor, ...]
     stages: tuple[Stage, ...]
@@ -37,11 +42,12 @@ class Program:
 
     @cached_property
     def dtype(self) -> str:
-        """The type of all arithmetic and intermediates that are not integers."""
+        """Gives the type of all arithmetic and intermediates that are not integers."""
         deciding = self.inputs or self.outputs
         return "float64" if any(tensor.dtype == "float64" for tensor in deciding) else "float32"
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Gives the shape of every input and stage, by its name."""
         shapes = {tensor.name: tensor.shape for tensor in self.inputs}
         return shapes | {stage.name: stage.shape for stage in self.stages}

@@ -24,19 +24,23 @@ from tensor_ir.program import Numerics, Program, Stage
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import DTYPE_BYTES, Tensor
 
+# The fields that a description may have in either form.
 _SHARED_FIELDS = ("name", "dtype", "constants", "outputs", "numerics")
 
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """Build one with `Workload.parse`. Two that compute the same thing have the same `key`."""
+    """A workload is a computation at fixed shapes and dtypes. Make one with `Workload.parse`.
+
+    Two that differ only in names, spacing or the order of declarations have the same `key`.
+    """
 
     name: str
     inputs: tuple[Tensor, ...]  # the caller's names, in the caller's order
     outputs: tuple[Tensor, ...]
-    lines: tuple[str, ...]
+    lines: tuple[str, ...]  # the program's text, with the caller's names
     program: Program = field(repr=False)  # canonical
-    labels: Labels = field(repr=False)
+    labels: Labels = field(repr=False)  # the caller's names for the canonical ones
 
     @staticmethod
     def parse(description: object) -> Workload:
@@ -59,6 +63,7 @@ class Workload:
 
     @staticmethod
     def _from_op(fields: Mapping[str, Any]) -> Workload:
+        """Builds a named op. A shared field that is given replaces the op's own."""
         shared = {key: value for key, value in fields.items() if key in _SHARED_FIELDS}
         parameters = {k: v for k, v in fields.items() if k != "op" and k not in shared}
         built = build_op(fields["op"], parameters)
@@ -87,7 +92,7 @@ class Workload:
         program = Program(inputs, tuple(stages), outputs, _numerics(fields.get("numerics") or {}))
         for tensor in (*outputs, *(Tensor(s.name, s.shape, program.dtype) for s in stages)):
             _check_size(tensor)
-        name = _label(fields.get("name") or outputs[-1].name)
+        name = _name(fields.get("name") or outputs[-1].name)
         return Workload(name, inputs, outputs, lines, *canonicalize(program))
 
     @staticmethod
@@ -105,15 +110,16 @@ class Workload:
 
     @cached_property
     def key(self) -> str:
+        """Gives the digest of the canonical program, under which results are stored."""
         return digest(describe(self.program))
 
     @cached_property
     def family_key(self) -> str:
-        """The same for this computation at every size."""
+        """Gives a key that is the same for this computation at every size."""
         return digest(describe_family(self.program))
 
     def to_json(self) -> dict[str, Any]:
-        """The workload in program form, with the caller's names; `parse` reads it back."""
+        """Gives the workload in program form, with the caller's names. `parse` reads it back."""
         return {
             "name": self.name,
             "program": list(self.lines),
@@ -137,7 +143,7 @@ def _in_one_form(description: object) -> Mapping[str, Any]:
     return description
 
 
-def _label(name: object) -> str:
+def _name(name: object) -> str:
     if not isinstance(name, str) or len(name) > limits.NAME_CHARACTERS or not name.isprintable():
         raise WorkloadError(
             f"name must be one line of at most {limits.NAME_CHARACTERS} characters, with no control "
@@ -147,12 +153,13 @@ def _label(name: object) -> str:
 
 
 def _dtype(value: object) -> str:
-    """A dtype's name, from the name itself or from a NumPy dtype or scalar type."""
+    """Gives a dtype's name, from the name itself or from a NumPy dtype or scalar type."""
     name = getattr(value, "__name__", None) or getattr(value, "name", value)
     return choice("dtype", name, DTYPE_BYTES)
 
 
 def _inputs(declared: object, dtype: str, constants: object) -> tuple[Tensor, ...]:
+    """Checks the fields `inputs` and `constants`. `dtype` is for an input that states none."""
     if not isinstance(declared, Mapping):
         raise WorkloadError(f"inputs must map each name to a shape, not {shown(declared)}")
     if len(declared) > limits.INPUTS:
@@ -164,6 +171,7 @@ def _inputs(declared: object, dtype: str, constants: object) -> tuple[Tensor, ..
 
 
 def _input(name: object, value: object, dtype: str) -> Tensor:
+    """Checks one input, whose `value` is a shape or an object with a shape and a dtype."""
     if not (
         isinstance(name, str)
         and name.isidentifier()
@@ -185,6 +193,7 @@ def _input(name: object, value: object, dtype: str) -> Tensor:
 
 
 def _outputs(chosen: object, stages: list[Stage], dtype: str) -> tuple[Tensor, ...]:
+    """Checks the field `outputs`, which lists stages or maps each to its dtype."""
     shapes = {stage.name: stage.shape for stage in stages}
     if isinstance(chosen, Mapping):
         pairs = list(chosen.items())

@@ -21,6 +21,7 @@ _DEFAULT_EPSILON = 1e-5  # of every norm in the specification
 
 
 def convolution(is_transposed: bool, c: Call) -> Value:
+    """Adds Conv or ConvTranspose, and a node for its bias if it has one."""
     weights = c.input(1)
     place = windows.of_transposed_convolution if is_transposed else windows.of_convolution
     sides, shape = place(c.attributes, c.x.shape, weights.shape)
@@ -31,6 +32,7 @@ def convolution(is_transposed: bool, c: Call) -> Value:
 
 
 def pool(reducer: str, c: Call) -> Value:
+    """Adds MaxPool or AveragePool, unless the specification leaves some window's value open."""
     sides, shape = windows.of_pool(c.attributes, c.x.shape)
     counts_padding = c.attributes.flag("count_include_pad")
     if not counts_padding and any(map(windows.may_see_only_padding, sides, c.x.shape[2:])):

@@ -17,7 +17,7 @@ from tensor_ir.language.source import Line
 
 
 class Size(NamedTuple):
-    """How much a program, or a part of one, holds once it is written out."""
+    """A size is how much a program, or a part of one, holds once it is written out."""
 
     operations: int
     stages: int  # each reduction inside an expression becomes one
@@ -25,7 +25,7 @@ class Size(NamedTuple):
 
 @dataclass
 class Expansion:
-    """The running totals of one program. Each method raises WorkloadError past a limit."""
+    """An Expansion keeps the running totals of one program. Each method raises WorkloadError past a limit."""
 
     most_operations: int
     _operations: int = 0
@@ -38,10 +38,11 @@ class Expansion:
         return Size(self._operations, self._stages)
 
     def since(self, earlier: Size) -> Size:
-        """The size of what has been parsed since the totals were `earlier`."""
+        """Gives the size of what has been parsed since the totals were `earlier`."""
         return Size(self._operations - earlier.operations, self._stages - earlier.stages)
 
     def add(self, line: Line, node: ast.AST, operations: int = 0, stages: int = 0) -> None:
+        """Counts what `node` adds to the program. An error points at that node."""
         self._operations += operations
         self._stages += stages
         if self._operations > self.most_operations:

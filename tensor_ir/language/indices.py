@@ -1,4 +1,4 @@
-"""Index expressions and the extents of the axes that they use."""
+"""Parses index expressions, and finds the extents of the axes that they use."""
 
 import ast
 import math
@@ -17,7 +17,7 @@ from tensor_ir.language.source import Line
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
-_ENUMERATED_POINTS = 1 << 20
+_ENUMERATED_POINTS = 1 << 20  # the most points at which one index is evaluated to find its range
 _RULE = "an index is a sum of axes times whole numbers, with // and % by constants"
 
 
@@ -26,6 +26,7 @@ def subscripts(node: ast.Subscript) -> list[ast.expr]:
 
 
 def parse_index(line: Line, node: ast.expr, scope: Mapping[str, int]) -> Index:
+    """Gives the node as an index expression, or raises an error that says why it is none."""
     index = as_index(line, node, scope)
     if index is not None:
         return index
@@ -42,7 +43,7 @@ def parse_index(line: Line, node: ast.expr, scope: Mapping[str, int]) -> Index:
 
 
 def as_index(line: Line, node: ast.expr, scope: Mapping[str, int]) -> Index | None:
-    """The node as an index expression, or None if it is some other expression."""
+    """Gives the node as an index expression, or None if it is some other expression."""
     if not isinstance(node, ast.Constant | ast.Name | ast.UnaryOp | ast.BinOp):
         return None
     if node not in line.indices:
@@ -70,7 +71,7 @@ def _as_any_index(line: Line, node: ast.expr, scope: Mapping[str, int]) -> Index
 
 
 def _is_small(line: Line, node: ast.expr, index: Index, scope: Mapping[str, int]) -> bool:
-    """Whether its values fit an index; larger ones are floats. Too long an index is refused."""
+    """Says whether the values fit an index. Larger ones are floats, and too long an index is refused."""
     if index.size > limits.INDEX_TERMS or index.nesting > limits.INDEX_NESTING:
         raise line.error(
             node,
@@ -81,6 +82,7 @@ def _is_small(line: Line, node: ast.expr, index: Index, scope: Mapping[str, int]
 
 
 def _combine(line: Line, node: ast.BinOp, left: Index, right: Index) -> Index | None:
+    """Applies the node's operator to two indices. Gives None if the result is no index, as for `i * j`."""
     if isinstance(node.op, ast.Add):
         return left + right
     if isinstance(node.op, ast.Sub):
@@ -97,7 +99,7 @@ def _combine(line: Line, node: ast.BinOp, left: Index, right: Index) -> Index | 
 def bind_axes(
     line: Line, binder: ast.Subscript, body: ast.expr, shapes: Shapes, scope: Mapping[str, int]
 ) -> tuple[Axis, ...]:
-    """The axes that `Y[y:56, x]` or `sum[k]` introduces, with stated or inferred extents."""
+    """Gives the axes that `Y[y:56, x]` or `sum[k]` introduces, with stated or inferred extents."""
     declared: dict[str, tuple[ast.Name, ast.expr | None]] = {}
     for node in subscripts(binder):
         name, stated = (node.lower, node.upper) if isinstance(node, ast.Slice) else (node, None)
@@ -128,7 +130,7 @@ def bind_axes(
 
 
 def tensor_elements(body: ast.expr) -> list[ast.Subscript]:
-    """Every `A[i,j]`, outer ones first, but no `sum[k]`."""
+    """Gives every `A[i,j]`, outer ones first, but no `sum[k]`."""
     nodes = [body]
     for node in nodes:
         if isinstance(node, ast.Call):
@@ -143,6 +145,7 @@ def tensor_elements(body: ast.expr) -> list[ast.Subscript]:
 def _inferred_extent(
     line: Line, axis: ast.Name, elements: list[ast.Subscript], shapes: Shapes
 ) -> int:
+    """Gives the size of the dimensions that the axis indexes alone, which must all agree."""
     found: tuple[int, str] | None = None
     for node in elements:
         tensor = getattr(node.value, "id", "")
@@ -166,7 +169,10 @@ def _inferred_extent(
 def reach(
     line: Line, node: ast.expr, index: Index, scope: Mapping[str, int], expansion: Expansion
 ) -> tuple[int, int]:
-    """The least and greatest value. Intervals overstate `x - x // 2`, so small cases are listed."""
+    """Gives the least and the greatest value of an index.
+
+    Intervals overstate the range of `x - x // 2`, so over few points every value is computed.
+    """
     names = list(dict.fromkeys(index.variables()))
     points = math.prod(scope[name] for name in names)
     if index.is_affine or points > _ENUMERATED_POINTS:
@@ -178,7 +184,7 @@ def reach(
 
 
 def index_values(index: Index, grid: Mapping[str, NDArray[np.int64]]) -> NDArray[np.int64]:
-    """The index at every point of an open grid."""
+    """Evaluates the index at every point of an open grid."""
     total = np.asarray(index.offset, dtype=np.int64)
     for atom, coefficient in index.terms:
         if isinstance(atom, str):

@@ -68,6 +68,7 @@ def parse_program(program: object, input_shapes: Shapes, most: TextLimits = TYPE
 
 
 def _parse_stage(line: Line, assignment: ast.Assign, shapes: Shapes, expansion: Expansion) -> Stage:
+    """Parses `name[axes] = body`. `shapes` has the inputs and the earlier stages."""
     left, right = assignment.targets[0], assignment.value
     name = left.value if isinstance(left, ast.Subscript) else left
     if not isinstance(name, ast.Name):
@@ -120,6 +121,7 @@ class _Scope:
     expansion: Expansion
 
     def value(self, node: ast.expr) -> Expr:
+        """Parses an expression that stands for a number."""
         index = as_index(self.line, node, self.axes)
         self.expansion.add(self.line, node, index.size if index and index.terms else 1)
         if index is not None:
@@ -164,6 +166,7 @@ class _Scope:
         )
 
     def _name(self, node: ast.expr, name: str) -> Expr:
+        """Parses a bare name that is no axis: a scalar tensor, `inf` or `pi`."""
         if self.shapes.get(name) == ():
             return Read(name, ())
         if name in _NAMED_NUMBERS:
@@ -175,6 +178,7 @@ class _Scope:
         raise self.line.error(node, f"unknown name {name}; {alternatives(name, known)}")
 
     def _read(self, node: ast.expr, bordered: bool) -> Read:
+        """Parses `A[i,j]`. Unless it is `bordered` by pad or clamp, it must stay inside its tensor."""
         if not (isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name)):
             raise self.line.error(node, "pad and clamp take one read, like pad(A[i-1], 0)")
         name = node.value.id
@@ -204,6 +208,7 @@ class _Scope:
         return read
 
     def _reduction(self, node: ast.Call, binder: ast.Subscript) -> Expr:
+        """Parses `sum[k](...)`, of which `binder` is the part `sum[k]`."""
         kind = getattr(binder.value, "id", "this")
         if kind not in REDUCTIONS:
             raise self.line.error(node, f"{kind} is no reduction; {alternatives(kind, REDUCTIONS)}")
@@ -230,6 +235,7 @@ class _Scope:
         self.expansion.add(self.line, node, others * (term.operations + 1), others * term.stages)
 
     def _call(self, node: ast.Call, name: str) -> Expr:
+        """Parses a function, or one of the forms that look like one: cast, where, clamp and pad."""
         if name in REDUCTIONS:
             pairwise = f", or {name}imum(a, b) for two values" if name in ("max", "min") else ""
             raise self.line.error(node, f"{name} needs its axes: {name}[k](...){pairwise}")
@@ -259,6 +265,7 @@ class _Scope:
         return self._apply(node, name, *map(self.value, node.args))
 
     def _condition(self, node: ast.expr) -> Expr:
+        """Parses the first argument of `where`: comparisons, joined by `and`, `or` and `not`."""
         match node:
             case ast.UnaryOp(ast.Not(), operand):
                 return Call("not", (self._condition(operand),))
@@ -278,7 +285,7 @@ class _Scope:
         return result
 
     def _comparisons(self, operands: list[ast.expr], operators: list[ast.cmpop]) -> list[Expr]:
-        """The links of `a < x < b`. An operand in the middle is parsed once, for both of them."""
+        """Gives the links of `a < x < b`. An operand in the middle is parsed once, for both of them."""
         values = {}
         for operand in operands:
             before = self.expansion.size
@@ -299,6 +306,7 @@ class _Scope:
         return links
 
     def _apply(self, node: ast.expr, function: str, *arguments: Expr) -> Expr:
+        """Gives the call with constants folded, and refuses a constant that comes out as NaN."""
         result = folded_call(function, arguments)
         if isinstance(result, Const) and math.isnan(result.value):
             raise self.line.error(node, "this constant is not a number")

@@ -10,9 +10,12 @@ from tensor_ir.errors import WorkloadError, shown
 from tensor_ir.index import Index
 
 _EXCERPT_CHARACTERS = 100
+_LAST_UNSHIFTED_COLUMN = 80  # for a place further right, the excerpt is centred on it
 
 
 class TextLimits(NamedTuple):
+    """These are the limits that differ between a program that is typed and one that is stored."""
+
     characters: int
     nesting: int
     operations: int
@@ -20,30 +23,33 @@ class TextLimits(NamedTuple):
 
 TYPED = TextLimits(limits.PROGRAM_CHARACTERS, limits.NESTING, limits.OPERATIONS)
 # A stored program is in canonical form, which spells out names, brackets, signs and chained
-# comparisons. It needs more room, so that every program that was accepted can be read back.
+# comparisons. Its limits are higher, so that every program that was accepted can be read back.
 STORED = TextLimits(32 * TYPED.characters, TYPED.nesting + 64, 2 * TYPED.operations)
 
 
 @dataclass(frozen=True)
 class Line:
+    """A line is the text of one stage, with its number in the program."""
+
     number: int
     text: str
     # What each node is as an index. Every node above it asks again, so the answer is kept.
     indices: dict[ast.expr, Index | None] = field(default_factory=dict, compare=False, repr=False)
 
     def error(self, place: ast.AST | int, message: str) -> WorkloadError:
-        """An error with a caret under `place`, a node or a column."""
+        """Gives an error with a caret under `place`, which is a node or a column."""
         if isinstance(place, int):
             column = place
         else:  # ast counts UTF-8 bytes
             column = len(self.text.encode()[: getattr(place, "col_offset", 0)].decode())
-        start = max(0, column - _EXCERPT_CHARACTERS // 2) if column > 80 else 0
+        start = column - _EXCERPT_CHARACTERS // 2 if column > _LAST_UNSHIFTED_COLUMN else 0
         excerpt = self.text[start : start + _EXCERPT_CHARACTERS]
         excerpt = "".join(c if c.isprintable() else " " for c in excerpt)
         caret = " " * (column - start) + "^"
         return WorkloadError(f"line {self.number}: {message}\n  {excerpt}\n  {caret}")
 
     def assignment(self, most_nesting: int) -> ast.Assign:
+        """Gives the line's syntax tree, if it is one assignment that is not nested too deep."""
         too_deep = f"nested more than {most_nesting} deep; move a part into a stage of its own"
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -73,7 +79,7 @@ class Line:
 
 
 def split_lines(program: object, most_characters: int) -> list[Line]:
-    """The lines that hold a stage, numbered as the user counts them."""
+    """Gives the lines that hold a stage, numbered as the user counts them."""
     if isinstance(program, list | tuple) and all(isinstance(line, str) for line in program):
         program = "\n".join(program)
     if not isinstance(program, str):

@@ -23,6 +23,8 @@ At: TypeAlias = Sequence[Index]  # a place in a tensor: one index for each dimen
 
 
 class Reader(Protocol):
+    """A reader builds the expressions for the elements of one tensor."""
+
     def __call__(self, at: At, fill: float | None = None, /) -> Expr:
         """Gives the element at a place. With a `fill`, the place may lie outside the tensor."""
 

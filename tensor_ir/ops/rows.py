@@ -19,12 +19,14 @@ _LEAST_TOTAL = 1e-30
 
 
 class Mapper(Protocol[T]):
+    """A Mapper takes the steps that work element by element, on tensors of type `T`."""
+
     def map(self, formula: Formula, *operands: T) -> T:
         """Applies a formula element by element, with broadcasting."""
 
 
 class Rows(Mapper[T], Protocol[T]):
-    """Rows takes the steps of an operator, on tensors of type `T`. It knows which way rows run."""
+    """Rows also takes the steps that reduce a row. It knows along which dimensions rows run."""
 
     def reduce(self, reducer: str, x: T) -> T:
         """Reduces each row to one value, which broadcasts along that row."""
@@ -34,11 +36,13 @@ class Rows(Mapper[T], Protocol[T]):
 
 
 def softmax(rows: Rows[T], x: T) -> T:
+    """Gives `exp(x) / sum(exp(x))` along each row."""
     _, weights, total = _exponentials(rows, x)
     return rows.map(operator.truediv, weights, total)
 
 
 def log_softmax(rows: Rows[T], x: T) -> T:
+    """Gives `x - log(sum(exp(x)))` along each row."""
     top, _, total = _exponentials(rows, x)
     return rows.map(lambda x, top, total: x - top - log(total), x, top, total)
 

@@ -52,7 +52,7 @@ class Side(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """All the windows of a convolution or a pool."""
+    """Windows says where all the windows of a convolution or a pool lie."""
 
     sides: Sequence[Side]
     counts: Sequence[int]  # the output's size along each side
@@ -61,6 +61,7 @@ class Windows(NamedTuple):
     is_padded: bool
 
     def sources(self, places: At, taps: At) -> list[Index]:
+        """Gives the pixel under one tap of one window, with an index for each side."""
         return [s.source(p, t) for s, p, t in zip(self.sides, places, taps, strict=True)]
 
 

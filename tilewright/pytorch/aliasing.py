@@ -25,23 +25,24 @@ def remove_private_updates(graph: Any) -> None:
     sharers: dict[object, list[Any]] = defaultdict(list)  # the nodes so far, for each storage
     renamed: dict[object, object] = {}
     for node in graph.nodes:
-        own = facts(node) if node.op != "output" else None
-        if own is None:
+        if node.op == "output":
             continue
+        own = facts(node)
         recorded = own.storages
         own.storages = frozenset(renamed.get(storage, storage) for storage in recorded)
         aliases = [alias for storage in own.storages for alias in sharers[storage]]
         if (twin := _out_of_place(node)) and _is_private(node, aliases):
             node.target, own.reason, own.is_barrier = twin, None, False
             if not twin.is_view:
-                renamed |= dict.fromkeys(recorded, fresh := object())
+                fresh = object()  # the result no longer shares its operand's storage
+                renamed |= dict.fromkeys(recorded, fresh)
                 own.storages, node.meta["was_in_place"] = frozenset([fresh]), True
         for storage in own.storages:
             sharers[storage].append(node)
 
 
 def _out_of_place(node: Any) -> Any:
-    """The operator that gives the value which an ATen update writes, if it has a program."""
+    """Gives the operator that computes the value which an ATen update writes, if it has a program."""
     name, layout = operator_name(node), facts(node).layout
     is_update = isinstance(node.target, torch._ops.OpOverload) and name.endswith("_")
     if not (is_update and name[:-1] in OPERATORS and layout and node.target.namespace == "aten"):
@@ -54,13 +55,14 @@ def _out_of_place(node: Any) -> Any:
 
 
 def _is_private(update: Any, aliases: Sequence[Any]) -> bool:
-    """Whether it writes all of a temporary tensor, of which no earlier view is used later."""
+    """Says whether an update writes all of a temporary tensor, of which no earlier view is used later."""
     if not aliases or any(each in aliases for each in set(update.all_input_nodes[1:])):
         return False
     whole, written = facts(aliases[0]).layout, facts(update).layout
     if not (whole and written and math.prod(whole.shape) == math.prod(written.shape)):
         return False
-    if any(size > 1 and not step for size, step in zip(*written[:2], strict=True)):
+    steps = zip(written.shape, written.strides, strict=True)
+    if any(size > 1 and not stride for size, stride in steps):  # it is broadcast
         return False
     return all(
         alias.op == "call_function"
@@ -71,11 +73,12 @@ def _is_private(update: Any, aliases: Sequence[Any]) -> bool:
 
 
 def _is_fence(node: Any) -> bool:
+    """Says whether a node ends a stretch: it is a barrier, or the graph's output."""
     return bool(node.op == "output" or facts(node).is_barrier)
 
 
 def stretches(graph: Any) -> list[list[Any]]:
-    """The calls between one barrier and the next. Only those of one stretch may change places."""
+    """Cuts the graph's calls into stretches at each barrier. Only calls in one stretch may change places."""
     found: list[list[Any]] = [[]]
     for node in graph.nodes:
         if _is_fence(node):
@@ -86,7 +89,7 @@ def stretches(graph: Any) -> list[list[Any]]:
 
 
 def exposed_views(stretch: Sequence[Any]) -> set[Any]:
-    """The views that must share their source's memory, since they outlive their stretch."""
+    """Gives the views that must share their source's memory, since they outlive their stretch."""
     members, exposed = set(stretch), set()
     for node in reversed(stretch):
         if any(
@@ -106,7 +109,7 @@ def _shares(node: Any, other: Any) -> bool:
 
 
 def storages_at_barriers(graph: Any) -> set[object]:
-    """The memory that a call of the graph may write to."""
+    """Gives the memory that a call of the graph may write to."""
     barriers = (node for node in graph.nodes if node.op != "output" and facts(node).is_barrier)
     return {
         storage

@@ -18,7 +18,7 @@ from tensor_ir.workload import Workload
 from tilewright.pytorch import report
 from tilewright.pytorch.aliasing import remove_private_updates, storages_at_barriers
 from tilewright.pytorch.capture import Source, capture, facts
-from tilewright.pytorch.layouts import choose_turned
+from tilewright.pytorch.layouts import choose_channels_last
 from tilewright.pytorch.options import Options
 from tilewright.pytorch.program import Program
 from tilewright.pytorch.steps import KernelStep
@@ -27,13 +27,15 @@ from tilewright.pytorch.translation import Region, translate
 from tilewright.pytorch.weights import is_weight
 from tuner.kernels import Kernel
 
-# By the id of the dict that torch.compile was given, which stays alive here: its graphs share a budget.
+# The graphs of one model share a budget, and so one Options. The key is the id of the dict that
+# torch.compile was given, and the dict is kept here so that its id is not used again.
 _shared: dict[int, tuple[object, Options]] = {}
 # First calls take turns, since each times its kernels. Calls at known shapes never wait for them.
 _first_calls = threading.RLock()
 
 
 def _unlock_in_child() -> None:
+    """Gives a forked child a new lock, since the thread that held the old one is not there."""
     global _first_calls
     _first_calls = threading.RLock()
 
@@ -47,12 +49,17 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`mode` names a preset of PyTorch's default backend, and makes no difference to this one."""
+    """Gives the function that PyTorch calls in place of one of Dynamo's graphs.
+
+    `mode` names a preset of PyTorch's default backend, and makes no difference to this one.
+    """
     parsed = _shared.setdefault(id(options), (options, Options.parse(options)))[1]
     return _Graph(module, parsed).__call__
 
 
 class _Graph:
+    """Runs one of Dynamo's graphs, with a program for each of its latest sets of shapes."""
+
     def __init__(self, module: Any, options: Options) -> None:
         self._source, self._options = Source(module), options
         self._programs: OrderedDict[object, Program] = OrderedDict()  # the last used last
@@ -91,6 +98,7 @@ class _Graph:
         return result
 
     def _kernels(self, graph: Any, arguments: Sequence[Any], device_type: str) -> list[KernelStep]:
+        """Gives a kernel's step for each region of a captured graph that has a program."""
         remove_private_updates(graph)
         written = storages_at_barriers(graph)
         weights = {
@@ -105,6 +113,7 @@ class _Graph:
         return self._steps_for(regions, target)
 
     def _steps_for(self, regions: Sequence[Region], target: BaseTarget) -> list[KernelStep]:
+        """Chooses the layouts, tunes if this is the graph's first shape, and looks the kernels up."""
         known: dict[str, Kernel] = {}
 
         def kernels_for(workloads: list[Workload]) -> list[Kernel]:
@@ -116,16 +125,18 @@ class _Graph:
             )
             return [known[workload.key] for workload in workloads]
 
-        turned = choose_turned(regions, kernels_for)
-        entries = [Entry(region.written(turned).workload) for region in regions]
+        with_channels_last = choose_channels_last(regions, kernels_for)
+        entries = [Entry(region.written(with_channels_last).workload) for region in regions]
         if not self._programs and self._options.tune(entries, target):
             known.clear()
         kernels = kernels_for([entry.workload for entry in entries])
         self._options.queue(
             [e for e, kernel in zip(entries, kernels, strict=True) if not kernel.checked], target
         )
-        return [KernelStep(region, turned, k) for region, k in zip(regions, kernels, strict=True)]
+        pairs = zip(regions, kernels, strict=True)
+        return [KernelStep(region, with_channels_last, kernel) for region, kernel in pairs]
 
 
 def _shape_of(argument: Any) -> object:
+    """Gives what of an argument a program depends on: a tensor's shape and strides, or a number."""
     return (argument.shape, argument.stride()) if isinstance(argument, torch.Tensor) else argument

@@ -36,7 +36,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 @dataclass
 class Facts:
-    """What is known about a node of a captured graph."""
+    """Facts are what is known about a node of a captured graph."""
 
     layout: Layout | None  # of its first result; None unless that is a plain tensor of fixed shape
     storages: frozenset[object]  # under its results
@@ -50,7 +50,7 @@ def facts(node: Any) -> Facts:
 
 
 class Source:
-    """Dynamo's graph, and what its symbolic examples say about every call of it."""
+    """A source is Dynamo's graph, with what its symbolic examples say about every call of it."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
@@ -74,6 +74,7 @@ class Source:
 
 
 def _symbolic_sizes(example: Any) -> list[Any]:
+    """Gives the symbolic ones among a tensor's sizes and strides, or a symbolic number itself."""
     sizes = [example]
     if isinstance(example, torch.Tensor):
         is_strided = example.layout == torch.strided and not example.is_nested
@@ -91,6 +92,8 @@ def capture(source: Source, arguments: Sequence[Any]) -> tuple[Any, Any]:
 
 
 class _Capture:
+    """Interprets Dynamo's graph node by node, and builds the captured graph beside it."""
+
     def __init__(self, source: Source) -> None:
         self._source, self.graph = source, torch.fx.Graph()
         # For each of Dynamo's nodes: its value in this call, and its value in terms of our nodes.
@@ -99,6 +102,7 @@ class _Capture:
         self._updates: dict[Any, Any] = {}  # from a node to the one that updated it in place
 
     def run(self, arguments: Sequence[Any]) -> Any:
+        """Runs the graph on these arguments, and gives its result."""
         *nodes, output = self._source.module.graph.nodes
         last_use = {read: node for node in (*nodes, output) for read in node.all_input_nodes}
         given = iter(arguments)
@@ -121,6 +125,8 @@ class _Capture:
         return map_arg(output.args[0], self._values.__getitem__)
 
     def _term(self, node: Any) -> Any:
+        """Gives one of Dynamo's values in terms of our nodes, after all updates in place so far."""
+
         def latest(own: Any) -> Any:
             while own in self._updates:
                 own = self._updates[own]
@@ -129,12 +135,14 @@ class _Capture:
         return map_arg(self._terms[node], latest)
 
     def _add(self, op: str, target: Any, name: str, result: Any, *call: Any) -> Any:
+        """Adds a node to the captured graph, with the facts of its `result`."""
         added = self.graph.create_node(op, target, *call, name=name)
         layout = Layout.of(result) if is_plain(result) else None
         added.meta["facts"] = Facts(layout, storages_of(result))
         return added
 
     def _call(self, node: Any) -> None:
+        """Makes one of Dynamo's calls, and records its operators if it can be looked into."""
         function = _function_of(node, self._source.module)
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         if node in self._source.fixed_numbers:
@@ -174,7 +182,7 @@ class _Capture:
         return None
 
     def _operands(self, node: Any) -> list[tuple[Any, Any]]:
-        """The arguments that are not fixed: each one's value in this call, and our node for it."""
+        """Gives the arguments that are not fixed: each one's value in this call, and our node for it."""
 
         def pairs(value: Any, term: Any) -> list[tuple[Any, Any]]:
             if isinstance(term, tuple | list):
@@ -187,6 +195,10 @@ class _Capture:
     def _add_recorded(
         self, node: Any, function: Any, operations: Sequence[Operation], given: frozenset[object]
     ) -> None:
+        """Adds a recorded call as its operators, as the same call, or as a barrier.
+
+        `given` has the storages of its arguments.
+        """
         result = self._values[node]
         nodes = {id(tensor): own for tensor, own in self._operands(node)}
         if effect := hidden_effect(operations, given):
@@ -207,6 +219,7 @@ class _Capture:
             self._keep(node, function, NO_PROGRAM, is_barrier=False)
 
     def _keep(self, node: Any, function: Any, reason: str, is_barrier: bool) -> None:
+        """Adds a call as it is, to be left to PyTorch for this reason."""
         call = map_arg(node.args, self._term), map_arg(node.kwargs, self._term)
         kept = self._add("call_function", function, node.name, self._values[node], *call)
         facts(kept).reason, facts(kept).is_barrier = reason, is_barrier
@@ -215,7 +228,10 @@ class _Capture:
         self._terms[node] = kept
 
     def _add_operation(self, operation: Operation, nodes: dict[int, Any]) -> None:
-        """`nodes` has the node for each tensor by its id, and gains the operation's results."""
+        """Adds a node for one ATen operation.
+
+        `nodes` has the node for each tensor by its id, and gains the operation's results.
+        """
 
         def term(value: Any) -> Any:
             return nodes[id(value)] if isinstance(value, torch.Tensor) else value
@@ -237,6 +253,8 @@ class _Capture:
 
 
 def _function_of(node: Any, module: Any) -> Callable[..., Any]:
+    """Gives what a node calls as a plain function, also if that is a method or a module."""
+
     def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(owner, node.target)(*args, **kwargs)
 
@@ -250,13 +268,16 @@ def _function_of(node: Any, module: Any) -> Callable[..., Any]:
 
 
 def _is_worth_expanding(operations: Sequence[Operation]) -> bool:
-    """Whether some operator has a program. One that only moves elements counts if all have."""
+    """Says whether a call should become its ATen operators, because some of them have a program.
+
+    Views alone are not worth it, unless every operator has one.
+    """
     taken = [each for each in operations if operator_name(each).removesuffix("_") in OPERATORS]
     return len(taken) == len(operations) or not all(each.target.is_view for each in taken)
 
 
 def _can_replay(operations: Sequence[Operation], known: set[int], result: Any) -> bool:
-    """Whether the operations alone lead from the tensors with the `known` ids to the result."""
+    """Says whether the operations alone lead from the tensors with the `known` ids to the result."""
     for operation in operations:
         read, made = tensors_in((operation.args, operation.kwargs)), tensors_in(operation.result)
         if not (is_repeatable(operation) and all(id(t) in known and is_plain(t) for t in read)):

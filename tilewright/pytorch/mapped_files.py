@@ -17,7 +17,7 @@ _ENTRY_BYTES = 8
 
 
 def is_unwritten_file(address: int, size_bytes: int) -> bool:
-    """Whether the bytes lie in one private mapping of a file, and `is_written` can watch them.
+    """Says whether the bytes lie in one private mapping of a file, and `is_written` can watch them.
 
     The caller must have read the first byte, so that its page is in memory.
     """
@@ -34,11 +34,13 @@ def is_unwritten_file(address: int, size_bytes: int) -> bool:
 
 
 def is_written(address: int, size_bytes: int) -> bool:
+    """Says whether any page under the bytes has become the process's own copy."""
     entries = _page_entries(address, size_bytes)
     return bool(((entries & (_PRESENT | _SWAPPED) != 0) & (entries & _OF_FILE == 0)).any())
 
 
 def _page_entries(address: int, size_bytes: int) -> NDArray[np.uint64]:
+    """Reads the entry in /proc/self/pagemap of each page under the bytes."""
     first, last = address // mmap.PAGESIZE, (address + size_bytes - 1) // mmap.PAGESIZE
     descriptor = os.open("/proc/self/pagemap", os.O_RDONLY)
     try:

@@ -29,6 +29,8 @@ logger = logging.getLogger("tilewright")
 
 @dataclass
 class Options:
+    """Options are the checked `options` of one `torch.compile`, which all its graphs share."""
+
     seconds: float | None = None  # what is left of the whole model's tuning budget
     db: Location | None = None
     server: str | None = None
@@ -55,7 +57,10 @@ class Options:
         return options
 
     def look_up(self, workloads: Sequence[Workload], target: BaseTarget) -> list[Kernel]:
-        """If the server is away, the model still runs, with what this machine can predict."""
+        """Gives a kernel for each workload, from the server if there is one.
+
+        If the server is away, the model still runs, with what this machine can look up.
+        """
         found: Sequence[object] = [None] * len(workloads)
         if self.server and workloads:
             try:
@@ -69,7 +74,7 @@ class Options:
         ]
 
     def tune(self, entries: Sequence[Entry], target: BaseTarget) -> bool:
-        """With what is left of the budget. False if nothing is."""
+        """Tunes the workloads with what is left of the budget, and says whether there was any."""
         if not (entries and self.seconds and self.seconds > 0):
             return False
         started, budget = time.monotonic(), Budget(self.seconds)
@@ -92,12 +97,15 @@ class Options:
         return True
 
     def queue(self, misses: Sequence[Entry], target: BaseTarget) -> None:
+        """Queues one job for the workloads that are not tuned, if `tune_on_miss` asks for that."""
         if self.server and self.tune_on_miss and (distinct := merged(misses)):
             with suppress(ServerError), Client(self.server, self.token) as client:
                 client.submit(distinct, DEFAULT_SECONDS * len(distinct), target=target)
 
 
 class _Unwatched:
+    """Stands in for the watcher of a batch. It shows nothing, and never stops the batch."""
+
     def progress(self, position: int, progress: object) -> None: ...
     def result(self, position: int, result: object) -> None: ...
     def must_stop(self) -> bool:

@@ -19,11 +19,12 @@ from tilewright.pytorch.steps import KernelStep, NodeStep, Tensors, difference, 
 from tilewright.pytorch.timing import latencies_s
 
 Step = NodeStep | KernelStep
-_NOISE = 1.03  # a kernel may seem this much slower, since it also saves allocating
+# A kernel is kept up to this multiple of eager's time, since it also saves allocating.
+_NOISE = 1.03
 
 
 class Program:
-    """The steps of a captured graph. Several threads may call it at once."""
+    """A program runs the steps of a captured graph. Several threads may call it at once."""
 
     def __init__(self, graph: Any, kernels: Sequence[KernelStep]) -> None:
         *nodes, self._output = graph.nodes
@@ -49,7 +50,8 @@ class Program:
                 made_up.update(step.outputs)
             if isinstance(step, KernelStep):
                 rows.append(row := _judged(step, tensors, timings))
-                kept += [] if row.reason else [step]
+                if not row.reason:
+                    kept.append(step)
             elif not (own := facts(step.node)).reason:
                 step.run(tensors)
             elif own.is_barrier or step.node in made_up:
@@ -64,19 +66,21 @@ class Program:
         return sorted(rows, key=lambda row: row.match is None)  # the kernels first
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
+        # A call takes a set of buffers for itself, so calls in several threads never share one.
         try:
-            rooms = self._idle_rooms.pop()
+            buffers = self._idle_buffers.pop()
         except IndexError:
-            rooms = self._new_rooms()
+            buffers = self._new_buffers()
         tensors = self._start(arguments)
-        for step, room, dead in zip(self._steps, rooms, self._dead, strict=True):
-            step.run(tensors, room)
+        for step, own_buffers, dead in zip(self._steps, buffers, self._dead, strict=True):
+            step.run(tensors, own_buffers)
             for node in dead:
                 del tensors[node]
-        self._idle_rooms.append(rooms)
+        self._idle_buffers.append(buffers)
         return map_arg(self._output.args[0], tensors.__getitem__)
 
     def _start(self, arguments: Sequence[Any]) -> Tensors:
+        """Gives the tensors that exist before the first step: the attributes and the arguments."""
         return self._attributes | dict(zip(self._placeholders, arguments, strict=True))
 
     def _arrange(self, kernels: Sequence[KernelStep]) -> None:
@@ -110,28 +114,30 @@ class Program:
         for kernel in kernels:
             kernel.seen = self._seen
         self.has_kernels = any(isinstance(step, KernelStep) for step in self._steps)
-        self._idle_rooms: list[list[Any]] = []
+        self._idle_buffers: list[list[Any]] = []
 
-    def _new_rooms(self) -> list[Any]:
-        """Memory for the tensors that only kernels see. Each place is used again once its tensor is dead."""
-        rooms, spare, held = [], list[Any](), dict[Any, Any]()
+    def _new_buffers(self) -> list[Any]:
+        """Gives, for each output of each step, the buffer that holds it or None.
+
+        Tensors that only kernels see get one. A buffer is used again once its tensor is dead.
+        """
+        buffers, spare, held = [], list[Any](), dict[Any, Any]()
         for step, dead in zip(self._steps, self._dead, strict=True):
-            for node, size in (
-                zip(step.outputs, step.output_bytes(), strict=True)
-                if isinstance(step, KernelStep)
-                else ()
-            ):
-                # PyTorch's own allocator does this for a GPU.
-                if node not in self._seen and layout_of(node).device.type == "cpu":
-                    fitting = [place for place, room in enumerate(spare) if len(room) >= size]
-                    held[node] = spare.pop(fitting[-1]) if fitting else _new_room(size)
-            rooms.append([held.get(node) for node in step.outputs])
+            if isinstance(step, KernelStep):
+                for node, size_bytes in zip(step.outputs, step.output_bytes(), strict=True):
+                    # On a GPU, PyTorch's own allocator uses memory again.
+                    if node not in self._seen and layout_of(node).device.type == "cpu":
+                        held[node] = _take_buffer(spare, size_bytes)
+            buffers.append([held.get(node) for node in step.outputs])
             spare += [held.pop(node) for node in dead if node in held]
-        return rooms
+        return buffers
 
 
-def _new_room(size_bytes: int) -> Any:
-    """Bytes that can be viewed as any dtype."""
+def _take_buffer(spare: list[Any], size_bytes: int) -> Any:
+    """Takes the latest spare buffer that is large enough, or makes one. Any dtype can view it."""
+    for place in reversed(range(len(spare))):
+        if len(spare[place]) >= size_bytes:
+            return spare.pop(place)
     words = math.ceil(size_bytes / torch.float64.itemsize)
     return torch.empty(words, dtype=torch.float64, device="cpu").view(torch.uint8)
 
@@ -161,13 +167,15 @@ def _judged(step: KernelStep, tensors: Tensors, timings: dict[str, list[float]])
         step.run(own)
     except TilewrightError as error:
         return row._replace(reason=str(error))
-    if problem := next(
-        filter(None, (difference(own[node], tensors[node]) for node in step.outputs)), None
-    ):
-        return row._replace(reason=problem)
+    for node in step.outputs:
+        if problem := difference(own[node], tensors[node]):
+            return row._replace(reason=problem)
     if (key := step.kernel.workload.key) not in timings:
         timings[key] = latencies_s(
-            [partial(step.run_eagerly, dict(tensors)), partial(step.run, step.ready(tensors))]
+            [
+                partial(step.run_eagerly, dict(tensors)),
+                partial(step.run, step.as_between_kernels(tensors)),
+            ]
         )
     eager_s, kernel_s = timings[key]
     return row._replace(
@@ -178,6 +186,6 @@ def _judged(step: KernelStep, tensors: Tensors, timings: dict[str, list[float]])
 
 
 def _left_rows(node: Any, eager_s: float | None) -> list[Row]:
-    """The report's row for a node that is left to PyTorch, unless it only picks from a tuple."""
+    """Gives the report's row for a node that is left to PyTorch, unless it only picks from a tuple."""
     is_pick = node.target is operator.getitem and facts(node.args[0]).layout is None
     return [] if is_pick else [Row(operator_name(node), facts(node).reason, None, eager_s)]

@@ -13,7 +13,7 @@ _OWN_KERNELS = (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicit
 
 
 class Operation(NamedTuple):
-    """One run of an ATen operator."""
+    """An operation is one run of an ATen operator."""
 
     target: Any
     args: tuple[Any, ...]
@@ -23,7 +23,7 @@ class Operation(NamedTuple):
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
-    """While it is entered, this thread's operators run as usual and are added to `operations`.
+    """A Recorder adds this thread's operators to `operations` while it is entered. They run as usual.
 
     PyTorch's own tracers patch `nn.Module` and set flags for the whole process, which breaks the
     compiled functions that other threads are calling.
@@ -55,6 +55,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
 
 def _is_composite(target: Any) -> bool:
+    """Says whether an ATen operator has no kernel of its own, and only calls other operators."""
+
     def has(key: Any) -> bool:
         return bool(torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), key))
 
@@ -66,20 +68,20 @@ def _is_composite(target: Any) -> bool:
 
 
 def operator_name(call: Any) -> str:
-    """The name of a node's or an operation's operator, without its overload."""
+    """Gives the name of a node's or an operation's operator, without its overload."""
     target = getattr(call.target, "overloadpacket", call.target)
     return str(getattr(target, "__name__", type(target).__name__))
 
 
 def arguments_of(call: Any) -> dict[str, Any]:
-    """The arguments of an ATen node or operation by name, with the defaults filled in."""
+    """Gives the arguments of an ATen node or operation by name, with the defaults filled in."""
     declared = call.target._schema.arguments
     defaults = {argument.name: argument.default_value for argument in declared}
     return defaults | dict(zip(defaults, call.args, strict=False)) | dict(call.kwargs)
 
 
 def written_by(operation: Operation) -> list[Any]:
-    """The tensors that it updates in place."""
+    """Gives the tensors that an operation updates in place."""
     given = arguments_of(operation)
     return [
         tensor
@@ -111,7 +113,7 @@ def hidden_effect(operations: Sequence[Operation], given: frozenset[object]) -> 
 
 
 def is_repeatable(operation: Operation) -> bool:
-    """Whether the operations after it are the same whatever values its tensors hold."""
+    """Says whether the operations after this one are the same whatever values its tensors hold."""
     tags, name = operation.target.tags, operator_name(operation)
     reads_values = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
     # The arguments of `as_strided` may hold a tensor's offset, which is not the same in each call.

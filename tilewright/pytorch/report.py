@@ -1,4 +1,4 @@
-"""What was replaced, what was left and why, and the time of each."""
+"""Reports what was replaced, what was left and why, and the time of each."""
 
 from collections import deque
 from typing import NamedTuple
@@ -6,17 +6,24 @@ from typing import NamedTuple
 from tilewright.cli.reports import columns
 from tilewright.units import format_seconds
 
+_KEPT_REPORTS = 64
+
 
 class Row(NamedTuple):
+    """A row reports on one region, or on one operator that has no kernel."""
+
     name: str
     reason: str | None = None  # why it is left to PyTorch; None if it is replaced
-    match: str | None = None
+    match: str | None = None  # how its kernel was found; None if it has no kernel
     eager_s: float | None = None
     kernel_s: float | None = None
 
 
 class GraphReport(NamedTuple):
-    """Of one graph at one set of input shapes. Times are from its first call, with warm caches."""
+    """A GraphReport covers one graph at one set of input shapes.
+
+    Its times are from the first call, with warm caches. Printed, rows that are alike share a line.
+    """
 
     shapes: list[tuple[int, ...]]
     rows: list[Row]
@@ -24,30 +31,26 @@ class GraphReport(NamedTuple):
     def __str__(self) -> str:
         alike: dict[tuple[object, ...], list[Row]] = {}
         for row in self.rows:
-            alike.setdefault(
-                (row.name.partition(" ")[2] or row.name, *row[1:3], row.kernel_s), []
-            ).append(row)
+            # A region's name is that of its first node, a space, and then its operators.
+            operators = row.name.partition(" ")[2] or row.name
+            alike.setdefault((operators, row.reason, row.match, row.kernel_s), []).append(row)
         table: list[list[object]] = [["what", "count", "eager", "ours", ""]]
-        for first, *others in alike.values():
-            totals = (
-                sum(getattr(row, field) or 0 for row in (first, *others))
-                for field in ("eager_s", "kernel_s")
-            )
-            verdict = f"left: {first.reason}" if first.reason else f"replaced ({first.match})"
-            table.append(
-                [
-                    first.name,
-                    1 + len(others),
-                    *(format_seconds(s) if s else "" for s in totals),
-                    verdict,
-                ]
-            )
+        table += map(_table_line, alike.values())
         return f"A graph with inputs {self.shapes}\n{columns(table, right=(1, 2, 3))}"
 
 
-latest: deque[GraphReport] = deque(maxlen=64)
+def _table_line(rows: list[Row]) -> list[object]:
+    """Gives one line of the table for rows that are alike, with their times added up."""
+    first = rows[0]
+    totals_s = sum(row.eager_s or 0 for row in rows), sum(row.kernel_s or 0 for row in rows)
+    times = [format_seconds(total_s) if total_s else "" for total_s in totals_s]
+    verdict = f"left: {first.reason}" if first.reason else f"replaced ({first.match})"
+    return [first.name, len(rows), *times, verdict]
+
+
+latest: deque[GraphReport] = deque(maxlen=_KEPT_REPORTS)
 
 
 def torch_reports() -> list[GraphReport]:
-    """Of the latest graphs that `torch.compile(backend="tilewright")` has run, the newest last."""
+    """Gives the reports on the latest graphs of `torch.compile(backend="tilewright")`, newest last."""
     return list(latest)

@@ -12,7 +12,7 @@ from tilewright_runtime.tensors import Tensor
 
 
 class Layout(NamedTuple):
-    """Everything about a tensor that is the same in each call of a captured graph."""
+    """A layout is everything about a tensor that is the same in each call of a captured graph."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is a dense tensor whose memory holds its values, with no behaviour of its own."""
+    """Says whether a value is a dense tensor that holds its values in memory and is no subclass."""
     return bool(
         type(value) in (torch.Tensor, torch.nn.Parameter)
         and value.layout == torch.strided
@@ -53,6 +53,7 @@ def is_plain(value: Any) -> bool:
 
 
 def tensors_in(value: Any) -> Iterator[Any]:
+    """Gives every tensor in a value, looking inside tuples, lists and dicts."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, tuple | list | dict):
@@ -66,7 +67,7 @@ def storages_of(value: Any) -> frozenset[object]:
 
 
 def memory_at(address: int, size_bytes: int) -> Any:
-    """A buffer over CPU memory, which its owner must keep alive."""
+    """Gives a buffer over CPU memory, which its owner must keep alive."""
     return (ctypes.c_char * size_bytes).from_address(address)
 
 
@@ -84,7 +85,7 @@ def kernel_argument(tensor: Any, declared: Tensor) -> Any:
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    """The strides of a tensor without gaps whose dimensions lie in `order`, the outermost first."""
+    """Gives the strides of a tensor without gaps whose dimensions lie in `order`, outermost first."""
     strides, step = [0] * len(shape), 1
     for dimension in reversed(order):
         strides[dimension] = step

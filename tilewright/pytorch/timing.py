@@ -12,7 +12,7 @@ _ROUNDS = 5
 
 
 def latencies_s(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """Medians of a few alternating rounds."""
+    """Gives each call's median time over a few alternating rounds, after one round to warm up."""
 
     def finish(call: Callable[[], object]) -> None:
         call()

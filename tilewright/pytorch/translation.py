@@ -1,4 +1,7 @@
-"""A captured graph as networks, one between any two barriers, and their groups as regions of it."""
+"""Translates a captured graph into networks, and finds the regions of it that kernels can compute.
+
+Each stretch between two barriers becomes one network, and each of its groups one region.
+"""
 
 import operator
 from collections.abc import Container, Sequence
@@ -12,6 +15,7 @@ from model_graph.grouping import Group, group_nodes
 from model_graph.nodes import Kind, UnsupportedError, Value
 from model_graph.writing import Fused, write_group
 from tensor_ir.errors import WorkloadError
+from tensor_ir.limits import NAME_CHARACTERS
 from tensor_ir.ops.formulas import function
 from tilewright.pytorch.aliasing import exposed_views, stretches
 from tilewright.pytorch.capture import NO_PROGRAM, facts
@@ -22,19 +26,20 @@ _MASKS = ("mask", "condition", "attn_mask")  # the arguments that select, and ar
 
 
 class Region(NamedTuple):
-    """A group, and the graph's nodes that hold its inputs and outputs, in whatever shape."""
+    """A region is a group, with the graph's nodes that hold its inputs and outputs in whatever shape."""
 
     group: Group
     name: str
     inputs: list[Any]
     outputs: list[Any]
 
-    def written(self, turned: Container[Value]) -> Fused:
-        return write_group(self.group, self.name, turned)
+    def written(self, with_channels_last: Container[Value]) -> Fused:
+        """Gives the region's workload, for these images having their channels last."""
+        return write_group(self.group, self.name, with_channels_last)
 
 
 def stored(value: Value) -> Value:
-    """What it is a reshape of."""
+    """Gives the value that this one is a reshape of, or itself if it is no reshape."""
     while value.producer and value.producer.kind is Kind.RESHAPE:
         value = value.producer.operands[0]
     return value
@@ -53,6 +58,8 @@ def translate(graph: Any, constants: Container[Any], device_type: str) -> list[R
 
 
 class _Translation:
+    """Builds the network of one stretch, and keeps track of which node holds which value."""
+
     def __init__(self, stretch: Sequence[Any], constants: Container[Any], device_type: str) -> None:
         self._network, self._device_type = Network(), device_type
         self._values: dict[Any, Value] = {}
@@ -73,10 +80,12 @@ class _Translation:
         return list(filter(None, map(self._region, groups)))
 
     def _hold(self, node: Any, value: Value) -> None:
+        """Records that a node of the graph holds this value of the network."""
         value.name, self._holders[value] = node.name, node
         self._values[node] = value
 
     def _translate(self, node: Any) -> None:
+        """Adds a node to the network. If that fails it adds an opaque one, and notes the reason."""
         kept = len(self._network.nodes)
         try:
             if reason := facts(node).reason:
@@ -96,6 +105,7 @@ class _Translation:
             )
 
     def _add(self, node: Any) -> None:
+        """Adds a node's operator, or raises UnsupportedError if it would not mean what eager's does."""
         if (build := OPERATORS.get(operator_name(node))) is None:
             raise UnsupportedError(NO_PROGRAM)
         if node in self._exposed:
@@ -126,7 +136,10 @@ class _Translation:
             self._values[node].name = node.name
 
     def _promoted(self, argument: Any, name: str, dtype: str) -> Any:
-        """PyTorch converts the operands to the result's dtype before it computes anything."""
+        """Gives a tensor argument as a value that suits the result's `dtype`, and any other as it is.
+
+        PyTorch converts the operands to that dtype before it computes anything.
+        """
         if not isinstance(argument, torch.fx.Node):
             return argument
         value = self._values[argument]
@@ -137,9 +150,10 @@ class _Translation:
         return value if value.dtype in HALVES else self._network.as_float32(value)
 
     def _region(self, group: Group) -> Region | None:
+        """Gives a group's region. If there can be none, it leaves the group's nodes to PyTorch."""
         origins: list[Any] = list(dict.fromkeys(node.origin for node in group.nodes))
         operators = dict.fromkeys(operator_name(origin).strip("_") for origin in origins)
-        name = f"{origins[0].name} ({'+'.join(operators)})"[:200]
+        name = f"{origins[0].name} ({'+'.join(operators)})"[:NAME_CHARACTERS]
         with suppress(KeyError, WorkloadError):
             inputs = [self._holders[stored(value)] for value in write_group(group, name).inputs]
             return Region(group, name, inputs, [self._holders[value] for value in group.outputs])
@@ -149,6 +163,7 @@ class _Translation:
 
 
 def _value_like(node: Any, is_constant: bool) -> Value:
+    """Gives a new value with a node's shape and dtype. Kernels take booleans as int8."""
     if (layout := facts(node).layout) is None:
         return Value("", (), "something other than a tensor of known shape")
     dtype = str(layout.dtype).removeprefix("torch.")

@@ -24,7 +24,7 @@ from tuner.kernels import Kernel
 
 # Up to here a comparison takes about as long as the Python around a kernel's call.
 _LARGEST_COMPARED_BYTES = 256 * 1024
-_SAMPLE_BYTES = 64
+_SAMPLE_BYTES = 64  # compared at the start and in the middle of a larger weight
 
 # Several kernels may watch one storage. Each marking has a number, so that one kernel's new mark
 # does not hide a write from the others.
@@ -33,14 +33,14 @@ _numbers = itertools.count()
 
 
 def is_weight(tensor: Any) -> bool:
-    """Whether it is a parameter, or a buffer, which Dynamo marks."""
+    """Says whether a tensor is a module's parameter or one of its buffers, which Dynamo marks."""
     return isinstance(tensor, torch.nn.Parameter) or bool(
         getattr(tensor, "_dynamo_static_input_type", None)
     )
 
 
 class Snapshot:
-    """The state of one weight when it was packed. It does not keep the weight alive."""
+    """A snapshot is the state of one weight when it was packed. It does not keep the weight alive."""
 
     def __init__(self, weight: Any) -> None:
         self._place = _place_of(weight)
@@ -65,6 +65,7 @@ class Snapshot:
                 self._gpu_copy = _bits(weight).clone()
 
     def matches(self, weight: Any) -> bool:
+        """Says whether the weight is still as it was when the snapshot was taken."""
         if _place_of(weight) != self._place or (self._mapped and is_written(*self._mapped)):
             return False
         if self._marking is not None and not (
@@ -78,17 +79,19 @@ class Snapshot:
 
 
 def _place_of(weight: Any) -> tuple[int, int, int]:
-    """Where it lies, how much memory is there, and its version if it has one."""
+    """Gives a weight's address, the size of its storage, and its version if it has one."""
     version = 0 if weight.is_inference() else weight._version
     return weight.const_data_ptr(), weight.untyped_storage().nbytes(), version
 
 
 def _copy(address: int, size_bytes: int) -> tuple[bytes, Any]:
+    """Gives a copy of the bytes at an address, and a live view of them to compare it with."""
     memory = memory_at(address, size_bytes)
     return bytes(memory), memory
 
 
 def _bits(weight: Any) -> Any:
+    """Gives a weight as bytes, so that NaN compares equal to itself."""
     return weight.detach().contiguous().view(-1).view(torch.uint8)
 
 
@@ -105,13 +108,15 @@ def _mark(weight: Any) -> int | None:
 
 
 class _Binding(NamedTuple):
+    """A binding is a kernel with packed weights, and the state that those were packed from."""
+
     kernel: Kernel
     snapshots: list[Snapshot]
     owned: object  # what must live as long as the kernel
 
 
 class Bindings:
-    """One kernel, bound to each living set of weights that it has been called with.
+    """Bindings keeps one kernel bound to each living set of weights that it has been called with.
 
     Modules of one class share their graph, so each call may bring other weights.
     """
@@ -122,7 +127,10 @@ class Bindings:
     def kernel_for(
         self, weights: Sequence[Any], bind: Callable[[Sequence[Any]], tuple[Kernel, object]]
     ) -> Kernel:
-        """`bind` packs the weights. It gives a kernel, and the copies that this kernel borrows."""
+        """Gives the kernel that is bound to these weights, and binds it anew if they have changed.
+
+        `bind` packs the weights. It gives a kernel, and the copies that this kernel borrows.
+        """
         key = tuple([(id(weight.untyped_storage()), weight.storage_offset()) for weight in weights])
         binding = self._bindings.get(key)
         if binding and all(map(Snapshot.matches, binding.snapshots, weights)):
