@@ -31,15 +31,15 @@ class GraphSpace:
         self.rules, self.rejections = rules, rejections
         self.graph, self.target = rules.graph, rules.target
         self.plan: Callable[[Schedule], BasePlan] = rules.plan
+        self._filters = {n: f for n, f in FILTERS.items() if n not in rules.waived_filters}
         # How much work a candidate is to plan, relative to a single nest.
         self.effort = max(1.0, len(self.graph.stages) / rules.stages_per_effort)
 
     def seeds(self) -> list[Schedule]:
         """Gives what the rules alone would choose, or plain loops if all of that is rejected."""
-        drawn = []
-        for draw in self.rules.seed_draws():
-            rng = random.Random(0)
-            drawn += [self._sample(draw, rng) for _ in range(self.rules.draws_per_seed)]
+        drawn = [self._sample(draw, random.Random(draw.number)) for draw in self.rules.seed_draws()]
+        if self.rules.seeds_plain_loops:
+            drawn.append(self._admitted(self.rules.plain))
         return list(dict.fromkeys(filter(None, drawn))) or [self.plain()]
 
     def plain(self) -> Schedule:
@@ -129,7 +129,7 @@ class GraphSpace:
         """Gives a sketch's schedule, unless drawing it, planning it or a filter finds fault."""
         try:
             schedule = self.rules.to_schedule(make_sketch())
-            rejecting = first_rejecting(FILTERS, self.plan(schedule))
+            rejecting = first_rejecting(self._filters, self.plan(schedule))
         except ScheduleError:
             rejecting = ILLEGAL
         if rejecting:

@@ -3,7 +3,7 @@
 import functools
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from search_space.mutators import ContextT, Move, Mutator, SketchT
@@ -28,6 +28,9 @@ class Draw(NamedTuple):
     temperature: float  # at 0 the rules take their first choice; towards 1 they stray further
     fusing: float  # the chance that a producer runs inside a consumer's nest, where it can
     threads: int = 1
+    number: int = (
+        0  # seeds the random generator of a seed, for rules that draw even at temperature 0
+    )
 
 
 class NestRules(ABC, Generic[TargetT, PlanT, SketchT, ContextT]):
@@ -40,13 +43,14 @@ class NestRules(ABC, Generic[TargetT, PlanT, SketchT, ContextT]):
     searched_rewrites: ClassVar[Sequence[str]]  # those that may or may not pay
     mutators: ClassVar[Mapping[Mutator, float]]  # with their weights
     moves: ClassVar[Mapping[Move, float]]
+    waived_filters: ClassVar[Collection[str]] = ()  # by name
 
     stages_per_effort: ClassVar[float]  # so many stages take as long to plan as a lone nest
     # The share of draws with no searched rewrite; None makes all lists of rewrites equally likely.
-    plain_graph_share: ClassVar[float | None] = None
+    usual_graph_share: ClassVar[float | None] = None
     inline_padding_chance: ClassVar[float] = 0  # beyond what the usual rule for inlining gives
     drop_epilogue_chance: ClassVar[float] = 0  # at temperature 1
-    draws_per_seed: ClassVar[int] = 1  # more, if the rules draw at random even at temperature 0
+    seeds_plain_loops: ClassVar[bool] = False  # otherwise they are only the last resort
 
     def __init__(self, program: Program, rewrites: tuple[str, ...], target: TargetT) -> None:
         self.graph, self.rewrites, self.target = graph_for(program, rewrites), rewrites, target

@@ -43,7 +43,9 @@ class ScheduleSpace:
         self.usual = self.parts[self.rewrite_choices[0]]  # under only the rewrites that always pay
         self.graph = self.usual.graph
         # How much work a candidate is to plan, relative to a single nest.
-        self.effort = statistics.mean(part.effort for part in self.parts.values())
+        self.effort = self.usual.effort
+        if rules.usual_graph_share is None:  # the other graphs are drawn just as often
+            self.effort = statistics.mean(part.effort for part in self.parts.values())
 
     def seeds(self) -> list[Schedule]:
         """Gives the rules' own choices, which a search starts from. There is at least one."""
@@ -51,7 +53,7 @@ class ScheduleSpace:
 
     def sample(self, rng: random.Random) -> Schedule | None:
         """Draws a list of rewrites, and a schedule under it."""
-        parts, usual_share = list(self.parts.values()), self.usual.rules.plain_graph_share
+        parts, usual_share = list(self.parts.values()), self.usual.rules.usual_graph_share
         if usual_share is not None:
             parts = parts[1:] if len(parts) > 1 and rng.random() >= usual_share else parts[:1]
         return self._kept(rng.choice(parts).sample(rng))

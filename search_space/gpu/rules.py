@@ -36,6 +36,7 @@ from tensor_ir.targets.gpu import WARP_THREADS, GpuTarget
 
 _BLOCK_THREADS = (64, 128, 128, 256, 256, 256, 512)  # a repeated entry is likelier
 _FUSING_CHANCES = (0, 0.7, 1, 1)
+_SEEDS_FUSING = (0, 1, 1) * 4  # twelve seeds, of which two in three are fused
 _PAD_ROWS_CHANCE = 0.7  # for a producer's buffer in shared memory, against bank conflicts
 
 
@@ -51,13 +52,15 @@ class GpuRules(NestRules[GpuTarget, GpuPlan, GpuSketch, NestContext]):
 
     searched_rewrites = GPU_SEARCHED
     mutators, moves = MUTATORS, MOVES
+    # A draft cannot split a sum into passes, so a long product would be left with no schedule at all.
+    waived_filters = ("inaccurate_sum",)
     stages_per_effort = 3
-    plain_graph_share = 0.6
+    usual_graph_share = 0.6
     inline_padding_chance = 0.6  # a GPU masks a border for almost nothing
-    draws_per_seed = 6
+    seeds_plain_loops = True  # for a recurrence they are a better start than most draws
 
     def seed_draws(self) -> list[Draw]:
-        return [Draw(0, fusing=0), Draw(0, fusing=1)]
+        return [Draw(0, fusing, number=number) for number, fusing in enumerate(_SEEDS_FUSING)]
 
     def random_draw(self, rng: random.Random, effort: float) -> Draw:
         return Draw(rng.choice([0, 1]), rng.choice(_FUSING_CHANCES))
