@@ -83,6 +83,15 @@ def test_columns_for_each_side(headings, cells, meaning):
     assert entry.workload.key == Entry.parse(CONV | meaning).workload.key
 
 
+@pytest.mark.parametrize("cell", ["0,001", "1,00E-03"])
+def test_a_fraction_may_have_a_decimal_comma(cell):
+    (entry,) = read(f"op;m;n;eps\nlayer_norm;4;8;{cell}\n").entries
+    assert (
+        entry.workload.key
+        == Entry.parse({"op": "layer_norm", "m": 4, "n": 8, "eps": 0.001}).workload.key
+    )
+
+
 def test_what_is_left_out_is_listed():
     listing = read("op,m,n,k,Out H,c,count\nmatmul,2,3,4,9,5,\nmatmul,9,9,9,9,,0\n")
     assert listing.ignored_columns == ["Out H", "c"]

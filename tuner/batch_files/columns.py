@@ -34,13 +34,13 @@ _ABSENT = ("", "-", "na", "n/a", "nan", "null", "none")  # cells that mean the d
 _LEAST_SIMILARITY = 0.82
 _SHORTEST_MISSPELT = 4
 
-_POINT_THEN_000 = re.compile(
-    r"[1-9]\d{0,2}\.000"
-)  # 2.000 is 2 in some countries and 2000 in others
+# 2.000 is 2 in some countries and 2000 in others.
+_POINT_THEN_000 = re.compile(r"[1-9]\d{0,2}\.000")
 _POINT_OR_COMMA_THEN_000 = re.compile(r"[1-9]\d{0,2}[.,]000")
 _WHOLE_WITH_DECIMAL_COMMA = re.compile(r"\d+,0+")  # 512,0
 _SURELY_DECIMAL_COMMA = re.compile(r"\d+,(0{1,2}|0{4,})")  # three zeros could be thousands
 _GROUPED_THOUSANDS = re.compile(r"[1-9]\d{0,2}([, '\u00a0\u202f]\d{3})+(\.0+)?")  # 1,024 or 1 024
+_FRACTION_WITH_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+(e[+-]?\d+)?", re.I)  # 0,001 or 1,00E-05
 _LIST_OF_NUMBERS = re.compile(r"[(\[]?\d+((\s*[,;x]\s*|\s+)\d+)+[)\]]?")  # 2x1, (2, 1) or 2 1
 
 
@@ -160,6 +160,8 @@ def _cell_value(name: str, text: str, has_decimal_commas: bool) -> Any:
         return parse_value(name, text)
     if _GROUPED_THOUSANDS.fullmatch(text):
         return int(re.sub(r"\D", "", text.partition(".")[0]))
+    if _FRACTION_WITH_DECIMAL_COMMA.fullmatch(text):  # this column holds no lists
+        return float(text.replace(",", "."))
     word = text.lower()
     return parse_value(name, _WORDS.get(word, word))
 
