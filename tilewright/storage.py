@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from platformdirs import user_data_path
 
+import tuner.backends  # noqa: F401  Stored targets are only readable once their kinds are registered.
 from db.catalog import Catalog
 from db.connection import Database
 from db.engines import database_url, public_name, sqlite_file

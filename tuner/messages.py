@@ -124,7 +124,9 @@ class JobSummary(BaseModel):
     id: str
     state: JobState
     name: str
-    target: dict[str, Any] | Literal["cuda"] = Field(description="`cuda` until a GPU is found.")
+    target: dict[str, Any] | str = Field(
+        description="Only the kind of hardware, such as `cuda`, until a worker with it is found."
+    )
     priority: int
     budget: dict[Literal["seconds", "trials"], float | int | None]
     workloads: int

@@ -65,7 +65,7 @@ class Share:
         """Gives the least latency that the machine's arithmetic and memory allow."""
         moved_bytes, flops, dtype = self._work
         memory_s = moved_bytes / roofline.memory_bytes_per_s
-        if moved_bytes < getattr(self.task.target, "l3_bytes", 0):
+        if moved_bytes < self.task.target.last_cache_bytes:
             memory_s /= _CACHE_SPEEDUP
         return max(flops / roofline.flops(dtype), memory_s)
 

@@ -29,6 +29,11 @@ class BaseTarget(ABC):
     def coordinates(self) -> list[float]:
         """A point that lies close to those of targets which want similar schedules."""
 
+    @property
+    @abstractmethod
+    def last_cache_bytes(self) -> int:
+        """The size of the cache that lies nearest to memory."""
+
     @abstractmethod
     def runs_on(self, machine: Self, /) -> bool:
         """Says whether code for this target can run on that hardware, at whatever speed."""

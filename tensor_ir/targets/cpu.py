@@ -76,6 +76,10 @@ class Target(BaseTarget):
     def coordinates(self) -> list[float]:
         return [math.log2(n) for n in (self.threads, self.vector_bytes, self.vector_registers)]
 
+    @property
+    def last_cache_bytes(self) -> int:
+        return self.l3_bytes
+
     def lanes(self, dtype: str) -> int:
         """Gives how many elements of `dtype` one vector register holds."""
         return self.vector_bytes // DTYPE_BYTES[dtype]

@@ -73,6 +73,10 @@ class GpuTarget(BaseTarget):
         return [math.log2(self.multiprocessors), math.log2(self.shared_bytes)]
 
     @property
+    def last_cache_bytes(self) -> int:
+        return self.l2_bytes
+
+    @property
     def has_tensor_cores(self) -> bool:
         """Whether it has tensor cores with the `mma.sync` shapes that the generator uses."""
         return self.capability >= _AMPERE
