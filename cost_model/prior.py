@@ -102,8 +102,6 @@ class Prior:
             f"features {FEATURE_LAYOUT}, generator {GENERATOR_VERSION}, on {self.id or 'nothing'}"
         )
 
-    footing = assumptions  # the name that tests/release/recording uses
-
     def knows(self, target_key: str) -> bool:
         """Says whether any layer has learned from trials on this hardware."""
         return any(target_key in layer.hardware for layer in self.layers)

@@ -31,6 +31,7 @@ _DRAWS = 2  # random schedules of each task, beside those that the rules choose
 WORDS = [
     *map(str, LoopKind), *map(str, PlaceKind), *REWRITES, *Pack._fields, *MemoryChoices._fields,
     "stage", "place", "kind", "loops", "packs", "accumulate_at", "s0", "s1", "a0", "a1", "r0",
+    "winograd_6@s0", "split_in_3", "online_softmax_256",
 ]  # fmt: skip
 
 

@@ -11,7 +11,7 @@ from measure.reference.evaluate import evaluate
 from measure.reference.expectation import Expectation
 from measure.reference.grids import Array
 from measure.reference.recurrence import linear_step
-from measure.reference.sampling import MAX_COST, _total_cost, choose_grids
+from measure.reference.sampling import MAX_COST, choose_grids, total_cost
 from tensor_ir.expression import Reduce, count_of, walk
 from tensor_ir.program import Program
 from tensor_ir.rounding import round_up
@@ -113,7 +113,7 @@ def memory_needed_bytes(program: Program) -> int:
 
 def reference_estimate_s(program: Program) -> float:
     """Estimates how long `draw_cases` takes. `MAX_COST` is about a second's work."""
-    cost = _total_cost(program, choose_grids(program, np.random.default_rng(0)))
+    cost = total_cost(program, choose_grids(program, np.random.default_rng(0)))
     drawing_s = 3 * sum(tensor.size_bytes for tensor in program.inputs) / _CHECKED_BYTES_PER_S
     return _count_cases(program) * (cost / MAX_COST + drawing_s)
 

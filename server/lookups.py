@@ -121,7 +121,7 @@ class Lookups:
         if not misses:
             return {}
         entries, target = [Entry(task.workload) for task in misses], misses[0].target
-        self._service.require_room(entries, target)
+        self._service.require_enough_memory(entries, target)
         seconds = min(DEFAULT_SECONDS * len(misses), self._service.settings.max_seconds)
         return {"job_id": self._service.submit(JobOrder(entries, target, seconds)).id}
 

@@ -89,7 +89,7 @@ class Service:
             f"{next(iter(kind.presets))}"
         )
 
-    def require_room(self, entries: Sequence[Entry], target: Wanted) -> None:
+    def require_enough_memory(self, entries: Sequence[Entry], target: Wanted) -> None:
         """Refuses a job's only workload at once if this machine would tune it and lacks the memory.
 
         In a job of several workloads, such a one fails later and the others go on.

@@ -1,9 +1,13 @@
 """Tilewright tunes tensor kernels.
 
-import tilewright as tw
+    import tilewright as tw
 
-kernel = tw.tune({"op": "matmul", "m": 512, "n": 512, "k": 512}, seconds=10)
-c = kernel(a, b)
+    kernel = tw.tune({"op": "matmul", "m": 512, "n": 512, "k": 512}, seconds=10)
+    c = kernel(a, b)
+
+This package is the public face: the Python API (`api`), the REST client (`client`), the command line
+(`cli`) and the `torch.compile` backend (`pytorch`). It may import all of Tilewright's other packages,
+and none of those is public.
 """
 
 import importlib

@@ -15,7 +15,8 @@ the final table, `batch_files` reads lists of workloads, and `jobs` runs the ser
 Without measuring: `lookup` gives an `answer` from stored results, `nearest` and `exemplars`.
 `kernels` makes an answer callable, `explain` describes it, and `exporting` writes it out.
 
-The rest: `backends` has what differs between kinds of hardware, `training` builds the cost model,
+The rest: `backends` has what differs between kinds of hardware, `spaces` gives a target its space and
+features, `local_site` offers this machine to jobs, `training` builds the cost model,
 `parameters` tunes a caller's own space, `onnx_check` checks a model's workloads, and `messages`
 has the bodies of the REST API.
 

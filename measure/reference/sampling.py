@@ -28,7 +28,7 @@ def choose_grids(
     """Gives the positions to compute for each stage. Outputs are thinned along their outer axes first."""
     grids = _thinned(program, partial(_sample, rng=rng), max_cost)
     # A recurrence that must be stepped through makes a far edge as dear as everything before it.
-    if any(map(_is_stepped, program.stages)) and _total_cost(program, grids) > 2 * max_cost:
+    if any(map(_is_stepped, program.stages)) and total_cost(program, grids) > 2 * max_cost:
         return _thinned(program, lambda extent, count: range(min(extent, count)), max_cost)
     return grids
 
@@ -48,7 +48,7 @@ def _thinned(
         if stage.name in outputs
     }
     grids: dict[str, Grid] = {stage.name: whole(stage.axes) for stage in program.stages}
-    cost = _total_cost(program, grids)
+    cost = total_cost(program, grids)
     # The last axis is the one that vectors usually run along, so it is the last to be thinned.
     last = {(stage.name, stage.axes[-1]) for stage in program.stages if stage.axes}
     while cost > max_cost:
@@ -62,7 +62,7 @@ def _thinned(
         for (name, axis), count in counts.items():
             wanted[name][axis.name] = sample(axis.extent, count)
         grids = _needed(program, wanted)
-        cost = _total_cost(program, grids)
+        cost = total_cost(program, grids)
     return grids
 
 
@@ -143,7 +143,7 @@ def _reached(index: Index, extent: int, grid: Grid) -> Selection:
     return np.clip(index_on(index, grid), 0, extent - 1).ravel()
 
 
-def _total_cost(program: Program, grids: dict[str, Grid]) -> float:
+def total_cost(program: Program, grids: dict[str, Grid]) -> float:
     """Estimates the element operations of evaluating a program on these grids."""
     cost = sum(_cost(stage.body, grids[stage.name]) for stage in program.stages)
     for stage in filter(_is_stepped, program.stages):

@@ -82,7 +82,7 @@ def _order(service: Service, body: JobRequest) -> JobOrder:
         )
     entries = parse_entries(body.workloads)
     try:
-        service.require_room(entries, target)
+        service.require_enough_memory(entries, target)
     except WorkloadError as error:
         raise WorkloadError(f"workloads[0]: {error}") from None
     return JobOrder(

@@ -44,9 +44,9 @@ def test_a_rolling_buffer_computes_each_row_once():
         "s0", "a0:2 a1:4 a0:1u a1:1v", place=at("s1", 2), memory=MemoryChoices(rolling=True)
     )
     plan = planned(BLUR, rolling, stage("s1", "a0:12p a0:2 a0:1 a1:1"))
-    ((_, guest),) = plan.run[0].children
+    ((_, producer),) = plan.run[0].children
     assert (plan.buffers["s0"].ring, plan.buffers["s0"].size_bytes) == (0, 5 * 30 * 4)
-    assert guest.space.ranges["a0"].lengths == (5, 4, 2, 1) and guest.fresh_share == 0.5
+    assert producer.space.ranges["a0"].lengths == (5, 4, 2, 1) and producer.fresh_share == 0.5
     Testbench(BLUR.program).check(build(plan))
 
 

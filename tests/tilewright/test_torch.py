@@ -16,7 +16,7 @@ def torch(monkeypatch):
 
     from tilewright.pytorch import program, report
 
-    monkeypatch.setattr(program, "_NOISE", float("inf"))
+    monkeypatch.setattr(program, "_SLOWEST_KEPT_RATIO", float("inf"))
     torch.manual_seed(0)
     torch.compiler.reset()
     report.latest.clear()
@@ -65,12 +65,12 @@ def convolutions(torch):
     return Block().eval()
 
 
-@pytest.mark.parametrize("is_turned", [False, True])
+@pytest.mark.parametrize("is_channels_last", [False, True])
 def test_a_convolutional_model_in_either_layout_and_with_changing_weights(
-    torch, monkeypatch, is_turned
+    torch, monkeypatch, is_channels_last
 ):
     monkeypatch.setattr(
-        "tilewright.pytorch.layouts.latencies_s", lambda calls: [1 + is_turned, 1.5]
+        "tilewright.pytorch.layouts.latencies_s", lambda calls: [1 + is_channels_last, 1.5]
     )
     model, x = convolutions(torch), torch.randn(2, 3, 20, 24)
     agree(torch, fast := compiled(torch, model), model, x)
@@ -158,7 +158,7 @@ def test_a_wrong_or_a_slower_kernel_is_not_used(torch, monkeypatch):
     from tilewright.pytorch import operators, program
 
     monkeypatch.setitem(operators.OPERATORS, "tanh", operators.OPERATORS["sigmoid"])
-    monkeypatch.setattr(program, "_NOISE", 0)
+    monkeypatch.setattr(program, "_SLOWEST_KEPT_RATIO", 0)
 
     def model(x):
         return x.tanh().cumsum(0).exp()

@@ -20,7 +20,7 @@ from tilewright.pytorch.timing import latencies_s
 
 Step = NodeStep | KernelStep
 # A kernel is kept up to this multiple of eager's time, since it also saves allocating.
-_NOISE = 1.03
+_SLOWEST_KEPT_RATIO = 1.03
 
 
 class Program:
@@ -179,7 +179,7 @@ def _judged(step: KernelStep, tensors: Tensors, timings: dict[str, list[float]])
         )
     eager_s, kernel_s = timings[key]
     return row._replace(
-        reason="it is slower" if kernel_s > _NOISE * eager_s else None,
+        reason="it is slower" if kernel_s > _SLOWEST_KEPT_RATIO * eager_s else None,
         eager_s=eager_s,
         kernel_s=kernel_s,
     )

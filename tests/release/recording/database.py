@@ -103,7 +103,7 @@ def _train_model(results):
     shipped, examples = shipped_prior("cpu"), load_examples(results.learning, "cpu")
     layer = extended(shipped, "local", examples).layers[-1]
     last = max(entry.last_trial for entry in examples)
-    stored = StoredModel(describe_layer(layer, shipped.footing), layer.ubjson, last, last)
+    stored = StoredModel(describe_layer(layer, shipped.assumptions), layer.ubjson, last, last)
     results.learning.set_model("cpu", stored)
 
 
