@@ -49,6 +49,21 @@ def redraw_nest(parent: CpuParent, rng: random.Random) -> CpuSketch:
     )
 
 
+def copy_twin(parent: CpuParent, rng: random.Random) -> CpuSketch | None:
+    """Gives the nest the register tile of another with the same axes and sizes.
+
+    What the search has found for one such nest is likely to suit the other.
+    """
+    sketch, stage, context = parent
+    stages, own = context.graph.stage, sketch.drafts[stage]
+    tiles = [
+        twin.tile
+        for name, twin in sketch.drafts.items()
+        if stages[name].extents == stages[stage].extents and twin.tile != own.tile
+    ]
+    return sketch.with_draft(stage, replace(own, tile=rng.choice(tiles))) if tiles else None
+
+
 def make_moves(parent: CpuParent, rng: random.Random) -> CpuSketch:
     """Makes one or two of the small `MOVES`."""
     return with_moves(parent, MOVES, rng)
@@ -60,6 +75,7 @@ MUTATORS: Mapping[Mutator, float] = {
     change_threads: 3,
     redraw_tile: 5,
     redraw_nest: 7,
+    copy_twin: 5,
     make_moves: 73,
 }
 MOVES: Mapping[Move, float] = {

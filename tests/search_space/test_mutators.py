@@ -58,3 +58,22 @@ def test_a_mutator_that_does_not_apply_gives_way(monkeypatch):
     seed = space.seeds()[0]
     assert seed.threads == 4
     assert {space.mutate(seed, random.Random(n)).threads for n in range(20)} == {1, 2}
+
+
+def test_a_nest_may_take_the_tile_of_its_twin():
+    twin_of, copied = {"s0.sum0": "s1", "s1": "s0.sum0"}, 0
+    for parent in parents(space_of(LAYERS)):
+        changed = cpu.copy_twin(parent, random.Random(0))
+        if changed and parent.stage in twin_of:
+            before, after = parent.sketch.drafts, changed.drafts
+            assert (
+                after[parent.stage].tile
+                == before[twin_of[parent.stage]].tile
+                != before[parent.stage].tile
+            )
+            assert after[parent.stage].outer == before[parent.stage].outer
+            copied += 1
+    assert copied > 10
+    assert not any(
+        cpu.copy_twin(p, random.Random(0)) for p in parents(space_of(matmul(64, 64, 64)))
+    )
