@@ -3,7 +3,7 @@
 from codegen.llvm.printer import print_module
 from codegen.lowering.nests import lower
 from tensor_ir.plan.nest import Plan
-from tilewright_runtime.cpu.loader import Binary
+from tilewright_runtime.cpu.binary import Binary
 from tilewright_runtime.cpu.machine_code import compile_object
 
 

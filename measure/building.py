@@ -9,8 +9,8 @@ from tensor_ir.plan.planner import plan
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.cpu import Target
-from tilewright_runtime.cpu.loader import Binary
-from tilewright_runtime.gpu.loader import GpuBinary
+from tilewright_runtime.cpu.binary import Binary
+from tilewright_runtime.gpu.binary import GpuBinary
 
 AnyBinary: TypeAlias = Binary | GpuBinary
 

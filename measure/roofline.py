@@ -13,7 +13,8 @@ from tensor_ir.byte_sizes import MIB
 from tensor_ir.program import Program
 from tensor_ir.targets.cpu import Target
 from tensor_ir.trial import Roofline
-from tilewright_runtime.cpu.loader import Binary, Caller, Executable, aligned_bytes
+from tilewright_runtime.cpu.binary import Binary
+from tilewright_runtime.cpu.loader import Caller, Executable, aligned_bytes
 from tilewright_runtime.cpu.machine_code import compile_object
 from tilewright_runtime.tensors import Tensor
 

@@ -12,7 +12,7 @@ from measure.timing_batches import TimingBatches
 from tensor_ir.program import Program
 from tensor_ir.targets.cpu import Target
 from tensor_ir.trial import Comparison, Roofline
-from tilewright_runtime.cpu.loader import Binary
+from tilewright_runtime.cpu.binary import Binary
 from tilewright_runtime.cpu.native import runtime
 
 _THREADS_SETTLE_S = 0.012  # how long idle OpenMP and BLAS threads keep spinning

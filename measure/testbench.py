@@ -6,7 +6,8 @@ from functools import partial
 from measure.cases import NUMPY_OFFSET, Guarded, WrongAnswerError, draw_cases
 from measure.timing import seconds_for
 from tensor_ir.program import Program
-from tilewright_runtime.cpu.loader import Array, Binary, Caller, Executable
+from tilewright_runtime.cpu.binary import Binary
+from tilewright_runtime.cpu.loader import Array, Caller, Executable
 
 
 class Testbench:

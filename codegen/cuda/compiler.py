@@ -8,8 +8,8 @@ from codegen.cuda.lowering import lower_gpu
 from codegen.cuda.printer import Source, print_cuda
 from tensor_ir.errors import TargetError, TuningError
 from tensor_ir.plan.gpu.plan import GpuPlan
+from tilewright_runtime.gpu.binary import GpuBinary, Usage
 from tilewright_runtime.gpu.device import INSTALL_HINT
-from tilewright_runtime.gpu.loader import GpuBinary, Usage
 
 # ptxas reports each kernel's spills and registers in its log.
 _USAGE = re.compile(

@@ -7,7 +7,7 @@ from importlib import resources
 from typing import NamedTuple
 
 from codegen import ir
-from tilewright_runtime.gpu.loader import Launch
+from tilewright_runtime.gpu.binary import Launch
 
 _SCALARS = {
     "bool": "bool", "int8": "signed char", "int16": "short", "int32": "int", "int64": "index",

@@ -8,7 +8,7 @@ from codegen.exports import interface
 from codegen.exports.plain import table_text
 from codegen.exports.subject import Subject
 from tensor_ir.plan.gpu.plan import GpuPlan
-from tilewright_runtime.gpu.loader import Launch
+from tilewright_runtime.gpu.binary import Launch
 
 _USAGE = """
   nvcc -std=c++17 -arch={architecture} -c {prefix}.cu

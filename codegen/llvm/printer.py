@@ -27,7 +27,7 @@ from codegen.llvm.syntax import (
     typed,
 )
 from tensor_ir.targets.cpu import Target
-from tilewright_runtime.cpu.loader import BIND_SYMBOL, RUN_SYMBOL
+from tilewright_runtime.cpu.binary import BIND_SYMBOL, RUN_SYMBOL
 from tilewright_runtime.cpu.machine_code import BASE_CPUS
 
 # The last two arguments of llvm.prefetch ask for every level of the cache, and for data.

@@ -7,8 +7,8 @@ from measure.measurer import Measurer
 from tensor_ir.program import Program
 from tensor_ir.targets.gpu import WARP_THREADS, GpuTarget
 from tensor_ir.trial import Roofline, Status
+from tilewright_runtime.gpu.binary import GpuBinary
 from tilewright_runtime.gpu.device import gpu_id
-from tilewright_runtime.gpu.loader import GpuBinary
 
 _LEAST_WARPS = 4  # one for each scheduler of a multiprocessor
 

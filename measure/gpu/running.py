@@ -14,8 +14,9 @@ from search_space.gpu.rules import may_use_tensor_cores
 from tensor_ir.errors import WorkloadError
 from tensor_ir.program import Program
 from tensor_ir.targets.host_gpu import host_gpu
+from tilewright_runtime.gpu.binary import GpuBinary
 from tilewright_runtime.gpu.device import import_cupy
-from tilewright_runtime.gpu.loader import GpuBinary, GpuExecutable
+from tilewright_runtime.gpu.loader import GpuExecutable
 
 _SAMPLES = 5
 # Multiples of the best latency so far. A hopeless candidate gets no sample, and a slow one gets one.

@@ -24,7 +24,7 @@ from tests.codegen.cuda.test_any_schedule import GPU_LAYERS
 from tests.codegen.test_any_schedule import LAYERS
 from tests.gpu.fixtures import ON_HARDWARE
 from tests.random_programs import random_workload, schedule_from_space
-from tilewright_runtime.gpu.loader import GpuBinary, Launch, Usage
+from tilewright_runtime.gpu.binary import GpuBinary, Launch, Usage
 from tuner.spaces import space_for
 
 AFFINE = {

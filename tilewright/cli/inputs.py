@@ -7,10 +7,9 @@ from typing import Any
 from tensor_ir.errors import InputError, WorkloadError, alternatives, shown
 from tensor_ir.ops import OPS
 from tensor_ir.targets.base import BaseTarget
-from tensor_ir.targets.kinds import resolve_target
+from tensor_ir.targets.kinds import KINDS, resolve_target
 from tensor_ir.targets.matching import is_hardware_id
 from tensor_ir.workload import Workload
-from tuner.backends import BACKENDS
 from tuner.batch_files.text import TEXT_PARAMETERS, parse_json, parse_value
 
 _MAX_FILE_BYTES = 8 * 2**20
@@ -25,7 +24,11 @@ def read_target(name: str, threads: int | None, db: str | None = None) -> BaseTa
 
 
 def target_description(name: str) -> Any:
-    is_file = (not name.startswith((*BACKENDS, "{")) and _looks_like_file(name)) or name.endswith(
+    """Gives the name itself, or the contents of the file that it names."""
+    if not name.startswith(tuple(KINDS)):
+        # This registers any further kinds. It takes half a second, which the built-in ones can spare.
+        import tuner.backends  # noqa: F401
+    is_file = (not name.startswith((*KINDS, "{")) and _looks_like_file(name)) or name.endswith(
         ".json"
     )
     return read_json(name) if is_file else name

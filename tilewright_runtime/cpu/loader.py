@@ -15,34 +15,22 @@ declines.
 
 import ctypes
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright_runtime.cpu.binary import BIND_SYMBOL, RUN_SYMBOL, Binary
 from tilewright_runtime.cpu.native import LoadedObject, runtime
 from tilewright_runtime.tensors import MAX_RANK, Tensor
 
 Array: TypeAlias = NDArray[Any]
-
-BIND_SYMBOL, RUN_SYMBOL = "tw_bind", "tw_run"
 
 _ALIGNMENT_BYTES = 4096
 _C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400  # NumPy's flags of an array
 _INPUT_FLAGS = _C_CONTIGUOUS | _ALIGNED
 _OUTPUT_FLAGS = _INPUT_FLAGS | _WRITEABLE
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
-
-
-@dataclass(frozen=True)
-class Binary:
-    """A compiled kernel, as plain data that can pass between processes."""
-
-    code: bytes  # an object file with the bind and run entry points
-    packed_bytes: int
-    scratch_bytes: int
-    bind_inputs: frozenset[str]  # the inputs that the bind entry point reads
 
 
 class Signature(Protocol):

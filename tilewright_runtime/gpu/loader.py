@@ -1,47 +1,14 @@
 """Loads a compiled kernel onto the current GPU and starts it. Measuring and `Kernel` share this."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from tilewright_runtime.gpu.binary import GpuBinary, Launch
 from tilewright_runtime.gpu.device import import_cupy
 
 _DEFAULT_SHARED_BYTES = 48 * 1024  # a kernel has to ask the driver for more shared memory than this
-
-
-class Launch(NamedTuple):
-    """A launch says how to start one CUDA kernel.
-
-    Each argument is a pointer, given as a slot of the table of addresses and an offset in bytes.
-    """
-
-    name: str
-    blocks: int
-    threads: int
-    shared_bytes: int
-    arguments: tuple[tuple[int, int], ...]
-
-
-class Usage(NamedTuple):
-    """The resources that one thread of a kernel uses, as ptxas reports them."""
-
-    registers: int
-    spilled_bytes: int
-
-
-@dataclass(frozen=True)
-class GpuBinary:
-    """A compiled kernel, as plain data that can pass between processes."""
-
-    code: bytes  # a cubin
-    bind: tuple[Launch, ...]  # these depend only on constants, and fill the packed data
-    run: tuple[Launch, ...]
-    usage: dict[str, Usage]  # by the launch's name
-    packed_bytes: int
-    scratch_bytes: int
-    bind_inputs: frozenset[str]  # the inputs that the bind launches read
 
 
 class GpuExecutable:

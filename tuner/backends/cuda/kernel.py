@@ -17,8 +17,9 @@ from tensor_ir.targets.kinds import require_runnable
 from tilewright_runtime.arguments import as_input, in_order, require_match
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.gpu.arrays import CuPy, Library, Torch, View, is_torch_cuda
+from tilewright_runtime.gpu.binary import GpuBinary
 from tilewright_runtime.gpu.device import import_cupy
-from tilewright_runtime.gpu.loader import GpuBinary, GpuExecutable
+from tilewright_runtime.gpu.loader import GpuExecutable
 from tilewright_runtime.tensors import Tensor
 from tuner.answer import Answer
 from tuner.kernels import Kernel

@@ -1,0 +1,15 @@
+"""A compiled CPU kernel as plain data. It imports no NumPy, so that compiling children start sooner."""
+
+from dataclasses import dataclass
+
+BIND_SYMBOL, RUN_SYMBOL = "tw_bind", "tw_run"
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel, as plain data that can pass between processes."""
+
+    code: bytes  # an object file with the bind and run entry points
+    packed_bytes: int
+    scratch_bytes: int
+    bind_inputs: frozenset[str]  # the inputs that the bind entry point reads
