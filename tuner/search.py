@@ -62,6 +62,11 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            # The collector would walk all that was made meanwhile, once for each of its generations.
+            # This ages it at no cost, unless that would thaw what the application has frozen.
+            if not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 

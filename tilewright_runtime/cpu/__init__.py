@@ -1,6 +1,7 @@
 """Runs compiled CPU code in this process. Measuring and `Kernel` both call kernels through it.
 
 loader        loads a `Binary`, binds its constants and calls it; start here
+binary        a compiled kernel as plain data
 native        links object code into the process, and loads the two `.ll` files
 call.ll       the built-in function that checks a call's arrays without Python
 parallel.ll   the function that runs a kernel's parallel loops on OpenMP's threads
