@@ -13,3 +13,6 @@ class Binary:
     packed_bytes: int
     scratch_bytes: int
     bind_inputs: frozenset[str]  # the inputs that the bind entry point reads
+    # Where in the scratch a kernel that takes indices from data keeps an int32. Each run clears it,
+    # and sets it if an index was out of range.
+    fault_offset: int | None = None

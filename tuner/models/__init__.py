@@ -1,0 +1,1 @@
+"""Compiles a whole model into one native program."""

@@ -1,0 +1,19 @@
+"""One kernel of a compiled model, and the values that it reads and writes."""
+
+from typing import NamedTuple
+
+from model_graph.nodes import Value
+from tilewright_runtime.cpu.binary import Binary
+from tuner.answer import Answer
+
+
+class Layer(NamedTuple):
+    """A compiled workload at its place in a model. Layers that compute the same share a `binary`."""
+
+    answer: (
+        Answer  # its workload has this layer's name, and its tensors in the order of these lists
+    )
+    binary: Binary
+    inputs: list[Value]
+    outputs: list[Value]
+    channels_last: frozenset[Value]  # those of its values that lie in memory in that layout
