@@ -21,7 +21,7 @@ from cost_model.prior import shipped_prior
 from db.connection import Database
 from db.results import Best, Results
 from tensor_ir.task import Task
-from tuner.search import collector_paused
+from tuner.collector import collector_paused
 from tuner.spaces import features_of, space_for
 from tuner.training.pretraining import ARCHIVE, read_archive
 from tuner.training.refreshing import load_examples

@@ -7,6 +7,7 @@ One tuning run, from the outside in:
 - `pacing` decides how the run spends its `budget`. `turns` waits for the machine.
 - `conclusion` races the finalists and stores the winner, and `finals` judges those races.
 - `outcome` is what a run reports, and `shortfall` explains a run that got no result.
+- `collector` keeps the cycle collector out of the search.
 - `signals` lets a run store its best before SIGTERM or SIGHUP ends the process.
 
 Many workloads: `batch` runs their drivers in the slices that `sharing` hands out, `summary` makes

@@ -11,16 +11,14 @@ from tensor_ir.targets.base import BaseTarget
 from tensor_ir.task import Task
 from tuner.answer import Answer
 from tuner.backends import backend_for
+from tuner.collector import collector_paused
 from tuner.exemplars import exemplars
 from tuner.nearest import adapted_winners
-from tuner.search import collector_paused
 from tuner.spaces import schedule_search, space_for
 from tuner.training.refreshing import current_prior
 
-_WITH_EXEMPLARS, _WITH_NEIGHBOURS = (
-    0.6,
-    0.3,
-)  # the shares of the usual effort that a head start needs
+# The shares of the usual effort that a search with a head start needs.
+_WITH_EXEMPLARS, _WITH_NEIGHBOURS = 0.6, 0.3
 _TRUST = 1.12  # a neighbour's winner was measured, so it wins unless predicted this much slower
 
 

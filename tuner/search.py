@@ -7,19 +7,18 @@ It never measures, and no choice of it depends on a clock. It has three phases:
 3. Descent: at the end, or when evolution stalls, the best candidate's neighbours are tried.
 """
 
-import gc
 import itertools
 import math
 import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Generic, Protocol, TypeVar
 
 from cost_model.features import Features
 from cost_model.model import CostModel
 from measure.breakdown import doing
 from tensor_ir.rounding import ceil_div
+from tuner.collector import collector_paused
 
 C = TypeVar("C", bound=Hashable)
 
@@ -48,26 +47,6 @@ _TWIN_GAP = 2e-3  # candidates of one structure whose estimates are this close a
 _MAX_SLOWDOWN_FOR_VARIETY = 2.5  # as predicted, relative to the first choice
 
 _FAST_PER_FINALIST = 4  # the model picks finalists among so many times as many of the fastest
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Turns the garbage collector off for a block.
-
-    Scoring makes many small objects and no cycles, and collecting meanwhile costs a third more.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            # The collector would walk all that was made meanwhile, once for each of its generations.
-            # This ages it at no cost, unless that would thaw what the application has frozen.
-            if not gc.get_freeze_count():
-                gc.freeze()
-                gc.unfreeze()
-            gc.enable()
 
 
 class Space(Protocol[C]):
