@@ -8,6 +8,8 @@
 | `primitives` | The operators that are one node each: their shapes, dtypes and work. |
 | `builder` | `Network`, which adds the layers that take several nodes. |
 | `grouping` | Which nodes share a kernel. |
+| `origins` | The operators of a model file that nodes come from, and a kernel's name. |
+| `model` | `ModelGraph`, a whole model as a reader hands it to the compiler. |
 | `writing` | A group as a workload. |
 | `onnx` | The ONNX reader. PyTorch's is `tilewright.pytorch`. |
 

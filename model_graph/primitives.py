@@ -230,6 +230,17 @@ class Primitives:
 
         return self._add(Kind.RESHAPE, [x], shape, element, 0)
 
+    def reinterpret(self, x: Value, dtype: str) -> Value:
+        """Gives the same memory under another dtype, in which each element is the same number."""
+
+        def element(scope: GroupScope, at: At) -> Expr:
+            return scope.operand(x).read(at)
+
+        output = Value(x.name, x.shape, dtype, x.is_constant)
+        output.producer = Node(Kind.RESHAPE, (x,), output, element, 0, self.origin)
+        self.nodes.append(output.producer)
+        return output
+
 
 def _check_tensors(operands: Sequence[Value], shape: Sequence[int]) -> None:
     """Refuses a node with a dtype, an empty tensor or a rank that no workload can have."""
@@ -272,7 +283,7 @@ def _shortened(x: Value) -> Value:
     source, count = x, 0
     while source.producer and source.producer.kind is Kind.RESHAPE:
         source, count = source.producer.operands[0], count + 1
-    return source if count >= _MAX_RESHAPES else x
+    return source if count >= _MAX_RESHAPES and source.dtype == x.dtype else x
 
 
 def _windows(sides: Sequence[Side], x: Value, shape: Sequence[int]) -> Windows:

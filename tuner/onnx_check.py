@@ -8,9 +8,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from model_graph.onnx.failures import first_line, label, owning_bugs
+from model_graph.onnx.failures import first_line, owning_bugs
 from model_graph.onnx.importing import Import
 from model_graph.onnx.parts import Part, parts_of
+from model_graph.origins import label
 from model_graph.writing import Fused
 from tensor_ir.errors import InputError, TilewrightError
 from tensor_ir.targets.kinds import resolve_target

@@ -1,17 +1,20 @@
 """Reads an ONNX model into an operator graph, and from that into fused workloads.
 
-Only the file's own bytes are read: no path inside it is ever opened. ONNX is an optional
-dependency, so importing this package without it raises InputError.
+There are two entry points. `importing.Import` lists a model's workloads. It reads only the file's own
+bytes, and never opens a path inside it. `reading.read_model` gives a whole model to compile, with its
+weights. ONNX is an optional dependency, so importing this package without it raises InputError.
 
-`importing.Import` is the entry point. It takes these steps:
+Both take these steps:
 
     loading     parses the file and sorts its nodes
     inlining    expands the model's own functions, within the `limits`
     shapes      works out what is known of each tensor (`tensors`), a node at a time, with
     inference     for types and shapes, and
     folding       for the elements of small constants
-    operators   translates each node into the operator graph, with `calls`, `layers`, `windows`,
-                `equations` and `attributes`
+    translation turns the nodes into the operator graph, a node at a time, with
+    operators     the table of them, and `calls`, `layers`, `windows`, `equations` and `attributes`
+
+For a whole model, `weights` reads the stored tensors, and `constants` computes what follows from them.
 
 `graphs` walks over nodes and subgraphs, and `failures` has the errors. `parts` joins the workloads
 into pieces that can be compared with another runtime. In all of them, `what` is the file's name,

@@ -7,7 +7,8 @@ from typing import Any
 from onnx import helper
 
 from model_graph.nodes import UnsupportedError
-from model_graph.onnx.failures import MalformedError, label
+from model_graph.onnx.failures import MalformedError
+from model_graph.origins import label
 from tensor_ir.errors import shown
 
 _MAY_BE_NON_FINITE = ("min", "max", "value")  # bounds and fill values

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import PurePath
 
 from model_graph.nodes import UnsupportedError
+from model_graph.origins import label
 from tensor_ir.errors import TilewrightError
-from tensor_ir.limits import NAME_CHARACTERS
 
 
 class OwnBugError(TilewrightError):
@@ -37,11 +37,6 @@ def owning_bugs(activity: str) -> Iterator[None]:
             f"{type(error).__name__}: {first_line(error)} "
             f"({PurePath(place.filename).name}:{place.lineno}); please report it"
         ) from error
-
-
-def label(text: str) -> str:
-    """Makes text from a model short and printable enough for a name or a message."""
-    return "".join(c if c.isprintable() else "?" for c in text[:NAME_CHARACTERS])
 
 
 def first_line(error: Exception) -> str:

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import helper
 
 from model_graph.onnx import limits
@@ -36,7 +37,7 @@ _REDUCING = """
     ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare
     Softmax TopK
 """
-_FOLDED = frozenset((_ELEMENTWISE + _MOVING + _REDUCING).split())
+FOLDED = frozenset((_ELEMENTWISE + _MOVING + _REDUCING).split())
 
 _STAND_IN_ELEMENTS = 8  # a ConstantOfShape with more floats than this stands in for weights
 
@@ -55,7 +56,7 @@ class Folding:
         """
         given, made = [x for x in inputs if x], [y for y in outputs if y]
         if (
-            node.op_type not in _FOLDED
+            node.op_type not in FOLDED
             or any(x.elements is None for x in given)
             or len(made) < len(outputs)
             or not all(y.is_small and y.dtype != "object" for y in made)
@@ -74,33 +75,51 @@ class Folding:
 
     def _evaluate(self, node: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Tensors:
         """Runs one node in ONNX's evaluator. If that fails, the outputs stay without elements."""
-        # This import takes a second, and many models need none of it.
-        from onnx.reference import ReferenceEvaluator
-
-        plain = with_plain_names(node)
-        given = dict(zip(filter(None, plain.input), inputs, strict=True))
-        graph = helper.make_graph(
-            [plain],
-            "one node",
-            [helper.make_value_info(name, x.type) for name, x in given.items()],
-            [helper.make_empty_tensor_value_info(name) for name in plain.output],
-        )
-        feeds = {name: x.elements for name, x in given.items()}
         try:
-            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-                results = ReferenceEvaluator(graph, opsets={"": self._opset}).run(None, feeds)
+            results = evaluate(node, self._opset, inputs, [x.elements for x in inputs])
         except Exception:  # its operators raise all kinds, as for an index that is out of range
             return outputs
-        return [y.holding(np.asarray(result)) for y, result in zip(outputs, results, strict=True)]
+        return [y.holding(result) for y, result in zip(outputs, results, strict=True)]
+
+
+def evaluate(
+    node: Any, opset: int, inputs: Sequence[Tensor], arrays: Sequence[Any]
+) -> list[NDArray[Any]]:
+    """Runs one node in ONNX's evaluator, on an array for each input that the node names."""
+    # This import takes a second, and many models need none of it.
+    from onnx.reference import ReferenceEvaluator
+
+    plain = with_plain_names(node)
+    names = list(filter(None, plain.input))
+    graph = helper.make_graph(
+        [plain],
+        "one node",
+        [helper.make_value_info(name, x.type) for name, x in zip(names, inputs, strict=True)],
+        [helper.make_empty_tensor_value_info(name) for name in plain.output if name],
+    )
+    feeds = dict(zip(names, arrays, strict=True))
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
+    return [np.asarray(result) for result in results]
 
 
 def _is_worth_folding(operator: str, inputs: Sequence[Any], output: Tensor) -> bool:
     """Rules out weights, and the cases in which a small output hides a large step towards it."""
     if operator == "ConstantOfShape":
         return "float" not in output.dtype or span(output.shape or ()) <= _STAND_IN_ELEMENTS
+    return not has_hidden_work(operator, inputs, limits.KNOWN_ELEMENTS)
+
+
+def has_hidden_work(operator: str, inputs: Sequence[Any], size: int) -> bool:
+    """Says whether the evaluator may take a large step on the way to an output of this `size`.
+
+    `inputs` has each input's array, or None if that is not known.
+    """
     if operator == "Pad":  # a huge pad at one end could cancel against a huge crop at the other
-        return len(inputs) > 1 and bool((inputs[1] >= 0).all())
+        return len(inputs) < 2 or inputs[1] is None or bool((inputs[1] < 0).any())
     if operator == "Range":  # inference counts in the inputs' own type, which can wrap around
+        if any(x is None for x in inputs):
+            return True
         start, stop, step = (float(x.astype(float).sum()) for x in inputs)
-        return step != 0 and (stop - start) / step <= limits.KNOWN_ELEMENTS
-    return True
+        return not (step != 0 and (stop - start) / step <= size + 1)
+    return False

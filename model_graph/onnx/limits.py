@@ -20,3 +20,12 @@ ELEMENTS = 2**56  # of one tensor; this keeps ONNX's 64-bit arithmetic on sizes 
 # Shapes, axes and small masks fit in this many elements. Larger constants are taken as weights.
 KNOWN_ELEMENTS = 2048
 FOLDED_ELEMENTS = 2**23  # read and written by all constant folding together
+
+# These bound the constants that are computed when a whole model is compiled. Together they may have
+# a fixed number of elements, for masks and positions, and some more for each stored one, for weights
+# that are dequantized, normalized or transposed in a few steps.
+COMPUTED_ELEMENTS = 2**28
+COMPUTED_PER_STORED = 16
+COMPUTED_TERMS = 2**34  # that one product of constants sums; NumPy takes seconds for this many
+
+FILE_BYTES = 2**31 - 1  # protocol buffers cannot be larger, so larger weights lie in other files

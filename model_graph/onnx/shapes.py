@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from model_graph.onnx.failures import label
 from model_graph.onnx.folding import Folding
 from model_graph.onnx.graphs import is_standard, subgraphs
 from model_graph.onnx.inference import Inference, Tensors
 from model_graph.onnx.tensors import UNKNOWN_DTYPE, PastLimitError, Tensor, is_external
+from model_graph.origins import label
 from tensor_ir.errors import InputError, alternatives, shown
 
 # Operators whose names start with one of these are not constant, even if all their inputs are.
@@ -55,6 +55,9 @@ class Shapes:
         for number, node in enumerate(graph.node):
             with self._naming(next(filter(None, node.output), "")):
                 self._take_node(number, node)
+
+    def tensor(self, name: str) -> Tensor:
+        return self._tensors[name]
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._tensors[name].shape if name in self._tensors else None

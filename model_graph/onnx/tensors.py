@@ -99,10 +99,15 @@ class Tensor:
     def element_type(self) -> int:
         return int(self.type.tensor_type.elem_type)
 
+    @property
+    def array_dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = helper.tensor_dtype_to_np_dtype(self.element_type)
+        return dtype
+
     @cached_property
     def dtype(self) -> str:
         try:
-            return str(helper.tensor_dtype_to_np_dtype(self.element_type))
+            return str(self.array_dtype)
         except KeyError:
             return UNKNOWN_DTYPE
 

@@ -1,0 +1,118 @@
+"""Reads a whole ONNX model for compiling: all its operators, and a way to get at its weights."""
+
+import stat
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model_graph.model import ModelGraph
+from model_graph.nodes import Value
+from model_graph.onnx import limits
+from model_graph.onnx.constants import Constants
+from model_graph.onnx.failures import owning_bugs
+from model_graph.onnx.graphs import read_names
+from model_graph.onnx.loading import load_model
+from model_graph.onnx.shapes import Shapes
+from model_graph.onnx.translation import UNKNOWN_SHAPES, Translation, operator_name
+from model_graph.onnx.weights import Weights
+from model_graph.origins import label
+from tensor_ir.errors import InputError, shown
+from tilewright_runtime.tensors import DTYPE_BYTES, numpy_dtype
+
+
+def read_model(path: Path, dimensions: Mapping[str, int]) -> ModelGraph:
+    """Reads the model in a file. `dimensions` has a number for each of its symbolic sizes.
+
+    Raises InputError if the file is at fault, or if it has operators without a program, all of which
+    the message lists. Raises OwnBugError if the reader is at fault.
+    """
+    what = str(path)
+    with owning_bugs(f"reading {what}"):
+        model = load_model(_read_file(path), what)
+        weights = Weights(model.graph, path.parent, what)
+        weights.embed_small()
+        shapes = Shapes(model, dimensions, what)
+        translation = Translation(model.graph, shapes)
+        positions, names = _needed(translation, shapes, what)
+        constants = Constants(translation.nodes, shapes, weights, names, what)
+        reasons = {n: reason for n, reason in translation.reasons.items() if n in positions}
+        _refuse_operators(translation.nodes, reasons | constants.reasons, what)
+        _check_tensors("input", translation.inputs, shapes, what)
+        _check_tensors("output", translation.outputs, shapes, what)
+    return ModelGraph(
+        label(path.stem),
+        translation.network,
+        translation.inputs,
+        translation.outputs,
+        partial(_elements, constants, what),
+    )
+
+
+def _read_file(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path} is not an ONNX model: it is not a regular file")
+        if status.st_size > limits.FILE_BYTES:
+            raise InputError(
+                f"{path} has {status.st_size:,} bytes, and an ONNX file has {limits.FILE_BYTES:,} "
+                "at most; save it with external weights"
+            )
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _needed(translation: Translation, shapes: Shapes, what: str) -> tuple[set[int], list[str]]:
+    """Gives the positions of the nodes that must run for the outputs, and the constants they read."""
+    names, positions = dict.fromkeys(translation.outputs), set[int]()
+    defined = shapes.constants.union(translation.inputs)
+    for number, node in reversed(list(enumerate(translation.nodes))):
+        defined.update(node.output)
+        if any(name in names and name not in shapes.constants for name in node.output):
+            positions.add(number)
+            names |= dict.fromkeys(read_names(node))
+    for name in names:
+        if name not in defined:
+            raise InputError(f"{what} is damaged: it uses {shown(name)}, but never defines it")
+    return positions, [name for name in names if name in shapes.constants]
+
+
+def _refuse_operators(nodes: Sequence[Any], reasons: Mapping[int, str], what: str) -> None:
+    """Raises one InputError that lists each operator without a program, if there is any."""
+    counts = Counter((operator_name(nodes[n]), reason) for n, reason in sorted(reasons.items()))
+    # Shapes are mostly unknown only because an earlier node has no program.
+    causes = [entry for entry in counts if entry[1] != UNKNOWN_SHAPES] or list(counts)
+    if causes:
+        lines = (f"  {name} ({_nodes(counts[name, reason])}): {reason}" for name, reason in causes)
+        raise InputError("\n".join([f"{what} has operators that cannot be compiled:", *lines]))
+
+
+def _nodes(count: int) -> str:
+    return "1 node" if count == 1 else f"{count:,} nodes"
+
+
+def _check_tensors(role: str, names: Iterable[str], shapes: Shapes, what: str) -> None:
+    """Refuses an input or an output that no compiled model could take or give."""
+    for name in names:
+        about, shape = f"the {role} {shown(name)} of {what}", shapes.shape(name)
+        if shape is None:
+            raise InputError(f"{about} is not a tensor with a known shape")
+        if 0 in shape:
+            raise InputError(f"{about} is empty, with the shape {list(shape)}")
+        if (dtype := shapes.dtype(name)) not in DTYPE_BYTES:
+            raise InputError(
+                f"{about} has the type {dtype}; the types are {', '.join(DTYPE_BYTES)}"
+            )
+
+
+def _elements(constants: Constants, what: str, value: Value) -> NDArray[Any]:
+    """Gives a constant's elements in row-major order, and in the dtype that kernels take it in."""
+    with owning_bugs(f"reading the weights of {what}"):
+        elements = constants.elements(value.name) if value.name else value.literal
+        return np.asarray(elements, numpy_dtype(value.dtype), order="C")

@@ -1,0 +1,166 @@
+"""Translates all nodes of an ONNX model that are not constant into the operator graph.
+
+A node that has no program becomes an opaque node there, and its reason is kept.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from model_graph.builder import Network
+from model_graph.nodes import VIEWS, Node, UnsupportedError, Value
+from model_graph.onnx.attributes import Attributes
+from model_graph.onnx.calls import Call
+from model_graph.onnx.graphs import is_standard, read_names
+from model_graph.onnx.operators import OPERATORS, translate
+from model_graph.onnx.shapes import Shapes
+from model_graph.origins import Origin, label
+
+UNKNOWN_SHAPES = "its shapes are not known"
+
+_NARROW_FLOATS = ("float16", "bfloat16")
+_NUMBER_KINDS = "fiubV"  # NumPy's kinds of dtype; ml_dtypes gives bfloat16 the kind V
+_FEW_OUTPUTS = 8  # no standard operator has more, unless it takes any number
+
+
+class Translation:
+    """A translation is a model's graph as a network, with the reasons for the nodes that it lacks."""
+
+    def __init__(self, graph: Any, shapes: Shapes) -> None:
+        self.network = Network()
+        self.nodes = list(graph.node)
+        self.values: dict[str, Value] = {}  # by the model's names
+        self.reasons: dict[int, str] = {}  # why the node at this position has no program
+        self._shapes = shapes
+        outputs = [info.name for info in graph.output]
+        self._read = {name for node in self.nodes for name in read_names(node)}.union(outputs)
+        self.inputs = {
+            info.name: self._input(info.name)
+            for info in graph.input
+            if info.name not in shapes.constants
+        }
+        for number, node in enumerate(self.nodes):
+            if not shapes.constants.issuperset(filter(None, node.output)):
+                self._translate(number, node)
+        self.network.origin = None
+        self.outputs = {name: self._output(name) for name in outputs}
+        self.network.outputs += self.outputs.values()
+
+    def _input(self, name: str) -> Value:
+        """Gives an input in the model's own dtype. Nodes read a boolean one's memory as int8."""
+        if self._shapes.dtype(name) != "bool":
+            return self._value(name)
+        given = Value(name, self._shapes.shape(name) or (), "bool")
+        self.values[name] = self.network.reinterpret(given, "int8")
+        return given
+
+    def _output(self, name: str) -> Value:
+        """Gives an output in the model's own dtype."""
+        value = self._value(name)
+        if self._shapes.dtype(name) != "bool":
+            return value
+        if value.is_constant and not value.producer:
+            return replace(value, dtype="bool")
+        return self.network.reinterpret(value, "bool")
+
+    def _value(self, name: str) -> Value:
+        """Gives the operator graph's value for a tensor of the model, and makes it on first use."""
+        if name not in self.values:
+            known = self._shapes.values.get(name)
+            literal = None
+            if known is not None and known.size == 1 and known.dtype.kind in _NUMBER_KINDS:
+                literal = float(known.item())
+            shape, is_constant = self._shapes.shape(name) or (), name in self._shapes.constants
+            self.values[name] = Value(name, shape, self._dtype(name), is_constant, literal)
+        return self.values[name]
+
+    def _dtype(self, name: str) -> str:
+        """Gives the dtype that a kernel takes the tensor in. Booleans are passed as int8."""
+        dtype = self._shapes.dtype(name)
+        return "int8" if dtype == "bool" else dtype
+
+    def _translate(self, number: int, node: Any) -> None:
+        """Adds a node to the operator graph, as an opaque one if it has no program."""
+        self.network.origin = Origin(number, node.name or node.output[0], node.op_type)
+        kept = len(self.network.nodes)
+        try:
+            made = self._outputs_of(number, node)
+        except UnsupportedError as error:
+            del self.network.nodes[kept:]
+            self.reasons[number] = str(error)
+            self._add_opaque(node)
+            return
+        _widen_steps(self.network.nodes[kept:], made)
+        for name, value in zip(node.output, made, strict=False):
+            value.name, self.values[name] = name, value
+
+    def _add_opaque(self, node: Any) -> None:
+        """Adds a node that no workload computes, so that the graph still has its dependences."""
+        operands = [self._value(name) for name in read_names(node)]
+        if len(node.output) > _FEW_OUTPUTS:
+            # One value between them links many inputs to many outputs without a link for each pair.
+            self.network.opaque(operands, between := Value("", (), "nothing"))
+            operands = [between]
+        for name in filter(None, node.output):
+            self.network.opaque(operands, self._value(name))
+
+    def _outputs_of(self, number: int, node: Any) -> list[Value]:
+        """Translates a node and gives its results, or raises UnsupportedError with the reason."""
+        if node.op_type not in OPERATORS or not is_standard(node.domain):
+            raise UnsupportedError("there is no program for it")
+        inputs, outputs = list(node.input), [name for name in node.output if name]
+        dtypes = [self._shapes.dtype(name) for name in inputs]
+        if node.op_type == "Cast" and dtypes[:1] != [self._shapes.dtype(outputs[0])]:
+            raise UnsupportedError("there is no program for it")
+        if problem := self._shapes.problems.get(number):
+            raise UnsupportedError(problem)
+        needed = [self._shapes.shape(name) for name in (*inputs, outputs[0]) if name]
+        if None in needed:
+            raise UnsupportedError(UNKNOWN_SHAPES)
+        if any(0 in (shape or ()) for shape in needed):
+            raise UnsupportedError("a tensor is empty")
+        call = Call(
+            self.network,
+            self._shapes.opset,
+            [self._value(name) if name else None for name in inputs],
+            [self._shapes.values.get(name) for name in inputs],
+            Attributes(node),
+            [self._shapes.shape(name) or () for name in outputs],
+            dtypes,
+        )
+        values = translate(node.op_type, call)
+        if self._read.intersection(filter(None, node.output[len(values) :])):
+            raise UnsupportedError("its further outputs are used")
+        for name, value in zip(node.output, values, strict=False):
+            self._conform(value, name)
+        return values
+
+    def _conform(self, value: Value, name: str) -> None:
+        """Gives a node's result the model's type, which is not always that of its widest input."""
+        if value.shape != self._shapes.shape(name):
+            raise UnsupportedError("its shapes do not agree")
+        if (dtype := self._dtype(name)) != value.dtype:
+            is_computed = value.producer is not None and value.producer.kind not in VIEWS
+            if not is_computed or dtype not in ("float32", "float64", *_NARROW_FLOATS):
+                raise UnsupportedError(f"it turns {value.dtype} into {dtype}")
+            value.dtype = dtype
+
+
+def operator_name(node: Any) -> str:
+    """Names a node's operator for a message, with its domain unless that is ONNX's own."""
+    return label(node.op_type if is_standard(node.domain) else f"{node.domain}.{node.op_type}")
+
+
+def _widen_steps(nodes: Sequence[Node], results: Sequence[Value]) -> None:
+    """Keeps the steps within one operator in float32, where its tensors have 16 bits.
+
+    An operator may be spread over two kernels, and a square that passes between them overflows
+    float16 from 256 on. The operator's results, and what they are views of, keep the model's type.
+    """
+    narrow = set(results)
+    for node in reversed(nodes):
+        if node.kind in VIEWS and node.output in narrow:
+            narrow.add(node.operands[0])
+    for node in nodes:
+        if node.output not in narrow and node.output.dtype in _NARROW_FLOATS:
+            node.output.dtype = node.operands[0].dtype if node.kind in VIEWS else "float32"
