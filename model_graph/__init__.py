@@ -11,6 +11,7 @@
 | `origins` | The operators of a model file that nodes come from, and a kernel's name. |
 | `model` | `ModelGraph`, a whole model as a reader hands it to the compiler. |
 | `writing` | A group as a workload. |
+| `memory` | Where each tensor lies in a compiled model's arena. |
 | `onnx` | The ONNX reader. PyTorch's is `tilewright.pytorch`. |
 
 What an operator computes is defined in `tensor_ir.ops`. This package may import only `tensor_ir` and

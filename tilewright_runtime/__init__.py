@@ -6,6 +6,7 @@ kernel that is already compiled needs only this package, and so still runs besid
 
     cpu/        puts machine code into this process, and calls it on NumPy arrays
     gpu/        loads a cubin through CuPy, and launches it on CuPy or PyTorch arrays
+    model/      runs, profiles, saves and loads a compiled model
     tensors     dtypes, and the description of a kernel's inputs and outputs
     arguments   checks a caller's arrays, and copies those that are not contiguous
     machine     the architecture, cores and memory that this process has

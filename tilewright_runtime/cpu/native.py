@@ -1,4 +1,4 @@
-"""Puts machine code into this process, and loads the native runtime: `call.ll` and `parallel.ll`."""
+"""Puts machine code into this process, and loads the native runtime from this folder's `.ll` files."""
 
 import ctypes
 import functools
@@ -22,8 +22,9 @@ from tilewright_runtime.tensors import MAX_RANK
 _METH_FASTCALL = 0x80  # CPython's flag for a function that takes its arguments as a C array
 _EXPORTS = (
     "tw_call", "tw_parallel_for", "tw_start_team", "tw_thread_number", "tw_clock", "tw_backoff",
-    "tw_small_until",
+    "tw_small_until", "tw_run_sequence",
 )  # fmt: skip
+_SOURCES = ("call.ll", "parallel.ll", "sequence.ll")
 _PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyBool_FromLong")
 
 # These figures say when parallel loops use fewer threads on a busy machine; see parallel.ll.
@@ -52,6 +53,7 @@ class LoadedObject:
     def __init__(
         self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None
     ) -> None:
+        self.code = code
         library = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
         for symbol in exports:
             library.export_symbol(symbol)
@@ -75,9 +77,9 @@ class _MethodDef(ctypes.Structure):
 
 
 def _runtime_text() -> str:
-    """Gives call.ll and parallel.ll as one module, with their placeholders filled in."""
+    """Gives the `.ll` files as one module, with their placeholders filled in."""
     folder = resources.files(__package__)
-    text = "\n".join((folder / name).read_text() for name in ("call.ll", "parallel.ll"))
+    text = "\n".join((folder / name).read_text() for name in _SOURCES)
     header_words = object.__basicsize__ // ctypes.sizeof(ctypes.c_void_p)
     return string.Template(text).substitute(
         _STALLS,
@@ -91,8 +93,9 @@ def _runtime_text() -> str:
 class Runtime:
     """The runtime is the native code that all kernels share.
 
-    `call` is the built-in function of call.ll, and `parallel_for` is the address of the function in
-    parallel.ll. Without a usable OpenMP library, parallel loops run on the caller's thread.
+    `call` is the built-in function of call.ll, and `parallel_for` and `run_sequence` are the
+    addresses of the functions in parallel.ll and sequence.ll. Without a usable OpenMP library,
+    parallel loops run on the caller's thread.
     """
 
     def __init__(self) -> None:
@@ -102,6 +105,7 @@ class Runtime:
         code = compile_object(_runtime_text(), host_architecture())
         self._code = LoadedObject(code, _EXPORTS, imports)
         self.parallel_for = self._code.address("tw_parallel_for")
+        self.run_sequence = self._code.address("tw_run_sequence")
 
         # A built-in function costs tens of nanoseconds to call; ctypes costs a microsecond.
         self._definition = _MethodDef(b"call", self._code.address("tw_call"), _METH_FASTCALL, None)

@@ -1,0 +1,44 @@
+"""Counts the work of a model's layer, and places it on the roofline, for the model's profile."""
+
+from collections import Counter
+
+from tensor_ir.graph import Graph
+from tensor_ir.plan.nest import BasePlan
+from tensor_ir.targets.cpu import Target
+from tensor_ir.trial import Roofline
+from tilewright_runtime.model.manifest import Work
+from tilewright_runtime.tensors import DTYPE_BYTES
+
+
+def layer_work(
+    plan: BasePlan, target: Target, all_weights_bytes: int, roofline: Roofline | None
+) -> Work:
+    """Gives a layer's operations and bytes, in a model whose weights take `all_weights_bytes`."""
+    graph = plan.graph
+    read_bytes = _read_bytes(graph)
+    weights_bytes = sum(read_bytes[tensor.name] for tensor in graph.inputs if tensor.constant)
+    moved_bytes = sum(read_bytes.values()) + sum(tensor.size_bytes for tensor in graph.outputs)
+    if roofline is None:
+        return Work(graph.flops, moved_bytes)
+    # Weights stay in the last cache only if the whole model's fit. Activations were just written,
+    # so they are there if this layer's fit.
+    activations_bytes = moved_bytes - weights_bytes
+    uncached_bytes = weights_bytes if all_weights_bytes > target.l3_bytes else 0
+    if activations_bytes > target.l3_bytes:
+        uncached_bytes += activations_bytes
+    arithmetic_s = graph.flops / roofline.flops(graph.dtype)
+    memory_s = uncached_bytes / roofline.memory_bytes_per_s
+    bound = "memory" if memory_s > arithmetic_s else "arithmetic"
+    return Work(graph.flops, moved_bytes, max(arithmetic_s, memory_s), bound)
+
+
+def _read_bytes(graph: Graph) -> dict[str, int]:
+    """Gives at most how many bytes of each input are read. A lookup reads little of its table."""
+    loads: Counter[str] = Counter()
+    for stage in graph.stages:
+        for read in stage.reads:
+            loads[read.tensor] += stage.points
+    return {
+        tensor.name: min(tensor.size_bytes, loads[tensor.name] * DTYPE_BYTES[tensor.dtype])
+        for tensor in graph.inputs
+    }
