@@ -11,7 +11,7 @@ A new buffer goes where one was just freed if it fits, since that memory is stil
 
 import bisect
 import itertools
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -72,7 +72,7 @@ class _FreeSpace:
 
     def __init__(self) -> None:
         self.size_bytes = 0
-        self._by_start: dict[int, _Gap] = {}  # the newest last
+        self._by_start: OrderedDict[int, _Gap] = OrderedDict()  # the newest last
         self._by_end: dict[int, _Gap] = {}
         self._by_size: list[_Gap] = []
 

@@ -12,6 +12,7 @@ import pytest
 from tensor_ir.trial import Roofline
 from tests.linked_models import Draft, random_array, residual_model
 from tests.tilewright_runtime.test_standing_alone import ROOT, tilewright_packages
+from tilewright_runtime.cpu.native import Runtime
 from tilewright_runtime.errors import InputError, TargetError
 from tilewright_runtime.model import files, load
 
@@ -20,7 +21,9 @@ FEED = {"x": random_array(64, 96)}
 APPLICATION = """
 import sys
 import numpy as np
+from tilewright_runtime.cpu import native
 from tilewright_runtime.model import load
+native.compile_object = None
 np.save("y.npy", load("model.tw").run({"x": np.load("x.npy")})[0])
 print(*{name.partition(".")[0] for name in sys.modules})
 """
@@ -55,7 +58,7 @@ def test_weights_are_mapped_and_aligned(saved):
     assert weights.ctypes.data % 4096 == 0
 
 
-def test_loading_imports_only_the_runtime(saved):
+def test_loading_compiles_nothing_and_imports_only_the_runtime(saved):
     folder, environment = saved.parent, os.environ | {"PYTHONPATH": str(ROOT)}
     np.save(folder / "x.npy", FEED["x"])
     command = [sys.executable, "-c", APPLICATION]
@@ -63,6 +66,12 @@ def test_loading_imports_only_the_runtime(saved):
     unwanted = tilewright_packages() | {"onnx", "torch", "sqlalchemy", "ml_dtypes"}
     assert set(imported) & unwanted == {"tilewright_runtime"}
     np.testing.assert_array_equal(np.load(folder / "y.npy"), residual_model()[0].run(FEED)[0])
+
+
+def test_a_runtime_from_another_release_is_compiled_again(saved):
+    stored = files.read_file(saved).runtime
+    other = stored._replace(text_checksum=stored.text_checksum + 1, code=b"")
+    assert Runtime(other).compiled == stored
 
 
 def test_a_truncated_or_extended_file_is_refused(saved):

@@ -7,9 +7,10 @@ import os
 import string
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import binding
 
@@ -90,6 +91,13 @@ def _runtime_text() -> str:
     )
 
 
+class RuntimeCode(NamedTuple):
+    """The runtime as an object file. A saved model carries one, so that loading it compiles nothing."""
+
+    text_checksum: int  # of its LLVM text, which differs between releases and builds of Python
+    code: bytes
+
+
 class Runtime:
     """The runtime is the native code that all kernels share.
 
@@ -98,12 +106,17 @@ class Runtime:
     parallel loops run on the caller's thread.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, stored: RuntimeCode | None = None) -> None:
+        """Compiles the runtime, unless `stored` is what this process would compile."""
         imports = {
             name: function_address(getattr(ctypes.pythonapi, name)) for name in _PYTHON_FUNCTIONS
         }
-        code = compile_object(_runtime_text(), host_architecture())
-        self._code = LoadedObject(code, _EXPORTS, imports)
+        text = _runtime_text()
+        checksum = zlib.crc32(text.encode())
+        if stored is None or stored.text_checksum != checksum:
+            stored = RuntimeCode(checksum, compile_object(text, host_architecture()))
+        self.compiled = stored
+        self._code = LoadedObject(stored.code, _EXPORTS, imports)
         self.parallel_for = self._code.address("tw_parallel_for")
         self.run_sequence = self._code.address("tw_run_sequence")
 
@@ -135,10 +148,10 @@ _lock = threading.Lock()
 _loaded: list[Runtime] = []
 
 
-def runtime() -> Runtime:
-    """Gives this process's runtime, which is compiled on first use."""
+def runtime(stored: RuntimeCode | None = None) -> Runtime:
+    """Gives this process's runtime. Its first use loads the `stored` one if it can, or compiles it."""
     if not _loaded:
         with postponing_forks(), _lock:
             if not _loaded:
-                _loaded.append(Runtime())
+                _loaded.append(Runtime(stored))
     return _loaded[0]

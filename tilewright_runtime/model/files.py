@@ -20,6 +20,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tilewright_runtime.cpu.loader import Array
+from tilewright_runtime.cpu.native import RuntimeCode
 from tilewright_runtime.errors import InputError, shown
 from tilewright_runtime.model.manifest import Manifest
 
@@ -39,7 +40,8 @@ class Contents(NamedTuple):
     """All that a model's file holds."""
 
     manifest: Manifest
-    objects: Sequence[bytes]  # an object file for each kernel
+    kernels: Sequence[bytes]  # an object file for each
+    runtime: RuntimeCode
     weights: Array  # of bytes
 
 
@@ -48,8 +50,12 @@ def write_file(path: FilePath, contents: Contents) -> None:
 
     So a failure leaves an older file as it was, and a process that has mapped that file keeps it.
     """
-    manifest, objects, weights = contents
-    document = manifest.to_json() | {"object_bytes": [len(code) for code in objects]}
+    manifest, kernels, runtime, weights = contents
+    objects = [*kernels, runtime.code]
+    document = manifest.to_json() | {
+        "object_bytes": [len(code) for code in objects],
+        "runtime_checksum": runtime.text_checksum,
+    }
     text, code = json.dumps(document, separators=(",", ":")).encode(), b"".join(objects)
     front = _SIZES.pack(len(text), len(code), weights.size) + text + code
     front = front.ljust(_weights_start(len(text), len(code)) - _PREFIX.size, b"\0")
@@ -93,11 +99,12 @@ def read_file(path: FilePath) -> Contents:
         document = json.loads(bytes(data[_HEADER_BYTES:code_start]))
         manifest = Manifest.from_json(document)
         bounds = list(itertools.accumulate(document["object_bytes"], initial=code_start))
+        *kernels, runtime_code = (bytes(data[a:b]) for a, b in itertools.pairwise(bounds))
+        runtime = RuntimeCode(document["runtime_checksum"], runtime_code)
     except (KeyError, TypeError, ValueError, RecursionError):
         raise InputError(f"{name} is damaged: its manifest cannot be read; {_WAY_OUT}") from None
-    objects = [bytes(data[start:end]) for start, end in itertools.pairwise(bounds)]
     weights = np.frombuffer(data, np.uint8)[_weights_start(text_bytes, code_bytes) :]
-    return Contents(manifest, objects, weights)
+    return Contents(manifest, kernels, runtime, weights)
 
 
 def _mapped(name: str) -> memoryview:

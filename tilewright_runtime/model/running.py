@@ -10,7 +10,7 @@ import numpy as np
 from tilewright_runtime.arguments import as_input
 from tilewright_runtime.cpu.binary import RUN_SYMBOL
 from tilewright_runtime.cpu.loader import Array, aligned_bytes
-from tilewright_runtime.cpu.native import LoadedObject
+from tilewright_runtime.cpu.native import LoadedObject, runtime
 from tilewright_runtime.cpu.sequence import Entry, KernelSequence
 from tilewright_runtime.errors import ArgumentError, TuningError, alternatives, shown
 from tilewright_runtime.forks import postponing_forks
@@ -115,7 +115,7 @@ class Model:
     def save(self, path: FilePath) -> None:
         """Writes the model to one file, which `load` reads. A failure leaves an older file as it was."""
         objects = [kernel.code for kernel in self._kernels]
-        write_file(path, Contents(self._manifest, objects, self._weights))
+        write_file(path, Contents(self._manifest, objects, runtime().compiled, self._weights))
 
     def __repr__(self) -> str:
         def listed(tensors: Sequence[Tensor]) -> str:
@@ -187,7 +187,8 @@ def load(path: FilePath) -> Model:
     The file holds machine code, so load only one that you would trust as a shared library. Raises
     InputError if it is damaged, is from a newer release, or needs another processor.
     """
-    manifest, objects, weights = read_file(path)
+    manifest, objects, runtime_code, weights = read_file(path)
     require_processor(manifest.processor, str(path))
     with postponing_forks():
+        runtime(runtime_code)
         return Model(manifest, [LoadedObject(code, [RUN_SYMBOL]) for code in objects], weights)
