@@ -39,6 +39,17 @@ def is_poison(zone: Array) -> bool:
     return bool((zone.view(np.uint16) == POISON).all())
 
 
+def _holds_poison(output: Array) -> bool:
+    """Tells whether an output has an element that no kernel writes. Any integer may be a right one."""
+    bits = output.view(f"u{output.itemsize}")
+    if output.dtype.kind == "b":
+        return bool(bits.max() > 1)
+    if output.dtype.kind in "iu":
+        return False
+    poison = np.full(output.itemsize // 2, POISON, np.uint16).view(bits.dtype)[0]
+    return bool(bits.max() >= poison and (bits == poison).any())
+
+
 class Guarded:
     """An array between two guard zones, whose poison shows whether a kernel wrote past its ends."""
 
@@ -93,11 +104,10 @@ class Case:
     def mismatch(self, outputs: Sequence[Array]) -> str | None:
         """Describes the first output that still holds poison or is out of range, or gives None."""
         for number, (output, expected) in enumerate(zip(outputs, self.expectations, strict=True)):
-            if output.dtype.kind != "i":
-                bits = output.view(f"u{output.itemsize}")
-                poison = np.full(output.itemsize // 2, POISON, np.uint16).view(bits.dtype)[0]
-                if bits.max() >= poison and (bits == poison).any():
-                    return f"it left part of output {number} unwritten, or read memory that is not its own"
+            if _holds_poison(output):
+                return (
+                    f"it left part of output {number} unwritten, or read memory that is not its own"
+                )
             if mismatch := expected.mismatch(output):
                 return f"in output {number}, {mismatch}"
         return None
@@ -198,7 +208,14 @@ class _Drawer:
         values += np.copysign(0.25 * scale, values)
         if part.dtype.kind == "i":  # all of int8 at scale 1, and at least 1
             values = np.copysign(np.clip(np.ceil(np.abs(values) * 127), 1, 127), values)
+        elif part.dtype.kind == "u":  # with the top bit both set and clear at scale 1
+            most = np.iinfo(part.dtype).max
+            values = np.clip(np.ceil(np.abs(values) * most), 1, most)
+        elif part.dtype.kind == "b":
+            values = np.maximum(values, 0)
         part[:] = values if signed else np.abs(values)
 
     def _fill_signs(self, part: Array) -> None:
-        part[:] = self._rng.integers(0, 2, part.size, np.int8) * 2 - 1
+        """Fills `part` with 1 and -1, or with 1 and 0 if it has no negative values."""
+        bits = self._rng.integers(0, 2, part.size, np.int8)
+        part[:] = bits if part.dtype.kind in "ub" else bits * 2 - 1

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal
 
 from tensor_ir.expression import (
     CASTS,
@@ -20,16 +19,21 @@ from tilewright_runtime.tensors import INTEGERS
 
 # The functions that give an integer if their operands are integers.
 _CLOSED = ("add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "where", "pow")
-_Kind = Literal["integer", "float", "either"]  # whole constants and indices go along with either
+# The kind of a value is the dtype of its arithmetic if that is in integers, or else one of these.
+_FLOAT = "float"
+_WHOLE = "whole"  # an index or a whole constant, which goes along with whatever it meets
+_LARGE = "large"  # a whole constant that only int64 can hold
 
 
 def arithmetic_dtype(dtype: str, float_dtype: str) -> str:
     """Gives the dtype that an element of a tensor is computed in once it is read."""
-    return "int32" if dtype in INTEGERS else float_dtype
+    if dtype not in INTEGERS:
+        return float_dtype
+    return "int64" if dtype == "int64" else "int32"
 
 
-def is_integer(expr: Expr, dtypes: Mapping[str, str]) -> bool:
-    """Says whether an expression is computed in integers.
+def computed_dtype(expr: Expr, dtypes: Mapping[str, str], float_dtype: str) -> str:
+    """Gives the dtype that an expression is computed in: int32, int64 or `float_dtype`.
 
     It must have been through `with_conversions`, after which any one operand shows the type of all.
     """
@@ -37,12 +41,19 @@ def is_integer(expr: Expr, dtypes: Mapping[str, str]) -> bool:
         if isinstance(expr, Reduce):
             expr = expr.body
         elif expr.function in CASTS:
-            return expr.function in INTEGERS
+            return arithmetic_dtype(expr.function, float_dtype)
         elif expr.function == "where":
             expr = expr.arguments[1]  # the first is its condition
         else:
             expr = expr.arguments[0]
-    return isinstance(expr, Read) and dtypes.get(expr.tensor) in INTEGERS
+    if not isinstance(expr, Read):
+        return float_dtype
+    return arithmetic_dtype(dtypes.get(expr.tensor, float_dtype), float_dtype)
+
+
+def is_integer(expr: Expr, dtypes: Mapping[str, str]) -> bool:
+    """Says whether an expression that has been through `with_conversions` is computed in integers."""
+    return computed_dtype(expr, dtypes, _FLOAT) != _FLOAT
 
 
 def with_conversions(
@@ -56,47 +67,53 @@ def with_conversions(
         mean[k:4](Q[k])   becomes   cast(sum[k:4](Q[k]), float32) / 4
     """
 
-    def as_float(value: Expr, kind: _Kind) -> Expr:
-        return Call(float_dtype, (value,)) if kind == "integer" else value
+    def as_float(value: Expr, kind: str) -> Expr:
+        return Call(float_dtype, (value,)) if kind in INTEGERS else value
 
-    def typed(node: Expr) -> tuple[Expr, _Kind]:
+    def typed(node: Expr) -> tuple[Expr, str]:
         match node:
             case Const(value):
-                return node, "either" if _is_int32(value) else "float"
+                return node, _constant_kind(value)
             case IndexValue() | IndexTest():
-                return node, "either"
-            case Read() if dtypes[node.tensor] not in INTEGERS:
-                return node, "float"
-            case Read() if _is_int32(node.fill):
-                return node, "integer"
+                return node, _WHOLE
             case Read():
-                return _filled(node, shapes[node.tensor], float_dtype), "float"
+                kind = arithmetic_dtype(dtypes[node.tensor], _FLOAT)
+                if _joint_kind({kind, _constant_kind(node.fill)}) == kind:
+                    return node, kind
+                return _filled(node, shapes[node.tensor], float_dtype), _FLOAT
             case Reduce("mean", axes):
                 total = as_float(*typed(replace(node, kind="sum")))
-                return Call("div", (total, Const(float(count_of(axes))))), "float"
+                return Call("div", (total, Const(float(count_of(axes))))), _FLOAT
             case Reduce():
                 body, kind = typed(node.body)
-                return replace(node, body=body), "integer" if kind == "integer" else "float"
+                return replace(node, body=body), _joint_kind({kind})
         function, parts = node.function, [typed(argument) for argument in node.arguments]
+        arguments = [part for part, _ in parts]
         if function in CASTS or function in ("and", "or", "not"):
-            rebuilt = Call(function, tuple(part for part, _ in parts))
-            return rebuilt, "integer" if function in INTEGERS else "float"
+            return Call(function, tuple(arguments)), arithmetic_dtype(function, _FLOAT)
         numbers = _operand_positions(node)
-        kinds = {parts[number][1] for number in numbers}
         last = node.arguments[-1]
         is_closed = function in COMPARISONS or function in _CLOSED
         if function == "pow" and isinstance(last, Const):
-            is_closed = _is_int32(last.value) and last.value >= 0
-        in_integers = is_closed and "integer" in kinds and "float" not in kinds
-        arguments = [part for part, _ in parts]
+            is_closed = _constant_kind(last.value) == _WHOLE and last.value >= 0
+        joint = _joint_kind({parts[number][1] for number in numbers}) if is_closed else _FLOAT
         for number in numbers:
-            if not in_integers:
+            if joint == _FLOAT:
                 arguments[number] = as_float(*parts[number])
-            elif parts[number][1] == "either":
-                arguments[number] = Call("int32", (arguments[number],))
-        return Call(function, tuple(arguments)), "integer" if in_integers else "float"
+            elif parts[number][1] != joint:
+                arguments[number] = Call(joint, (arguments[number],))
+        return Call(function, tuple(arguments)), joint
 
     return typed(expr)[0]
+
+
+def _joint_kind(kinds: set[str]) -> str:
+    """Gives the kind in which an operation that keeps integers whole is done on operands of `kinds`."""
+    if _FLOAT in kinds:
+        return _FLOAT
+    if "int64" in kinds:
+        return "int64"
+    return "int32" if "int32" in kinds and _LARGE not in kinds else _FLOAT
 
 
 def _operand_positions(call: Call) -> range:
@@ -106,8 +123,11 @@ def _operand_positions(call: Call) -> range:
     return range(1 if call.function == "pow" else len(call.arguments))
 
 
-def _is_int32(value: float) -> bool:
-    return value.is_integer() and abs(value) < 2**31
+def _constant_kind(value: float) -> str:
+    """Gives a constant's kind. It is held as a float64, in which the largest int64 rounds up to 2**63."""
+    if not value.is_integer() or abs(value) > 2**63:
+        return _FLOAT
+    return _WHOLE if abs(value) < 2**31 else _LARGE
 
 
 def _filled(read: Read, shape: tuple[int, ...], float_dtype: str) -> Expr:

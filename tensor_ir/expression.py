@@ -16,12 +16,13 @@ from typing import Literal, TypeAlias, cast
 
 from tensor_ir.index import Index
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 UNARY_FUNCTIONS = (
     "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sigmoid", "relu", "abs", "floor", "sin", "cos",
 )  # fmt: skip
 BINARY_FUNCTIONS = ("maximum", "minimum")
-CASTS = ("float32", "float64", "float16", "bfloat16", "int8", "int32")
+CASTS = tuple(DTYPE_BYTES)
 COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "and": "and", "or": "or"}
 INFIX |= COMPARISONS

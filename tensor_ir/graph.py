@@ -13,8 +13,9 @@ from functools import lru_cache
 
 from tensor_ir.canonical import needed_order
 from tensor_ir.dependence import Dependence, dependences
-from tensor_ir.dtypes import is_integer, with_conversions
+from tensor_ir.dtypes import computed_dtype, with_conversions
 from tensor_ir.expression import (
+    CASTS,
     COMBINERS,
     Axis,
     Call,
@@ -190,8 +191,15 @@ class Graph:
         """The dtype in which each tensor is stored."""
         dtypes = {tensor.name: tensor.dtype for tensor in self.inputs}
         for stage in self.stages:
-            dtypes[stage.name] = "int32" if is_integer(stage.body, dtypes) else self.dtype
+            dtypes[stage.name] = computed_dtype(stage.body, dtypes, self.dtype)
         return dtypes | {tensor.name: tensor.dtype for tensor in self.outputs}
+
+    @cached_property
+    def used_dtypes(self) -> frozenset[str]:
+        """Every dtype that a tensor is stored in, or that a value is cast to."""
+        calls = (node for stage in self.stages for node in stage.nodes if isinstance(node, Call))
+        casts = (call.function for call in calls if call.function in CASTS)
+        return frozenset([*self.dtypes.values(), *casts])
 
     @cached_property
     def output_names(self) -> frozenset[str]:
@@ -308,11 +316,12 @@ def _typed_body(program: Program, stage: Stage, dtypes: dict[str, str]) -> Expr:
     has_source |= any(
         isinstance(node, Call) and node.function in INTEGERS for node in walk(stage.body)
     )
-    if not (has_source and is_integer(body, dtypes)):
-        dtypes[stage.name] = program.dtype
+    dtype = computed_dtype(body, dtypes, program.dtype) if has_source else program.dtype
+    if dtype != dtypes[stage.name]:
+        dtypes[stage.name] = dtype
         body = with_conversions(stage.body, dtypes, program.shapes, program.dtype)
-    elif any(read.tensor == stage.name for read in reads(body)):
-        body = Call("int32", (body,))  # so that its dtype shows without knowing that of its reads
+    if dtype in INTEGERS and any(read.tensor == stage.name for read in reads(body)):
+        body = Call(dtype, (body,))  # so that its dtype shows without knowing that of its reads
     return transform(body, lambda node: _written_out(node, stage.name))
 
 

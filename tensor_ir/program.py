@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tensor_ir.expression import Axis, Expr
+from tensor_ir.expression import CASTS, Axis, Call, Expr, walk
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import Tensor
 
@@ -45,6 +45,13 @@ class Program:
         """Gives the type of all arithmetic and intermediates that are not integers."""
         deciding = self.inputs or self.outputs
         return "float64" if any(tensor.dtype == "float64" for tensor in deciding) else "float32"
+
+    @cached_property
+    def stated_dtypes(self) -> frozenset[str]:
+        """Gives the dtypes of the inputs, the outputs and the casts."""
+        nodes = (node for stage in self.stages for node in walk(stage.body))
+        casts = (n.function for n in nodes if isinstance(n, Call) and n.function in CASTS)
+        return frozenset([*casts, *(tensor.dtype for tensor in self.inputs + self.outputs)])
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

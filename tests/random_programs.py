@@ -8,8 +8,15 @@ from tensor_ir.errors import ScheduleError, WorkloadError
 from tensor_ir.plan.fusion import can_inline, fuse
 from tensor_ir.schedule import INLINE, Loop, LoopKind, Pack, Place, PlaceKind, StageSchedule
 from tensor_ir.workload import Workload
-from tilewright_runtime.tensors import DTYPE_BYTES
 
+COMMON_DTYPES = (
+    "float32",
+    "float64",
+    "float16",
+    "bfloat16",
+    "int8",
+    "int32",
+)  # GPUs have these too
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 15, 16, 17, 23, 31, 32, 33)
 _UNARY = (
     "-({})", "abs({})", "relu({})", "tanh({})", "erf({})", "sigmoid({})", "sin({})", "cos({})",
@@ -133,16 +140,16 @@ class _Writer:
         return rng.choice([f"pad({element}, 0)", f"pad({element}, -1.5)", f"clamp({element})"])
 
 
-def random_workload(seed):
+def random_workload(seed, dtypes=COMMON_DTYPES):
     rng = random.Random(seed)
     while True:
         writer = _Writer(rng)
         lines = [writer.stage(f"S{number}") for number in range(rng.choice([1, 1, 2, 3, 4]))]
-        dtype = rng.choice(["float32"] * 5 + ["float64"] * 2 + list(DTYPE_BYTES))
+        dtype = rng.choice(["float32"] * 5 + ["float64"] * 2 + list(dtypes))
         inputs = {
             name: {
                 "shape": shape,
-                "dtype": dtype if rng.random() < 0.9 else rng.choice(list(DTYPE_BYTES)),
+                "dtype": dtype if rng.random() < 0.9 else rng.choice(dtypes),
             }
             for name, shape in writer.inputs.items()
         }

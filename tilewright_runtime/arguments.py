@@ -10,7 +10,7 @@ import numpy as np
 from tilewright_runtime.cpu.loader import Array
 from tilewright_runtime.errors import ArgumentError, alternatives
 from tilewright_runtime.integers import integer_in_range
-from tilewright_runtime.tensors import INTEGERS, Tensor, numpy_dtype
+from tilewright_runtime.tensors import INTEGER_RANGES, Tensor, numpy_dtype
 
 
 def in_order(
@@ -42,12 +42,12 @@ def as_input(tensor: Tensor, value: Any) -> Array:
 
     An array of another dtype is refused, never converted. A scalar input may be a plain number.
     """
+    if not tensor.shape and tensor.dtype == "bool" and isinstance(value, bool | np.bool_):
+        return np.array(value)
     if not tensor.shape and isinstance(value, numbers.Real):
-        if tensor.dtype in INTEGERS:
-            limits = np.iinfo(tensor.dtype)
-            value = integer_in_range(
-                f"input {tensor.name}", value, limits.min, limits.max, ArgumentError
-            )
+        if tensor.dtype in INTEGER_RANGES:
+            least, most = INTEGER_RANGES[tensor.dtype]
+            value = integer_in_range(f"input {tensor.name}", value, least, most, ArgumentError)
         return np.array(value, tensor.array_dtype)
     array = _checked_view(f"input {tensor.name}", tensor, value)
     return np.require(array, requirements=["C", "A"]).view(tensor.array_dtype)

@@ -10,8 +10,21 @@ from tilewright_runtime.caching import cached_property
 if TYPE_CHECKING:
     import numpy as np
 
-DTYPE_BYTES = {"float32": 4, "float64": 8, "float16": 2, "bfloat16": 2, "int8": 1, "int32": 4}
-INTEGERS = ("int8", "int32")
+DTYPE_BYTES = {
+    "float32": 4, "float64": 8, "float16": 2, "bfloat16": 2, "int8": 1, "int32": 4,
+    "int64": 8, "int16": 2, "uint8": 1, "uint16": 2, "bool": 1,
+}  # fmt: skip
+# The least and the greatest value of each dtype of whole numbers. A boolean counts as 0 or 1.
+INTEGER_RANGES = {
+    "int8": (-(2**7), 2**7 - 1),
+    "int32": (-(2**31), 2**31 - 1),
+    "int64": (-(2**63), 2**63 - 1),
+    "int16": (-(2**15), 2**15 - 1),
+    "uint8": (0, 2**8 - 1),
+    "uint16": (0, 2**16 - 1),
+    "bool": (0, 1),
+}
+INTEGERS = tuple(INTEGER_RANGES)
 MAX_RANK = 16  # the native call has space for this many sizes of each tensor
 
 

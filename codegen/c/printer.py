@@ -30,9 +30,12 @@ class CSource(NamedTuple):
     run: list[str]
 
 
-def print_c(module: ir.Module, target: Target) -> CSource:
-    """Gives a module as C, with the typedefs and inline functions that it uses in front."""
-    printer = _Printer(module, target)
+def print_c(module: ir.Module, target: Target, has_int64_data: bool = False) -> CSource:
+    """Gives a module as C, with the typedefs and inline functions that it uses in front.
+
+    Without `has_int64_data`, every int64 is an index, whose arithmetic cannot overflow.
+    """
+    printer = _Printer(module, target, ("int32", "int64") if has_int64_data else ("int32",))
     bind, run = list(printer.calls(module.bind)), list(printer.calls(module.run))
     return CSource("\n\n".join([printer.support.text(), *printer.functions]), bind, run)
 
@@ -40,7 +43,8 @@ def print_c(module: ir.Module, target: Target) -> CSource:
 class _Printer:
     """Collects the `functions` of one module, and the `support` code that they use."""
 
-    def __init__(self, module: ir.Module, target: Target) -> None:
+    def __init__(self, module: ir.Module, target: Target, wrapping: Sequence[str]) -> None:
+        self._wrapping = wrapping  # the integers that may overflow, and must then wrap around
         self.support, self.functions = Support(target), list[str]()
         self._buffers = {buffer: f"b{number}" for number, buffer in enumerate(module.buffers)}
         self._used: dict[ir.BufferRef, None] = {}
@@ -184,7 +188,7 @@ class _Printer:
             return f"{support.multiply_add(kind, must_fuse=is_quotient)}({', '.join(names)})"
         if op in _INFIX:
             # Signed overflow would be undefined, and what is divided is never negative.
-            wraps = kind.scalar == "int32" and op in ("add", "sub", "mul", "shl")
+            wraps = kind.scalar in self._wrapping and op in ("add", "sub", "mul", "shl")
             if wraps or (not kind.is_float and op in ("div", "mod")):
                 unsigned = support.type(kind, is_unsigned=True)
                 return f"({own})(({unsigned}){names[0]} {_INFIX[op]} ({unsigned}){names[1]})"

@@ -58,7 +58,8 @@ class ThreadEvaluator(Evaluator):
     def _read(self, read: Read, point: Point) -> Value:
         if self._accumulated and read.tensor == self._memory.nest.name:
             return self._accumulated(point)
-        value = widened(self._b, self._memory.load(read, point), self._dtype)
+        stored = self._memory.access(read).buffer.dtype
+        value = widened(self._b, self._memory.load(read, point), stored, self._dtype)
         # A masked load already gives 0.0. The text is compared, because -0.0 is another fill.
         inside = self._memory.readable(read, point) if repr(read.fill) != "0.0" else None
         return value if inside is None else self._b.op("select", inside, value, read.fill)

@@ -105,13 +105,12 @@ class ThreadMemory:
     ) -> Sequence[Value]:
         """Writes the nest's result. It asks for each value only just before it is stored."""
         b, access = self.b, self.access(self.nest.write)
-        scalar = self.references[access.buffer.name].dtype
         for first in runs(points, access.counter, access.width):
             run = [first]
             run += [
                 first | {access.counter: first[access.counter] + n} for n in range(1, access.width)
             ]
-            values = [narrowed(b, value_at(point), scalar) for point in run]
+            values = [narrowed(b, value_at(point), access.buffer.dtype) for point in run]
             mask = b.all_of([wanted, self.writable(first)])
             address = self.address(access.buffer, access.address, first)
             b.store(address, b.join(values) if access.width > 1 else values[0], mask)

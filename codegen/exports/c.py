@@ -74,7 +74,8 @@ def _with_slack(size_bytes: int) -> int:
 def _source(subject: Subject[Plan]) -> str:
     """Writes the prelude, the kernel, the public functions and the optional `main`."""
     plan = subject.ordered_plan
-    target, printed = plan.target, print_c(lower(plan), plan.target)
+    target = plan.target
+    printed = print_c(lower(plan), target, has_int64_data="int64" in plan.graph.used_dtypes)
     checked = [feature for feature in target.features if feature in _CHECKED_FEATURES]
     enabled = ["sse2", *checked]
     if "f16c" in target.features:

@@ -7,23 +7,28 @@ import math
 from collections.abc import Iterator
 
 from codegen.exports.formulas import INFIX, Dialect, identifier, result_of
+from codegen.exports.interface import ELEMENTS
 from codegen.exports.subject import Subject, filled
-from tensor_ir.expression import CASTS
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.plan.fusion import stage_formula
 from tensor_ir.plan.nest import BasePlan
 from tensor_ir.plan.planner import graph_for
-from tilewright_runtime.tensors import DTYPE_BYTES
+from tilewright_runtime.tensors import DTYPE_BYTES, INTEGER_RANGES, Tensor
 
+# `main.c.txt` draws, narrows and compares these dtypes. The code for the others is written here.
+_IN_TEMPLATE = ("float32", "float64", "float16", "bfloat16", "int8", "int32")
+_SATURATED = "({0} != {0} ? 0 : fmin(fmax(rint({0}), %d.0), %d.0))"
 _NAN_FIRST = "({0} != {0} || {0} %s {1} ? {0} : {1})"
 _C = Dialect(
     INFIX
     | {name: f"{name}({{0}})" for name in ("exp", "log", "sqrt", "tanh", "erf", "floor", "sin", "cos")}
-    | {dtype: f"narrowed({{0}}, {dtype.upper()})" for dtype in CASTS}
+    | {dtype: _SATURATED % ends for dtype, ends in INTEGER_RANGES.items()}
+    | {dtype: f"narrowed({{0}}, {dtype.upper()})" for dtype in _IN_TEMPLATE}
     | {
         "abs": "fabs({0})", "rsqrt": "1 / sqrt({0})", "sigmoid": "1 / (1 + exp(-{0}))",
         "relu": "({0} < 0 ? 0 : {0})", "maximum": _NAN_FIRST % ">", "minimum": _NAN_FIRST % "<",
         "pow": "pow({0}, {1})", "where": "({0} ? {1} : {2})", "and": "({0} && {1})", "or": "({0} || {1})",
+        "bool": "({0} != 0)",
         "not": "!{0}", "index": "(double)({0})", "integer": "({0})", "within": "(0 <= {0} && {0} < {1})",
         "index_div": "floored({0}, {1})", "index_mod": "({0} - floored({0}, {1}) * {1})",
         "index_clamp": "clamped({0}, {2})",
@@ -46,11 +51,10 @@ def main_text(subject: Subject[BasePlan]) -> str:
     drawn, compared = [], []
     for name, tensor in subject.parameters.items():
         setup.append(f"void *{name} = room({sizes[tensor.name]}ull * {DTYPE_BYTES[tensor.dtype]});")
-        arguments = f"{name}, {tensor.name}, {sizes[tensor.name]}ull, {tensor.dtype.upper()}"
         if name.startswith("in"):
-            drawn.append(f"draw({arguments}, is_signed);")
+            drawn.append(_drawn(name, tensor))
         else:
-            compared.append(f"is_right &= compare({arguments}, &finite);")
+            compared += _compared(name, tensor)
     computed = [line for stage in graph.stages for line in _loops(graph, stage)]
     return filled(
         "main.c.txt",
@@ -63,6 +67,40 @@ def main_text(subject: Subject[BasePlan]) -> str:
         constants="".join(f"{name}, " for name in subject.packed_from),
         parameters=", ".join(subject.parameters),
     )
+
+
+def _drawn(name: str, tensor: Tensor) -> str:
+    """Gives the statement that fills the parameter `name`, and the reference's copy of it."""
+    count = math.prod(tensor.shape)
+    if tensor.dtype in _IN_TEMPLATE:
+        return f"draw({name}, {tensor.name}, {count}ull, {tensor.dtype.upper()}, is_signed);"
+    value = "rand() % 2" if tensor.dtype == "bool" else "1 + rand() % 4"
+    if INTEGER_RANGES[tensor.dtype][0] < 0:
+        value = f"(is_signed && rand() % 2 ? -1 : 1) * ({value})"
+    element = ELEMENTS[tensor.dtype]
+    stored = f"(({element} *){name})[n] = ({element})({value})"
+    return f"for (size_t n = 0; n < {count}ull; n++) {tensor.name}[n] = (double)({stored});"
+
+
+def _compared(name: str, tensor: Tensor) -> list[str]:
+    """Gives the statements that compare the parameter `name` with the reference."""
+    count, exact = math.prod(tensor.shape), tensor.name
+    if tensor.dtype in _IN_TEMPLATE:
+        return [
+            f"is_right &= compare({name}, {exact}, {count}ull, {tensor.dtype.upper()}, &finite);"
+        ]
+    # The kernel may round a value near a tie the other way, so either neighbour is accepted there.
+    narrowed = _C.functions[tensor.dtype].format
+    above, below = narrowed(f"({exact}[n] * 1.0001)"), narrowed(f"({exact}[n] * 0.9999)")
+    return [
+        f"float *{exact}_found = room({count}ull * sizeof(float));",
+        f"for (size_t n = 0; n < {count}ull; n++) {{",
+        f"  double found = (double)(({ELEMENTS[tensor.dtype]} *){name})[n];",
+        f"  {exact}_found[n] = (float)found;",
+        f"  {exact}[n] = found == {above} || found == {below} ? found : {narrowed(f'{exact}[n]')};",
+        "}",
+        f"is_right &= compare({exact}_found, {exact}, {count}ull, FLOAT32, &finite);",
+    ]
 
 
 def _loops(graph: Graph, stage: FlatStage) -> Iterator[str]:

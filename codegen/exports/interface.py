@@ -10,7 +10,8 @@ from tensor_ir.plan.nest import BasePlan
 
 ELEMENTS = {
     "float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t",
-    "int8": "int8_t", "int32": "int32_t",
+    "int8": "int8_t", "int32": "int32_t", "int64": "int64_t", "int16": "int16_t",
+    "uint8": "uint8_t", "uint16": "uint16_t", "bool": "uint8_t",
 }  # fmt: skip
 
 

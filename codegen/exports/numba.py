@@ -21,7 +21,7 @@ than numba.get_num_threads(). Functions that call it may be compiled with cache=
 A scalar is an array with no dimensions. float16 and bfloat16 arrays are passed as .view(np.uint16).
 """
 _LOST = ["threads take equal runs of tasks, and do not help each other"]
-_ELEMENTS = {"float16": "uint16", "bfloat16": "uint16"}
+_ELEMENTS = {"float16": "uint16", "bfloat16": "uint16", "bool": "bool_"}
 
 
 def _key(value: object) -> str:

@@ -37,6 +37,7 @@ class Access(NamedTuple):
     """An access says where one read or write of a nest lands, and how it may be done."""
 
     buffer: BufferRef
+    dtype: str  # of the elements, which the buffer may hold as another scalar's bits
     address: Index  # in counters
     has_slack: bool  # whether a whole vector may be loaded from any element
     prefetch: int = 0  # elements ahead
@@ -88,20 +89,21 @@ class TileMemory:
                 address = Address(
                     access.buffer, b.op("select", b.any_lane(inside), wanted, index(0))
                 )
-            return self._load(address, 1)
+            return self._load(access, address, 1)
         active = self.active_lanes(point)
         self._prefetch(access, parts, for_write=False)
         if parts.irregular is None and inside is None:
             if parts.slope == 1:
                 return self._load(
-                    address, lanes, None if access.has_slack else lane_mask(lanes, active)
+                    access, address, lanes, None if access.has_slack else lane_mask(lanes, active)
                 )
             if 1 < parts.slope <= MAX_SHUFFLED_STRIDE:
-                return self._load_strided(address, parts.slope, active)
+                return self._load_strided(access, address, parts.slope, active)
             if counter := self._contiguous_counter(access):
                 return self._load_transposed(access, point, counter)
         mask = b.all_of([lane_mask(lanes, active), inside])
-        return self._load(self._lanes_address(access, parts), lanes, mask and b.splat(mask, lanes))
+        address = self._lanes_address(access, parts)
+        return self._load(access, address, lanes, mask and b.splat(mask, lanes))
 
     def store(
         self, access: Access, points: list[Point], value_at: Callable[[Point], Value]
@@ -132,11 +134,13 @@ class TileMemory:
                     address = Address(access.buffer, parts.base, parts.offset + lane * parts.slope)
                     self._store(access, address, row, lane_mask(row.type.lanes, count))
 
-    def _load(self, address: Address, lanes: int, mask: Value | None = None) -> Value:
-        return widened(self.b, self.b.load(address, lanes, mask), self.float_dtype)
+    def _load(
+        self, access: Access, address: Address, lanes: int, mask: Value | None = None
+    ) -> Value:
+        return widened(self.b, self.b.load(address, lanes, mask), access.dtype, self.float_dtype)
 
     def _store(self, access: Access, address: Address, value: Value, mask: Value | None) -> None:
-        self.b.store(address, narrowed(self.b, value, address.buffer.dtype), mask, access.stream)
+        self.b.store(address, narrowed(self.b, value, access.dtype), mask, access.stream)
 
     def _prefetch(self, access: Access, parts: Parts, for_write: bool) -> None:
         """Prefetches once for each cache line that the tile's contiguous accesses start in."""
@@ -169,12 +173,15 @@ class TileMemory:
                 return loop.counter
         return None
 
-    def _load_strided(self, address: Address, stride: int, active: int) -> Value:
+    def _load_strided(self, access: Access, address: Address, stride: int, active: int) -> Value:
         """Loads the whole span that the active lanes lie in, and keeps every `stride`-th element."""
         lanes, needed = self.integers.lanes, stride * (active - 1) + 1
         pieces = [
             self._load(
-                address._replace(offset=address.offset + at), lanes, lane_mask(lanes, needed - at)
+                access,
+                address._replace(offset=address.offset + at),
+                lanes,
+                lane_mask(lanes, needed - at),
             )
             for at in range(0, needed, lanes)
         ]
@@ -196,7 +203,8 @@ class TileMemory:
             starts = (parts.offset + lane * parts.slope for lane in range(self.active_lanes(first)))
             mask = lane_mask(width, count)
             rows = [
-                self._load(Address(access.buffer, parts.base, at), width, mask) for at in starts
+                self._load(access, Address(access.buffer, parts.base, at), width, mask)
+                for at in starts
             ]
             self._columns[key] = columns_from_rows(self.b, rows, lanes)
         return self._columns[key][column]

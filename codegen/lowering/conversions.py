@@ -6,41 +6,55 @@ from codegen.builder import Builder
 from codegen.ir import Literal, Type, Value
 from codegen.lowering.float16 import from_float16_bits, to_float16_bits
 from tensor_ir.dtypes import arithmetic_dtype
-from tilewright_runtime.tensors import INTEGERS
+from tilewright_runtime.tensors import INTEGER_RANGES
 
-_LIMITS = {"int8": 2**7, "int32": 2**31}  # each holds from -limit to limit - 1
+# The IR's integers are all signed, and it has no bfloat16. So these dtypes are held as their bits.
+_HELD_AS = {"bfloat16": "int16", "uint16": "int16", "uint8": "int8", "bool": "int8"}
 _BFLOAT16_SHIFT = 16  # a bfloat16 is the upper half of a float32
 _BFLOAT16_NAN = 0x7FC0
 
 
 def in_memory(dtype: str) -> str:
-    """Gives the IR's scalar for a dtype. bfloat16 is held as int16, which works on every target."""
-    return "int16" if dtype == "bfloat16" else dtype
+    """Gives the IR's scalar for the elements of a dtype."""
+    return _HELD_AS.get(dtype, dtype)
 
 
-def widened(b: Builder, value: Value, float_dtype: str) -> Value:
-    """Converts a value as it was loaded to the dtype in which arithmetic on it is done."""
-    if value.type.scalar == "int16":
+def widened(b: Builder, value: Value, dtype: str, float_dtype: str) -> Value:
+    """Converts an element of `dtype`, as it was loaded, to the dtype in which arithmetic on it is done."""
+    if dtype == "bfloat16":
         value = b.bitcast(b.op("shl", b.convert(value, "int32"), _BFLOAT16_SHIFT), "float32")
-    elif value.type.scalar == "float16" and not b.hardware.converts_float16:
+    elif dtype == "float16" and not b.hardware.converts_float16:
         value = from_float16_bits(b, value)
-    return b.convert(value, arithmetic_dtype(value.type.scalar, float_dtype))
+    elif dtype == "bool":  # as in NumPy, any byte but 0 is true
+        value = _truth(b, b.convert(value, "int32"))
+    elif dtype in ("uint8", "uint16"):  # converting copies the top bit, which is no sign here
+        value = b.op("and", b.convert(value, "int32"), INTEGER_RANGES[dtype][1])
+    return b.convert(value, arithmetic_dtype(dtype, float_dtype))
 
 
-def narrowed(b: Builder, value: Value, scalar: str) -> Value:
-    """Converts a value to `scalar`, which comes from `in_memory`. Integers saturate, and take NaN as 0."""
-    if value.type.scalar == scalar:
+def narrowed(b: Builder, value: Value, dtype: str) -> Value:
+    """Converts a value to an element of `dtype`, to be stored. Integers saturate, and take NaN as 0."""
+    if value.type.scalar == in_memory(
+        dtype
+    ):  # which includes elements that a GPU copies as they are
         return value
-    if scalar in INTEGERS:
-        return _saturated(b, value, scalar)
-    if scalar == "float64":
-        return b.convert(value, scalar)
+    if dtype == "bool":
+        return b.convert(_truth(b, value), in_memory(dtype))
+    if dtype in INTEGER_RANGES:
+        return _saturated(b, value, dtype)
+    if dtype == "float64":
+        return b.convert(value, dtype)
     value = b.convert(value, "float32")
-    if scalar == "float16" and not b.hardware.converts_float16:
+    if dtype == "float16" and not b.hardware.converts_float16:
         return to_float16_bits(b, value)
-    if scalar == "int16":
+    if dtype == "bfloat16":
         return _to_bfloat16_bits(b, value)
-    return b.convert(value, scalar)
+    return b.convert(value, dtype)
+
+
+def _truth(b: Builder, value: Value) -> Value:
+    """Gives an int32 that is 0 where the value is zero, and 1 elsewhere, also for NaN."""
+    return b.op("select", b.op("ne", value, 0), Literal(Type("int32"), 1), 0)
 
 
 def _to_bfloat16_bits(b: Builder, value: Value) -> Value:
@@ -59,26 +73,30 @@ def cast(b: Builder, value: Value, dtype: str, float_dtype: str) -> Value:
     """Emits a cast of the language, which gives what storing the value as `dtype` and loading it would."""
     if dtype == "float64":  # it changes nothing, since no arithmetic is wider
         return b.convert(value, float_dtype)
-    return widened(b, narrowed(b, value, in_memory(dtype)), float_dtype)
+    return widened(b, narrowed(b, value, dtype), dtype, float_dtype)
 
 
-def _saturated(b: Builder, value: Value, scalar: str) -> Value:
-    """Converts a value to the nearest integer that `scalar` can hold."""
-    limit = _LIMITS[scalar]
+def _saturated(b: Builder, value: Value, dtype: str) -> Value:
+    """Converts a value to the nearest integer that `dtype` can hold."""
+    (least, most), scalar = INTEGER_RANGES[dtype], in_memory(dtype)
     if (
         isinstance(value, Literal)
         and not isinstance(value.value, tuple)
         and math.isfinite(value.value)
     ):
-        return Literal(
-            Type(scalar, value.type.lanes), min(max(round(value.value), -limit), limit - 1)
-        )
+        nearest = min(max(round(value.value), least), most)
+        if nearest > INTEGER_RANGES[scalar][1]:  # an unsigned value's top bit is the IR's sign
+            nearest -= most + 1
+        return Literal(Type(scalar, value.type.lanes), nearest)
     if not value.type.is_float:
-        return b.convert(b.op("min", b.op("max", value, -limit), limit - 1), scalar)
+        if dtype != "int64":
+            value = b.op("min", b.op("max", value, least), most)
+        return b.convert(value, scalar)
     # float32 cannot hold the largest int32, so the top is put back after converting.
     rounded = b.op("round", b.op("select", b.op("eq", value, value), value, 0.0))
-    too_large = b.op("le", float(limit), rounded)
+    too_large = b.op("le", float(most + 1), rounded)
     safe = b.op(
-        "select", too_large, 0.0, b.op("select", b.op("lt", rounded, -limit), -limit, rounded)
+        "select", too_large, 0.0, b.op("select", b.op("lt", rounded, least), least, rounded)
     )
-    return b.convert(b.op("select", too_large, limit - 1, b.convert(safe, "int32")), scalar)
+    whole = b.convert(safe, arithmetic_dtype(dtype, value.type.scalar))
+    return b.convert(b.op("select", too_large, most, whole), scalar)

@@ -18,6 +18,7 @@ from tensor_ir.expression import CASTS, Const, IndexTest, IndexValue, Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Apply, Formula, Step
 from tensor_ir.plan.nest import Nest
+from tilewright_runtime.tensors import INTEGER_RANGES
 
 Point: TypeAlias = dict[str, int]  # a value for the counter of each unrolled loop
 
@@ -35,7 +36,10 @@ def points_of(trips: Mapping[str, int]) -> list[Point]:
 def identity(nest: Nest, kind: Type) -> Literal:
     """Gives the value that a reduction's accumulators start as."""
     start = _IDENTITIES[str(nest.reducer)]
-    return Literal(kind, start if kind.is_float else min(max(start, -(2**31)), 2**31 - 1))
+    if kind.is_float:
+        return Literal(kind, start)
+    least, most = INTEGER_RANGES[kind.scalar]
+    return Literal(kind, min(max(start, least), most))
 
 
 class Evaluator(ABC):
@@ -111,7 +115,8 @@ class Evaluator(ABC):
         match step:
             case Apply(function, (argument,)) if function in CASTS:
                 source = self._formula.steps[argument]
-                if function == "int32" and isinstance(source, IndexValue):  # exact at any size
+                if function in ("int32", "int64") and isinstance(source, IndexValue):
+                    # The index does not pass through a float, so it is exact at any size.
                     return cast(self._b, self._integer(source.index, point), function, self._dtype)
                 return cast(self._b, earlier[argument], function, self._dtype)
             case Apply("div", (x, by)) if isinstance(divisor := self._formula.steps[by], Divisor):

@@ -9,7 +9,7 @@ from tensor_ir.expression import IndexTest, Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Formula, border_tests
 from tensor_ir.plan.nest import Nest, Plan, Storage
-from tilewright_runtime.tensors import DTYPE_BYTES
+from tilewright_runtime.tensors import DTYPE_BYTES, INTEGER_RANGES
 
 
 class Operands:
@@ -46,7 +46,7 @@ class Operands:
             if is_far and not stream:
                 ahead = nest.memory.prefetch_bytes // DTYPE_BYTES[buffer.dtype]
             self.accesses[read] = Access(
-                references[read.tensor], address, has_slack, ahead, stream, is_ordered
+                references[read.tensor], buffer.dtype, address, has_slack, ahead, stream, is_ordered
             )
             if read.border:
                 self.borders[read] = border_tests(
@@ -89,7 +89,14 @@ class TileEvaluator(Evaluator):
             return self.result(source)
         inside = b.all_of([self.test(test, point) for test in operands.borders.get(read, ())])
         loaded = self._memory.load(operands.accesses[read], point, inside)
-        return loaded if inside is None else b.op("select", inside, loaded, read.fill)
+        return self._or_fill(loaded, inside, read.fill)
+
+    def _or_fill(self, loaded: Value, inside: Value | None, fill: float) -> Value:
+        if inside is None:
+            return loaded
+        if loaded.type.scalar == "int64":  # its largest value is 2**63 as a constant
+            fill = min(fill, INTEGER_RANGES["int64"][1])
+        return self._b.op("select", inside, loaded, fill)
 
     def _source(self, point: Point, distances: Mapping[str, int]) -> Point | None:
         """Gives the point of this tile that lies `distances` before `point`, if there is one."""

@@ -104,7 +104,8 @@ def _extreme(pick: Callable[[Builder, Value, Value], Value]) -> Callable[..., Va
         if isinstance(x, Literal):
             x, y = y, x
         picked = pick(b, x, y)
-        return picked if isinstance(y, Literal) else b.op("select", b.op("ne", y, y), y, picked)
+        may_be_nan = y.type.is_float and not isinstance(y, Literal)
+        return b.op("select", b.op("ne", y, y), y, picked) if may_be_nan else picked
 
     return function
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from codegen.builder import Builder
 from codegen.ir import Value
 
-_BLOCK_LANES = {"float32": 4, "int32": 4, "float64": 2}  # in a block of 128 bits
+_BLOCK_LANES = {"float32": 4, "int32": 4, "float64": 2, "int64": 2}  # in a block of 128 bits
 
 
 def power_of_two_above(count: int) -> int:

@@ -83,6 +83,9 @@ class Arithmetic:
         A comparison's error is 1 where rounding may decide it, and a choice by it is then
         unbounded.
         """
+        if function == "bool":
+            zero, one = (self.number(np.array(number)) for number in (0.0, 1.0))
+            return self.apply("where", [self.apply("ne", [operands[0], zero]), one, zero])
         value = np.asarray(FUNCTIONS[function](*(operand.value for operand in operands)))
         first, last = operands[0], operands[-1]
         if function == "where":

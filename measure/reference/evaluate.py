@@ -71,7 +71,7 @@ def evaluate(
     evaluator = _Evaluator(program, arithmetic)
     for name, array in inputs.items():
         evaluator.held[name] = Held(
-            Bounded(array, EXACT, integral or array.dtype.kind == "i"),
+            Bounded(array, EXACT, integral or array.dtype.name in INTEGERS),
             tuple(map(range, array.shape)),
         )
     last_reader = {read.tensor: stage for stage in program.stages for read in reads(stage.body)}

@@ -12,6 +12,15 @@ _TELLING_PRECISION = 0.01  # a range is telling if it is no wider than this shar
 _SAMPLED_ELEMENTS = 4096  # about this many are looked at to find the share that is telling
 
 
+def _ends(value: Array, tolerance: Array, dtype: str) -> tuple[Array, Array]:
+    """Gives the least and the greatest element of `dtype` that a value within tolerance can become."""
+    if dtype == "bool":
+        size = np.abs(value)
+        return cast(np.maximum(size - tolerance, 0), dtype), cast(size + tolerance, dtype)
+    # Rounding to any other dtype keeps order, so it cannot move a right value outside.
+    return cast(value - tolerance, dtype), cast(value + tolerance, dtype)
+
+
 class Expectation:
     """An expectation is the range of values that a correct kernel may give for each checked element.
 
@@ -24,9 +33,7 @@ class Expectation:
         self._positions = None if is_whole else [as_array(selection) for selection in positions]
         with np.errstate(all="ignore"):
             tolerance = _SLACK * error
-            # Rounding to the output's dtype keeps order, so it cannot move a right value outside.
-            self._low = cast(value - tolerance, tensor.dtype)
-            self._high = cast(value + tolerance, tensor.dtype)
+            self._low, self._high = _ends(value, tolerance, tensor.dtype)
             self._unknown = ~np.isfinite(error)
             self._is_nan = np.isnan(value)
             sample = (slice(None, None, value.size // _SAMPLED_ELEMENTS | 1),)  # an odd step

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensor_ir.expression import CASTS, Call, Expr
-from tilewright_runtime.tensors import numpy_dtype
+from tilewright_runtime.tensors import INTEGER_RANGES, numpy_dtype
 
 _MAX_FACTORS = 6  # a longer product is split only into its two operands
 
@@ -21,13 +21,17 @@ def cast(x: Any, dtype: str) -> Any:
     """Converts to a dtype as a kernel does.
 
     It rounds to nearest even, and to 16 bits by way of float32. To an integer it saturates, and NaN
-    becomes 0.
+    becomes 0. A boolean is true for all but zero.
     """
     x = np.asarray(x)
-    if dtype.startswith("int"):
-        limits = np.iinfo(dtype)
+    if dtype == "bool":
+        return x != 0
+    if dtype in INTEGER_RANGES:
+        least, most = INTEGER_RANGES[dtype]
         rounded = np.rint(np.nan_to_num(x.astype(np.float64)))
-        return np.clip(rounded, limits.min, limits.max).astype(dtype)
+        too_large = rounded >= most  # float64 cannot hold the largest int64, so it is put back
+        held = np.where(too_large, 0, np.maximum(rounded, least)).astype(dtype)
+        return np.where(too_large, most, held)
     if dtype in ("float16", "bfloat16"):
         return x.astype(np.float32).astype(numpy_dtype(dtype))
     return x.astype(dtype, copy=False)

@@ -17,6 +17,7 @@ from tensor_ir.expression import Call, Const, Expr, IndexTest, Leaf, Read, Reduc
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.tensors import INTEGERS
 
 # Limits on what inlining may build. A stage's own body is bounded by the language, and always fits.
 MAX_STEPS = 20_000
@@ -198,8 +199,8 @@ class _Builder:
             inside = position if inside is None else self._step(Apply("and", (inside, position)))
         assert inside is not None
         fill = self._step(Const(read.fill))
-        if self._graph.dtypes[read.tensor] == "int32":
-            fill = self._step(Apply("int32", (fill,)))
+        if (dtype := self._graph.dtypes[read.tensor]) in INTEGERS:
+            fill = self._step(Apply(dtype, (fill,)))
         return self._step(Apply("where", (inside, result, fill)))
 
     def _step(self, step: Step) -> int:

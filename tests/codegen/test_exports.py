@@ -132,6 +132,8 @@ def test_any_schedule_of_any_program_is_right_in_c(seed, tmp_path):
         ("gcc", PROGRAMS["convolution"], "cpu"),
         ("clang", PROGRAMS["softmax"] | {"dtype": "float16"}, "cpu"),
         ("clang", matmul(9, 33, 20, dtype="int8"), "cpu"),
+        ("gcc", matmul(9, 33, 20, dtype="uint8", outputs={"C": "int64"}), "cpu"),
+        ("gcc", matmul(9, 33, 3, dtype="bool"), "cpu"),
         (
             "gcc",
             {

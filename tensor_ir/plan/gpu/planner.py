@@ -42,6 +42,7 @@ _REGISTER_BYTES = 4
 
 def plan_gpu(graph: Graph, schedule: Schedule, target: GpuTarget) -> GpuPlan:
     """Gives the plan of a schedule. Raises ScheduleError if it is illegal or past the device's limits."""
+    target.require_dtypes(graph.used_dtypes)
     if schedule.threads != 1:
         raise ScheduleError("a GPU schedule has threads 1; its loops say how many a block has")
     return _Planner(graph, schedule, target).plan()
