@@ -1,0 +1,99 @@
+"""Chooses whether the images between neighbouring kernels have their channels first or last.
+
+All images of one height and width get one layout: the one in which their heaviest kernels run faster.
+No kernel is added to convert. Where two layouts meet, the kernel there reads one and writes the other.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from model_graph.grouping import Group
+from model_graph.nodes import Kind, Node, Value
+from model_graph.writing import write_group
+from tensor_ir.plan.planner import graph_for
+from tensor_ir.workload import Workload
+
+# A tuned kernel's time counts for this much, so that noise does not move a model away from the layout
+# that it was tuned in.
+TUNED_CREDIT = 0.9
+# The kernels that are timed for each size. Others rarely change the answer, and each costs two lookups.
+_TIMED_KERNELS = 3
+_FLOPS_PER_BYTE = 10  # what moving a byte counts for, when the heaviest kernels are chosen
+_LEAST_IMAGE_RANK = 3  # a batch, channels, and at least one dimension to slide along
+
+
+@dataclass
+class Change:
+    """A change is a workload before and after some images get their channels last."""
+
+    before: Workload
+    after: Workload
+    count: int  # of the groups that have this workload
+
+    def weight(self) -> float:
+        """Estimates how much of the model's time these groups take, in operations."""
+        workload = self.before
+        moved_bytes = sum(tensor.size_bytes for tensor in workload.inputs + workload.outputs)
+        return self.count * (graph_for(workload.program, ()).flops + _FLOPS_PER_BYTE * moved_bytes)
+
+
+def choose_channels_last(
+    groups: Sequence[Group], images: Iterable[Value], gain_s: Callable[[list[Change]], float]
+) -> set[Value]:
+    """Gives those of the `images` that are to have their channels last. Each size is decided in turn.
+
+    `gain_s` says how much time some changes save together.
+    """
+    by_size: dict[tuple[int, ...], set[Value]] = defaultdict(set)
+    for value in images:
+        by_size[value.shape[2:]].add(value)
+    chosen: set[Value] = set()
+    for alike in by_size.values():
+        changes = _changes(groups, chosen, chosen | alike)
+        if gain_s(heapq.nlargest(_TIMED_KERNELS, changes, key=Change.weight)) > 0:
+            chosen |= alike
+    return chosen
+
+
+def free_images(
+    groups: Sequence[Group], nodes: Iterable[Node], outputs: Iterable[Value]
+) -> list[Value]:
+    """Gives the images of a whole model whose layout is ours to choose.
+
+    An image is what a convolution or a pool makes, or what is computed from one element by element.
+    The model's outputs and whatever is reshaped must keep their elements in the usual order.
+    """
+    fixed = {*outputs, *(node.operands[0] for node in nodes if node.kind is Kind.RESHAPE)}
+    images: dict[Value, None] = {}
+    for group in groups:
+        read_sizes = {x.shape[2:] for node in group.nodes for x in node.operands if x in images}
+        for node in group.nodes:
+            value = node.output
+            if has_pixels(value) and (slides(group.nodes[0]) or value.shape[2:] in read_sizes):
+                images[value] = None
+    return [value for value in images if value not in fixed]
+
+
+def has_pixels(value: Value) -> bool:
+    """Says whether a value has several places for each channel, so that its layout matters."""
+    return len(value.shape) >= _LEAST_IMAGE_RANK and value.size > value.shape[0] * value.shape[1]
+
+
+def slides(node: Node) -> bool:
+    """Says whether a node is a window, or a product whose constant operand looks like filters."""
+    weights = node.operands[-1]
+    has_filters = weights.is_constant and len(weights.shape) == len(node.output.shape)
+    return node.kind is Kind.WINDOW or (node.kind is Kind.PRODUCT and has_filters)
+
+
+def _changes(groups: Sequence[Group], chosen: set[Value], proposed: set[Value]) -> list[Change]:
+    """Gives the distinct workloads that differ between two choices of images with channels last."""
+    changes: dict[str, Change] = {}
+    for group in groups:
+        before, after = (write_group(group, "layer", last).workload for last in (chosen, proposed))
+        if before.key != after.key:
+            earlier = changes[before.key].count if before.key in changes else 0
+            changes[before.key] = Change(before, after, earlier + 1)
+    return list(changes.values())

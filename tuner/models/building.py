@@ -1,0 +1,160 @@
+"""Looks up and compiles the kernels of a model, on all the cores that this process may use."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias, cast
+
+from codegen.binary import build
+from cost_model.xgboost_import import claim_process
+from db.connection import Database
+from db.results import Results
+from measure.child import Child, ChildDiedError, ChildTimeoutError, RequestFailedError
+from tensor_ir.plan.nest import Plan
+from tensor_ir.schedule import Schedule
+from tensor_ir.targets.cpu import Target
+from tensor_ir.task import Task
+from tensor_ir.workload import Workload
+from tilewright_runtime.cpu.binary import Binary
+from tilewright_runtime.machine import usable_cores
+from tuner.answer import Answer
+from tuner.collector import collector_paused
+from tuner.lookup import lookup, stored_answer
+
+Location: TypeAlias = str | os.PathLike[str]
+_Work: TypeAlias = Task | Answer  # a task is looked up first, and an answer is only compiled
+
+_MOST_CHILDREN = 7
+_KERNELS_PER_CHILD = 4  # a child takes about as long to start as this many take to look up
+_CHILD_TIMEOUT_S = 120.0
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+class Compiled(NamedTuple):
+    """A schedule for one workload, with its machine code."""
+
+    answer: Answer
+    binary: Binary
+
+
+@collector_paused()
+def _compiled(work: _Work, results: Results | None) -> Compiled:
+    answer = lookup(work, results) if isinstance(work, Task) else work
+    binary = build(cast(Plan, answer.plan))
+    return Compiled(replace(answer), binary)  # the copy has no cached plan, so it is small to send
+
+
+class LookupService:
+    """What each child runs: it looks up and compiles the kernels that it is sent."""
+
+    def __init__(self) -> None:
+        claim_process()
+        self._results: Results | None = None
+
+    def compiled(self, work: _Work, database: Location | None) -> Compiled:
+        if database is not None and self._results is None:
+            self._results = Results(Database(database))
+        return _compiled(work, self._results)
+
+
+class KernelBuilder(AbstractContextManager["KernelBuilder"]):
+    """Gives compiled kernels for workloads, and builds each distinct one once.
+
+    `database` is None if there is none yet. `ask_server` gives a server's answers, with None for a
+    workload that is to be looked up here.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        database: Location | None,
+        ask_server: Callable[[Sequence[Workload]], Sequence[Answer | None]] | None = None,
+    ) -> None:
+        self.target, self._database, self._ask_server = target, database, ask_server
+        self._stack = ExitStack()
+        self.results = (
+            None if database is None else Results(self._stack.enter_context(Database(database)))
+        )
+        self._children: list[Child] = []
+        self._found: dict[str, Compiled] = {}  # by the workload's key
+        self._built: dict[tuple[str, Schedule], Binary] = {}
+
+    def __exit__(self, *_: object) -> None:
+        self.stop_children()
+        self._stack.close()
+
+    def start_children(self, kernels: int) -> None:
+        """Starts as many children as are worthwhile for so many kernels. They load in the background."""
+        wanted = min(usable_cores() - 1, _MOST_CHILDREN, kernels // _KERNELS_PER_CHILD)
+        while len(self._children) < wanted:
+            self._children.append(Child(f"{__name__}:LookupService", _ONE_THREAD))
+            self._children[-1].start()
+
+    def stop_children(self) -> None:
+        while self._children:
+            self._children.pop().stop()
+
+    def look_up(self, workloads: Sequence[Workload]) -> list[Compiled]:
+        """Gives a kernel for each workload. One that has been asked for before gets the same again."""
+        missing = list({w.key: w for w in workloads if w.key not in self._found}.values())
+        answers = (
+            self._ask_server(missing) if self._ask_server and missing else [None] * len(missing)
+        )
+        work = [answer or Task(w, self.target) for w, answer in zip(missing, answers, strict=True)]
+        self._found.update(zip((w.key for w in missing), self._run(work), strict=True))
+        return [self._found[workload.key] for workload in workloads]
+
+    def tuned(self, workloads: Sequence[Workload]) -> list[Answer | None]:
+        """Gives the stored winner of each workload as it is now, or None for one that has none."""
+        if self._ask_server:
+            return [a if a and a.match == "exact" else None for a in self._ask_server(workloads)]
+        return [stored_answer(Task(workload, self.target), self.results) for workload in workloads]
+
+    def compile(self, answers: Sequence[Answer]) -> list[Compiled]:
+        """Compiles given schedules."""
+        missing = {_key(answer): answer for answer in answers if _key(answer) not in self._built}
+        self._run(list(missing.values()))
+        return [Compiled(answer, self._built[_key(answer)]) for answer in answers]
+
+    def _run(self, work: Sequence[_Work]) -> list[Compiled]:
+        """Shares the work between this process and the children, each taking the next when it is free."""
+        self.start_children(len(work))
+        waiting, done = deque(enumerate(work)), dict[int, Compiled]()
+
+        def feed(child: Child) -> None:
+            # What a child fails at is done again below, where any error is raised as itself.
+            with suppress(IndexError, ChildDiedError, ChildTimeoutError, RequestFailedError):
+                while True:
+                    number, one = waiting.pop()
+                    done[number] = child.request(
+                        "compiled", one, self._database, timeout_s=_CHILD_TIMEOUT_S
+                    )
+
+        with ThreadPoolExecutor(_MOST_CHILDREN) as threads:
+            for child in self._children:
+                threads.submit(feed, child)
+            try:
+                for number, one in _taken_from_the_left(waiting):
+                    done[number] = _compiled(one, self.results)
+            finally:
+                waiting.clear()
+        compiled = [done.get(n) or _compiled(one, self.results) for n, one in enumerate(work)]
+        self._built.update((_key(answer), binary) for answer, binary in compiled)
+        return compiled
+
+
+def _taken_from_the_left(waiting: deque[tuple[int, _Work]]) -> Iterator[tuple[int, _Work]]:
+    """Empties a queue that other threads take from too."""
+    while True:
+        try:
+            item = waiting.popleft()
+        except IndexError:
+            return
+        yield item
+
+
+def _key(answer: Answer) -> tuple[str, Schedule]:
+    return answer.task.workload.key, answer.schedule
