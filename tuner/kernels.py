@@ -105,3 +105,8 @@ class Kernel(ABC):
     def __repr__(self) -> str:
         latency = f", {self.latency_s * 1e3:.4g} ms" if self.latency_s else ""
         return f"<Kernel {self.workload.name}({', '.join(self._names)}): {self.match}{latency}>"
+
+
+def answer_of(kernel: Kernel) -> Answer:
+    """Gives the answer that a kernel was made from, which is not part of the public API."""
+    return kernel._answer

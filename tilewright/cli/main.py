@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,6 +17,7 @@ from tilewright.cli.options import (
     Certificates,
     ClusterAddress,
     Db,
+    Dims,
     Format,
     Json,
     Output,
@@ -118,9 +120,7 @@ def batch(
     seconds: Seconds = None,
     trials: Trials = None,
     op: Annotated[str | None, typer.Option(help="For rows that have none.")] = None,
-    dim: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=SIZE", help="A model's symbolic size.")
-    ] = None,
+    dim: Dims = None,
     check: Annotated[
         bool, typer.Option("--check", help="First compare a model's workloads with ONNX Runtime.")
     ] = False,
@@ -169,6 +169,51 @@ def batch(
             listing.entries, commands.Source(target, threads, db, server), format, output
         )
     raise typer.Exit(status)
+
+
+@app.command("compile")
+def compile_model(
+    file: Annotated[Path, typer.Argument(help="An ONNX model.")],
+    dim: Dims = None,
+    seconds: Annotated[float | None, typer.Option(help="To tune for. Default: no tuning.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: the model's name with .tw.")
+    ] = None,
+    target: TargetName = "cpu",
+    threads: Threads = None,
+    db: Db = None,
+    server: Server = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Compile a whole model into one native program, check it, and save it."""
+    from tilewright.cli import inputs, whole_models
+    from tuner.batch_files.batch_file import parse_sizes
+
+    with _tuning_command(as_json and quiet):
+        whole_models.compile_file(
+            file, output, as_json, dims=parse_sizes(dim or []), seconds=seconds,
+            target=inputs.target_description(target), threads=threads, db=db, server=server,
+            progress=not quiet,
+        )  # fmt: skip
+
+
+@app.command("run")
+def run_model(
+    file: Annotated[Path, typer.Argument(help="A model that `compile` saved.")],
+    inputs: Annotated[
+        list[str] | None, typer.Option("--input", metavar="NAME=FILE", help="An input, as .npy.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Write each output there, as .npy.")
+    ] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Show each layer's time.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Run a saved model, and say how long that takes."""
+    from tilewright.cli import whole_models
+
+    whole_models.run_file(file, inputs or [], output, profile, as_json)
 
 
 @app.command()

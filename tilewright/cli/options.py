@@ -59,3 +59,6 @@ Format = Annotated[
 Output = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Write the export's files there.")
 ]
+Dims = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=SIZE", help="A model's symbolic size.")
+]

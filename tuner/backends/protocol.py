@@ -30,6 +30,7 @@ class Backend(Protocol[_TargetT, _PlanT]):
     kind: TargetKind  # its targets, and how a schedule is planned for one
     rules: type[AnyRules]  # how the space draws and changes its nests
     lookup_effort: int  # candidates that a prediction considers for a lone nest, with no head start
+    links_models: bool  # whether `tuner.models` can join its kernels into a whole model
     races_numpy: bool  # whether its measurer can time NumPy beside a kernel
 
     def features(self, plan: _PlanT) -> Features:

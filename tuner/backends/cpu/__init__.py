@@ -33,7 +33,7 @@ class CpuBackend(Backend[Target, Plan]):
     kind = CPU
     rules = CpuRules
     lookup_effort = 100
-    races_numpy = True
+    links_models = races_numpy = True
 
     def features(self, plan: Plan) -> Features:
         return extract(plan)

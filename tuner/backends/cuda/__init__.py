@@ -32,7 +32,7 @@ class CudaBackend(Backend[GpuTarget, GpuPlan]):
     kind = CUDA
     rules = GpuRules
     lookup_effort = 500
-    races_numpy = False
+    links_models = races_numpy = False
 
     def features(self, plan: GpuPlan) -> Features:
         return extract_gpu(plan)
