@@ -1,0 +1,86 @@
+"""Loads a model into Tilewright, ONNX Runtime or OpenVINO, each at its best settings for latency.
+
+python -m benchmarks.model_runtimes RUNTIME MODEL FEED.npz THREADS DIMS_AS_JSON
+
+As a program it prints a line at the first answer, and then its peak memory in bytes. It imports
+little besides the runtime, so that both figures are the runtime's own. It needs Linux.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+Feed: TypeAlias = Mapping[str, Any]
+Call: TypeAlias = Callable[[], Sequence[Any]]  # runs the model on the feed, and gives its outputs
+
+
+class Job(NamedTuple):
+    """A job is an ONNX file, with a number for each of its symbolic sizes and an input."""
+
+    path: Path
+    dims: dict[str, int]
+    feed: Feed
+
+
+def _tilewright(path: str, feed: Feed, threads: int, dims: Mapping[str, int]) -> Call:
+    """Loads a saved model, which has its threads and sizes compiled in."""
+    import tilewright as tw
+
+    model = tw.load(path)
+    return lambda: model.run(feed)
+
+
+def _onnxruntime(path: str, feed: Feed, threads: int, dims: Mapping[str, int]) -> Call:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()  # every graph optimization is on by default
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    for name, size in dims.items():
+        options.add_free_dimension_override_by_name(name, size)
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return lambda: list(session.run(None, feed))
+
+
+def _openvino(path: str, feed: Feed, threads: int, dims: Mapping[str, int]) -> Call:
+    # Importing OpenVINO sends a usage report if it can import this package.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape({name: list(array.shape) for name, array in feed.items()})
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",  # it would take bfloat16 where the processor has it
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,  # or two virtual cores may count as one
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+
+
+LOADERS = {"tilewright": _tilewright, "onnxruntime": _onnxruntime, "openvino": _openvino}
+
+
+def _peak_bytes() -> int:
+    # `getrusage` would give the peak of the parent process, if that is higher.
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def main() -> None:
+    runtime, path, feed_path, threads, dims = sys.argv[1:]
+    call = LOADERS[runtime](path, dict(np.load(feed_path)), int(threads), json.loads(dims))
+    call()
+    print("answered", flush=True)
+    call()  # ONNX Runtime plans its memory from the first run, and allocates that on the second
+    print(_peak_bytes())
+
+
+if __name__ == "__main__":
+    main()
