@@ -13,6 +13,8 @@ One tuning run, from the outside in:
 Many workloads: `batch` runs their drivers in the slices that `sharing` hands out, `summary` makes
 the final table, `batch_files` reads lists of workloads, and `jobs` runs the service's queue.
 
+`models` compiles a whole model into one program.
+
 Without measuring: `lookup` gives an `answer` from stored results, `nearest` and `exemplars`.
 `kernels` makes an answer callable, `explain` describes it, and `exporting` writes it out.
 
