@@ -24,10 +24,11 @@ from codegen.cuda.compiler import import_nvrtc
 from measure.cases import WrongAnswerError
 from measure.gpu.building import GpuBuildService
 from measure.gpu.running import GpuRunService
+from search_space.gpu.rules import GpuRules
+from search_space.space import ScheduleSpace
 from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.workload import Workload
 from tilewright_runtime.gpu.device import import_cupy
-from tuner.spaces import space_for
 
 Work = dict[str, Any]
 
@@ -80,7 +81,7 @@ def check_schedules(works: list[Work], count: int) -> str:
     problems, checked = [], 0
     for work in works:
         program = Workload.parse(work).program
-        seeds = space_for(program, target).seeds()
+        seeds = ScheduleSpace(program, target, GpuRules).seeds()
         runner.prepare(program)
         others = random.Random(0).sample(seeds[1:], min(count, len(seeds)) - 1)
         for schedule in (seeds[0], *others):
@@ -165,7 +166,7 @@ def call_kernels() -> None:
 
 
 def _first_kernel(work: Work) -> Any:
-    schedule = space_for(Workload.parse(work).program, host_gpu()).seeds()[0]
+    schedule = ScheduleSpace(Workload.parse(work).program, host_gpu(), GpuRules).seeds()[0]
     return tw.compile(work, schedule, target="cuda")
 
 

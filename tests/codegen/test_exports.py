@@ -250,7 +250,7 @@ def test_a_lookup_with_a_format_gives_the_best_that_it_can_express(results):
         ),
         (matmul(4, 4, 4, dtype="int8"), "cpu", "mlir", "it has int32 values"),
         (PROGRAMS["softmax"], "cuda:l4", "triton", "no product of two matrices"),
-        (matmul(4, 4, 4), "cuda:l4", "c", "for CPU targets; for this one use json, cuda, triton"),
+        (matmul(4, 4, 4), "cuda:l4", "c", "such as cpu:avx2; for this one use json, cuda, triton"),
     ],
 )
 def test_a_refusal_gives_its_reason(work, target, format, cause):
