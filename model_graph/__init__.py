@@ -6,6 +6,7 @@
 |---|---|
 | `nodes` | Values, nodes and their kinds. |
 | `primitives` | The operators that are one node each: their shapes, dtypes and work. |
+| `movement` | The operators that pick, join or accumulate elements along one dimension. |
 | `builder` | `Network`, which adds the layers that take several nodes. |
 | `grouping` | Which nodes share a kernel. |
 | `origins` | The operators of a model file that nodes come from, and a kernel's name. |

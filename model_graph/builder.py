@@ -5,11 +5,13 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from model_graph.movement import Movement
 from model_graph.nodes import Value
 from model_graph.primitives import Primitives
 from tensor_ir.ops import rows
 from tensor_ir.ops.activations import Activation
 from tensor_ir.ops.formulas import Formula, function, mask_scores
+from tensor_ir.ops.windows import Side
 
 _LOWEST_FLOAT32 = -3.4028234663852886e38
 
@@ -30,7 +32,7 @@ class _Rows(NamedTuple):
         return x
 
 
-class Network(Primitives):
+class Network(Movement):
     """A network is a model's nodes, each after those that it reads.
 
     Each method adds the nodes of one layer and gives its result.
@@ -39,6 +41,32 @@ class Network(Primitives):
     def along_channels(self, x: Value, like: Value) -> Value:
         """Reshapes one number for each channel so that it broadcasts over the image `like`."""
         return self.reshape(x, [x.size, *[1] * (len(like.shape) - 2)])
+
+    def composed_transpose(self, x: Value, order: Sequence[int]) -> Value:
+        """Adds a transpose. If `x` is one too, the two become one, or none if they cancel."""
+        if x not in self._transposes:
+            return self.transpose(x, order)
+        source, first = self._transposes[x]
+        both = [first[dimension] for dimension in order]
+        if both == sorted(both):
+            return self.reshape(source, source.shape)
+        return self.transpose(source, both)
+
+    def without_zero_padding(self, x: Value, sides: Sequence[Side]) -> tuple[Value, Sequence[Side]]:
+        """Gives an image and sides for a convolution that mean the same, but need no `pad` node.
+
+        Conv(Pad(x, 1), pads=0)   becomes   Conv(x, pads=1)
+        """
+        if x not in self._paddings:
+            return x, sides
+        source, before, fill = self._paddings[x]
+        after = [new - old - n for new, old, n in zip(x.shape, source.shape, before, strict=True)]
+        if fill != 0 or min(*before, *after) < 0 or x.shape[:2] != source.shape[:2]:
+            return x, sides
+        return source, [
+            side._replace(before=side.before + first, after=side.after + last)
+            for side, first, last in zip(sides, before[2:], after[2:], strict=True)
+        ]
 
     def as_float32(self, x: Value) -> Value:
         """Converts integers, so that arithmetic on them cannot wrap around."""

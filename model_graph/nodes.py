@@ -6,7 +6,9 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
+
+from numpy.typing import NDArray
 
 from tensor_ir.expression import Expr
 from tensor_ir.ops.operands import At, Operand, Scope
@@ -41,6 +43,8 @@ class Value:
     is_constant: bool = False
     literal: float | None = None  # the number in every element, if that is known
     producer: Node | None = field(default=None, repr=False)
+    # The elements of a constant that is not in the model, but that one of its operators needs.
+    table: NDArray[Any] | None = field(default=None, repr=False)
 
     @property
     def size(self) -> int:

@@ -5,7 +5,10 @@ definition in `tensor_ir.ops`. Shapes follow NumPy's rules, and images have thei
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from model_graph.nodes import VIEWS, Element, GroupScope, Kind, Node, UnsupportedError, Value
 from tensor_ir import limits
@@ -13,26 +16,39 @@ from tensor_ir.expression import Expr
 from tensor_ir.index import Index
 from tensor_ir.ops import contractions, views, windows
 from tensor_ir.ops.contractions import Contraction
-from tensor_ir.ops.formulas import Formula, mask_later_keys, operand_uses, operation_count
+from tensor_ir.ops.formulas import Formula, casts_of, mask_later_keys, operand_uses, operation_count
 from tensor_ir.ops.operands import At, Operand, broadcast
 from tensor_ir.ops.windows import Side, TransposedConvolution, Windows
+from tensor_ir.targets.gpu import DTYPES as GPU_DTYPES
 from tilewright_runtime.tensors import DTYPE_BYTES, INTEGERS
 
 # A longer run of reshapes is cut short, since the last one alone says the same.
 _MAX_RESHAPES = 8
 
 
+class Padding(NamedTuple):
+    """A padding is the arguments of one `pad`."""
+
+    source: Value
+    before: Sequence[int]
+    fill: float
+
+
 class Primitives:
     """Primitives holds a network's nodes. Each method adds one, and gives its output.
 
     Set `origin` before adding an operator's nodes. A method raises UnsupportedError if no kernel
-    could compute the node.
+    could compute the node. Unless the network `is_for_cpus`, that goes for a GPU's kernels too.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_for_cpus: bool = False) -> None:
+        self._is_for_cpus = is_for_cpus
         self.nodes: list[Node] = []
         self.outputs: list[Value] = []
         self.origin: Hashable = None
+        # How these values were made, so that a node which reads one can read its source instead.
+        self._paddings: dict[Value, Padding] = {}
+        self._transposes: dict[Value, tuple[Value, Sequence[int]]] = {}
 
     def opaque(self, operands: Sequence[Value], output: Value) -> None:
         """Adds an unsupported operator, which only orders the kernels around it."""
@@ -46,23 +62,39 @@ class Primitives:
         shape: Sequence[int],
         element: Element,
         work: int,
+        dtype: str | None = None,
     ) -> Value:
-        """Adds a node that takes `work` operations for each element of its output."""
-        _check_tensors(operands, shape)
+        """Adds a node that takes `work` operations for each element of its output.
+
+        Without a `dtype` it has that of its float operands, and is refused if it computes on none.
+        """
+        self._require_dtypes(x.dtype for x in operands if x.literal is None)
+        self._require_dtypes([dtype] if dtype else [])
+        _check_sizes(operands, shape)
         is_constant = all(operand.is_constant for operand in operands)
-        output = Value("", tuple(shape), _result_dtype(kind, operands), is_constant)
+        output = Value("", tuple(shape), dtype or _result_dtype(kind, operands), is_constant)
         output.producer = Node(
             kind, tuple(operands), output, element, work * output.size, self.origin
         )
         self.nodes.append(output.producer)
         return output
 
+    def _require_dtypes(self, dtypes: Iterable[str]) -> None:
+        for dtype in dtypes:
+            if dtype not in (DTYPE_BYTES if self._is_for_cpus else GPU_DTYPES):
+                raise UnsupportedError(f"it works on {dtype}")
+
     def number(self, value: float) -> Value:
         """Gives a scalar, which is written into each program that reads it. It adds no node."""
         return Value("", (), "float32", True, float(value))
 
-    def map(self, formula: Formula, *operands: Value) -> Value:
+    def table(self, elements: NDArray[Any]) -> Value:
+        """Gives a constant that is no part of the model, for kernels to read. It adds no node."""
+        return Value("", elements.shape, str(elements.dtype), True, table=elements)
+
+    def map(self, formula: Formula, *operands: Value, dtype: str | None = None) -> Value:
         """Applies a formula element by element, with broadcasting."""
+        self._require_dtypes(casts_of(formula, len(operands)))
         uses = [operands[number] for number in operand_uses(formula, len(operands))]
         shape = _joint_shape([operand.shape for operand in operands])
 
@@ -71,10 +103,16 @@ class Primitives:
                 *(scope.operand(x).read(broadcast(at, shape, x.shape)) for x in operands)
             )
 
-        return self._add(Kind.MAP, uses, shape, element, operation_count(formula, len(operands)))
+        work = operation_count(formula, len(operands))
+        return self._add(Kind.MAP, uses, shape, element, work, dtype)
 
     def reduce(
-        self, reducer: str, x: Value, dimensions: Sequence[int], keeps: bool = True
+        self,
+        reducer: str,
+        x: Value,
+        dimensions: Sequence[int],
+        keeps: bool = True,
+        dtype: str | None = None,
     ) -> Value:
         """Reduces `dimensions` with one of the language's reductions, or with SHIFTED_MEAN.
 
@@ -90,7 +128,8 @@ class Primitives:
             return contractions.reduction(scope, reducer, scope.operand(x), gone, others)
 
         shape = [1 if d in gone else x.shape[d] for d in kept]
-        output = self._add(Kind.REDUCE, [x], shape, element, math.prod(x.shape[d] for d in gone))
+        work = math.prod(x.shape[d] for d in gone)
+        output = self._add(Kind.REDUCE, [x], shape, element, work, dtype)
         self.nodes[-1].reduced = tuple(gone)
         return output
 
@@ -184,13 +223,22 @@ class Primitives:
 
         return self._add(Kind.WINDOW, [x], shape, element, math.prod(side.window for side in sides))
 
-    def pad(self, x: Value, before: Sequence[int], shape: Sequence[int], fill: float) -> Value:
+    def pad(
+        self,
+        x: Value,
+        before: Sequence[int],
+        shape: Sequence[int],
+        fill: float,
+        dtype: str | None = None,
+    ) -> Value:
         """Puts `x` at the place `before` in a tensor of `fill`. A negative place crops it."""
 
         def element(scope: GroupScope, at: At) -> Expr:
             return views.pad(scope.operand(x), before, fill, at)
 
-        return self._add(Kind.WINDOW, [x], shape, element, 1)
+        padded = self._add(Kind.WINDOW, [x], shape, element, 1, dtype)
+        self._paddings[padded] = Padding(x, before, fill)
+        return padded
 
     def mask_later(self, scores: Value) -> Value:
         """Hides from each query the keys that come after its own place."""
@@ -206,7 +254,9 @@ class Primitives:
         def element(scope: GroupScope, at: At) -> Expr:
             return views.transpose(scope.operand(x), order, at)
 
-        return self._add(Kind.VIEW, [x], [x.shape[dimension] for dimension in order], element, 0)
+        turned = self._add(Kind.VIEW, [x], [x.shape[dimension] for dimension in order], element, 0)
+        self._transposes[turned] = x, order
+        return turned
 
     def slice(self, x: Value, ranges: Sequence[range]) -> Value:
         def element(scope: GroupScope, at: At) -> Expr:
@@ -242,11 +292,8 @@ class Primitives:
         return output
 
 
-def _check_tensors(operands: Sequence[Value], shape: Sequence[int]) -> None:
-    """Refuses a node with a dtype, an empty tensor or a rank that no workload can have."""
-    for operand in operands:
-        if operand.dtype not in DTYPE_BYTES and operand.literal is None:
-            raise UnsupportedError(f"it works on {operand.dtype}")
+def _check_sizes(operands: Sequence[Value], shape: Sequence[int]) -> None:
+    """Refuses a node with an empty tensor, or a rank that no workload can have."""
     if not (math.prod(shape) and all(operand.size for operand in operands)):
         raise UnsupportedError("a tensor is empty")
     if (rank := max(len(shape), *(len(o.shape) for o in operands))) > limits.RANK:

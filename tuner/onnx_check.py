@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from model_graph.onnx.failures import first_line, owning_bugs
 from model_graph.onnx.importing import Import
 from model_graph.onnx.parts import Part, parts_of
-from model_graph.origins import label
+from model_graph.origins import Origin, label
 from model_graph.writing import Fused
 from tensor_ir.errors import InputError, TilewrightError
 from tensor_ir.targets.kinds import resolve_target
@@ -76,9 +76,11 @@ class _Checker:
         run_theirs = self._runner(part)
         kernels = [_default_kernel(fused.workload) for fused in part.kernels]
         rng = np.random.default_rng(0)
+        origins = (origin for fused in part.kernels for origin in fused.origins)
+        divides = any(isinstance(o, Origin) and o.operator in ("Div", "Mod") for o in origins)
         for signs in ([-1, 1], [1]):  # a variance, for one, must be positive
             feeds = {
-                name: _drawn(rng, value.shape, self._shapes.dtype(name), signs)
+                name: _drawn(rng, value.shape, self._shapes.dtype(name), signs, divides)
                 for name, value in part.inputs.items()
             }
             expected, found = run_theirs(feeds), part.run(kernels, feeds)
@@ -172,10 +174,14 @@ def _require_memory(part: Part) -> None:
         )
 
 
-def _drawn(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, signs: list[int]) -> Any:
+def _drawn(
+    rng: np.random.Generator, shape: tuple[int, ...], dtype: str, signs: list[int], divides: bool
+) -> Any:
+    """Random elements. Integers are 0 or 1, as masks are, unless the part `divides` and so cannot take 0."""
     if "float" in dtype:
         return np.asarray(rng.uniform(0.3, 1, shape) * rng.choice(signs, shape), numpy_dtype(dtype))
-    return np.asarray(rng.integers(0, 2, shape), dtype)
+    low, high = (1, 10) if divides and dtype != "bool" else (0, 2)
+    return np.asarray(rng.integers(low, high, shape), dtype)
 
 
 def _difference(ours: Any, theirs: Any, tolerance: float, must_be_finite: bool) -> str | None:

@@ -12,7 +12,8 @@ Both take these steps:
     inference     for types and shapes, and
     folding       for the elements of small constants
     translation turns the nodes into the operator graph, a node at a time, with
-    operators     the table of them, and `calls`, `layers`, `windows`, `equations` and `attributes`
+    operators     the table of them, whose functions are in `elementwise`, `moves`, `resizing` and
+                  `layers`, and use `calls`, `attributes`, `windows` and `equations`
 
 For a whole model, `weights` reads the stored tensors, and `constants` computes what follows from them.
 

@@ -1,5 +1,6 @@
 """`Call`, which is all that the translation of one ONNX node is given."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,15 @@ from model_graph.builder import Network
 from model_graph.nodes import UnsupportedError, Value
 from model_graph.onnx.attributes import Attributes
 from model_graph.onnx.failures import MalformedError
+from tilewright_runtime.tensors import INTEGERS
+
+# A program's numbers may pass through float32, which holds every whole number only up to this one.
+EXACT_WHOLE_NUMBERS = 2**24
+
+
+def kernel_dtype(dtype: str) -> str:
+    """Gives the dtype that a kernel takes a model's tensor in. Booleans are int8, as GPUs need."""
+    return "int8" if dtype == "bool" else dtype
 
 
 class Call(NamedTuple):
@@ -19,6 +29,19 @@ class Call(NamedTuple):
     attributes: Attributes
     shapes: Sequence[tuple[int, ...]]  # of the outputs that it names
     dtypes: Sequence[str]  # of its inputs in the model, where a bool is not yet an int8
+    output_dtype: str  # of its first output, likewise
+
+    @property
+    def integer_dtype(self) -> str | None:
+        """Gives the dtype that a kernel writes the output in, if that is one of integers."""
+        dtype = kernel_dtype(self.output_dtype)
+        return dtype if dtype in INTEGERS else None
+
+    def unchanged(self) -> Value:
+        """Gives the first input's elements, in the shape that has been inferred for the output."""
+        if math.prod(self.shapes[0]) != self.x.size:
+            raise MalformedError("its output has another number of elements than its input")
+        return self.net.reshape(self.x, self.shapes[0])
 
     @property
     def x(self) -> Value:

@@ -38,17 +38,20 @@ class Import:
     """An import is a model that has been read: its workloads (`fused`), its shapes and its values.
 
     Making one raises InputError if the file is at fault, and OwnBugError if the reader is.
-    `dimensions` has a number for each of the model's symbolic sizes.
+    `dimensions` has a number for each of the model's symbolic sizes. The workloads suit every target,
+    unless the import `is_for_cpus`, whose kernels have more dtypes and take indices from tensors.
     """
 
-    def __init__(self, data: bytes, what: str, dimensions: Mapping[str, int]) -> None:
+    def __init__(
+        self, data: bytes, what: str, dimensions: Mapping[str, int], is_for_cpus: bool = False
+    ) -> None:
         self._what = what
         self.fused: list[Fused] = []  # in an order in which they can run
         self._covered_flops = 0
         with owning_bugs(f"reading {what}"):
             self.model = load_model(data, what)
             self.shapes = Shapes(self.model, dimensions, what)
-            translation = Translation(self.model.graph, self.shapes)
+            translation = Translation(self.model.graph, self.shapes, is_for_cpus)
             self.values = translation.values
             self._nodes, self._reasons = translation.nodes, translation.reasons
             for group in group_nodes(translation.network):

@@ -24,6 +24,8 @@ Tensors: TypeAlias = Sequence[Tensor | None]
 
 _LONGEST_LIST = 2 * limits.RANK  # of sizes, axes, pads or scales; pads have two for each dimension
 
+# ONNX has no rule for these operators, whose output has the type and shape of their first input.
+_LIKE_THEIR_INPUT = ("GroupNormalization", "MeanVarianceNormalization")
 # Operators whose shape is worked out here, from the attributes and the shapes of the given inputs.
 _OWN_RULES: dict[str, Callable[[Attributes, list[Shape]], Shape]] = {
     **dict.fromkeys(
@@ -67,8 +69,7 @@ class Inference:
         if (schema := _schema(node.op_type, self._opset)) is None:
             raise UnsupportedError("there is no program for it")
         _check_attributes(node)
-        if node.op_type == "MeanVarianceNormalization" and inputs and inputs[0]:
-            # ONNX has no rule for this operator, whose output is like its input.
+        if node.op_type in _LIKE_THEIR_INPUT and inputs and inputs[0]:
             return [Tensor(inputs[0].type, inputs[0].shape) for _ in node.output]
         if (rule := _OWN_RULES.get(node.op_type)) is None:
             return self._ask_onnx(schema, node, _without_long_lists(schema, inputs))

@@ -25,8 +25,11 @@ def convolution(is_transposed: bool, c: Call) -> Value:
     weights = c.input(1)
     place = windows.of_transposed_convolution if is_transposed else windows.of_convolution
     sides, shape = place(c.attributes, c.x.shape, weights.shape)
-    build = c.net.convolve_transposed if is_transposed else c.net.convolve
-    y = build(c.x, weights, sides, c.get("group", 1), shape)
+    if is_transposed:
+        y = c.net.convolve_transposed(c.x, weights, sides, c.get("group", 1), shape)
+    else:
+        x, wider = c.net.without_zero_padding(c.x, sides)
+        y = c.net.convolve(x, weights, wider, c.get("group", 1), shape)
     bias = c.optional(2) and c.net.along_channels(c.per_channel(2, shape[1]), y)
     return c.net.scale_and_shift(y, None, bias)
 
@@ -87,9 +90,23 @@ def reduction(before: Formula | None, reducer: str, after: Formula | None, c: Ca
     """Adds `after(reducer(before(x)))`, without a formula that is None."""
     everything = [] if c.attributes.flag("noop_with_empty_axes") else range(len(c.x.shape))
     axes = c.dimensions("axes", c.numbers("axes", 1) or everything)
+    keeps = c.attributes.flag("keepdims", True)
+    if c.integer_dtype and not (before or after or reducer == "mean"):
+        return c.net.reduce(reducer, c.x, axes, keeps, c.integer_dtype)
     x = c.net.map(before, c.x) if before else c.x
-    y = c.net.reduce(reducer, x, axes, c.attributes.flag("keepdims", True))
+    y = c.net.reduce(reducer, x, axes, keeps)
     return c.net.map(after, y) if after else y
+
+
+def prefix_sum(c: Call) -> Value:
+    """Adds CumSum. In reverse it is the same sum between two flips."""
+    if len(axes := c.dimensions("axis", c.numbers("axis", 1) or [])) != 1:
+        raise MalformedError("its axis is not one number")
+    is_exclusive = c.attributes.flag("exclusive")
+    if not c.attributes.flag("reverse"):
+        return c.net.prefix_sum(c.x, axes[0], is_exclusive)
+    flip = [range(size)[:: -1 if n in axes else 1] for n, size in enumerate(c.x.shape)]
+    return c.net.slice(c.net.prefix_sum(c.net.slice(c.x, flip), axes[0], is_exclusive), flip)
 
 
 def softmax(is_logarithm: bool, c: Call) -> Value:
@@ -125,6 +142,21 @@ def instance_norm(c: Call) -> Value:
     normal = c.net.standardize(c.x, range(2, len(c.x.shape)), c.get("epsilon", _DEFAULT_EPSILON))
     scale, shift = (c.net.along_channels(c.per_channel(n, c.x.shape[1]), c.x) for n in (1, 2))
     return c.net.scale_and_shift(normal, scale, shift)
+
+
+def group_norm(c: Call) -> Value:
+    """Adds a group norm. Its scale and shift are for each channel, or before opset 21 each group."""
+    _require_precision(c, "stash_type")
+    groups, shape = c.get("num_groups"), c.x.shape
+    if len(shape) < 2 or not isinstance(groups, int) or groups < 1 or shape[1] % groups:
+        raise MalformedError("its input's channels are no multiple of its num_groups")
+    grouped = c.net.reshape(c.x, (shape[0], groups, shape[1] // groups, math.prod(shape[2:])))
+    normal = c.net.standardize(grouped, [2, 3], c.get("epsilon", _DEFAULT_EPSILON))
+    count = shape[1] if c.opset >= 21 else groups
+    scale, shift = (
+        c.net.reshape(c.per_channel(n, count), (groups, count // groups, 1)) for n in (1, 2)
+    )
+    return c.net.reshape(c.net.scale_and_shift(normal, scale, shift), shape)
 
 
 def batch_norm(c: Call) -> Value:

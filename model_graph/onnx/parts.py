@@ -31,6 +31,8 @@ class Part:
         arrays = {value: feeds[name] for name, value in self.inputs.items()}
 
         def array_of(value: Value) -> Any:
+            if value.table is not None:
+                return value.table
             holder = next(source for source in _same_memory(value) if source in arrays)
             return np.reshape(arrays[holder], value.shape)
 
@@ -75,7 +77,7 @@ def _part(kernels: list[Fused], names: Mapping[Value, Value]) -> Part:
                 unread.discard(sources[-1])
             elif named := next((source for source in sources if source.name), None):
                 part.inputs[named.name] = named
-            else:
+            elif value.table is None:
                 part.is_whole = False
         made.update(fused.outputs)
         for value in fused.outputs:

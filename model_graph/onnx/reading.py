@@ -20,7 +20,7 @@ from model_graph.onnx.loading import load_model
 from model_graph.onnx.shapes import Shapes
 from model_graph.onnx.translation import UNKNOWN_SHAPES, Translation, operator_name
 from model_graph.onnx.weights import Weights
-from model_graph.origins import label
+from model_graph.origins import Origin, label
 from tensor_ir.errors import InputError, shown
 from tilewright_runtime.tensors import DTYPE_BYTES, numpy_dtype
 
@@ -37,11 +37,12 @@ def read_model(path: Path, dimensions: Mapping[str, int]) -> ModelGraph:
         weights = Weights(model.graph, path.parent, what)
         weights.embed_small()
         shapes = Shapes(model, dimensions, what)
-        translation = Translation(model.graph, shapes)
+        translation = Translation(model.graph, shapes, is_for_cpus=True)
         positions, names = _needed(translation, shapes, what)
         constants = Constants(translation.nodes, shapes, weights, names, what)
         reasons = {n: reason for n, reason in translation.reasons.items() if n in positions}
-        _refuse_operators(translation.nodes, reasons | constants.reasons, what)
+        reasons |= constants.reasons | _imprecise_nodes(translation, positions)
+        _refuse_operators(translation.nodes, reasons, what)
         _check_tensors("input", translation.inputs, shapes, what)
         _check_tensors("output", translation.outputs, shapes, what)
     return ModelGraph(
@@ -83,6 +84,20 @@ def _needed(translation: Translation, shapes: Shapes, what: str) -> tuple[set[in
     return positions, [name for name in names if name in shapes.constants]
 
 
+def _imprecise_nodes(translation: Translation, positions: set[int]) -> dict[int, str]:
+    """Finds the nodes that give float64 but read no tensor of it, which a kernel needs to compute so."""
+    return {
+        node.origin.position: "it gives float64 but reads none, so it would be computed in float32"
+        for node in translation.network.nodes
+        if isinstance(node.origin, Origin)
+        and node.origin.position in positions
+        and node.element
+        and node.output.dtype == "float64"
+        and not node.output.is_constant
+        and not any(x.dtype == "float64" and x.literal is None for x in node.operands)
+    }
+
+
 def _refuse_operators(nodes: Sequence[Any], reasons: Mapping[int, str], what: str) -> None:
     """Raises one InputError that lists each operator without a program, if there is any."""
     counts = Counter((operator_name(nodes[n]), reason) for n, reason in sorted(reasons.items()))
@@ -114,5 +129,6 @@ def _check_tensors(role: str, names: Iterable[str], shapes: Shapes, what: str) -
 def _elements(constants: Constants, what: str, value: Value) -> NDArray[Any]:
     """Gives a constant's elements in row-major order, and in the dtype that kernels take it in."""
     with owning_bugs(f"reading the weights of {what}"):
-        elements = constants.elements(value.name) if value.name else value.literal
+        own = value.literal if value.table is None else value.table
+        elements = constants.elements(value.name) if value.name else own
         return np.asarray(elements, numpy_dtype(value.dtype), order="C")

@@ -10,7 +10,7 @@ from typing import Any
 from model_graph.builder import Network
 from model_graph.nodes import VIEWS, Node, UnsupportedError, Value
 from model_graph.onnx.attributes import Attributes
-from model_graph.onnx.calls import Call
+from model_graph.onnx.calls import EXACT_WHOLE_NUMBERS, Call, kernel_dtype
 from model_graph.onnx.graphs import is_standard, read_names
 from model_graph.onnx.operators import OPERATORS, translate
 from model_graph.onnx.shapes import Shapes
@@ -20,14 +20,15 @@ UNKNOWN_SHAPES = "its shapes are not known"
 
 _NARROW_FLOATS = ("float16", "bfloat16")
 _NUMBER_KINDS = "fiubV"  # NumPy's kinds of dtype; ml_dtypes gives bfloat16 the kind V
+_WITHOUT_EMPTY_INPUTS = ("Concat", "Resize")  # to these, an empty input is one that is left out
 _FEW_OUTPUTS = 8  # no standard operator has more, unless it takes any number
 
 
 class Translation:
     """A translation is a model's graph as a network, with the reasons for the nodes that it lacks."""
 
-    def __init__(self, graph: Any, shapes: Shapes) -> None:
-        self.network = Network()
+    def __init__(self, graph: Any, shapes: Shapes, is_for_cpus: bool) -> None:
+        self.network = Network(is_for_cpus)
         self.nodes = list(graph.node)
         self.values: dict[str, Value] = {}  # by the model's names
         self.reasons: dict[int, str] = {}  # why the node at this position has no program
@@ -66,18 +67,13 @@ class Translation:
     def _value(self, name: str) -> Value:
         """Gives the operator graph's value for a tensor of the model, and makes it on first use."""
         if name not in self.values:
-            known = self._shapes.values.get(name)
-            literal = None
-            if known is not None and known.size == 1 and known.dtype.kind in _NUMBER_KINDS:
-                literal = float(known.item())
+            literal = _literal(self._shapes.values.get(name))
             shape, is_constant = self._shapes.shape(name) or (), name in self._shapes.constants
             self.values[name] = Value(name, shape, self._dtype(name), is_constant, literal)
         return self.values[name]
 
     def _dtype(self, name: str) -> str:
-        """Gives the dtype that a kernel takes the tensor in. Booleans are passed as int8."""
-        dtype = self._shapes.dtype(name)
-        return "int8" if dtype == "bool" else dtype
+        return kernel_dtype(self._shapes.dtype(name))
 
     def _translate(self, number: int, node: Any) -> None:
         """Adds a node to the operator graph, as an opaque one if it has no program."""
@@ -110,10 +106,12 @@ class Translation:
             raise UnsupportedError("there is no program for it")
         inputs, outputs = list(node.input), [name for name in node.output if name]
         dtypes = [self._shapes.dtype(name) for name in inputs]
-        if node.op_type == "Cast" and dtypes[:1] != [self._shapes.dtype(outputs[0])]:
-            raise UnsupportedError("there is no program for it")
         if problem := self._shapes.problems.get(number):
             raise UnsupportedError(problem)
+        if node.op_type == "CastLike":  # only the type of its second input matters
+            del inputs[1:]
+        if node.op_type in _WITHOUT_EMPTY_INPUTS:
+            inputs = [name if 0 not in (self._shapes.shape(name) or ()) else "" for name in inputs]
         needed = [self._shapes.shape(name) for name in (*inputs, outputs[0]) if name]
         if None in needed:
             raise UnsupportedError(UNKNOWN_SHAPES)
@@ -127,6 +125,7 @@ class Translation:
             Attributes(node),
             [self._shapes.shape(name) or () for name in outputs],
             dtypes,
+            self._shapes.dtype(outputs[0]),
         )
         values = translate(node.op_type, call)
         if self._read.intersection(filter(None, node.output[len(values) :])):
@@ -149,6 +148,14 @@ class Translation:
 def operator_name(node: Any) -> str:
     """Names a node's operator for a message, with its domain unless that is ONNX's own."""
     return label(node.op_type if is_standard(node.domain) else f"{node.domain}.{node.op_type}")
+
+
+def _literal(known: Any) -> float | None:
+    """Gives the one element of a known array, if it can be written into a program as a number."""
+    if known is None or known.size != 1 or known.dtype.kind not in _NUMBER_KINDS:
+        return None
+    is_large = known.dtype.kind in "iu" and abs(known.item()) > EXACT_WHOLE_NUMBERS
+    return None if is_large else float(known.item())
 
 
 def _widen_steps(nodes: Sequence[Node], results: Sequence[Value]) -> None:

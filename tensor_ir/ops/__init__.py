@@ -6,8 +6,9 @@ Named ops, ONNX and PyTorch all call these definitions. Nothing downstream sees 
 |---|---|
 | `operands` | What a definition is given: operands to read, and a scope for new axes. |
 | `formulas` | The language's functions, and arithmetic that works element by element. |
+| `integers` | Formulas that give integers or booleans: truncating, wrapping around and dividing. |
 | `activations` | The one table of activations. |
-| `contractions` | Einsum, which includes matrix products, and reductions. |
+| `contractions` | Einsum, which includes matrix products, reductions and prefix sums. |
 | `windows` | Convolutions and pooling, and the geometry of their windows. |
 | `views` | Operators that only move elements. |
 | `rows` | Softmax, the norms and attention, which take several steps. |

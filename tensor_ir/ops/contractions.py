@@ -1,4 +1,4 @@
-"""Operators that combine the elements along whole dimensions: einsum and reductions."""
+"""Operators that combine the elements along whole dimensions: einsum, reductions and prefix sums."""
 
 import operator
 from collections.abc import Hashable, Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tensor_ir.expression import Expr, Reduce
 from tensor_ir.index import Index
+from tensor_ir.ops.formulas import is_at_most, where
 from tensor_ir.ops.operands import At, Operand, Scope, broadcast
 
 # A mean that sums the differences from a row's first element. It costs a subtraction for each term,
@@ -67,3 +68,10 @@ def reduction(
         return Reduce(reducer, axes, term)
     first = read([Index()] * len(dimensions))
     return first + Reduce("mean", axes, term - first)
+
+
+def prefix_sum(scope: Scope, x: Operand, axis: int, lead: int, at: At) -> Expr:
+    """Builds `sum[k](where(k <= i + lead, X[k], 0))` along one dimension."""
+    axes, (place,) = scope.bind([x.shape[axis]])
+    term = x.read([*at[:axis], place, *at[axis + 1 :]])
+    return Reduce("sum", axes, where(is_at_most(place, at[axis] + lead), term, 0))

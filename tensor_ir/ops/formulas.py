@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
-from tensor_ir.expression import COMPARISONS, Call, Expr, IndexTest, Read, call, walk
+from tensor_ir.expression import CASTS, COMPARISONS, Call, Expr, IndexTest, Read, call, walk
 from tensor_ir.index import Index
 
 Formula: TypeAlias = Callable[..., Expr]
@@ -47,6 +47,23 @@ def ceil(x: Expr) -> Expr:
     return -floor(-x)
 
 
+def round_to_even(x: Expr) -> Expr:
+    """Rounds to the nearest whole number, and to the even one where two are equally near."""
+    below = floor(x)
+    is_odd = call("ne", floor(below / 2) * 2, below)
+    goes_up = call("or", less(0.5, x - below), both(call("eq", x - below, 0.5), is_odd))
+    return where(goes_up, below + 1, below)
+
+
+def sign(x: Expr) -> Expr:
+    return where(less(0, x), 1, where(less(x, 0), -1, x))
+
+
+def keep_triangle(x: Expr, row: Index, column: Index, is_upper: bool) -> Expr:
+    """Gives `x` on and above the diagonal, or on and below it, and zero elsewhere."""
+    return where(is_at_most(row, column) if is_upper else is_at_most(column, row), x, 0)
+
+
 def select(mask: Expr, chosen: Expr, otherwise: Expr | float) -> Expr:
     """Gives `chosen` where the mask is not zero. A mask of booleans arrives as int8."""
     return where(call("ne", mask, 0), chosen, otherwise)
@@ -70,6 +87,12 @@ def operand_uses(formula: Formula, count: int) -> list[int]:
     """Gives the number of the operand at each read, from left to right: [0, 1, 0] for `a * b + a`."""
     nodes = walk(formula(*_placeholders(count)))
     return [int(node.tensor) for node in nodes if isinstance(node, Read)]
+
+
+def casts_of(formula: Formula, count: int) -> list[str]:
+    """Gives the dtypes that a formula casts to."""
+    nodes = walk(formula(*_placeholders(count)))
+    return [node.function for node in nodes if isinstance(node, Call) and node.function in CASTS]
 
 
 def operation_count(formula: Formula, count: int) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tensor_ir.expression import Expr
 from tensor_ir.index import Index
+from tensor_ir.ops.formulas import is_below, where
 from tensor_ir.ops.operands import At, Operand, Scope
 
 
@@ -37,3 +38,26 @@ def reshape(scope: Scope, x: Operand, shape: Sequence[int], at: At) -> Expr:
         from_last.append(scope.simplified(flat % size))
         flat = scope.simplified(flat // size)
     return x.read(from_last[::-1])
+
+
+def tile(scope: Scope, x: Operand, at: At) -> Expr:
+    """Reads `x` as if copies of it followed each other without end along each dimension."""
+    return x.read([scope.simplified(index % size) for index, size in zip(at, x.shape, strict=True)])
+
+
+def strided_take(x: Operand, axis: int, start: int, steps: Sequence[int], at: At) -> Expr:
+    """Reads `x` with one dimension for each of `steps` in place of `axis`, all running along that."""
+    end = axis + len(steps)
+    moves = (index * step for index, step in zip(at[axis:end], steps, strict=True))
+    return x.read([*at[:axis], sum(moves, Index((), start)), *at[end:]])
+
+
+def concatenate(parts: Sequence[Operand], axis: int, at: At) -> Expr:
+    """Builds `where(i < 3, pad(A[i], 0), pad(B[i-3], 0))`, for any number of parts."""
+    first, *rest = parts
+    element = first.read(at, 0)
+    if not rest:
+        return element
+    size = first.shape[axis]
+    further = concatenate(rest, axis, [*at[:axis], at[axis] - size, *at[axis + 1 :]])
+    return where(is_below(at[axis], size), element, further)

@@ -22,7 +22,7 @@ MAX_BLOCKS = 2**31 - 1
 ACCESS_BYTES = 16  # the widest load or store of one thread
 BANK_ROW_BYTES = 128  # shared memory serves 32 banks of 4 bytes at once
 
-_DTYPES = ("float32", "float64", "float16", "bfloat16", "int8", "int32")  # that kernels can have
+DTYPES = ("float32", "float64", "float16", "bfloat16", "int8", "int32")  # that kernels can have
 _REGISTERS = 65536  # of a multiprocessor
 _THREAD_REGISTERS = 255
 _REGISTER_UNIT = 8  # a thread's registers are allotted in multiples of this
@@ -113,10 +113,10 @@ class GpuTarget(BaseTarget):
         return f"{self.name} ({self.architecture})"
 
     def require_dtypes(self, dtypes: Collection[str]) -> None:
-        if others := sorted(set(dtypes).difference(_DTYPES)):
+        if others := sorted(set(dtypes).difference(DTYPES)):
             raise TargetError(
                 f"this workload has {others[0]} values, and a GPU kernel has only "
-                f"{', '.join(_DTYPES)}; use a CPU target"
+                f"{', '.join(DTYPES)}; use a CPU target"
             )
 
     def facts(self) -> dict[str, str]:

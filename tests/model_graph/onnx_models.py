@@ -44,6 +44,11 @@ def read(made, **sizes):
     return Import(made.SerializeToString(), "model", sizes)
 
 
+def read_for_cpus(made):
+    """The import that has every operator that a compiled model has."""
+    return Import(made.SerializeToString(), "model", {}, is_for_cpus=True)
+
+
 def reasons(imported):
     return {entry["name"]: entry["reason"] for entry in imported.coverage().skipped}
 

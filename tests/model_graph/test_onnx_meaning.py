@@ -180,7 +180,9 @@ def test_an_attribute_that_a_translation_never_reads_refuses_the_node(monkeypatc
 
 
 @pytest.mark.parametrize("error", [KeyError, TypeError, RecursionError])
-@pytest.mark.parametrize("place", ["operators._reshape", "shapes.Folding", "importing.write_group"])
+@pytest.mark.parametrize(
+    "place", ["calls.Call.unchanged", "shapes.Folding", "importing.write_group"]
+)
 def test_our_own_bug_is_not_blamed_on_the_model(error, place, monkeypatch):
     def fail(*_):
         raise error("first line\nsecond line")

@@ -22,7 +22,7 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from tensor_ir.errors import InputError
-from tests.model_graph.onnx_models import read, run_kernels
+from tests.model_graph.onnx_models import read_for_cpus, run_kernels
 
 SHARE_RUN = 1 if os.environ.get("ONNX_CASES") == "all" else 0.25
 FORMS = {
@@ -76,7 +76,7 @@ def is_close(found, expected, case):
 
 def outcome(case, made, inputs, expected, must_run):
     try:
-        imported = read(made)
+        imported = read_for_cpus(made)
     except InputError as error:
         return f"wrong: {error}"
     shapes, skipped = imported.shapes, imported.coverage().skipped

@@ -1,0 +1,142 @@
+"""The operators that pick, join or accumulate elements along one dimension."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model_graph.nodes import GroupScope, Kind, UnsupportedError, Value
+from model_graph.primitives import Primitives
+from tensor_ir.expression import Expr
+from tensor_ir.ops import contractions, views
+from tensor_ir.ops.formulas import keep_triangle
+from tensor_ir.ops.operands import At
+from tensor_ir.rounding import ceil_div
+
+# Each element of a concatenation tries every part, so more parts than this are joined in rounds.
+_MAX_PARTS = 8
+# A prefix sum adds up its whole row for each element, so a longer row is summed in blocks.
+_MAX_SUMMED_ROW, _SUMMED_BLOCK = 512, 64
+# The most places that a network's own tables may list. An image's side needs a few thousand.
+_MAX_LISTED_PLACES = 2**23
+
+
+class Movement(Primitives):
+    """Movement adds these operators to a network. They work on every dtype."""
+
+    def __init__(self, is_for_cpus: bool = False) -> None:
+        super().__init__(is_for_cpus)
+        self._listed_places = 0
+
+    def places(self, count: int) -> NDArray[np.int64]:
+        """Gives the numbers below `count`, to build a table from, and counts them against a limit."""
+        if self._listed_places + count > _MAX_LISTED_PLACES:
+            raise UnsupportedError(
+                f"it takes the model's tables of places past the limit of {_MAX_LISTED_PLACES:,}"
+            )
+        self._listed_places += count
+        return np.arange(count, dtype=np.int64)
+
+    def concatenate(self, parts: Sequence[Value], axis: int) -> Value:
+        if len(parts) == 1:
+            return self.reshape(parts[0], parts[0].shape)
+        if len(parts) > _MAX_PARTS:
+            starts = range(0, len(parts), _MAX_PARTS)
+            parts = [self.concatenate(parts[n : n + _MAX_PARTS], axis) for n in starts]
+            return self.concatenate(parts, axis)
+
+        def element(scope: GroupScope, at: At) -> Expr:
+            return views.concatenate(list(map(scope.operand, parts)), axis, at)
+
+        shape = replaced(parts[0].shape, axis, [sum(part.shape[axis] for part in parts)])
+        return self._add(Kind.WINDOW, parts, shape, element, 1, parts[0].dtype)
+
+    def tile(self, x: Value, shape: Sequence[int]) -> Value:
+        """Fills `shape` with copies of `x`."""
+
+        def element(scope: GroupScope, at: At) -> Expr:
+            return views.tile(scope, scope.operand(x), at)
+
+        return self._add(Kind.VIEW, [x], shape, element, 0, x.dtype)
+
+    def triangle(self, x: Value, diagonal: int, is_upper: bool) -> Value:
+        """Keeps a diagonal of each matrix and what lies above or below it. The rest becomes zero."""
+
+        def element(scope: GroupScope, at: At) -> Expr:
+            return keep_triangle(scope.operand(x).read(at), at[-2] + diagonal, at[-1], is_upper)
+
+        return self._add(Kind.MAP, [x], x.shape, element, 1, x.dtype)
+
+    def take(self, x: Value, places: NDArray[np.int64], axis: int) -> Value:
+        """Adds NumPy's `take`, for places that are known and lie from 0 up inside `x`.
+
+        It is a view if they are evenly spaced or repeat each element equally often.
+        """
+        shape, size = replaced(x.shape, axis, places.shape), x.shape[axis]
+        if places.size % size == 0:
+            copies = places.size // size
+            if np.array_equal(places.ravel(), np.arange(places.size) // copies):
+                if copies == 1:
+                    return self.reshape(x, shape)
+                if places.ndim == 1:
+                    return self.repeat(x, shape)
+        if (steps := _even_steps(places)) is None:
+            return self.gather(x, self.table(places), axis)
+        start = int(places.flat[0])
+
+        def element(scope: GroupScope, at: At) -> Expr:
+            return views.strided_take(scope.operand(x), axis, start, steps, at)
+
+        return self._add(Kind.VIEW, [x], shape, element, 0, x.dtype)
+
+    def gather(self, x: Value, indices: Value, axis: int) -> Value:
+        raise UnsupportedError("its indices are not evenly spaced constants")
+
+    def interpolate(
+        self, x: Value, places: NDArray[Any], weights: NDArray[Any], axis: int
+    ) -> Value:
+        raise UnsupportedError("it interpolates")
+
+    def prefix_sum(self, x: Value, axis: int, is_exclusive: bool = False) -> Value:
+        """Adds to each element those before it. An exclusive sum leaves the element itself out."""
+        if x.shape[axis] > _MAX_SUMMED_ROW:
+            return self._prefix_sum_in_blocks(x, axis, is_exclusive)
+
+        def element(scope: GroupScope, at: At) -> Expr:
+            lead = -1 if is_exclusive else 0
+            return contractions.prefix_sum(scope, scope.operand(x), axis, lead, at)
+
+        return self._add(Kind.WINDOW, [x], x.shape, element, x.shape[axis], x.dtype)
+
+    def _prefix_sum_in_blocks(self, x: Value, axis: int, is_exclusive: bool) -> Value:
+        """Sums within each block, and adds the totals of the blocks before it."""
+        count = ceil_div(x.shape[axis], _SUMMED_BLOCK)
+        whole = replaced(x.shape, axis, [count * _SUMMED_BLOCK])
+        padded = x if whole == x.shape else self.pad(x, [0] * len(whole), whole, 0, x.dtype)
+        blocks = self.reshape(padded, replaced(whole, axis, [count, _SUMMED_BLOCK]))
+        totals = self.reduce("sum", blocks, [axis + 1], dtype=x.dtype)
+        sums = self.map(
+            operator.add,
+            self.prefix_sum(blocks, axis + 1, is_exclusive),
+            self.prefix_sum(totals, axis, is_exclusive=True),
+            dtype=x.dtype,
+        )
+        return self.slice(self.reshape(sums, whole), list(map(range, x.shape)))
+
+
+def replaced(shape: Sequence[int], axis: int, sizes: Sequence[int]) -> tuple[int, ...]:
+    """Gives a shape with `sizes` in place of one of its dimensions."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def _even_steps(places: NDArray[Any]) -> list[int] | None:
+    """Gives how much the places grow along each of their dimensions, or None if that varies."""
+    steps = []
+    for dimension in range(places.ndim):
+        differences = np.unique(np.diff(places, axis=dimension))
+        if len(differences) > 1:
+            return None
+        steps.append(int(differences.sum()))
+    return steps

@@ -1,0 +1,178 @@
+"""Translates the ONNX operators that only move elements. They work on every dtype."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model_graph.movement import replaced
+from model_graph.nodes import UnsupportedError, Value
+from model_graph.onnx.calls import EXACT_WHOLE_NUMBERS, Call
+from model_graph.onnx.failures import MalformedError
+
+
+def reshape(c: Call) -> Value:
+    return c.unchanged()
+
+
+def dropout(c: Call) -> Value:
+    """Passes the input on, as dropout does in inference."""
+    if any(c.numbers("training_mode", 2) or ()):
+        raise UnsupportedError("it is in training mode")
+    if c.opset < 7 and not c.get("is_test"):
+        raise UnsupportedError("it is in training mode, since is_test is not set")
+    return c.unchanged()
+
+
+def transpose(c: Call) -> Value:
+    rank = len(c.x.shape)
+    order = c.get("perm", range(rank)[::-1])
+    if sorted(order) != list(range(rank)):
+        raise MalformedError("its perm must name each dimension once")
+    return c.net.composed_transpose(c.x, order)
+
+
+def expand(c: Call) -> Value:
+    pairs = zip(c.x.shape[::-1], c.shapes[0][::-1], strict=False)
+    if len(c.x.shape) > len(c.shapes[0]) or any(old not in (1, new) for old, new in pairs):
+        raise MalformedError("its input does not broadcast to its output")
+    return c.net.repeat(c.x, c.shapes[0])
+
+
+def strided_slice(c: Call) -> Value:
+    starts, ends = c.numbers("starts", 1) or [], c.numbers("ends", 2) or []
+    axes = c.distinct_dimensions("axes", c.numbers("axes", 3) or range(len(starts)))
+    steps = c.numbers("steps", 4) or [1] * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+        raise MalformedError(
+            "its starts, ends, axes and steps must be equally many, with no step 0"
+        )
+    ranges = list(map(range, c.x.shape))
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        # Going backwards from before the first element, ONNX takes that element and Python none.
+        ranges[axis] = ranges[axis][max(start, -c.x.shape[axis]) : end : step]
+    return c.net.slice(c.x, ranges)
+
+
+def split(c: Call) -> list[Value]:
+    ranges, axis, parts = list(map(range, c.x.shape)), c.axis(0), []
+    sizes = [shape[axis] if len(shape) == len(ranges) else -1 for shape in c.shapes]
+    if min(sizes) < 0 or sum(sizes) != c.x.shape[axis]:
+        raise MalformedError("its parts do not add up to its input")
+    ranges[axis] = range(0)
+    for size in sizes:
+        ranges[axis] = range(ranges[axis].stop, ranges[axis].stop + size)
+        parts.append(c.net.slice(c.x, list(ranges)))
+    return parts
+
+
+def pad(c: Call) -> Value:
+    mode = c.attributes.choice("mode", "constant", "edge", "reflect", "wrap")
+    named, pads = c.numbers("axes", 3), c.numbers("pads", 1) or []
+    axes = c.distinct_dimensions("axes", range(len(c.x.shape)) if named is None else named)
+    if len(pads) != 2 * len(axes):
+        raise MalformedError("its pads must be two numbers for each axis")
+    before, shape = [0] * len(c.x.shape), list(c.x.shape)
+    for axis, first, last in zip(axes, pads, pads[len(axes) :], strict=False):
+        if min(first, 0) + min(last, 0) < -shape[axis]:
+            raise MalformedError("its pads take away more than its input has")
+        before[axis] = first
+        shape[axis] += first + last
+    if mode == "constant" or not any(pads):
+        fill = _fill(c)
+        return c.net.pad(c.x, before, shape, fill, c.integer_dtype) if any(pads) else c.unchanged()
+    if min(pads) < 0:
+        raise UnsupportedError(f"it crops with the mode {mode}")
+    c.attributes.pass_over(["value"])
+    x = c.x
+    for axis, (size, count) in enumerate(zip(c.x.shape, shape, strict=True)):
+        if count > size:
+            ends = (before[axis], count - size - before[axis])
+            x = c.net.take(x, np.pad(c.net.places(count)[:size], ends, mode), axis)
+    return x
+
+
+def _fill(c: Call) -> float:
+    fill = c.numbers("value", 2) or [0.0]
+    if len(fill) > 1 or not isinstance(fill[0], int | float) or math.isnan(fill[0]):
+        raise UnsupportedError("its value is not one number")
+    if c.integer_dtype and abs(fill[0]) > EXACT_WHOLE_NUMBERS:
+        raise UnsupportedError(f"its value is an integer past {EXACT_WHOLE_NUMBERS:,}")
+    return float(fill[0])
+
+
+def concatenate(c: Call) -> Value:
+    parts, rank = [part for part in c.given if part], len(c.shapes[0])
+    if not -rank <= (axis := c.get("axis", 1)) < rank:
+        raise MalformedError(f"its axis lies outside its inputs' rank of {rank}")
+    axis %= rank
+    others = replaced(c.shapes[0], axis, [])
+    if any(len(x.shape) != rank or replaced(x.shape, axis, []) != others for x in parts):
+        raise MalformedError("its inputs differ in shape off its axis")
+    return c.net.concatenate(parts, axis)
+
+
+def tile(c: Call) -> Value:
+    repeats = c.numbers("repeats", 1) or []
+    if len(repeats) != len(c.x.shape) or len(c.given) != 2:
+        raise MalformedError("it needs one number of repeats for each dimension")
+    return c.net.tile(c.x, [size * count for size, count in zip(c.x.shape, repeats, strict=True)])
+
+
+def triangle(c: Call) -> Value:
+    diagonals = c.numbers("k", 1) or [0]
+    if len(c.x.shape) < 2 or len(diagonals) != 1:
+        raise MalformedError("it needs matrices and one diagonal")
+    rows, columns = c.x.shape[-2:]
+    diagonal = min(max(diagonals[0], -rows), columns)  # any further one gives the same
+    return c.net.triangle(c.x, diagonal, c.attributes.flag("upper", True))
+
+
+def depth_to_space(c: Call) -> Value:
+    """Spreads the channels of each pixel over a block of pixels."""
+    block = _block(c)
+    batch, channels, height, width = c.x.shape
+    if channels % block**2:
+        raise MalformedError("its channels are no multiple of its block's area")
+    depth = channels // block**2
+    if c.attributes.choice("mode", "DCR", "CRD") == "DCR":
+        return _regrouped(c, (batch, block, block, depth, height, width), (0, 3, 4, 1, 5, 2))
+    return _regrouped(c, (batch, depth, block, block, height, width), (0, 1, 4, 2, 5, 3))
+
+
+def space_to_depth(c: Call) -> Value:
+    """Collects each block of pixels in the channels of one pixel."""
+    block = _block(c)
+    batch, channels, height, width = c.x.shape
+    if height % block or width % block:
+        raise MalformedError("its image is no multiple of its block")
+    is_by_block = c.attributes.choice("mode", "DCR", "CRD") == "DCR"
+    order = (0, 3, 5, 1, 2, 4) if is_by_block else (0, 1, 3, 5, 2, 4)
+    return _regrouped(c, (batch, channels, height // block, block, width // block, block), order)
+
+
+def _block(c: Call) -> int:
+    if (block := int(c.get("blocksize"))) < 1 or len(c.x.shape) != 4:
+        raise MalformedError("it needs images, and a blocksize from 1 up")
+    return block
+
+
+def _regrouped(c: Call, split: tuple[int, ...], order: tuple[int, ...]) -> Value:
+    return c.net.reshape(c.net.transpose(c.net.reshape(c.x, split), order), c.shapes[0])
+
+
+def gather(c: Call) -> Value:
+    axis = c.axis(0)
+    if (places := c.known[1]) is None:
+        return c.net.gather(c.x, c.input(1), axis)
+    return c.net.take(c.x, _inside(places, c.x.shape[axis]), axis)
+
+
+def _inside(places: NDArray[Any], sizes: int | Sequence[int]) -> NDArray[np.int64]:
+    """Counts known indices from the front, and refuses any that lies outside its dimension."""
+    places, ends = places.astype(np.int64), np.asarray(sizes)
+    if ((places < -ends) | (places >= ends)).any():
+        raise MalformedError("one of its indices lies outside its input")
+    return np.asarray(places % ends)
