@@ -15,4 +15,6 @@ def llvm_text(plan: Plan) -> str:
 def build(plan: Plan, text: str | None = None) -> Binary:
     """Compiles the plan. A caller that already has its `llvm_text` can pass that as `text`."""
     code = compile_object(text or llvm_text(plan), plan.target.architecture)
-    return Binary(code, plan.memory.packed_bytes, plan.scratch_bytes, plan.bind_inputs)
+    return Binary(
+        code, plan.memory.packed_bytes, plan.scratch_bytes, plan.bind_inputs, plan.fault_offset
+    )

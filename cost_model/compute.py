@@ -8,11 +8,11 @@ the steps are added the storing of each finished reduction, and the loops around
 import functools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cost_model import machine
 from cost_model.pricing import priced_as
-from tensor_ir.expression import Const, IndexTest, IndexValue, Read
+from tensor_ir.expression import DISPLACED, Const, IndexTest, IndexValue, Read
 from tensor_ir.plan.formula import Apply, Formula
 from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE, Nest, Plan, Storage
 from tensor_ir.rounding import ceil_div
@@ -111,10 +111,16 @@ def _function_operations(formula: Formula, step: Apply) -> float:
 
 
 @functools.lru_cache(maxsize=4096)
-def _loads(formula: Formula) -> list[tuple[Read, frozenset[str]]]:
-    """Gives each read of a formula, with the axes that it depends on."""
-    pairs = zip(formula.steps, formula.axes, strict=True)
-    return [(step, axes) for step, axes in pairs if isinstance(step, Read)]
+def _loads(formula: Formula) -> list[tuple[Read, frozenset[str], frozenset[str]]]:
+    """Gives each read of a formula, the axes that it depends on, and those along which data moves it."""
+    loads = []
+    for number, (step, axes) in enumerate(zip(formula.steps, formula.axes, strict=True)):
+        if isinstance(step, Read) and number not in formula.tables:
+            loads.append((step, axes, frozenset[str]()))
+        elif isinstance(step, Apply) and step.function == DISPLACED:
+            table, offset = step.arguments
+            loads.append((cast("Read", formula.steps[table]), axes, formula.axes[offset]))
+    return loads
 
 
 class _Tile:
@@ -158,9 +164,11 @@ class _Tile:
         costs = _operations(formula, self._whole)
         operations = sum([cost * _repeats(axes, copies) for axes, cost in costs])
         memory = shuffles = 0.0
-        for read, axes in _loads(formula):
+        for read, axes, scattered in _loads(formula):
             if read.tensor != skipped:
                 load, times = self._access_work(read, copies, vector), _repeats(axes, copies)
+                if vector in scattered:
+                    load = self._gather_work(_GATHER_ADDRESS_OPERATIONS)
                 operations += load.operations * times
                 memory += load.memory * times
                 shuffles += load.shuffles * times
@@ -199,7 +207,10 @@ class _Tile:
                     shuffles += _TRANSPOSE_SHUFFLES_PER_LOAD * lanes / width
                     return _Work(0, lanes / width, shuffles)
         addressing = _GATHER_ADDRESS_OPERATIONS if slope is None else 0
-        return _Work(masking + addressing, _GATHER_LOADS_PER_LANE * lanes, lanes)
+        return self._gather_work(masking + addressing)
+
+    def _gather_work(self, operations: float) -> _Work:
+        return _Work(operations, _GATHER_LOADS_PER_LANE * self.lanes, self.lanes)
 
 
 def _repeats(axes: frozenset[str], copies: Mapping[str, float]) -> float:

@@ -5,6 +5,7 @@
 - `child` is a replaceable child process. `builders` is a pool of them that run the `building`
   service, and one more runs the `running` service.
 - `testbench` checks a candidate on the `cases`, whose expected outputs come from `reference`.
+  `indices` finds the inputs that must hold valid indices there.
 - `timing` times calls, `timing_batches` times many candidates on one scale, and `contention` tells
   whether other work disturbed that. `lock` keeps two jobs from timing at once.
 - `roofline` measures the machine's limits, and `numpy_form` runs a program in NumPy for comparison.

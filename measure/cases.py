@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from measure.indices import index_ranges
 from measure.reference.evaluate import evaluate
 from measure.reference.expectation import Expectation
 from measure.reference.grids import Array
@@ -192,10 +193,12 @@ class _Drawer:
         program = self._program
         guarded = [Guarded(tensor.size_bytes, self._offset) for tensor in program.inputs]
         inputs = {t.name: g.as_tensor(t) for g, t in zip(guarded, program.inputs, strict=True)}
-        for array in inputs.values():
+        valid = index_ranges(program)
+        for name, array in inputs.items():
             flat = array.reshape(-1)
+            fill_part = partial(self._fill_indices, valid[name]) if name in valid else fill
             for start in range(0, flat.size, _FILLED_AT_ONCE):
-                fill(flat[start : start + _FILLED_AT_ONCE])
+                fill_part(flat[start : start + _FILLED_AT_ONCE])
         reference = evaluate(program, inputs, self._grids, integral, self._tensor_cores)
         expectations = [Expectation(tensor, reference[tensor.name]) for tensor in program.outputs]
         return Case(guarded, inputs, [g.checksum() for g in guarded], expectations)
@@ -214,6 +217,9 @@ class _Drawer:
         elif part.dtype.kind == "b":
             values = np.maximum(values, 0)
         part[:] = values if signed else np.abs(values)
+
+    def _fill_indices(self, valid: tuple[int, int], part: Array) -> None:
+        part[:] = self._rng.integers(*valid, part.size, endpoint=True)
 
     def _fill_signs(self, part: Array) -> None:
         """Fills `part` with 1 and -1, or with 1 and 0 if it has no negative values."""

@@ -5,10 +5,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from measure.reference.functions import EXTREMES, FUNCTIONS, cast, factors
-from measure.reference.grids import Array, Grid, contract, index_on, points, read_on, whole
+from measure.reference.functions import EXTREMES, FIRST_PLACES, FUNCTIONS, cast, factors
+from measure.reference.grids import (
+    Array,
+    Grid,
+    contract,
+    gather_on,
+    index_on,
+    points,
+    read_on,
+    whole,
+)
 from measure.reference.recurrence import dependences_of
-from tensor_ir.expression import Call, Const, Expr, IndexTest, IndexValue, Read, variables
+from tensor_ir.expression import Call, Const, Expr, Gather, IndexTest, IndexValue, Read, variables
 from tensor_ir.program import Program
 
 MAX_TEMPORARY_POINTS = 1 << 27
@@ -39,16 +48,22 @@ def run_in_numpy(program: Program, inputs: Mapping[str, Array]) -> list[Array]:
                 return read_on(
                     data, [range(n) for n in data.shape], data.shape, expr, grid, expr.fill
                 )
+            case Call() if gather := Gather.of(expr):
+                places = [value(index.value, grid) for index in gather.indices]
+                return gather_on(tensors[gather.table.tensor], gather, places, grid)
             case Call(function, arguments):
                 return np.asarray(FUNCTIONS[function](*(value(a, grid) for a in arguments)))
         # What is left is a reduction.
         inner = {**grid, **whole(expr.axes)}
-        parts = [expr.body] if expr.kind in EXTREMES else factors(expr.body)
+        is_sum = expr.kind in ("sum", "mean")
+        parts = factors(expr.body) if is_sum else [expr.body]
         if max(points(inner, variables(part)) for part in parts) > MAX_TEMPORARY_POINTS:
             raise MemoryError("the NumPy form needs too large a temporary")
         operands = [value(part, inner) for part in parts]
-        if expr.kind in EXTREMES:
+        if not is_sum:
             terms = operands[0].reshape(operands[0].shape or [1] * len(inner))
+            if expr.kind in FIRST_PLACES:
+                return np.asarray(FIRST_PLACES[expr.kind](terms, axis=-1), program.dtype)
             return np.asarray(
                 EXTREMES[expr.kind].reduce(terms, tuple(range(len(grid), len(inner))))
             )

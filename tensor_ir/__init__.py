@@ -4,7 +4,8 @@
 
 - The language: `workload` reads a user's description, and `language` parses its text into a
   `program`, made of `expression` and `index`. `canonical` names its parts and gives its key.
-- `ops` defines the named operators, and `dtypes` the rules for the types of values.
+- `ops` defines the named operators, and `dtypes` the rules for the types of values. `gathers` has
+  those for reads at indices that come from data.
 - `targets` describes CPUs and GPUs.
 - `graph` is a program with each reduction as a stage of its own, and `dependence` describes its
   recurrences. `rewrites` turn one graph into another, and mark `constants` for the code generator.

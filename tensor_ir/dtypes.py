@@ -1,20 +1,25 @@
 """The rule for which arithmetic is done in integers, and the conversions that follow from it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tensor_ir.errors import WorkloadError
 from tensor_ir.expression import (
+    ARG_REDUCTIONS,
     CASTS,
     COMPARISONS,
     Call,
     Const,
     Expr,
+    Gather,
     IndexTest,
     IndexValue,
     Read,
     Reduce,
     count_of,
 )
+from tensor_ir.gathers import displaced_read
 from tilewright_runtime.tensors import INTEGERS
 
 # The functions that give an integer if their operands are integers.
@@ -39,6 +44,8 @@ def computed_dtype(expr: Expr, dtypes: Mapping[str, str], float_dtype: str) -> s
     """
     while isinstance(expr, Call | Reduce):
         if isinstance(expr, Reduce):
+            if expr.kind in ARG_REDUCTIONS:
+                return "int64"
             expr = expr.body
         elif expr.function in CASTS:
             return arithmetic_dtype(expr.function, float_dtype)
@@ -65,10 +72,25 @@ def with_conversions(
 
         Q[i] * 2 + X[i]   becomes   cast(Q[i] * cast(2, int32), float32) + X[i]
         mean[k:4](Q[k])   becomes   cast(sum[k:4](Q[k]), float32) / 4
+
+    A gather becomes a displaced read. It raises WorkloadError if an index of one is no integer.
     """
 
     def as_float(value: Expr, kind: str) -> Expr:
         return Call(float_dtype, (value,)) if kind in INTEGERS else value
+
+    def displaced(gather: Gather) -> Expr:
+        name, moves = gather.table.tensor, []
+        for dimension, extent, value in gather.indices:
+            index, kind = typed(value)
+            if kind not in INTEGERS or (isinstance(value, Read) and dtypes[value.tensor] == "bool"):
+                raise WorkloadError(
+                    f"an index of {name} is a {'bool' if kind in INTEGERS else 'float'}; "
+                    f"use a tensor of integers, or cast(..., int64)"
+                )
+            wide = index if kind == "int64" else Call("int64", (index,))
+            moves.append((wide, extent, math.prod(shapes[name][dimension + 1 :])))
+        return displaced_read(gather.table, moves)
 
     def typed(node: Expr) -> tuple[Expr, str]:
         match node:
@@ -86,7 +108,10 @@ def with_conversions(
                 return Call("div", (total, Const(float(count_of(axes))))), _FLOAT
             case Reduce():
                 body, kind = typed(node.body)
-                return replace(node, body=body), _joint_kind({kind})
+                kind = "int64" if node.kind in ARG_REDUCTIONS else _joint_kind({kind})
+                return replace(node, body=body), kind
+        if gather := Gather.of(node):
+            return displaced(gather), typed(gather.table)[1]
         function, parts = node.function, [typed(argument) for argument in node.arguments]
         arguments = [part for part, _ in parts]
         if function in CASTS or function in ("and", "or", "not"):

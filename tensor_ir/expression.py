@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Literal, TypeAlias, cast
+from typing import Literal, NamedTuple, TypeAlias, cast
 
 from tensor_ir.index import Index
 from tilewright_runtime.caching import cached_property
@@ -28,6 +28,10 @@ INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "and": "an
 INFIX |= COMPARISONS
 COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 REDUCTIONS = ("sum", "mean", "max", "min")
+# These give the first place along one axis at which another reduction finds its value.
+ARG_REDUCTIONS = {"argmax": "max", "argmin": "min"}
+GATHER = "gather"  # the function of a program's `Gather`
+DISPLACED, POSITION = "displaced", "position"  # what it becomes in a graph; see `tensor_ir.gathers`
 
 
 class _Arithmetic:
@@ -149,7 +153,7 @@ class Call(_Arithmetic):
     """A Call applies a function to its arguments.
 
     `function` is a unary or binary function, an operator of INFIX, a dtype to cast to, or one of
-    `neg`, `not` and `where`.
+    `neg`, `not` and `where`. A `Gather` is held as a call too.
     """
 
     function: str
@@ -158,7 +162,7 @@ class Call(_Arithmetic):
 
 @dataclass(frozen=True, slots=True)
 class Reduce(_Arithmetic):
-    """A Reduce combines `body` over all points of `axes`. `kind` is one of REDUCTIONS."""
+    """A Reduce combines `body` over all points of `axes`. `kind` is in REDUCTIONS or ARG_REDUCTIONS."""
 
     kind: str
     axes: tuple[Axis, ...]
@@ -167,6 +171,37 @@ class Reduce(_Arithmetic):
 
 Leaf: TypeAlias = Const | IndexValue | IndexTest | Read
 Expr: TypeAlias = Leaf | Call | Reduce
+
+
+class DataIndex(NamedTuple):
+    """A data index is an integer `value` that indexes one `dimension`, of this `extent`."""
+
+    dimension: int
+    extent: int
+    value: Expr
+
+
+class Gather(NamedTuple):
+    """A gather reads an input at some indices that come from data, as in `E[ids[i], j]`.
+
+    `table` is that read with 0 for each such index. In a tree a gather is a `Call` with all of these
+    as arguments, so that every walk finds the reads and the axes of both.
+    """
+
+    table: Read
+    indices: tuple[DataIndex, ...]
+
+    @staticmethod
+    def of(expr: Expr) -> Gather | None:
+        """Gives the gather that an expression is, or None if it is something else."""
+        if not (isinstance(expr, Call) and expr.function == GATHER):
+            return None
+        table, *rest = expr.arguments
+        dimensions, extents = ([int(cast("Const", c).value) for c in rest[n::3]] for n in (0, 1))
+        return Gather(cast("Read", table), tuple(map(DataIndex, dimensions, extents, rest[2::3])))
+
+    def as_call(self) -> Call:
+        return call(GATHER, self.table, *(part for index in self.indices for part in index))
 
 
 def call(function: str, *arguments: Expr | float) -> Call:
@@ -269,6 +304,11 @@ def text(expr: Expr, label: Callable[[str], str] = str, nested: bool = False) ->
         case Reduce(kind, axes, body):
             bound = ",".join(f"{label(axis.name)}:{axis.extent}" for axis in axes)
             return f"{kind}[{bound}]({text(body, label)})"
+        case Call() if gather := Gather.of(expr):
+            places = [index.text(label) for index in gather.table.indices]
+            for dimension, _, value_there in gather.indices:
+                places[dimension] = text(value_there, label)
+            return f"{label(gather.table.tensor)}[{','.join(places)}]"
         case Call(function, arguments):
             operator = function in INFIX or function in ("neg", "not")
             parts = [text(argument, label, operator) for argument in arguments]

@@ -13,14 +13,19 @@ from functools import lru_cache
 
 from tensor_ir.canonical import needed_order
 from tensor_ir.dependence import Dependence, dependences
-from tensor_ir.dtypes import computed_dtype, with_conversions
+from tensor_ir.dtypes import computed_dtype, is_integer, with_conversions
 from tensor_ir.expression import (
+    ARG_REDUCTIONS,
     CASTS,
     COMBINERS,
+    DISPLACED,
+    POSITION,
     Axis,
     Call,
+    Const,
     Expr,
     IndexTest,
+    IndexValue,
     Read,
     Reduce,
     extents_of,
@@ -34,10 +39,11 @@ from tensor_ir.expression import (
     variables,
     walk,
 )
+from tensor_ir.gathers import is_out_of_range
 from tensor_ir.index import Index
 from tensor_ir.program import Program, Stage
 from tilewright_runtime.caching import cached_property
-from tilewright_runtime.tensors import DTYPE_BYTES, INTEGERS, Tensor
+from tilewright_runtime.tensors import DTYPE_BYTES, INTEGER_RANGES, INTEGERS, Tensor
 
 _MOST_CASES = 8  # along one axis that chooses between expressions; see `FlatStage.cases`
 
@@ -62,6 +68,12 @@ class FlatStage:
     def reads(self) -> list[Read]:
         """The body's distinct reads, left to right. A pack names a read by its position here."""
         return reads(self.body)
+
+    @cached_property
+    def tables(self) -> frozenset[Expr]:
+        """The reads that a gather displaces. They cannot be packed."""
+        calls = (node for node in self.nodes if isinstance(node, Call))
+        return frozenset(call.arguments[0] for call in calls if call.function == DISPLACED)
 
     @cached_property
     def write(self) -> Read:
@@ -176,6 +188,7 @@ class Graph:
     dtype: str  # of floating-point arithmetic
     may_round: bool  # `numerics.rewrites`: whether a rewrite may change how results round
     may_use_tf32: bool  # `numerics.tf32`
+    fault: str | None = None  # the scalar stage that is 1 if an index from data is out of range
 
     @cached_property
     def stage(self) -> dict[str, FlatStage]:
@@ -203,7 +216,13 @@ class Graph:
 
     @cached_property
     def output_names(self) -> frozenset[str]:
-        return frozenset(tensor.name for tensor in self.outputs)
+        """The stages that are read after a call: the outputs, and any fault stage."""
+        return frozenset(self._results)
+
+    @property
+    def _results(self) -> list[str]:
+        names = [tensor.name for tensor in self.outputs]
+        return [*names, self.fault] if self.fault else names
 
     @cached_property
     def constants(self) -> frozenset[str]:
@@ -246,7 +265,7 @@ class Graph:
     def with_stages(self, stages: Mapping[str, FlatStage]) -> Graph:
         """Gives the graph of those `stages` that the outputs need, each after all that it reads."""
         sources = {name: [read.tensor for read in stage.reads] for name, stage in stages.items()}
-        order = needed_order([tensor.name for tensor in self.outputs], sources)
+        order = needed_order(self._results, sources)
         return replace(self, stages=tuple(stages[name] for name in order if name in stages))
 
     def with_replaced_stages(
@@ -291,19 +310,39 @@ def build_graph(program: Program) -> Graph:
         # Readers and partial sums need the value before it is converted to the output's dtype.
         if declared.get(stage.name, dtypes[stage.name]) != dtypes[stage.name]:
             wide[stage.name] = f"{stage.name}.wide"
+            dtypes[wide[stage.name]] = dtypes[stage.name]
         name = wide.get(stage.name, stage.name)
         body = map_reads(
             body, lambda r: Read(wide.get(r.tensor, r.tensor), r.indices, r.border, r.fill)
         )
-        stages += _Hoister(stage.name).flatten(name, stage.axes, body)
+        stages += _Hoister(stage.name, dtypes).flatten(name, stage.axes, body)
         if name != stage.name:
             stages.append(FlatStage(stage.name, stage.axes, read_at(name, stage.axes)))
-    numerics = program.numerics
+    numerics, checks = program.numerics, _fault_stages(stages)
     graph = Graph(
-        program.inputs, tuple(stages), program.outputs, program.dtype,
-        numerics.rewrites, numerics.tf32,
+        program.inputs, (*stages, *checks), program.outputs, program.dtype,
+        numerics.rewrites, numerics.tf32, checks[-1].name if checks else None,
     )  # fmt: skip
     return _without_unit_axes(graph)
+
+
+def _fault_stages(stages: Sequence[FlatStage]) -> list[FlatStage]:
+    """Gives the stages that check every index from data. The last of them is 1 if any is out of range."""
+    checks: list[FlatStage] = []
+    for stage in stages:
+        by_axes: dict[tuple[Axis, ...], dict[Expr, None]] = {}
+        for node in stage.nodes:
+            if isinstance(node, Call) and node.function == POSITION:
+                used = variables(node)
+                axes = tuple(axis for axis in stage.axes + stage.reduced if axis.name in used)
+                by_axes.setdefault(axes, {})[is_out_of_range(node)] = None
+        for axes, tests in by_axes.items():
+            name, body = f"{stage.name}.fault{len(checks)}", _balanced("maximum", list(tests))
+            checks.append(FlatStage(name, (), body, "max" if axes else None, axes))
+    if len(checks) > 1:
+        body = _balanced("maximum", [check.write for check in checks])
+        checks.append(FlatStage(f"{stages[-1].name}.fault", (), body))
+    return checks
 
 
 def _typed_body(program: Program, stage: Stage, dtypes: dict[str, str]) -> Expr:
@@ -314,7 +353,8 @@ def _typed_body(program: Program, stage: Stage, dtypes: dict[str, str]) -> Expr:
     body = with_conversions(stage.body, dtypes, program.shapes, program.dtype)
     has_source = any(dtypes[r.tensor] in INTEGERS and r.tensor != stage.name for r in reads(body))
     has_source |= any(
-        isinstance(node, Call) and node.function in INTEGERS for node in walk(stage.body)
+        (isinstance(node, Call) and node.function in INTEGERS) or _is_arg_reduction(node)
+        for node in walk(stage.body)
     )
     dtype = computed_dtype(body, dtypes, program.dtype) if has_source else program.dtype
     if dtype != dtypes[stage.name]:
@@ -336,25 +376,32 @@ def _written_out(node: Expr, stage: str) -> Expr:
         *([(a.name, Index((), n)) for n in range(a.extent)] for a in node.axes)
     )
     terms = [substitute(node.body, dict(place)) for place in places]
+    return _balanced(COMBINERS[node.kind], terms)
+
+
+def _balanced(function: str, terms: list[Expr]) -> Expr:
+    """Combines the terms two at a time, in a tree that is as shallow as can be."""
     while len(terms) > 1:
-        pairs = [
-            Call(COMBINERS[node.kind], pair) for pair in zip(terms[::2], terms[1::2], strict=False)
-        ]
+        pairs = [Call(function, pair) for pair in zip(terms[::2], terms[1::2], strict=False)]
         terms = [*pairs, *terms[2 * len(pairs) :]]
     return terms[0]
+
+
+def _is_arg_reduction(expr: Expr) -> bool:
+    return isinstance(expr, Reduce) and expr.kind in ARG_REDUCTIONS
 
 
 class _Hoister:
     """Turns one stage of a program into flat stages, with ids like `s0.sum0` for its reductions."""
 
-    def __init__(self, base: str) -> None:
-        self._base = base
+    def __init__(self, base: str, dtypes: Mapping[str, str]) -> None:
+        self._base, self._dtypes = base, dtypes
         self._stages: list[FlatStage] = []
         self._count = 0
 
     def flatten(self, name: str, axes: tuple[Axis, ...], body: Expr) -> list[FlatStage]:
         """Adds the stage `name` after the reductions inside it, and gives all the stages so far."""
-        if isinstance(body, Reduce):
+        if isinstance(body, Reduce) and not _is_arg_reduction(body):
             inner = self._hoist(body.body, axes + body.axes)
             self._stages.append(FlatStage(name, axes, inner, body.kind, body.axes))
         else:
@@ -374,8 +421,31 @@ class _Hoister:
         axes = tuple(axis for axis in scope if axis.name in used)
         name = f"{self._base}.{expr.kind}{self._count}"
         self._count += 1
+        if _is_arg_reduction(expr):
+            return self._first_place(name, axes, expr)
         self.flatten(name, axes, expr)
         return read_at(name, axes)
+
+    def _first_place(self, name: str, axes: tuple[Axis, ...], reduction: Reduce) -> Expr:
+        """Adds the two stages of an argmax or an argmin, and gives its value.
+
+            argmax[k](e)   becomes   best = max over k of e
+                                     min over k of where(e == best or e != e, k, the last k)
+
+        Both read the same stages for any reductions inside `e`, so `e` has the same bits in both.
+        """
+        (along,) = reduction.axes
+        term = self._hoist(reduction.body, (*axes, along))
+        best = FlatStage(f"{name}.best", axes, term, ARG_REDUCTIONS[reduction.kind], (along,))
+        is_found = Call("eq", (term, best.write))
+        if not is_integer(reduction.body, self._dtypes):  # a NaN is the best, and equals nothing
+            is_found = Call("or", (is_found, Call("ne", (term, term))))
+        dtype = "int32" if along.extent <= INTEGER_RANGES["int32"][1] else "int64"
+        places = IndexValue(Index.of(along.name)), Const(float(along.extent - 1))
+        place = Call("where", (is_found, *(Call(dtype, (each,)) for each in places)))
+        first = FlatStage(name, axes, place, "min", (along,))
+        self._stages += [best, first]
+        return Call("int64", (first.write,))
 
 
 def _without_unit_axes(graph: Graph) -> Graph:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tensor_ir.expression import CASTS, Axis, Call, Expr, walk
+from tensor_ir.expression import ARG_REDUCTIONS, CASTS, GATHER, Axis, Call, Expr, Reduce, walk
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import Tensor
 
@@ -48,10 +48,14 @@ class Program:
 
     @cached_property
     def stated_dtypes(self) -> frozenset[str]:
-        """Gives the dtypes of the inputs, the outputs and the casts."""
-        nodes = (node for stage in self.stages for node in walk(stage.body))
-        casts = (n.function for n in nodes if isinstance(n, Call) and n.function in CASTS)
-        return frozenset([*casts, *(tensor.dtype for tensor in self.inputs + self.outputs)])
+        """Gives the dtypes of the inputs, the outputs and the casts. Indices in data count as int64."""
+        dtypes = {tensor.dtype for tensor in self.inputs + self.outputs}
+        for node in (node for stage in self.stages for node in walk(stage.body)):
+            if isinstance(node, Call) and node.function in (*CASTS, GATHER):
+                dtypes.add("int64" if node.function == GATHER else node.function)
+            elif isinstance(node, Reduce) and node.kind in ARG_REDUCTIONS:
+                dtypes.add("int64")
+        return frozenset(dtypes)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

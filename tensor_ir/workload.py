@@ -15,6 +15,8 @@ from tensor_ir.canonical import Labels, canonicalize, describe, describe_family,
 from tensor_ir.errors import WorkloadError, shown
 from tensor_ir.expression import reads
 from tensor_ir.fields import choice, flag, listed, record, whole_number
+from tensor_ir.gathers import gathers_in, require_inputs_as_tables
+from tensor_ir.graph import build_graph
 from tensor_ir.language.admission import admit_stages
 from tensor_ir.language.indices import Shapes
 from tensor_ir.language.parser import Listing, parse_program
@@ -92,6 +94,9 @@ class Workload:
         program = Program(inputs, tuple(stages), outputs, _numerics(fields.get("numerics") or {}))
         for tensor in (*outputs, *(Tensor(s.name, s.shape, program.dtype) for s in stages)):
             _check_size(tensor)
+        if any(gathers_in(program)):
+            require_inputs_as_tables(program)
+            build_graph(program)  # this finds the dtypes, and refuses an index that is no integer
         name = _name(fields.get("name") or outputs[-1].name)
         return Workload(name, inputs, outputs, lines, *canonicalize(program))
 

@@ -21,6 +21,9 @@ _USAGE = """
 - It is safe inside a parallel region. There, and without -fopenmp, it uses the calling thread alone.
 - {prefix}_supported tells whether this processor has the instructions. With -DTW_PORTABLE, any will do.
 """
+_FAULT_USAGE = """\
+- After a run, {prefix}_faulted(scratch) is 1 if an index was out of range. The outputs are then wrong.
+"""
 # The export's `_supported` function asks the processor for those of these that the target has.
 _CHECKED_FEATURES = (
     "sse4.2",
@@ -56,7 +59,10 @@ def _header(subject: Subject[Plan]) -> str:
         f"int {subject.prefix}_supported(void)",
         *(interface.signature(subject, f) for f in ("pack", "run")),
     ]
-    usage = _USAGE.format(
+    has_faults = subject.plan.fault_offset is not None
+    if has_faults:
+        functions.append(_fault_signature(subject))
+    usage = (_USAGE + _FAULT_USAGE if has_faults else _USAGE).format(
         prefix=subject.prefix,
         macro=subject.prefix.upper(),
         calls=interface.calls(subject),
@@ -64,6 +70,10 @@ def _header(subject: Subject[Plan]) -> str:
     )
     declarations = interface.header(subject, packed_bytes, scratch_bytes, functions)
     return f"{subject.heading('//', usage)}\n{declarations}"
+
+
+def _fault_signature(subject: Subject[Plan]) -> str:
+    return f"int {subject.prefix}_faulted(const void *scratch)"
 
 
 def _with_slack(size_bytes: int) -> int:
@@ -97,5 +107,11 @@ def _source(subject: Subject[Plan]) -> str:
         table = interface.table(subject, function, "aligned(packed)", "aligned(scratch)")
         parts.append(
             "\n  ".join([f"{interface.signature(subject, function)} {{", table, *calls]) + "\n}"
+        )
+    if plan.fault_offset is not None:
+        parts.append(
+            f"{_fault_signature(subject)} {{\n  int32_t fault;\n"
+            f"  __builtin_memcpy(&fault, aligned(scratch) + {plan.fault_offset}, sizeof fault);\n"
+            f"  return fault;\n}}"
         )
     return "\n\n".join([*parts, f"#ifdef TW_MAIN\n{main_text(subject)}#endif\n"])

@@ -46,6 +46,8 @@ def declarative_obstacle(plan: BasePlan) -> str | None:
     """Gives the reason why the scheduling languages cannot express this plan, or None if they can."""
     if any(stage.dependences for stage in plan.graph.stages):
         return "a stage reads its own earlier elements"
+    if plan.graph.fault:
+        return "it takes a tensor as an index"
     nests = (nest for launch in plan.bind + plan.run for nest in launch.walk())
     formulas = (f for nest in nests for f in (nest.formula, nest.epilogue) if f)
     casts = {

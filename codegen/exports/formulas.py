@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from tensor_ir.expression import Const, IndexTest, IndexValue, Read
+from tensor_ir.expression import DISPLACED, Const, IndexTest, IndexValue, Read
 from tensor_ir.index import Index, Wrapped
 from tensor_ir.plan.formula import Apply, Formula, Step
 
@@ -68,6 +68,13 @@ class Dialect(NamedTuple):
         lines = []
         for number, step in enumerate(formula.steps):
             match step:
+                case Read() if number in formula.tables:
+                    continue
+                case Apply(function, (table, offset)) if function == DISPLACED:
+                    read = formula.steps[table]
+                    assert isinstance(read, Read)
+                    element = self._read(read, shapes[read.tensor], load)
+                    text = self.functions[function].format(element, f"v{offset}")
                 case Const(value):
                     text = self.number(value)
                 case IndexValue(index):

@@ -21,6 +21,11 @@ than numba.get_num_threads(). Functions that call it may be compiled with cache=
 A scalar is an array with no dimensions. float16 and bfloat16 arrays are passed as .view(np.uint16).
 """
 _LOST = ["threads take equal runs of tasks, and do not help each other"]
+_FAULT_CHECK = """\
+    if _field(_address(scratch) + _field(_record(), {field}), 0) & 0xFFFFFFFF:
+        raise ValueError("an index is out of range")
+"""
+_FAULT_FIELD = 8  # the place of the fault's offset in a kernel's record, after those that all have
 _ELEMENTS = {"float16": "uint16", "bfloat16": "uint16", "bool": "bool_"}
 
 
@@ -75,6 +80,8 @@ def as_module(subject: Subject[Plan]) -> str:
         separated="".join(f"_apart({name}, outputs), " for name in subject.names("in")),
         architecture=repr(plan.target.architecture),
         features=repr(plan.target.features[1:]),
+        fault_offset=f", {plan.fault_offset}" if plan.graph.fault else "",
+        fault_check=_FAULT_CHECK.format(field=_FAULT_FIELD) if plan.graph.fault else "",
         packed_bytes=plan.memory.packed_bytes,
         scratch_bytes=plan.scratch_bytes,
         constants_comma="".join(f"{name}, " for name in subject.packed_from),

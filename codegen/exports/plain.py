@@ -39,6 +39,10 @@ def table_text(subject: Subject[BasePlan]) -> str:
     plan, slots = subject.plan, list(subject.parameters)
     slots.append(f"{plan.memory.packed_bytes} bytes that tw_bind fills and tw_run reads")
     slots.append(f"{plan.scratch_bytes} bytes of scratch, for one call at a time")
+    if plan.fault_offset is not None:
+        slots[-1] += (
+            f"; a run sets its int32 at byte {plan.fault_offset} to 1 if an index is out of range"
+        )
     return "".join(f"table[{number}]: {slot}\n" for number, slot in enumerate(slots))
 
 

@@ -75,13 +75,21 @@ class TileMemory:
         done = sum(point[loop.counter] * loop.step for loop in before)
         return min(vector.trips, self.sizes[vector.axis] - done)
 
-    def load(self, access: Access, point: Point, inside: Value | None = None) -> Value:
+    def load(
+        self, access: Access, point: Point, inside: Value | None = None, offset: Value | None = None
+    ) -> Value:
         """Loads the operand at a point, widened for arithmetic.
 
-        Lanes that are inactive, or not `inside`, get an unspecified value.
+        Lanes that are inactive, or not `inside`, get an unspecified value. `offset` moves the address
+        by so many elements. If it is a scalar, the lanes lie as far apart as they would without it.
         """
         b, lanes = self.b, self.integers.lanes
         parts = self.integers.parts(access.address, point)
+        if offset is not None and offset.type.lanes == 1:
+            parts = parts._replace(base=b.op("add", parts.base, offset))
+        elif offset is not None:
+            spread = offset if parts.irregular is None else b.op("add", parts.irregular, offset)
+            parts = parts._replace(irregular=spread)
         address = Address(access.buffer, parts.base, parts.offset)
         if not parts.slope and parts.irregular is None:
             if inside is not None:  # element 0 always exists
@@ -99,7 +107,7 @@ class TileMemory:
                 )
             if 1 < parts.slope <= MAX_SHUFFLED_STRIDE:
                 return self._load_strided(access, address, parts.slope, active)
-            if counter := self._contiguous_counter(access):
+            if offset is None and (counter := self._contiguous_counter(access)):
                 return self._load_transposed(access, point, counter)
         mask = b.all_of([lane_mask(lanes, active), inside])
         address = self._lanes_address(access, parts)

@@ -14,7 +14,8 @@ from codegen.lowering.functions import apply_function
 from codegen.lowering.integers import Integers
 from codegen.lowering.multiply_adds import FusedSum, find_fusions
 from tensor_ir.constants import Divisor
-from tensor_ir.expression import CASTS, Const, IndexTest, IndexValue, Read
+from tensor_ir.errors import TargetError
+from tensor_ir.expression import CASTS, DISPLACED, Const, IndexTest, IndexValue, Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Apply, Formula, Step
 from tensor_ir.plan.nest import Nest
@@ -23,7 +24,9 @@ from tilewright_runtime.tensors import INTEGER_RANGES
 Point: TypeAlias = dict[str, int]  # a value for the counter of each unrolled loop
 
 _IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf}
-_UNUSED = Literal(Type("bool"), False)  # holds the place of a product that is fused away
+_UNUSED = Literal(
+    Type("bool"), False
+)  # holds the place of a product that is fused away, or of a table
 
 
 def points_of(trips: Mapping[str, int]) -> list[Point]:
@@ -63,6 +66,7 @@ class Evaluator(ABC):
         `recurrence` names the formula's own stage, if that is a recurrence in floats.
         """
         self._fused, self._absorbed = find_fusions(formula, recurrence)
+        self._absorbed |= formula.tables
         self._formula, self._integers, self._positions = formula, integers, positions
         self._b: Builder = integers.builder
         self._dtype = float_dtype
@@ -99,6 +103,10 @@ class Evaluator(ABC):
     def _read(self, read: Read, point: Point) -> Value:
         """Gives the element that a read finds at a point, in the dtype of arithmetic."""
 
+    def _displaced_read(self, read: Read, point: Point, offset: Value) -> Value:
+        """Gives the element that lies `offset` elements after a read's own, if the hardware has gathers."""
+        raise TargetError("this target cannot take a tensor as an index")
+
     def _apply(self, function: str, arguments: Sequence[Value]) -> Value:
         return apply_function(self._b, function, arguments)
 
@@ -121,6 +129,10 @@ class Evaluator(ABC):
                 return cast(self._b, earlier[argument], function, self._dtype)
             case Apply("div", (x, by)) if isinstance(divisor := self._formula.steps[by], Divisor):
                 return divide_by_constant(self._b, earlier[x], divisor.value)
+            case Apply(function, (table, offset)) if function == DISPLACED:
+                read = self._formula.steps[table]
+                assert isinstance(read, Read)
+                return self._displaced_read(read, point, earlier[offset])
             case Apply(function, arguments):
                 return self._apply(function, [earlier[number] for number in arguments])
             case Const(value):

@@ -81,22 +81,25 @@ class TileEvaluator(Evaluator):
 
     def _read(self, read: Read, point: Point) -> Value:
         """Takes the element from a register where it is in one, and otherwise loads it or its padding."""
-        b, operands = self._b, self._operands
+        operands = self._operands
         if read not in operands.accesses:
             assert self._accumulated is not None
             return self._accumulated(point)
         if read in operands.forwarded and (source := self._source(point, operands.forwarded[read])):
             return self.result(source)
-        inside = b.all_of([self.test(test, point) for test in operands.borders.get(read, ())])
-        loaded = self._memory.load(operands.accesses[read], point, inside)
-        return self._or_fill(loaded, inside, read.fill)
+        return self._loaded(read, point)
 
-    def _or_fill(self, loaded: Value, inside: Value | None, fill: float) -> Value:
-        if inside is None:
-            return loaded
+    def _displaced_read(self, read: Read, point: Point, offset: Value) -> Value:
+        return self._loaded(read, point, offset)
+
+    def _loaded(self, read: Read, point: Point, offset: Value | None = None) -> Value:
+        """Loads an element from memory, or gives the read's fill outside its tensor."""
+        b, operands, fill = self._b, self._operands, read.fill
+        inside = b.all_of([self.test(test, point) for test in operands.borders.get(read, ())])
+        loaded = self._memory.load(operands.accesses[read], point, inside, offset)
         if loaded.type.scalar == "int64":  # its largest value is 2**63 as a constant
             fill = min(fill, INTEGER_RANGES["int64"][1])
-        return self._b.op("select", inside, loaded, fill)
+        return loaded if inside is None else b.op("select", inside, loaded, fill)
 
     def _source(self, point: Point, distances: Mapping[str, int]) -> Point | None:
         """Gives the point of this tile that lies `distances` before `point`, if there is one."""

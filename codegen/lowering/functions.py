@@ -101,6 +101,8 @@ def _extreme(pick: Callable[[Builder, Value, Value], Value]) -> Callable[..., Va
     """Makes `maximum` or `minimum` from `pick`, so that a NaN in either argument comes through."""
 
     def function(b: Builder, x: Value, y: Value) -> Value:
+        if x is y and not x.type.is_float:  # C compilers warn of an integer compared with itself
+            return x
         if isinstance(x, Literal):
             x, y = y, x
         picked = pick(b, x, y)
@@ -263,6 +265,14 @@ def _power(b: Builder, x: Value, exponent: Value) -> Value:
     return b.op("div", 1.0, result) if exponent.value < 0 else result
 
 
+def _position(b: Builder, index: Value, extent: Value) -> Value:
+    """Counts a negative index from the end of its dimension, and clamps one that is out of range."""
+    assert isinstance(extent, Literal) and isinstance(extent.value, float)
+    size = int(extent.value)
+    forwards = b.op("select", b.op("lt", index, 0), b.op("add", index, size), index)
+    return b.op("min", b.op("max", forwards, 0), size - 1)
+
+
 _COMPOSED: dict[str, Callable[..., Value]] = {
     "exp": _exp,
     "log": _log,
@@ -271,6 +281,7 @@ _COMPOSED: dict[str, Callable[..., Value]] = {
     "sin": _sine("sin", 0),
     "cos": _sine("cos", 1),
     "pow": _power,
+    "position": _position,
     "maximum": _extreme(_at_least),
     "minimum": _extreme(_at_most),
     "relu": lambda b, x: _at_least(b, x, 0.0),

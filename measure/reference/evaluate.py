@@ -7,13 +7,24 @@ from typing import NamedTuple
 import numpy as np
 
 from measure.reference.bounded import EXACT, Arithmetic, Bounded, Sums
-from measure.reference.functions import EXTREMES, FUNCTIONS, factors
-from measure.reference.grids import Array, Grid, Selection, halves, index_on, points, read_on, whole
+from measure.reference.functions import EXTREMES, FIRST_PLACES, FUNCTIONS, factors
+from measure.reference.grids import (
+    Array,
+    Grid,
+    Selection,
+    gather_on,
+    halves,
+    index_on,
+    points,
+    read_on,
+    whole,
+)
 from measure.reference.recurrence import linear_step, solve_linear, stepped_axes
 from tensor_ir.expression import (
     Call,
     Const,
     Expr,
+    Gather,
     IndexTest,
     IndexValue,
     Read,
@@ -30,6 +41,7 @@ from tilewright_runtime.tensors import INTEGERS
 # A linear recurrence `a * earlier + b` is evaluated at this value to find `a`. It is so large that
 # adding `b` hardly disturbs the product.
 _PROBE = 2.0**40
+_DOUBTFUL_INDEX = 0.25  # an integer with a smaller error cannot be another one in a kernel
 _CHUNK_POINTS = 1 << 16  # small enough that temporaries stay in cache
 _REDUCTION_POINTS = 1 << 21  # large enough for BLAS
 
@@ -175,11 +187,15 @@ class _Evaluator:
                 return Bounded(FUNCTIONS[comparison](index_on(index, grid), 0))
             case Read():
                 return self._read(expr, grid)
+            case Call() if gather := Gather.of(expr):
+                return self._gather(gather, grid)
             case Call(function, arguments):
                 return self._arithmetic.apply(function, [self._value(a, grid) for a in arguments])
         inner = {**grid, **whole(expr.axes)}
         if expr.kind in EXTREMES:
             return self._extreme(expr, inner, len(grid))
+        if expr.kind in FIRST_PLACES:
+            return self._first_place(expr, grid)
         count = points(inner, list(inner)[len(grid) :])
         sums = self._sums(expr, inner, len(grid))
         total = self._arithmetic.finished(sums, count, is_of_products=len(factors(expr.body)) > 1)
@@ -197,6 +213,39 @@ class _Evaluator:
         if error is not EXACT:
             error = read_on(error, positions, shape, read, grid, 2 * float(fill.error))
         return Bounded(value, error, integral and fill.integral)
+
+    def _gather(self, gather: Gather, grid: Grid) -> Bounded:
+        """Reads an input at indices from data. Where rounding may decide one, the value is unbounded."""
+        table = self.held[gather.table.tensor].values
+        indices = [self._value(index.value, grid) for index in gather.indices]
+        found = gather_on(table.value, gather, [index.value for index in indices], grid)
+        doubt = sum((index.error for index in indices), EXACT)
+        if doubt.max() < _DOUBTFUL_INDEX:
+            return Bounded(found.astype(np.float64), EXACT, table.integral)
+        return Bounded(found.astype(np.float64), np.where(doubt < _DOUBTFUL_INDEX, 0, np.inf))
+
+    def _first_place(self, reduction: Reduce, grid: Grid) -> Bounded:
+        """Takes an argmax or an argmin. It is unbounded where rounding may let another element win."""
+        inner = {**grid, **whole(reduction.axes)}
+        varying = [axis for axis in variables(reduction.body) if len(grid.get(axis, ())) > 1]
+        if varying and points(inner, variables(reduction.body)) > _REDUCTION_POINTS:
+            pieces = halves(grid, varying[0])
+            first, second = (self._first_place(reduction, piece) for piece in pieces)
+            value, error = (
+                _joined(pair, pieces, varying[0], len(grid))
+                for pair in zip(first[:2], second[:2], strict=True)
+            )
+            return Bounded(value, error, first.integral and second.integral)
+        terms = self._value(reduction.body, inner)
+        values, errors, _ = np.broadcast_arrays(terms.value, terms.error, np.ones([1] * len(inner)))
+        place = FIRST_PLACES[reduction.kind](values, axis=-1, keepdims=True)
+        best = Bounded(np.take_along_axis(values, place, -1), np.take_along_axis(errors, place, -1))
+        rivals = self._arithmetic.apply("eq", [Bounded(values, errors), best]).error > 0
+        np.put_along_axis(rivals, place, False, -1)
+        found, is_doubtful = place[..., 0].astype(np.float64), rivals.any(-1)
+        if is_doubtful.any():
+            return Bounded(found, np.where(is_doubtful, np.inf, 0))
+        return Bounded(found, EXACT, True)
 
     def _sums(self, reduction: Reduce, grid: Grid, kept: int) -> Sums:
         """Sums a reduction's body over all but the first `kept` axes of the grid, by halves if it

@@ -54,6 +54,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 FUNCTIONS |= {dtype: _cast_and_back(dtype) for dtype in CASTS}
 EXTREMES: dict[str, np.ufunc] = {"max": np.maximum, "min": np.minimum}
+FIRST_PLACES: dict[str, Callable[..., Any]] = {"argmax": np.argmax, "argmin": np.argmin}
 
 
 def factors(expr: Expr) -> list[Expr]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from tensor_ir.expression import Axis, Read
+from tensor_ir.expression import Axis, Gather, Read
 from tensor_ir.index import Index
 from tensor_ir.language.indices import index_values
 
@@ -78,6 +78,18 @@ def read_on(
         places.append(nearest - selection[0] if is_range else np.searchsorted(selection, nearest))
     found = np.asarray(data[tuple(places)])
     return np.where(inside, _wide(found), fill) if read.border == "pad" else found
+
+
+def gather_on(data: Array, gather: Gather, values: Sequence[Array], grid: Grid) -> Array:
+    """Evaluates a gather from a whole table, given the `values` of its indices from data on a grid.
+
+    As in a kernel, an index that is out of range reads the nearest element.
+    """
+    places = [index_on(index, grid) for index in gather.table.indices]
+    for (dimension, extent, _), value in zip(gather.indices, values, strict=True):
+        whole_value = np.clip(np.nan_to_num(value), -extent, extent).astype(np.int64)
+        places[dimension] = np.minimum(whole_value, extent - 1) % extent
+    return np.asarray(data[tuple(places)])
 
 
 def _wide(data: Array) -> Array:

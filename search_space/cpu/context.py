@@ -71,7 +71,7 @@ class NestContext:
 
     def repays_packing(self, read: Read) -> bool:
         """Says whether a read is an operand of the reduction that is constant, or reused often."""
-        if not self.reduced:
+        if not self.reduced or read in self.group.stage.tables:
             return False
         used = read.variables() if read.tensor != self.group.stage.name else []
         reuse = math.prod(size for axis, size in self.sizes.items() if axis not in used)
@@ -83,7 +83,8 @@ class NestContext:
         """Says whether the vector loop would gather a read, which a pack would transpose in long runs."""
         if tile.vector is None or read.tensor == self.group.stage.name:
             return False
-        return self.graph.slope(read, tile.vector) not in (0, 1)
+        is_strided = self.graph.slope(read, tile.vector) not in (0, 1)
+        return is_strided and read not in self.group.stage.tables
 
     @cached_property
     def is_partly_covered(self) -> bool:

@@ -9,7 +9,21 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tensor_ir import limits
-from tensor_ir.expression import Axis, Call, Const, Expr, IndexTest, Read, Reduce, extents_of
+from tensor_ir.errors import WorkloadError
+from tensor_ir.expression import (
+    GATHER,
+    REDUCTIONS,
+    Axis,
+    Call,
+    Const,
+    Expr,
+    Gather,
+    IndexTest,
+    Read,
+    Reduce,
+    extents_of,
+    walk,
+)
 from tensor_ir.index import Index
 from tensor_ir.language.folding import canonical_number, folded_call, is_finite_constant
 from tensor_ir.language.indices import Shapes
@@ -39,7 +53,18 @@ def admit_stages(stages: Sequence[Stage], input_shapes: Shapes) -> Listing:
         screen = _Screen(input_shapes)
         return Listing(tuple(lines), [screen.stage(stage) for stage in stages])
     except _DoubtError:
+        _require_whole_dimensions(stages, shapes)
         return parse_program(lines, input_shapes)
+
+
+def _require_whole_dimensions(stages: Sequence[Stage], shapes: Shapes) -> None:
+    """Refuses a gather from a slice of a tensor. Its text would count from the whole tensor's end."""
+    nodes = (node for stage in stages for node in walk(stage.body))
+    for table, indices in filter(None, map(Gather.of, nodes)):
+        if any(shapes[table.tensor][index.dimension] != index.extent for index in indices):
+            raise WorkloadError(
+                f"only a whole dimension of {table.tensor} can be indexed by a tensor's values"
+            )
 
 
 class _Screen:
@@ -75,13 +100,13 @@ class _Screen:
             case Const(value):
                 _require(not math.isnan(value))
                 return Const(canonical_number(value))
-            case Call(function, arguments):
+            case Call(function, arguments) if function != GATHER:
                 parts = tuple([self._value(a, scope, depth + _LEVELS_PER_CALL) for a in arguments])
                 _require(function != "pow" or is_finite_constant(parts[1]))
                 result = folded_call(function, parts)
                 _require(not (isinstance(result, Const) and math.isnan(result.value)))
                 return result
-            case Reduce(kind, axes, body) if axes:
+            case Reduce(kind, axes, body) if axes and kind in REDUCTIONS:
                 inner = self._bind(axes, scope)
                 return Reduce(kind, axes, self._value(body, inner, depth + _LEVELS_PER_CALL))
             case IndexTest(_, index):

@@ -31,8 +31,6 @@ def parse_index(line: Line, node: ast.expr, scope: Mapping[str, int]) -> Index:
     if index is not None:
         return index
     for part in ast.walk(node):
-        if isinstance(part, ast.Subscript):
-            raise line.error(part, f"an index cannot depend on a tensor's values; {_RULE}")
         if isinstance(part, ast.Name) and part.id not in scope:
             raise line.error(
                 part,

@@ -11,13 +11,16 @@ from tensor_ir import limits
 from tensor_ir.dependence import dependences
 from tensor_ir.errors import alternatives
 from tensor_ir.expression import (
+    ARG_REDUCTIONS,
     BINARY_FUNCTIONS,
     CASTS,
     REDUCTIONS,
     UNARY_FUNCTIONS,
     Call,
     Const,
+    DataIndex,
     Expr,
+    Gather,
     IndexTest,
     IndexValue,
     Read,
@@ -26,6 +29,7 @@ from tensor_ir.expression import (
     extents_of,
     reads,
 )
+from tensor_ir.index import Index
 from tensor_ir.language.expansion import Expansion, Size
 from tensor_ir.language.folding import folded_call, is_finite_constant
 from tensor_ir.language.indices import (
@@ -45,6 +49,7 @@ _COMPARISONS = {
     ast.Lt: "lt", ast.LtE: "le", ast.Gt: "lt", ast.GtE: "le", ast.Eq: "eq", ast.NotEq: "ne",
 }  # fmt: skip
 _NAMED_NUMBERS = {"inf": math.inf, "pi": math.pi}
+_REDUCTIONS = (*REDUCTIONS, *ARG_REDUCTIONS)
 _ARITIES = dict.fromkeys(UNARY_FUNCTIONS, 1) | dict.fromkeys(BINARY_FUNCTIONS, 2)
 _ARITIES |= {"where": 3, "pad": 2, "clamp": 1, "cast": 2}
 
@@ -134,7 +139,7 @@ class _Scope:
             case ast.Name(name):
                 return self._name(node, name)
             case ast.Subscript():
-                return self._read(node, bordered=False)
+                return self._element(node)
             case ast.UnaryOp(ast.UAdd(), operand):
                 return self.value(operand)
             case ast.UnaryOp(ast.USub(), operand):
@@ -177,8 +182,34 @@ class _Scope:
         known = [*self.axes, *self.shapes, *_NAMED_NUMBERS]
         raise self.line.error(node, f"unknown name {name}; {alternatives(name, known)}")
 
+    def _element(self, node: ast.Subscript) -> Expr:
+        """Parses `A[i,j]`, or the gather `A[ids[i],j]`."""
+        read = self._read(node, bordered=False)
+        taken = []
+        for dimension, part in enumerate(subscripts(node)):
+            if self._is_data(part):
+                before = self.expansion.size
+                value = self.value(part)
+                # The stage that checks the index's range holds two more copies of it.
+                self.expansion.add(self.line, part, 2 * self.expansion.since(before).operations, 1)
+                taken.append(DataIndex(dimension, self.shapes[read.tensor][dimension], value))
+        return Gather(read, tuple(taken)).as_call() if taken else read
+
+    def _is_data(self, index: ast.expr) -> bool:
+        """Says whether an index depends on a tensor's values."""
+        if as_index(self.line, index, self.axes) is not None:
+            return False
+        return any(
+            isinstance(node, ast.Subscript)
+            or (isinstance(node, ast.Name) and self.shapes.get(node.id) == ())
+            for node in ast.walk(index)
+        )
+
     def _read(self, node: ast.expr, bordered: bool) -> Read:
-        """Parses `A[i,j]`. Unless it is `bordered` by pad or clamp, it must stay inside its tensor."""
+        """Parses `A[i,j]`. Unless it is `bordered` by pad or clamp, it must stay inside its tensor.
+
+        An index that depends on a tensor's values is given as 0.
+        """
         if not (isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name)):
             raise self.line.error(node, "pad and clamp take one read, like pad(A[i-1], 0)")
         name = node.value.id
@@ -186,6 +217,15 @@ class _Scope:
         for part, extent in zip(
             subscripts(node), self.shapes.get(name, self.stage.shape), strict=True
         ):
+            if self._is_data(part):
+                if bordered or name == self.stage.name:
+                    raise self.line.error(
+                        part,
+                        "an index cannot depend on a tensor's values under pad or clamp, "
+                        "or in a stage's read of itself",
+                    )
+                indices.append(Index())
+                continue
             index = parse_index(self.line, part, self.axes)
             self.expansion.add(self.line, part, max(index.size, 1))
             if not bordered and not index.within(extent, self.axes):
@@ -210,8 +250,10 @@ class _Scope:
     def _reduction(self, node: ast.Call, binder: ast.Subscript) -> Expr:
         """Parses `sum[k](...)`, of which `binder` is the part `sum[k]`."""
         kind = getattr(binder.value, "id", "this")
-        if kind not in REDUCTIONS:
-            raise self.line.error(node, f"{kind} is no reduction; {alternatives(kind, REDUCTIONS)}")
+        if kind not in _REDUCTIONS:
+            raise self.line.error(
+                node, f"{kind} is no reduction; {alternatives(kind, _REDUCTIONS)}"
+            )
         if len(node.args) != 1 or node.keywords or not subscripts(binder):
             raise self.line.error(node, f"{kind} takes axes and one expression: {kind}[k](A[k])")
         axes = bind_axes(self.line, binder, node.args[0], self.shapes, self.axes)
@@ -219,7 +261,12 @@ class _Scope:
         self.expansion.add(self.line, node, stages=1)
         before = self.expansion.size
         body = inner.value(node.args[0])
-        if any(read.tensor == self.stage.name for read in reads(body)):
+        is_recurrent = any(read.tensor == self.stage.name for read in reads(body))
+        if kind in ARG_REDUCTIONS:
+            if len(axes) > 1 or is_recurrent:
+                raise self.line.error(node, f"{kind} takes one axis, and cannot read its own stage")
+            self.expansion.add(self.line, node, stages=1)  # it becomes two reductions
+        elif is_recurrent:
             self._count_written_out(node, count_of(axes), self.expansion.since(before))
         return Reduce(kind, axes, body)
 
@@ -236,7 +283,7 @@ class _Scope:
 
     def _call(self, node: ast.Call, name: str) -> Expr:
         """Parses a function, or one of the forms that look like one: cast, where, clamp and pad."""
-        if name in REDUCTIONS:
+        if name in _REDUCTIONS:
             pairwise = f", or {name}imum(a, b) for two values" if name in ("max", "min") else ""
             raise self.line.error(node, f"{name} needs its axes: {name}[k](...){pairwise}")
         if name not in _ARITIES:

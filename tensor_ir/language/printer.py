@@ -7,6 +7,7 @@ Only the brackets and extents that the parser needs are written:
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from tensor_ir.expression import (
     Call,
     Const,
     Expr,
+    Gather,
     IndexTest,
     IndexValue,
     Read,
@@ -93,15 +95,19 @@ class _Printer:
             case IndexTest():
                 return _index_test(expr)
             case Read():
-                return _Text(self._read(expr))
+                return _Text(self._read(expr, {}))
             case Reduce(kind, axes, body):
                 declared, term = self.bound(axes, body)
                 return _Text(f"{kind}[{declared}]({term})")
+            case Call() if gather := Gather.of(expr):
+                taken = {index.dimension: self._value(index.value).text for index in gather.indices}
+                return _Text(self._read(gather.table, taken))
             case Call(function, arguments):
                 return _call(function, [self._value(argument) for argument in arguments])
 
-    def _read(self, read: Read) -> str:
-        indices = [_index(index).text for index in read.indices]
+    def _read(self, read: Read, taken: Mapping[int, str]) -> str:
+        """Writes a read. `taken` has the text of any indices that come from data, by dimension."""
+        indices = [taken.get(d) or _index(index).text for d, index in enumerate(read.indices)]
         for index, size in zip(indices, self._shapes.get(read.tensor, ()), strict=False):
             self._sizes[index].add(size)
         element = f"{read.tensor}[{','.join(indices)}]" if indices else read.tensor

@@ -11,6 +11,7 @@ Named ops, ONNX and PyTorch all call these definitions. Nothing downstream sees 
 | `contractions` | Einsum, which includes matrix products, reductions and prefix sums. |
 | `windows` | Convolutions and pooling, and the geometry of their windows. |
 | `views` | Operators that only move elements. |
+| `indexing` | Gathers, argmax and argmin. |
 | `rows` | Softmax, the norms and attention, which take several steps. |
 | `named` | The ops that a workload can name, such as `conv2d`, with their parameters. |
 """

@@ -13,7 +13,17 @@ from typing import NamedTuple, TypeAlias
 
 from tensor_ir import limits
 from tensor_ir.errors import ScheduleError
-from tensor_ir.expression import Call, Const, Expr, IndexTest, Leaf, Read, Reduce, indices_of
+from tensor_ir.expression import (
+    DISPLACED,
+    Call,
+    Const,
+    Expr,
+    IndexTest,
+    Leaf,
+    Read,
+    Reduce,
+    indices_of,
+)
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
 from tilewright_runtime.caching import cached_property
@@ -61,6 +71,17 @@ class Formula:
             else:
                 found.append(frozenset(name for i in indices_of(step) for name in i.variables()))
         return tuple(found)
+
+    @cached_property
+    def tables(self) -> frozenset[int]:
+        """The positions of the reads that are only ever displaced, and so are not loaded as they stand."""
+        displaced, used = set[int](), set[int]()
+        for step in self.steps:
+            if isinstance(step, Apply):
+                first, *others = step.arguments
+                (displaced if step.function == DISPLACED else used).add(first)
+                used.update(others)
+        return frozenset(displaced - used)
 
     @cached_property
     def factors(self) -> tuple[int, ...]:

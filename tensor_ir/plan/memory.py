@@ -19,11 +19,13 @@ class _Slot(NamedTuple):
     last_use: int
 
 
-def lay_out(launches: Sequence[Nest], buffers: Mapping[str, Buffer]) -> Memory:
+def lay_out(
+    launches: Sequence[Nest], buffers: Mapping[str, Buffer], kept: str | None = None
+) -> Memory:
     """Gives each buffer that the launches fill an offset, unless it is one of the caller's.
 
-    A shared buffer gives up its place after the last launch that reads it, and each launch's local
-    buffers reuse those of the one before.
+    A shared buffer gives up its place after the last launch that reads it, unless it is `kept` for
+    the caller. Each launch's local buffers reuse those of the one before.
     """
     last_use = {
         read.tensor: number
@@ -31,6 +33,8 @@ def lay_out(launches: Sequence[Nest], buffers: Mapping[str, Buffer]) -> Memory:
         for nest in launch.walk()
         for read in nest.reads
     }
+    if kept:
+        last_use[kept] = len(launches)
     offsets: dict[str, int] = {}
     live: list[_Slot] = []
     packed_bytes = shared_bytes = local_bytes = 0

@@ -296,6 +296,14 @@ class BasePlan:
         return self.memory.shared_bytes + self.schedule.threads * self.memory.local_bytes
 
     @property
+    def fault_offset(self) -> int | None:
+        """Where in the scratch each run leaves an int32 that is 1 if an index was out of range, or else 0.
+
+        It is None if no index comes from data.
+        """
+        return self.memory.offsets[self.graph.fault] if self.graph.fault else None
+
+    @property
     def bind_inputs(self) -> frozenset[str]:
         """The inputs that the bind launches read."""
         nests = (nest for launch in self.bind for nest in launch.walk())

@@ -34,6 +34,8 @@ def panel_read(graph: Graph, stage: str, number: int) -> Read:
     owner = graph.stage[stage]
     if number >= len(owner.reads):
         raise ScheduleError(f"{stage}: no read {number} to pack; it has {len(owner.reads)}")
+    if owner.reads[number] in owner.tables:
+        raise ScheduleError(f"{stage}: read {number} takes an index from data; do not pack it")
     used = owner.reads[number].variables()
     return Read(f"{stage}.pack{number}", tuple(Index.of(a) for a in owner.extents if a in used))
 

@@ -182,7 +182,7 @@ class Placement:
         graph, tensor = self._graph, group.write.tensor
         storage = Storage.PACKED if tensor in graph.constants else Storage.SHARED
         if tensor in graph.output_names:
-            storage = Storage.ARGUMENT
+            storage = Storage.SHARED if tensor == graph.fault else Storage.ARGUMENT
         elif schedule.place.kind is PlaceKind.AT:
             storage = Storage.LOCAL
         shape = [covered.size for covered in held]

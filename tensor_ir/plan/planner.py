@@ -48,7 +48,7 @@ class _Planner(Assembler):
 
     def plan(self) -> Plan:
         bind, run = self._launches()
-        memory = lay_out(bind + run, self._buffers)
+        memory = lay_out(bind + run, self._buffers, kept=self._graph.fault)
         return Plan(self._graph, self._schedule, self._buffers, bind, run, memory, self._target)
 
     def _check_tile(self, group: Group, space: Loops) -> None:

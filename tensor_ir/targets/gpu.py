@@ -116,7 +116,8 @@ class GpuTarget(BaseTarget):
         if others := sorted(set(dtypes).difference(DTYPES)):
             raise TargetError(
                 f"this workload has {others[0]} values, and a GPU kernel has only "
-                f"{', '.join(DTYPES)}; use a CPU target"
+                f"{', '.join(DTYPES)}, with no argmax, argmin or tensor as an index; "
+                f"use a CPU target"
             )
 
     def facts(self) -> dict[str, str]:

@@ -50,7 +50,7 @@ def test_an_error_gives_the_line_a_caret_the_rule_and_the_way_out():
         ("C[i:4] = where(i > 0, A[i-1,0], 0)", "use pad("),
         ("C[i:2] = A[i*i,0]", "sum of axes times whole numbers"),
         ("C[i:2] = A[i//0,0]", "divided by zero"),
-        ("C[i:2] = A[B[i,0],0]", "cannot depend on a tensor's values"),
+        ("C[i:2] = clamp(A[B[i,0],0])", "cannot depend on a tensor's values"),
         ("C[i] = expp(A[i,0])", "did you mean exp?"),
         ("C[i] = __import__('os')", "indexes no dimension"),
         ("C = __import__('os').system('x')", "not part of the language"),

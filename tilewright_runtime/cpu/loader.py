@@ -65,6 +65,7 @@ class Frame(np.ndarray[Any, Any]):
     """
 
     owned: tuple[object, ...]  # keeps alive everything that the fields point to
+    scratch: Array
 
 
 class Executable:
@@ -126,6 +127,7 @@ class Caller:
         ]
         frame = np.array(fields, np.uint64).view(Frame)
         frame.owned = (executable, self._fixed, table, slot_array, packed, scratch)
+        frame.scratch = scratch
         return frame
 
     def _table(self, packed: Array, scratch: Array) -> Array:

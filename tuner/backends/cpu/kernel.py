@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from codegen.binary import build
 from tensor_ir.errors import ArgumentError, TuningError
+from tensor_ir.gathers import gathers_in
 from tensor_ir.plan.nest import Plan
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.targets.kinds import require_runnable
@@ -20,6 +22,8 @@ from tilewright_runtime.forks import postponing_forks
 from tilewright_runtime.machine import available_memory_bytes
 from tuner.answer import Answer
 from tuner.kernels import Kernel
+
+_FAULT = struct.Struct("i")  # the int32 at `Binary.fault_offset`
 
 
 class CpuKernel(Kernel):
@@ -46,7 +50,7 @@ class CpuKernel(Kernel):
             frame = self._caller.new_frame()
         try:
             # The native call checks every tensor, and declines any that is not exactly right.
-            if len(inputs) != len(self._names) or not self._caller.call(frame, *inputs, *outputs):
+            if len(inputs) != len(self._names) or not self._run(frame, *inputs, *outputs):
                 self._call_converted(frame, inputs, outputs)
         finally:
             self._idle_frames.append(frame)
@@ -57,13 +61,13 @@ class CpuKernel(Kernel):
         arrays = list(map(as_input, self._inputs, in_order(self._inputs, inputs, {})))
         self._require_all_outputs(outputs)
         wanted = list(map(as_output, self._outputs, outputs))
-        if self._caller.call(frame, *arrays, *wanted):
+        if self._run(frame, *arrays, *wanted):
             return
         if any(np.shares_memory(a, b) for n, a in enumerate(wanted) for b in wanted[:n]):
             raise ArgumentError("two arrays of out overlap; give each output its own")
         # An output is strided, or overlaps an input: compute beside it, then copy.
         fresh = [np.empty(tensor.shape, tensor.array_dtype) for tensor in self._outputs]
-        if not self._caller.call(frame, *arrays, *fresh):
+        if not self._run(frame, *arrays, *fresh):
             raise TuningError(
                 "this NumPy lays out its arrays in a way that Tilewright does not know"
             )
@@ -105,3 +109,23 @@ class CpuKernel(Kernel):
         ids = {label: name for name, label in self.workload.labels.tensors.items()}
         free = tuple(replace(tensor, name=ids[tensor.name]) for tensor in self._inputs)
         return Caller(self._executable, {ids[name]: a for name, a in self._fixed.items()}, free)
+
+    @cached_property
+    def _run(self) -> Callable[..., bool]:
+        """The native call. If indices come from data, it is wrapped to raise an error for a bad one."""
+        call, offset = self._caller.call, self._executable.binary.fault_offset
+        if offset is None:
+            return call
+        tables = {g.table.tensor: None for g in gathers_in(self.workload.program)}
+        names = " or ".join(map(self.workload.labels.tensor, tables))
+
+        def checked_call(frame: Frame, *arrays: Any) -> bool:
+            was_run = call(frame, *arrays)
+            if was_run and _FAULT.unpack_from(frame.scratch.data, offset)[0]:
+                raise ArgumentError(
+                    f"an index into {names} is out of range; in a dimension of n elements, "
+                    f"it must be from -n to n - 1"
+                )
+            return was_run
+
+        return checked_call
