@@ -321,15 +321,15 @@ class _Weights:
         self._computed.update(zip(call.outputs, outputs, strict=True))
 
     def _run(self, call: _Call, symbol: str, arrays: Sequence[Array | None]) -> None:
-        """Calls an entry point. `arrays` is its table without the scratch."""
-        binary = call.layer.binary
-        arrays = [*arrays, aligned_bytes(binary.scratch_bytes)]
+        """Calls an entry point. `arrays` is its table without the scratch.
+
+        An index that is out of range is left for the model's runs to report.
+        """
+        arrays = [*arrays, aligned_bytes(call.layer.binary.scratch_bytes)]
         table = [Address(region) for region in range(len(arrays))]
-        entry = Entry(call.kernel.code.address(symbol), table, binary.fault_offset)
+        entry = Entry(call.kernel.code.address(symbol), table, fault_offset=None)
         starts = [0 if array is None else array.ctypes.data for array in arrays]
-        if KernelSequence([entry], self._threads).run(starts) is not None:
-            name = call.layer.answer.task.workload.name
-            raise InputError(f"a constant index is out of range in layer {name} of the model")
+        KernelSequence([entry], self._threads).run(starts)
 
     def _elements(self, buffer: _Buffer) -> Array:
         """Gives a constant's elements as a contiguous array, in the order that its readers expect."""

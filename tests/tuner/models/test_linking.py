@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from model_graph.nodes import Value
-from tensor_ir.errors import InputError, TargetError, TuningError
+from tensor_ir.errors import ArgumentError, InputError, TargetError, TuningError
 from tensor_ir.targets.cpu import PRESETS
+from tensor_ir.workload import Workload
 from tests.building import program
 from tests.linked_models import Draft, assert_close, layer_for, random_array, residual_model
 from tuner.models import linking
@@ -123,6 +124,25 @@ def test_a_constant_is_stored_with_its_channels_last_if_a_layer_reads_it_so():
     assert_close(model.run({"x": image})[0], image - draft.arrays[weight])
     with pytest.raises(TuningError, match="has x with its channels last"):
         link(graph, [draft.layer_of(y, {x})], draft.target)
+
+
+def test_an_index_out_of_range_names_its_layer_and_spoils_no_later_run():
+    workload = Workload.parse({
+        "name": "embedding",
+        "program": "Y[i,j] = E[ids[i], j]",
+        "inputs": {"ids": {"shape": [4], "dtype": "int64"}, "E": [1000, 8]},
+        "constants": ["E"],
+    })  # fmt: skip
+    draft, y = Draft(), Value("y", (4, 8), "float32")
+    ids, table = draft.input("ids", 4, dtype="int64"), draft.weight(1000, 8)
+    layer = layer_for(workload, [ids, table], [y], draft.target)
+    model = link(draft.graph(y=y), [layer], draft.target)
+    for call in (model.run, model.profile, lambda feed: list(model.trace(feed))):
+        with pytest.raises(ArgumentError, match="an index was out of range in layer embedding"):
+            call({"ids": np.array([0, 1, 1000, 2])})
+    feed = {"ids": np.array([0, 999, -1, 2])}
+    np.testing.assert_array_equal(model.run(feed)[0], draft.arrays[table][feed["ids"]])
+    assert model.profile(feed).to_json()["layers"][0]["bytes"] < 1000  # only rows that it reads
 
 
 def test_what_cannot_be_linked_is_refused(monkeypatch):
