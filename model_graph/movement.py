@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from model_graph.nodes import GroupScope, Kind, UnsupportedError, Value
+from model_graph.nodes import Element, GroupScope, Kind, UnsupportedError, Value, is_computed_constant
 from model_graph.primitives import Primitives
 from tensor_ir.expression import Expr
-from tensor_ir.ops import contractions, views
+from tensor_ir.ops import contractions, indexing, sampling, views
 from tensor_ir.ops.formulas import keep_triangle
 from tensor_ir.ops.operands import At
 from tensor_ir.rounding import ceil_div
@@ -53,6 +53,11 @@ class Movement(Primitives):
         shape = replaced(parts[0].shape, axis, [sum(part.shape[axis] for part in parts)])
         return self._add(Kind.WINDOW, parts, shape, element, 1, parts[0].dtype)
 
+    def flip(self, x: Value, axis: int) -> Value:
+        ranges = list(map(range, x.shape))
+        ranges[axis] = ranges[axis][::-1]
+        return self.slice(x, ranges)
+
     def tile(self, x: Value, shape: Sequence[int]) -> Value:
         """Fills `shape` with copies of `x`."""
 
@@ -92,12 +97,52 @@ class Movement(Primitives):
         return self._add(Kind.VIEW, [x], shape, element, 0, x.dtype)
 
     def gather(self, x: Value, indices: Value, axis: int) -> Value:
-        raise UnsupportedError("its indices are not evenly spaced constants")
+        """Adds NumPy's `take`. An index that lies outside `x` is an error when the kernel runs."""
 
-    def interpolate(
-        self, x: Value, places: NDArray[Any], weights: NDArray[Any], axis: int
+        def element(scope: GroupScope, at: At) -> Expr:
+            return indexing.gather(scope, scope.stored(x), scope.operand(indices), axis, at)
+
+        return self._add_gather([x, indices], replaced(x.shape, axis, indices.shape), element)
+
+    def gather_elements(self, x: Value, indices: Value, axis: int) -> Value:
+        """Adds NumPy's `take_along_axis`."""
+
+        def element(scope: GroupScope, at: At) -> Expr:
+            return sampling.gather_elements(scope, scope.stored(x), scope.operand(indices), axis, at)
+
+        return self._add_gather([x, indices], indices.shape, element)
+
+    def gather_points(self, x: Value, points: Value, batch_rank: int) -> Value:
+        """Indexes the dimensions of `x` that follow its batch by the last dimension of `points`."""
+
+        def element(scope: GroupScope, at: At) -> Expr:
+            return sampling.gather_points(scope, scope.stored(x), scope.operand(points), batch_rank, at)
+
+        *leading, coordinates = points.shape
+        shape = [*leading, *x.shape[batch_rank + coordinates :]]
+        return self._add_gather([x, *[points] * coordinates], shape, element)
+
+    def interpolate(self, x: Value, places: NDArray[Any], weights: NDArray[Any], axis: int) -> Value:
+        """Gives weighted sums along `axis`. Both arrays have a row of taps for each sum."""
+        dtype = "float64" if x.dtype == "float64" else "float32"
+        tables = [self.table(places), self.table(weights.astype(dtype))]
+
+        def element(scope: GroupScope, at: At) -> Expr:
+            own_places, own_weights = map(scope.operand, tables)
+            return sampling.interpolation(scope, scope.stored(x), own_places, own_weights, axis, at)
+
+        count, taps = places.shape
+        return self._add_gather([x, *tables], replaced(x.shape, axis, [count]), element, 2 * taps)
+
+    def _add_gather(
+        self, operands: Sequence[Value], shape: Sequence[int], element: Element, work: int = 1
     ) -> Value:
-        raise UnsupportedError("it interpolates")
+        """Adds a node that indexes its first operand by data. As a window, it finds that stored."""
+        if not self._is_for_cpus:
+            raise UnsupportedError("it takes indices from a tensor, as only a compiled model does")
+        if is_computed_constant(operands[0]):
+            raise UnsupportedError("its table is a constant that cannot be computed in advance")
+        return self._add(Kind.WINDOW, operands, shape, element, work, operands[0].dtype)
 
     def prefix_sum(self, x: Value, axis: int, is_exclusive: bool = False) -> Value:
         """Adds to each element those before it. An exclusive sum leaves the element itself out."""

@@ -57,6 +57,9 @@ class GroupScope(Scope, Protocol):
     def operand(self, value: Value) -> Operand:
         """Gives a value in the form that an operator's definition reads."""
 
+    def stored(self, value: Value) -> Operand:
+        """Gives a value from outside the group as an input of the workload, as a gather needs it."""
+
     def is_channels_last(self, value: Value) -> bool:
         """Says whether the value lies in memory with its channels last."""
 
@@ -76,3 +79,10 @@ class Node:
     origin: Hashable  # the framework's operator that it is, or is a part of
     reduced: tuple[int, ...] = ()  # a REDUCE's dimensions
     is_unstored: bool = False  # grouping has left it to each kernel that reads it
+
+
+def is_computed_constant(value: Value) -> bool:
+    """Says whether nodes compute a value from constants alone. No memory ever holds such a value."""
+    while (node := value.producer) and node.kind is Kind.RESHAPE:
+        value = node.operands[0]
+    return value.is_constant and value.producer is not None

@@ -118,18 +118,23 @@ class _Writer:
     def operand(self, value: Value) -> Operand:
         return Operand(value.shape, functools.partial(self._read, value))
 
+    def stored(self, value: Value) -> Operand:
+        return Operand(value.shape, functools.partial(self._read_input, value))
+
     def _read(self, value: Value, at: At, fill: float | None = None) -> Expr:
         """Gives an element as a number, a read of an input or a stage, or its node's own expression."""
         node = value.producer
         if value.literal is not None and not math.isnan(value.literal) and fill is None:
             return Const(value.literal)
         if node is None or not self._is_computed_here(node):
-            prefix = "W" if value.is_constant else "X"
-            name = self.inputs.setdefault(value, f"{prefix}{len(self.inputs)}")
-        elif fill is None and self._is_inlined(node) and _is_short(at):
+            return self._read_input(value, at, fill)
+        if fill is None and self._is_inlined(node) and _is_short(at):
             return self._element(node, at)
-        else:
-            name = self.stage_name(value)
+        return stored_element(self.stage_name(value), self.laid_out(value, at), fill)
+
+    def _read_input(self, value: Value, at: At, fill: float | None = None) -> Expr:
+        prefix = "W" if value.is_constant else "X"
+        name = self.inputs.setdefault(value, f"{prefix}{len(self.inputs)}")
         return stored_element(name, self.laid_out(value, at), fill)
 
     def _declare(self, letter: str, extents: Sequence[int]) -> tuple[tuple[Axis, ...], list[Index]]:

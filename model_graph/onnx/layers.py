@@ -98,6 +98,15 @@ def reduction(before: Formula | None, reducer: str, after: Formula | None, c: Ca
     return c.net.map(after, y) if after else y
 
 
+def place_of_extreme(reducer: str, c: Call) -> Value:
+    """Adds ArgMax or ArgMin. The last such place is the first one of the flipped input."""
+    axis, keeps = c.axis(0), c.attributes.flag("keepdims", True)
+    if not c.attributes.flag("select_last_index"):
+        return c.net.reduce(reducer, c.x, [axis], keeps, "int64")
+    from_end = c.net.reduce(reducer, c.net.flip(c.x, axis), [axis], keeps, "int64")
+    return c.net.map(lambda place: c.x.shape[axis] - 1 - place, from_end, dtype="int64")
+
+
 def prefix_sum(c: Call) -> Value:
     """Adds CumSum. In reverse it is the same sum between two flips."""
     if len(axes := c.dimensions("axis", c.numbers("axis", 1) or [])) != 1:
@@ -105,8 +114,8 @@ def prefix_sum(c: Call) -> Value:
     is_exclusive = c.attributes.flag("exclusive")
     if not c.attributes.flag("reverse"):
         return c.net.prefix_sum(c.x, axes[0], is_exclusive)
-    flip = [range(size)[:: -1 if n in axes else 1] for n, size in enumerate(c.x.shape)]
-    return c.net.slice(c.net.prefix_sum(c.net.slice(c.x, flip), axes[0], is_exclusive), flip)
+    sums = c.net.prefix_sum(c.net.flip(c.x, axes[0]), axes[0], is_exclusive)
+    return c.net.flip(sums, axes[0])
 
 
 def softmax(is_logarithm: bool, c: Call) -> Value:

@@ -170,6 +170,31 @@ def gather(c: Call) -> Value:
     return c.net.take(c.x, _inside(places, c.x.shape[axis]), axis)
 
 
+def gather_elements(c: Call) -> Value:
+    axis, indices = c.axis(0), c.input(1)
+    others = zip(replaced(indices.shape, axis, []), replaced(c.x.shape, axis, []), strict=False)
+    if len(indices.shape) != len(c.x.shape) or any(count > size for count, size in others):
+        raise MalformedError("its indices must have its input's rank, and fit into it off its axis")
+    if c.known[1] is not None:
+        _inside(c.known[1], c.x.shape[axis])
+    return c.net.gather_elements(c.x, indices, axis)
+
+
+def gather_points(c: Call) -> Value:
+    """Adds GatherND. Known points become places in the dimensions that they index, taken as one."""
+    batch_rank, points, shape = c.get("batch_dims", 0), c.input(1), c.x.shape
+    if not 0 <= batch_rank < len(points.shape) or points.shape[:batch_rank] != shape[:batch_rank]:
+        raise MalformedError("its input and its indices do not share batch_dims dimensions")
+    if (end := batch_rank + points.shape[-1]) > len(shape):
+        raise MalformedError("its indices have more coordinates than its input has dimensions")
+    if c.known[1] is None:
+        return c.net.gather_points(c.x, points, batch_rank)
+    coordinates = np.moveaxis(_inside(c.known[1], shape[batch_rank:end]), -1, 0)
+    batch = np.indices(points.shape[:-1])[:batch_rank]
+    places = np.asarray(np.ravel_multi_index((*batch, *coordinates), shape[:end]), np.int64)
+    return c.net.take(c.net.reshape(c.x, [math.prod(shape[:end]), *shape[end:]]), places, 0)
+
+
 def _inside(places: NDArray[Any], sizes: int | Sequence[int]) -> NDArray[np.int64]:
     """Counts known indices from the front, and refuses any that lies outside its dimension."""
     places, ends = places.astype(np.int64), np.asarray(sizes)

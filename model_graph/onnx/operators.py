@@ -118,6 +118,8 @@ OPERATORS: dict[str, Callable[[Call], Value | list[Value]]] = {
     "BatchNormalization": layers.batch_norm,
     "Attention": layers.attention,
     "GroupNormalization": layers.group_norm,
+    "ArgMax": partial(layers.place_of_extreme, "argmax"),
+    "ArgMin": partial(layers.place_of_extreme, "argmin"),
     "CumSum": layers.prefix_sum,
     "Transpose": moves.transpose,
     "Expand": moves.expand,
@@ -130,5 +132,7 @@ OPERATORS: dict[str, Callable[[Call], Value | list[Value]]] = {
     "DepthToSpace": moves.depth_to_space,
     "SpaceToDepth": moves.space_to_depth,
     "Gather": moves.gather,
+    "GatherElements": moves.gather_elements,
+    "GatherND": moves.gather_points,
     "Resize": resizing.resize,
 }

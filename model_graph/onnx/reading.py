@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_graph.model import ModelGraph
-from model_graph.nodes import Value
+from model_graph.nodes import Value, is_computed_constant
 from model_graph.onnx import limits
 from model_graph.onnx.constants import Constants
 from model_graph.onnx.failures import owning_bugs
@@ -112,12 +112,14 @@ def _nodes(count: int) -> str:
     return "1 node" if count == 1 else f"{count:,} nodes"
 
 
-def _check_tensors(role: str, names: Iterable[str], shapes: Shapes, what: str) -> None:
+def _check_tensors(role: str, values: Mapping[str, Value], shapes: Shapes, what: str) -> None:
     """Refuses an input or an output that no compiled model could take or give."""
-    for name in names:
+    for name, value in values.items():
         about, shape = f"the {role} {shown(name)} of {what}", shapes.shape(name)
         if shape is None:
             raise InputError(f"{about} is not a tensor with a known shape")
+        if is_computed_constant(value):
+            raise InputError(f"{about} is a constant that cannot be computed in advance")
         if 0 in shape:
             raise InputError(f"{about} is empty, with the shape {list(shape)}")
         if (dtype := shapes.dtype(name)) not in DTYPE_BYTES:

@@ -145,3 +145,38 @@ def test_transposes_that_cancel_need_no_kernel():
         y = MaxPool<kernel_shape=[3]>(c)
     }"""
     assert len(agreeing(model(text), x=floats(1, 2, 9)).fused) == 1
+
+
+def test_a_table_that_is_computed_is_stored_before_it_is_indexed():
+    text = """g (float[5,3] x, int64[2,2] i) => (float[3,2,2] y) {
+        r = Relu(x)
+        t = Transpose(r)
+        next = Add(i, one)
+        y = Gather<axis=1>(t, next)
+    }"""
+    agreeing(model(text, one=np.array(1)), x=floats(5, 3), i=np.array([[3, -3], [0, -1]]))
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+def test_points_are_gathered_within_their_batch(is_known):
+    x, points = floats(2, 3, 4, 5), RNG.integers(-3, 3, (2, 6, 2))
+    inputs, constants = ({"x": x}, {"i": points}) if is_known else ({"x": x, "i": points}, {})
+    expected = x[np.arange(2)[:, None], points[..., 0], points[..., 1]]
+    assert np.array_equal(ours("GatherND", inputs, constants, batch_dims=1), expected)
+
+
+@pytest.mark.parametrize(
+    ("mode", "transformation"),
+    [("nearest", "asymmetric"), ("linear", "pytorch_half_pixel"), ("cubic", "align_corners")],
+)
+def test_a_resize_agrees_with_onnx_runtime(mode, transformation):
+    text = f"""g (float[1,2,5,7] x) => (float[1,2,10,4] y) {{
+        y = Resize<mode="{mode}", coordinate_transformation_mode="{transformation}">(x, none, none, sizes)
+    }}"""
+    made = model(text, 11, none=np.zeros(0, np.float32), sizes=np.array([1, 2, 10, 4]))
+    agreeing(made, x=floats(1, 2, 5, 7))
+
+
+def test_a_resize_to_a_huge_side_is_refused_before_its_table_is_built():
+    text = 'g (float[4] x) => (float[N] y) { y = Resize(x, , , sizes) }'
+    assert "tables of places past the limit" in reasons(read(model(text, sizes=np.array([2**40]))))["Resize"]
