@@ -239,7 +239,7 @@ class _Grouping:
         reductions = [node for node in rows.nodes if node.kind is Kind.REDUCE]
         if rows.has_head or not reductions:
             return
-        first, last = self._producer(rows.nodes[0].operands[0]), self._only_consumer(rows)
+        first, last = self._source_of_scores(rows), self._only_consumer(rows)
         if not (first and last and self._only_consumer(first) is rows):
             return
         products = first.nodes[0], last.nodes[0]
@@ -258,6 +258,15 @@ class _Grouping:
             )
             self._group |= dict.fromkeys(last.nodes, last)
             self._depth[last] = depth
+
+    def _source_of_scores(self, rows: Group) -> Group | None:
+        """Gives the product that a group of reductions starts from, after any nodes that make a mask."""
+        reduced = next(node.operands[0] for node in rows.nodes if node.kind is Kind.REDUCE)
+        operands = (x for node in rows.nodes for x in node.operands if x.size == reduced.size)
+        for group in filter(None, map(self._producer, (rows.nodes[0].operands[0], *operands))):
+            if group.nodes[0].kind is Kind.PRODUCT:
+                return group
+        return None
 
     def _only_consumer(self, group: Group) -> Group | None:
         """Gives the one group that reads this one, if nothing else does."""

@@ -180,3 +180,18 @@ def test_a_resize_agrees_with_onnx_runtime(mode, transformation):
 def test_a_resize_to_a_huge_side_is_refused_before_its_table_is_built():
     text = 'g (float[4] x) => (float[N] y) { y = Resize(x, , , sizes) }'
     assert "tables of places past the limit" in reasons(read(model(text, sizes=np.array([2**40]))))["Resize"]
+
+
+def test_attention_is_one_kernel_although_it_makes_its_own_mask():
+    text = """g (float[2,4,3] q, float[2,3,4] k, float[2,4,3] v, bool[4,4] sees) => (float[2,4,3] y) {
+        scores = MatMul(q, k)
+        mask = Where(sees, zero, hidden)
+        masked = Add(scores, mask)
+        weights = Softmax(masked)
+        is_blind = IsNaN(weights)
+        safe = Where(is_blind, zero, weights)
+        y = MatMul(safe, v)
+    }"""
+    made = model(text, zero=np.float32(0), hidden=np.float32(-np.inf))
+    feeds = {"q": floats(2, 4, 3), "k": floats(2, 3, 4), "v": floats(2, 4, 3)}
+    assert len(agreeing(made, **feeds, sees=np.tri(4, k=-1, dtype=bool)).fused) == 1
