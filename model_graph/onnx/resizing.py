@@ -63,7 +63,8 @@ def resize(c: Call) -> Value:
     if method.mode != "nearest" and c.integer_dtype:
         raise UnsupportedError("it interpolates integers")
     x = c.x
-    for axis, side in enumerate(_sides(c)):
+    # Sides that shrink come first, so that no step is larger than both the input and the output.
+    for axis, side in sorted(enumerate(_sides(c)), key=lambda pair: pair[1].length > pair[1].size):
         if side.length == side.size:
             continue
         centres = _centres(method.transformation, side, c.net.places(side.outputs))
