@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from model_graph.nodes import Element, GroupScope, Kind, UnsupportedError, Value, is_computed_constant
+from model_graph.nodes import (
+    Element,
+    GroupScope,
+    Kind,
+    UnsupportedError,
+    Value,
+    is_computed_constant,
+)
 from model_graph.primitives import Primitives
 from tensor_ir.expression import Expr
 from tensor_ir.ops import contractions, indexing, sampling, views
@@ -108,7 +115,9 @@ class Movement(Primitives):
         """Adds NumPy's `take_along_axis`."""
 
         def element(scope: GroupScope, at: At) -> Expr:
-            return sampling.gather_elements(scope, scope.stored(x), scope.operand(indices), axis, at)
+            return sampling.gather_elements(
+                scope, scope.stored(x), scope.operand(indices), axis, at
+            )
 
         return self._add_gather([x, indices], indices.shape, element)
 
@@ -116,13 +125,17 @@ class Movement(Primitives):
         """Indexes the dimensions of `x` that follow its batch by the last dimension of `points`."""
 
         def element(scope: GroupScope, at: At) -> Expr:
-            return sampling.gather_points(scope, scope.stored(x), scope.operand(points), batch_rank, at)
+            return sampling.gather_points(
+                scope, scope.stored(x), scope.operand(points), batch_rank, at
+            )
 
         *leading, coordinates = points.shape
         shape = [*leading, *x.shape[batch_rank + coordinates :]]
         return self._add_gather([x, *[points] * coordinates], shape, element)
 
-    def interpolate(self, x: Value, places: NDArray[Any], weights: NDArray[Any], axis: int) -> Value:
+    def interpolate(
+        self, x: Value, places: NDArray[Any], weights: NDArray[Any], axis: int
+    ) -> Value:
         """Gives weighted sums along `axis`. Both arrays have a row of taps for each sum."""
         dtype = "float64" if x.dtype == "float64" else "float32"
         tables = [self.table(places), self.table(weights.astype(dtype))]

@@ -12,6 +12,7 @@ Named ops, ONNX and PyTorch all call these definitions. Nothing downstream sees 
 | `windows` | Convolutions and pooling, and the geometry of their windows. |
 | `views` | Operators that only move elements. |
 | `indexing` | Gathers, argmax and argmin. |
+| `sampling` | The variants of a gather, and interpolation. |
 | `rows` | Softmax, the norms and attention, which take several steps. |
 | `named` | The ops that a workload can name, such as `conv2d`, with their parameters. |
 """

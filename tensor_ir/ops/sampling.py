@@ -19,7 +19,9 @@ def gather_points(scope: Scope, table: Operand, points: Operand, batch_rank: int
     rank, coordinates = len(points.shape) - 1, points.shape[-1]
     others = [*at[:batch_rank], *[Index()] * (coordinates - 1), *at[rank:]]
     each = [
-        gather(scope, table, _one_element(points, [*at[:rank], Index((), n)]), batch_rank + n, others)
+        gather(
+            scope, table, _one_element(points, [*at[:rank], Index((), n)]), batch_rank + n, others
+        )
         for n in range(coordinates)
     ]
     if coordinates == 1:

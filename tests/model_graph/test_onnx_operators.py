@@ -178,8 +178,11 @@ def test_a_resize_agrees_with_onnx_runtime(mode, transformation):
 
 
 def test_a_resize_to_a_huge_side_is_refused_before_its_table_is_built():
-    text = 'g (float[4] x) => (float[N] y) { y = Resize(x, , , sizes) }'
-    assert "tables of places past the limit" in reasons(read(model(text, sizes=np.array([2**40]))))["Resize"]
+    text = "g (float[4] x) => (float[N] y) { y = Resize(x, , , sizes) }"
+    assert (
+        "tables of places past the limit"
+        in reasons(read(model(text, sizes=np.array([2**40]))))["Resize"]
+    )
 
 
 def test_attention_is_one_kernel_although_it_makes_its_own_mask():
