@@ -12,6 +12,7 @@
 | `origins` | The operators of a model file that nodes come from, and a kernel's name. |
 | `model` | `ModelGraph`, a whole model as a reader hands it to the compiler. |
 | `writing` | A group as a workload. |
+| `layouts` | Whether an image has its channels first or last. |
 | `memory` | Where each tensor lies in a compiled model's arena. |
 | `onnx` | The ONNX reader. PyTorch's is `tilewright.pytorch`. |
 

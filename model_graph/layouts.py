@@ -1,7 +1,8 @@
 """Chooses whether the images between neighbouring kernels have their channels first or last.
 
-All images of one height and width get one layout: the one in which their heaviest kernels run faster.
 No kernel is added to convert. Where two layouts meet, the kernel there reads one and writes the other.
+A whole model follows the rule of `usual_channels_last`. The PyTorch backend, whose kernels have
+PyTorch's own operators between them, times both layouts with `choose_channels_last`.
 """
 
 import heapq
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from model_graph.grouping import Group
+from model_graph.model import ModelGraph
 from model_graph.nodes import Kind, Node, Value
 from model_graph.writing import write_group
 from tensor_ir.plan.planner import graph_for
@@ -21,6 +23,7 @@ TUNED_CREDIT = 0.9
 # The kernels that are timed for each size. Others rarely change the answer, and each costs two lookups.
 _TIMED_KERNELS = 3
 _FLOPS_PER_BYTE = 10  # what moving a byte counts for, when the heaviest kernels are chosen
+_FEWEST_LAST_CHANNELS = 8  # fewer would leave most of a vector empty
 _LEAST_IMAGE_RANK = 3  # a batch, channels, and at least one dimension to slide along
 
 
@@ -42,8 +45,9 @@ class Change:
 def choose_channels_last(
     groups: Sequence[Group], images: Iterable[Value], gain_s: Callable[[list[Change]], float]
 ) -> set[Value]:
-    """Gives those of the `images` that are to have their channels last. Each size is decided in turn.
+    """Gives those of the `images` that are to have their channels last.
 
+    All images of one height and width get one layout: the one in which their heaviest kernels run faster.
     `gain_s` says how much time some changes save together.
     """
     by_size: dict[tuple[int, ...], set[Value]] = defaultdict(set)
@@ -57,7 +61,16 @@ def choose_channels_last(
     return chosen
 
 
-def free_images(
+def usual_channels_last(graph: ModelGraph, groups: Sequence[Group]) -> set[Value]:
+    """Gives the images of a whole model that have their channels last: all that have enough of them.
+
+    The rule needs no timing, so every compile of a model asks for the same workloads.
+    """
+    images = _free_images(groups, graph.network.nodes, graph.outputs.values())
+    return {image for image in images if image.shape[1] >= _FEWEST_LAST_CHANNELS}
+
+
+def _free_images(
     groups: Sequence[Group], nodes: Iterable[Node], outputs: Iterable[Value]
 ) -> list[Value]:
     """Gives the images of a whole model whose layout is ours to choose.

@@ -216,6 +216,8 @@ class Primitives:
         counts_padding: bool = True,
     ) -> Value:
         """Reduces each window over the last dimensions of `x`. The output has this `shape`."""
+        # With `ceil_mode`, a huge window is one way to pool a whole image.
+        sides = list(map(Side.clipped, sides, x.shape[-len(sides) :]))
 
         def element(scope: GroupScope, at: At) -> Expr:
             placed = _windows(sides, x, shape)

@@ -60,6 +60,13 @@ def write_group(group: Group, name: str, with_channels_last: Container[Value] = 
     return Fused(workload, list(writer.inputs), group.outputs, origins)
 
 
+def check_precision(fused: Fused) -> None:
+    """Refuses a workload that gives float64 but reads none, since it would compute in float32."""
+    inputs, outputs = ({value.dtype for value in own} for own in (fused.inputs, fused.outputs))
+    if "float64" in outputs - inputs:
+        raise WorkloadError("it gives float64 but reads none, so it would be computed in float32")
+
+
 @functools.lru_cache(maxsize=256)
 def _workload(
     stages: tuple[Stage, ...], inputs: tuple[Tensor, ...], outputs: tuple[tuple[str, str], ...]

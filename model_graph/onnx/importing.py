@@ -14,7 +14,7 @@ from model_graph.onnx.loading import load_model
 from model_graph.onnx.shapes import Shapes
 from model_graph.onnx.translation import Translation, operator_name
 from model_graph.origins import label, layer_name, origins_of
-from model_graph.writing import Fused, write_group
+from model_graph.writing import Fused, check_precision, write_group
 from tensor_ir.errors import WorkloadError
 
 # To count the flops of a product that is skipped: the number of one of its inputs, and the dimensions
@@ -87,7 +87,7 @@ class Import:
         """Writes a group as a workload or, if it cannot be one, keeps the reason for its nodes."""
         try:
             fused = write_group(group, layer_name(group))
-            _check_precision(fused)
+            check_precision(fused)
         except WorkloadError as error:
             self._reasons |= {origin.position: first_line(error) for origin in origins_of(group)}
             return
@@ -112,10 +112,3 @@ class Import:
             keys = math.prod(shape(node.input, 1)[-2:-1])
             return 4 * size * keys
         return size
-
-
-def _check_precision(fused: Fused) -> None:
-    """Refuses a workload that gives float64 but reads none, since it would compute in float32."""
-    inputs, outputs = ({value.dtype for value in own} for own in (fused.inputs, fused.outputs))
-    if "float64" in outputs - inputs:
-        raise WorkloadError("it gives float64 but reads none, so it would be computed in float32")

@@ -46,6 +46,11 @@ class Side(NamedTuple):
         """Says whether any of `count` windows reads outside an image of `size` pixels."""
         return self.before != 0 or self.reach(count) > size
 
+    def clipped(self, size: int) -> "Side":
+        """Drops the taps that lie beyond the padding even in the first window, and so never count."""
+        reachable = ceil_div(self.before + size + self.after, self.dilation)
+        return self._replace(window=min(self.window, reachable))
+
     def overhangs(self, size: int, count: int) -> bool:
         """Says whether the last of `count` windows ends beyond the padding, as `ceil_mode` allows."""
         return self.reach(count) > self.before + size + self.after

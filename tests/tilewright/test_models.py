@@ -14,7 +14,7 @@ import tilewright as tw
 from tests.model_graph.onnx_models import model
 from tests.processes import Daemon, run
 from tilewright.cli.main import app
-from tuner.models import building, layouts
+from tuner.models import building
 
 NETWORK = """
 small (float[batch,4,9,9] image) => (float[batch,5] scores, float[batch,8,9,9] "../map") {
@@ -59,15 +59,24 @@ def assert_right(compiled, path):
     return feed
 
 
-@pytest.mark.parametrize("gain_s", [-1, 1], ids=["channels first", "channels last"])
-def test_a_model_is_right_in_either_layout(network, monkeypatch, gain_s):
-    monkeypatch.setattr(layouts, "_gain_s", lambda builder, changes: gain_s)
+def test_a_model_is_right_with_its_channels_last(network):
     lines = []
     compiled = tw.compile_model(network, dims={"batch": 2}, progress=lines.append)
     feed = assert_right(compiled, network)
     (first_layer,) = next(compiled.trace(feed))
-    assert first_layer.shape == ((2, 9, 9, 8) if gain_s > 0 else (2, 8, 9, 9))
+    assert first_layer.shape == (2, 9, 9, 8)
     assert [line.split()[0] for line in lines] == ["Read", "Compiled", "Checked:"]
+
+
+def test_a_window_far_larger_than_its_image_costs_only_the_image(tmp_path):
+    text = """pool (float[1,8,7,7] x) => (float[1,8,1,1] y) {
+        y = AveragePool <kernel_shape = [900,900], strides = [900,900], ceil_mode = 1> (x) }"""
+    compiled, x = (
+        tw.compile_model(saved(tmp_path, text)),
+        np.arange(392, dtype=np.float32).reshape(1, 8, 7, 7),
+    )
+    np.testing.assert_allclose(compiled.run({"x": x})[0], x.mean((2, 3), keepdims=True), rtol=1e-6)
+    assert compiled.profile({"x": x}, runs=1).layers[0].step.work.flops < 2 * x.size
 
 
 def test_what_a_child_fails_at_is_built_here(network, monkeypatch):

@@ -14,7 +14,6 @@ from db.connection import Database
 from db.results import Results
 from measure.child import Child, ChildDiedError, ChildTimeoutError, RequestFailedError
 from tensor_ir.plan.nest import Plan
-from tensor_ir.schedule import Schedule
 from tensor_ir.targets.cpu import Target
 from tensor_ir.task import Task
 from tensor_ir.workload import Workload
@@ -79,8 +78,6 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
             None if database is None else Results(self._stack.enter_context(Database(database)))
         )
         self._children: list[Child] = []
-        self._found: dict[str, Compiled] = {}  # by the workload's key
-        self._built: dict[tuple[str, Schedule], Binary] = {}
 
     def __exit__(self, *_: object) -> None:
         self.stop_children()
@@ -98,14 +95,12 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
             self._children.pop().stop()
 
     def look_up(self, workloads: Sequence[Workload]) -> list[Compiled]:
-        """Gives a kernel for each workload. One that has been asked for before gets the same again."""
-        missing = list({w.key: w for w in workloads if w.key not in self._found}.values())
-        answers = (
-            self._ask_server(missing) if self._ask_server and missing else [None] * len(missing)
-        )
-        work = [answer or Task(w, self.target) for w, answer in zip(missing, answers, strict=True)]
-        self._found.update(zip((w.key for w in missing), self._run(work), strict=True))
-        return [self._found[workload.key] for workload in workloads]
+        """Gives a kernel for each workload. Those that compute the same get the same one."""
+        distinct = list({workload.key: workload for workload in workloads}.values())
+        answers = self._ask_server(distinct) if self._ask_server else [None] * len(distinct)
+        work = [answer or Task(w, self.target) for w, answer in zip(distinct, answers, strict=True)]
+        found = dict(zip((workload.key for workload in distinct), self._run(work), strict=True))
+        return [found[workload.key] for workload in workloads]
 
     def tuned(self, workloads: Sequence[Workload]) -> list[Answer | None]:
         """Gives the stored winner of each workload as it is now, or None for one that has none."""
@@ -115,9 +110,7 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
 
     def compile(self, answers: Sequence[Answer]) -> list[Compiled]:
         """Compiles given schedules."""
-        missing = {_key(answer): answer for answer in answers if _key(answer) not in self._built}
-        self._run(list(missing.values()))
-        return [Compiled(answer, self._built[_key(answer)]) for answer in answers]
+        return self._run(answers)
 
     def _run(self, work: Sequence[_Work]) -> list[Compiled]:
         """Shares the work between this process and the children, each taking the next when it is free."""
@@ -141,9 +134,7 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
                     done[number] = _compiled(one, self.results)
             finally:
                 waiting.clear()
-        compiled = [done.get(n) or _compiled(one, self.results) for n, one in enumerate(work)]
-        self._built.update((_key(answer), binary) for answer, binary in compiled)
-        return compiled
+        return [done.get(number) or _compiled(one, self.results) for number, one in enumerate(work)]
 
 
 def _taken_from_the_left(waiting: deque[tuple[int, _Work]]) -> Iterator[tuple[int, _Work]]:
@@ -154,7 +145,3 @@ def _taken_from_the_left(waiting: deque[tuple[int, _Work]]) -> Iterator[tuple[in
         except IndexError:
             return
         yield item
-
-
-def _key(answer: Answer) -> tuple[str, Schedule]:
-    return answer.task.workload.key, answer.schedule

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from model_graph.grouping import Group, group_nodes
+from model_graph.layouts import usual_channels_last
 from model_graph.model import ModelGraph
 from model_graph.nodes import Value
 from model_graph.onnx.reading import read_model
 from model_graph.origins import layer_name
-from model_graph.writing import Fused, write_group
+from model_graph.writing import Fused, check_precision, write_group
 from tensor_ir.entries import Entry, merged
 from tensor_ir.errors import WorkloadError
 from tensor_ir.task import Task
@@ -21,7 +22,6 @@ from tuner.models.building import Compiled, KernelBuilder
 from tuner.models.checking import check_model
 from tuner.models.choosing import fastest_in_model
 from tuner.models.layers import Layer
-from tuner.models.layouts import channels_last_values
 from tuner.models.linking import link
 
 _CHOOSING_SHARE = 0.12  # of the budget, for trying the tuned kernels inside the model
@@ -50,11 +50,10 @@ def compile_file(
         builder.start_children(_KERNELS_OF_A_LARGE_FILE)
     graph = read_model(path, dimensions)
     groups = group_nodes(graph.network)
-    _written(groups, set())  # whatever is past a limit is refused here, before any lookup
-    report(f"Read {graph.name}: {len(groups)} layer(s)")
-
-    channels_last = channels_last_values(graph, groups, builder)
+    channels_last = usual_channels_last(graph, groups)
     fused = _written(groups, channels_last)
+    report(f"Read {graph.name}: {len(fused)} layer(s)")
+
     kernels = builder.look_up([layer.workload for layer in fused])
     report(f"Compiled {len({kernel.binary for kernel in kernels})} kernel(s) for {builder.target}")
 
@@ -81,6 +80,7 @@ def _written(groups: Sequence[Group], channels_last: set[Value]) -> list[Fused]:
     for group in groups:
         try:
             fused.append(write_group(group, layer_name(group), channels_last))
+            check_precision(fused[-1])
         except WorkloadError as error:
             raise WorkloadError(f"layer {layer_name(group)} cannot be compiled: {error}") from None
     return fused
