@@ -140,10 +140,51 @@ class _Writer:
         return rng.choice([f"pad({element}, 0)", f"pad({element}, -1.5)", f"clamp({element})"])
 
 
-def random_workload(seed, dtypes=COMMON_DTYPES):
+class _IndexingWriter(_Writer):
+    """Also writes gathers, argmax and argmin. `index_inputs` names the inputs that must be integers."""
+
+    def __init__(self, rng):
+        super().__init__(rng)
+        self.index_inputs = set()
+
+    def expression(self, axes, depth):
+        if depth and len(axes) < 4 and self.rng.random() < 0.15:
+            return self.first_place(axes, depth - 1)
+        return super().expression(axes, depth)
+
+    def first_place(self, axes, depth):
+        rng, axis = self.rng, f"r{self.count}"
+        self.count += 1
+        size = rng.choice(SIZES)
+        body = self.expression(axes | {axis: size}, depth)
+        return f"{rng.choice(['argmax', 'argmin'])}[{axis}:{size}]({body})"
+
+    def read(self, axes):
+        rng = self.rng
+        if rng.random() < 0.6:
+            return super().read(axes)
+        pairs = [self.index(axes, axis) for axis in axes if rng.random() < 0.6][:2]
+        for _ in range(rng.choice([1, 1, 1, 2])):
+            pairs.insert(rng.randint(0, len(pairs)), (self.data_index(axes), rng.choice(SIZES)))
+        self.inputs[name := f"X{len(self.inputs)}"] = [size for _, size in pairs]
+        return f"{name}[{', '.join(index for index, _ in pairs)}]"
+
+    def data_index(self, axes):
+        rng, luck = self.rng, self.rng.random()
+        if luck < 0.15 and len(axes) < 4:
+            return self.first_place(axes, 0)
+        if luck < 0.3:
+            return f"cast(3 * {super().read(axes)}, int16)"
+        used = [axis for axis in axes if rng.random() < 0.5][:3]
+        self.inputs[name := f"X{len(self.inputs)}"] = [axes[axis] for axis in used]
+        self.index_inputs.add(name)
+        return f"{name}[{', '.join(used)}]" if used else name
+
+
+def random_workload(seed, dtypes=COMMON_DTYPES, indexing=False):
     rng = random.Random(seed)
     while True:
-        writer = _Writer(rng)
+        writer = (_IndexingWriter if indexing else _Writer)(rng)
         lines = [writer.stage(f"S{number}") for number in range(rng.choice([1, 1, 2, 3, 4]))]
         dtype = rng.choice(["float32"] * 5 + ["float64"] * 2 + list(dtypes))
         inputs = {
@@ -153,6 +194,8 @@ def random_workload(seed, dtypes=COMMON_DTYPES):
             }
             for name, shape in writer.inputs.items()
         }
+        for name in sorted(writer.index_inputs) if indexing else ():
+            inputs[name]["dtype"] = rng.choice(["int64", "int32", "uint8"])
         constants = [name for name in inputs if rng.random() < 0.3]
         description = {"program": lines, "inputs": inputs, "constants": constants, "dtype": dtype}
         if rng.random() < 0.15:

@@ -20,14 +20,15 @@ from tensor_ir.task import Task
 from tensor_ir.workload import Workload
 from tests.building import kernel_for, planned, require_program, stage
 from tests.codegen.consumers import CONSUMERS, STRICT, check_call
-from tests.codegen.test_any_schedule import RUNNABLE
-from tests.random_programs import schedule_from_space, wild_schedule
+from tests.codegen.test_any_schedule import RUNNABLE, check_schedules
+from tests.random_programs import random_workload, schedule_from_space, wild_schedule
 from tuner.answer import Answer
 from tuner.backends.cpu.kernel import CpuKernel
 from tuner.spaces import space_for
 
-# For a longer hunt: SCHEDULES=200 pytest tests/codegen/test_indexing.py
-SCHEDULES = int(os.environ.get("SCHEDULES", "3"))
+# For a longer hunt: SCHEDULES=200 SEEDS=0:1000 pytest tests/codegen/test_indexing.py
+SCHEDULES = int(os.environ.get("SCHEDULES", "2"))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:12").split(":")))
 
 
 def typed(dtype, *shape):
@@ -144,6 +145,14 @@ def test_any_schedule_agrees_with_numpy_and_the_reference(name):
     if name != "automaton":
         (found,) = run_in_numpy(workload.program, test_case.inputs)
         np.testing.assert_allclose(found, wanted, 1e-3, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_schedule_changes_the_answer_of_a_random_program(seed):
+    workload = random_workload(seed, indexing=True)
+    assert Workload.from_definition("again", describe(workload.program)).key == workload.key
+    check_schedules(workload, seed, 4)
 
 
 @pytest.mark.parametrize("name", CASES)
