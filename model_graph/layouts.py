@@ -75,16 +75,19 @@ def _free_images(
 ) -> list[Value]:
     """Gives the images of a whole model whose layout is ours to choose.
 
-    An image is what a convolution or a pool makes, or what is computed from one element by element.
+    An image is what a convolution makes, or what is computed from one by a window or element by element.
     The model's outputs and whatever is reshaped must keep their elements in the usual order.
     """
     fixed = {*outputs, *(node.operands[0] for node in nodes if node.kind is Kind.RESHAPE)}
     images: dict[Value, None] = {}
     for group in groups:
+        head = group.nodes[0]
         read_sizes = {x.shape[2:] for node in group.nodes for x in node.operands if x in images}
+        # A window over anything else may be a concatenation of tokens, which have no channels.
+        makes_images = slides(head) and (head.kind is Kind.PRODUCT or head.operands[0] in images)
         for node in group.nodes:
             value = node.output
-            if has_pixels(value) and (slides(group.nodes[0]) or value.shape[2:] in read_sizes):
+            if has_pixels(value) and (makes_images or value.shape[2:] in read_sizes):
                 images[value] = None
     return [value for value in images if value not in fixed]
 
