@@ -7,25 +7,29 @@ weight or a mask that follows from a shape, are computed here from the stored te
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from model_graph.onnx import limits
+from model_graph.nodes import UnsupportedError
+from model_graph.onnx import limits, resizing
 from model_graph.onnx.failures import first_line
 from model_graph.onnx.folding import FOLDED, evaluate, has_hidden_work
 from model_graph.onnx.shapes import Shapes
 from model_graph.onnx.tensors import span
-from model_graph.onnx.translation import UNKNOWN_SHAPES, operator_name
+from model_graph.onnx.translation import UNKNOWN_SHAPES, Translation, operator_name
 from model_graph.onnx.weights import Weights
 from tensor_ir.errors import InputError, shown
 
 # The operators whose work is bounded by the sizes of their tensors, or is counted by `_terms`.
 _COMPUTED = FOLDED | {
-    "Attention", "BatchNormalization", "InstanceNormalization", "LayerNormalization",
-    "LpNormalization", "RMSNormalization", "Resize",
-}  # fmt: skip
+    "Attention",
+    "InstanceNormalization",
+    "LayerNormalization",
+    "RMSNormalization",
+}
 
 
 class Constants:
@@ -37,12 +41,14 @@ class Constants:
 
     def __init__(
         self,
-        nodes: Sequence[Any],
+        translation: Translation,
         shapes: Shapes,
         weights: Weights,
         names: Iterable[str],
         what: str,
     ) -> None:
+        self._translation, nodes = translation, translation.nodes
+        self._resizes: dict[int, list[resizing.Step]] = {}  # by their nodes' positions
         self._nodes, self._shapes, self._weights, self._what = nodes, shapes, weights, what
         self._writers = {name: n for n, node in enumerate(nodes) for name in node.output if name}
         self._readers = Counter(name for node in nodes for name in set(node.input))
@@ -66,9 +72,10 @@ class Constants:
                     return holder[name]
             return computed.pop(name) if name in computed else self._weights.read(name)
 
-        for node in (self._nodes[number] for number in steps):
+        for number in steps:
+            node = self._nodes[number]
             arrays = {read: take(read) for read in dict.fromkeys(node.input) if read}
-            for made, array in self._run(node, arrays).items():
+            for made, array in self._run(number, arrays).items():
                 (self._shared if self._readers[made] > 1 else computed)[made] = array
         return take(name)
 
@@ -95,6 +102,8 @@ class Constants:
         node, shapes = self._nodes[number], self._shapes
         if problem := shapes.problems.get(number):
             return problem
+        if node.op_type == "Resize":
+            return self._plan_resize(number)
         if node.op_type not in _COMPUTED:
             return "all its inputs are constant, and it cannot be computed in advance"
         if any(shapes.shape(name) is None for name in (*node.input, *node.output) if name):
@@ -104,6 +113,16 @@ class Constants:
             node.op_type, known, self._size(node.output[0])
         ):
             return "all its inputs are constant, and it is too much work to compute in advance"
+        return None
+
+    def _plan_resize(self, number: int) -> str | None:
+        """Keeps the steps of a resize, or says why it has none. ONNX's evaluator can take hours for one."""
+        try:
+            call = self._translation.call(number)
+            self._resizes[number] = resizing.steps_of(call)
+            call.attributes.refuse_unread()
+        except UnsupportedError as error:
+            return str(error)
         return None
 
     def _terms(self, node: Any) -> int:
@@ -131,8 +150,13 @@ class Constants:
         keys = self._shapes.shape(attention.input[1]) if len(attention.input) > 1 else None
         return self._size(attention.output[0]) * math.prod((keys or ())[-2:-1])
 
-    def _run(self, node: Any, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    def _run(self, number: int, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """Computes one node, and gives its outputs by their names."""
+        node = self._nodes[number]
+        if number in self._resizes:
+            x = arrays[node.input[0]]
+            resized = reduce(lambda array, step: step.applied(array), self._resizes[number], x)
+            return {node.output[0]: resized.astype(x.dtype)}
         inputs, outputs = (list(filter(None, names)) for names in (node.input, node.output))
         about = f"the constant {shown(outputs[0])} ({operator_name(node)}) in {self._what}"
         tensors = list(map(self._shapes.tensor, inputs))

@@ -7,6 +7,7 @@
 ONNX's reference evaluator does the arithmetic.
 """
 
+import math
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -39,6 +40,7 @@ _REDUCING = """
 """
 FOLDED = frozenset((_ELEMENTWISE + _MOVING + _REDUCING).split())
 
+_ONE_AXIS_SOFTMAX_OPSET = 13
 _STAND_IN_ELEMENTS = 8  # a ConstantOfShape with more floats than this stands in for weights
 
 
@@ -89,6 +91,8 @@ def evaluate(
     # This import takes a second, and many models need none of it.
     from onnx.reference import ReferenceEvaluator
 
+    if node.op_type in ("Softmax", "LogSoftmax") and opset < _ONE_AXIS_SOFTMAX_OPSET:
+        return [_old_softmax(node, inputs[0], arrays[0])]
     plain = with_plain_names(node)
     names = list(filter(None, plain.input))
     graph = helper.make_graph(
@@ -101,6 +105,15 @@ def evaluate(
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
     return [np.asarray(result) for result in results]
+
+
+def _old_softmax(node: Any, tensor: Tensor, x: NDArray[Any]) -> NDArray[Any]:
+    """Takes a softmax over all dimensions from its axis on. ONNX's evaluator would take only that one."""
+    axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 1)
+    rows = x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+    along_rows = helper.make_node(node.op_type, ["x"], ["y"], axis=-1)
+    matrix = Tensor.of_sizes(tensor.element_type, rows.shape)
+    return evaluate(along_rows, _ONE_AXIS_SOFTMAX_OPSET, [matrix], [rows])[0].reshape(x.shape)
 
 
 def _is_worth_folding(operator: str, inputs: Sequence[Any], output: Tensor) -> bool:

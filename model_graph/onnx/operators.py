@@ -60,8 +60,6 @@ _PASSED_OVER = {
     "Attention": ("qk_matmul_output_mode",),
     # They set the output's type, or matter only for 8-bit floats, which are refused.
     **dict.fromkeys(("Cast", "CastLike"), ("round_mode", "saturate", "to")),
-    # It matters only for a transformation that is refused.
-    "Resize": ("extrapolation_value",),
     # Before opset 7 this allowed the broadcasting that later ones always do. Its `axis` is refused.
     **dict.fromkeys(("Add", "Div", "Gemm", "Mul", "Pow", "Sub"), ("broadcast",)),
 }  # fmt: skip

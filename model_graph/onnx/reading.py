@@ -39,7 +39,7 @@ def read_model(path: Path, dimensions: Mapping[str, int]) -> ModelGraph:
         shapes = Shapes(model, dimensions, what)
         translation = Translation(model.graph, shapes, is_for_cpus=True)
         positions, names = _needed(translation, shapes, what)
-        constants = Constants(translation.nodes, shapes, weights, names, what)
+        constants = Constants(translation, shapes, weights, names, what)
         reasons = {n: reason for n, reason in translation.reasons.items() if n in positions}
         reasons |= constants.reasons | _imprecise_nodes(translation, positions)
         _refuse_operators(translation.nodes, reasons, what)

@@ -48,7 +48,36 @@ class _Method(NamedTuple):
     antialiases: bool
 
 
+class Step(NamedTuple):
+    """A step resizes one dimension. With weights, both tables have a row of taps for each output."""
+
+    axis: int
+    places: Numbers
+    weights: Numbers | None = None
+
+    def applied(self, x: Numbers) -> Numbers:
+        """Resizes an array, as is done in advance for a constant such as a position embedding."""
+        if self.weights is None:
+            return x.take(self.places, self.axis)
+        rows = np.moveaxis(x, self.axis, -1)
+        taps = zip(self.places.T, self.weights.T, strict=True)
+        total = sum(rows[..., places] * weights for places, weights in taps)
+        return np.moveaxis(np.asarray(total), -1, self.axis)
+
+
 def resize(c: Call) -> Value:
+    x = c.x
+    for step in steps_of(c):
+        if step.weights is None:
+            x = c.net.take(x, step.places, step.axis)
+            continue
+        x = c.net.interpolate(x, step.places, step.weights, step.axis)
+    return c.unchanged() if x is c.x else x
+
+
+def steps_of(c: Call) -> list[Step]:
+    """Gives the steps that a Resize takes, in their order."""
+    c.attributes.pass_over(["extrapolation_value"])  # it matters only for a crop, which is refused
     if c.opset < 11:
         raise UnsupportedError(f"its form in opset {c.opset} has no program")
     c.attributes.choice("keep_aspect_ratio_policy", "stretch")
@@ -62,7 +91,7 @@ def resize(c: Call) -> Value:
     )
     if method.mode != "nearest" and c.integer_dtype:
         raise UnsupportedError("it interpolates integers")
-    x = c.x
+    steps = []
     # Sides that shrink come first, so that no step is larger than both the input and the output.
     for axis, side in sorted(enumerate(_sides(c)), key=lambda pair: pair[1].length > pair[1].size):
         if side.length == side.size:
@@ -70,10 +99,10 @@ def resize(c: Call) -> Value:
         centres = _centres(method.transformation, side, c.net.places(side.outputs))
         if method.mode == "nearest":
             nearest = _ROUNDINGS[method.rounding](centres).astype(np.int64)
-            x = c.net.take(x, nearest.clip(0, side.size - 1), axis)
+            steps.append(Step(axis, nearest.clip(0, side.size - 1)))
         else:
-            x = c.net.interpolate(x, *_taps(c, method, side, centres), axis)
-    return c.unchanged() if x is c.x else x
+            steps.append(Step(axis, *_taps(c, method, side, centres)))
+    return steps
 
 
 def _sides(c: Call) -> list[_Side]:

@@ -104,6 +104,16 @@ class Translation:
         """Translates a node and gives its results, or raises UnsupportedError with the reason."""
         if node.op_type not in OPERATORS or not is_standard(node.domain):
             raise UnsupportedError("there is no program for it")
+        values = translate(node.op_type, self.call(number))
+        if self._read.intersection(filter(None, node.output[len(values) :])):
+            raise UnsupportedError("its further outputs are used")
+        for name, value in zip(node.output, values, strict=False):
+            self._conform(value, name)
+        return values
+
+    def call(self, number: int) -> Call:
+        """Collects what is known about the node at a position, or raises UnsupportedError."""
+        node = self.nodes[number]
         inputs, outputs = list(node.input), [name for name in node.output if name]
         dtypes = [self._shapes.dtype(name) for name in inputs]
         if problem := self._shapes.problems.get(number):
@@ -117,7 +127,7 @@ class Translation:
             raise UnsupportedError(UNKNOWN_SHAPES)
         if any(0 in (shape or ()) for shape in needed):
             raise UnsupportedError("a tensor is empty")
-        call = Call(
+        return Call(
             self.network,
             self._shapes.opset,
             [self._value(name) if name else None for name in inputs],
@@ -127,12 +137,6 @@ class Translation:
             dtypes,
             self._shapes.dtype(outputs[0]),
         )
-        values = translate(node.op_type, call)
-        if self._read.intersection(filter(None, node.output[len(values) :])):
-            raise UnsupportedError("its further outputs are used")
-        for name, value in zip(node.output, values, strict=False):
-            self._conform(value, name)
-        return values
 
     def _conform(self, value: Value, name: str) -> None:
         """Gives a node's result the model's type, which is not always that of its widest input."""

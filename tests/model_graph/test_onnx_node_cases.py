@@ -21,6 +21,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from model_graph.onnx.reading import read_model
 from tensor_ir.errors import InputError
 from tests.model_graph.onnx_models import read_for_cpus, run_kernels
 
@@ -139,3 +140,24 @@ def test_each_node_case_is_right_or_refused_by_name():
     assert not wrong, "\n".join(wrong)
     assert counts["as it is"]["right"] > 300 * SHARE_RUN
     assert counts["with constant parameters"]["right"] > 80 * SHARE_RUN
+
+
+@pytest.mark.slow
+def test_each_node_case_on_constants_is_computed_rightly_or_refused(tmp_path):
+    computed, path = 0, tmp_path / "case.onnx"
+    for case in node_cases():
+        graph, (given, results) = case.model.graph, case.data_sets[0]
+        if len(graph.node) > 1:
+            continue
+        inputs, expected = as_arrays(graph.input, given), as_arrays(graph.output, results)
+        onnx.save(variant(case, inputs, list(inputs)), path)
+        try:
+            whole = read_model(path, {})
+        except InputError:
+            continue
+        for name, array in expected.items():
+            if not (value := whole.outputs[name]).producer:
+                found = whole.elements(value)
+                assert found.shape == array.shape and is_close(found, array, case), case.name
+                computed += 1
+    assert computed > 600

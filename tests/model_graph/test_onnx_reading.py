@@ -11,7 +11,7 @@ from model_graph.onnx.reading import read_model
 from model_graph.origins import layer_name
 from model_graph.writing import write_group
 from tensor_ir.errors import InputError
-from tests.model_graph.onnx_models import model, read
+from tests.model_graph.onnx_models import model, read, run_onnxruntime
 
 WEIGHT = np.random.default_rng(0).normal(size=(60, 50)).astype(np.float32)
 DENSE = """g (float[batch,50] x) => (float[batch,60] y) {
@@ -56,6 +56,18 @@ def test_large_constants_follow_from_shapes(tmp_path):
     graph = read_model(saved(model(text), tmp_path), {})
     assert np.array_equal(constants_of(graph)["mask"], np.triu(np.ones((64, 64))))
     assert np.array_equal(graph.elements(graph.outputs["ones"]), np.ones((64, 64)))
+
+
+@pytest.mark.parametrize(
+    ("node", "opset"),
+    [('Resize<mode="cubic">(w, , , sizes)', 18), ("Softmax<axis=1>(w)", 11), ("LogSoftmax(w)", 11)],
+)
+def test_a_large_constant_is_what_onnx_runtime_computes(tmp_path, node, opset):
+    text = f"g () => (float[A,B,C,D] y) {{ y = {node} }}"
+    made = model(text, opset, w=WEIGHT.reshape(1, 30, 10, 10), sizes=np.array([1, 30, 7, 16]))
+    graph = read_model(saved(made, tmp_path), {})
+    [expected] = run_onnxruntime(made, {})
+    np.testing.assert_allclose(graph.elements(graph.outputs["y"]), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_huge_constant_is_refused_before_it_is_computed(tmp_path):
