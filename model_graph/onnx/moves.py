@@ -82,7 +82,8 @@ def pad(c: Call) -> Value:
         shape[axis] += first + last
     if mode == "constant" or not any(pads):
         fill = _fill(c)
-        return c.net.pad(c.x, before, shape, fill, c.integer_dtype) if any(pads) else c.unchanged()
+        # Even a reshape to the same shape would tie an image to the layout with its channels first.
+        return c.net.pad(c.x, before, shape, fill, c.integer_dtype) if any(pads) else c.x
     if min(pads) < 0:
         raise UnsupportedError(f"it crops with the mode {mode}")
     c.attributes.pass_over(["value"])

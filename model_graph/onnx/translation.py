@@ -88,7 +88,8 @@ class Translation:
             return
         _widen_steps(self.network.nodes[kept:], made)
         for name, value in zip(node.output, made, strict=False):
-            value.name, self.values[name] = name, value
+            # A node that does nothing may give its input back, which keeps its own name.
+            value.name, self.values[name] = value.name or name, value
 
     def _add_opaque(self, node: Any) -> None:
         """Adds a node that no workload computes, so that the graph still has its dependences."""

@@ -97,7 +97,7 @@ def outcome(case, made, inputs, expected, must_run):
         return "folded" if set(expected) <= set(shapes.values) else "left as weights"
     if skipped and not imported.fused:
         return "refused"
-    if not must_run:
+    if not must_run or "RandomUniformLike" in operators:  # its draws are not the case's own
         return "not run"
 
     @functools.cache

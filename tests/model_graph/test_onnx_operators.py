@@ -198,3 +198,9 @@ def test_attention_is_one_kernel_although_it_makes_its_own_mask():
     made = model(text, zero=np.float32(0), hidden=np.float32(-np.inf))
     feeds = {"q": floats(2, 4, 3), "k": floats(2, 3, 4), "v": floats(2, 4, 3)}
     assert len(agreeing(made, **feeds, sees=np.tri(4, k=-1, dtype=bool)).fused) == 1
+
+
+def test_a_pad_of_nothing_is_its_input():
+    text = "g (float[2,3] x) => (float[2,3] y) { r = Relu(x) \n y = Pad(r, pads) }"
+    imported = agreeing(model(text, pads=np.zeros(4, np.int64)), x=floats(2, 3))
+    assert imported.values["y"] is imported.values["r"]
