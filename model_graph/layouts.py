@@ -78,18 +78,34 @@ def _free_images(
     An image is what a convolution makes, or what is computed from one by a window or element by element.
     The model's outputs and whatever is reshaped must keep their elements in the usual order.
     """
-    fixed = {*outputs, *(node.operands[0] for node in nodes if node.kind is Kind.RESHAPE)}
+    reshaped = (
+        n.operands[0] for n in nodes if n.kind is Kind.RESHAPE and _unaliased(n.output) is n.output
+    )
+    fixed = set(map(_unaliased, (*outputs, *reshaped)))
     images: dict[Value, None] = {}
     for group in groups:
         head = group.nodes[0]
-        read_sizes = {x.shape[2:] for node in group.nodes for x in node.operands if x in images}
+        operands = (_unaliased(x) for node in group.nodes for x in node.operands)
+        read_sizes = {x.shape[2:] for x in operands if x in images}
         # A window over anything else may be a concatenation of tokens, which have no channels.
-        makes_images = slides(head) and (head.kind is Kind.PRODUCT or head.operands[0] in images)
+        reads_image = any(_unaliased(x) in images for x in head.operands)
+        makes_images = slides(head) and (head.kind is Kind.PRODUCT or reads_image)
         for node in group.nodes:
             value = node.output
             if has_pixels(value) and (makes_images or value.shape[2:] in read_sizes):
                 images[value] = None
     return [value for value in images if value not in fixed]
+
+
+def _unaliased(value: Value) -> Value:
+    """Looks through reshapes that change nothing, as an Identity or a Pad of no width leaves."""
+    while (
+        (node := value.producer)
+        and node.kind is Kind.RESHAPE
+        and node.operands[0].shape == value.shape
+    ):
+        value = node.operands[0]
+    return value
 
 
 def has_pixels(value: Value) -> bool:

@@ -165,7 +165,8 @@ class _Writer:
     def _is_computed_here(self, node: Node) -> bool:
         """Says whether this workload computes a node's output, which is an input otherwise.
 
-        A reshape of what is stored elsewhere is the same memory, so it is an input by itself.
+        A reshape of what is stored elsewhere is the same memory, so it is an input by itself, unless
+        that memory has its channels last.
         """
         if node in self._members:
             return True
@@ -175,6 +176,7 @@ class _Writer:
             return (
                 is_unnamed
                 or source.literal is not None
+                or self.is_channels_last(source)
                 or bool(source.producer and self._is_computed_here(source.producer))
             )
         return node.is_unstored

@@ -11,7 +11,8 @@ NETWORK = """
 net (float[1,8,8,8] x, float[1,9,16] words) => (float[1,8,4,4] y, float[1,18,16] z) {
     wide = Conv(x, w1)
     pooled = MaxPool <kernel_shape = [2,2], strides = [2,2]> (wide)
-    narrow = Conv(pooled, w2)
+    alias = Identity(pooled)
+    narrow = Conv(alias, w2)
     reshaped = Conv(narrow, w3)
     flat = Flatten(reshaped)
     gate = ReduceSum(flat)

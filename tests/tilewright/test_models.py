@@ -20,11 +20,13 @@ NETWORK = """
 small (float[batch,4,9,9] image) => (float[batch,5] scores, float[batch,8,9,9] "../map") {
     a = Conv <pads = [1,1,1,1]> (image, w1)
     b = Relu(a)
-    c = Conv(b, w2)
+    alias = Identity(b)
+    c = Conv(alias, w2)
     d = Add(c, b)
     gate = GlobalAveragePool(d)
     "../map" = Mul(d, gate)
-    e = MaxPool <kernel_shape = [3,3], strides = [3,3]> (d)
+    same = Identity(d)
+    e = MaxPool <kernel_shape = [3,3], strides = [3,3], pads = [1,1,0,0]> (same)
     f = Flatten(e)
     scores = MatMul(f, w3)
 }"""
