@@ -18,9 +18,10 @@ from tilewright.cli.main import app
 SERVER = "127.0.0.1:8000"
 
 # A budget ends at its first limit, so a count of trials shortens a run without timing the test.
-# The PyTorch backend takes only seconds.
+# The PyTorch backend and `compile` take only seconds.
 _SHORTER_BUDGETS = {
-    r"--seconds \d+": r"\g<0> --trials 3",
+    r"(tilewright (?!compile).*--seconds \d+)": r"\1 --trials 3",
+    r"(tilewright compile .*--seconds) \d+": r"\1 3",
     r"\bseconds=\d+": r"\g<0>, trials=3",
     r'(?<=, )"seconds": \d+': r'\g<0>, "trials": 3',
     r'options={"seconds": \d+': 'options={"seconds": 3',
