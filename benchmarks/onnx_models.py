@@ -109,7 +109,12 @@ def _build(recipe: Recipe) -> Any:
             results = self.model(**dict(zip(recipe.inputs, inputs, strict=True)))
             return tuple(results[name] for name in recipe.outputs)
 
-    return Whole().eval()
+    whole = Whole().eval()
+    # EfficientNet pools a whole image with a window far larger than it, which OpenVINO refuses.
+    for name, module in list(whole.named_modules()):
+        if isinstance(module, torch.nn.AvgPool2d) and name.endswith("pooler"):
+            whole.set_submodule(name, torch.nn.AdaptiveAvgPool2d(1))
+    return whole
 
 
 def _example_inputs(recipe: Recipe, batch: int) -> tuple[Any, ...]:
