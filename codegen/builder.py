@@ -63,9 +63,11 @@ class Hardware(NamedTuple):
 
     has_fma: bool = True  # whether `fma` rounds only once
     converts_float16: bool = True
+    rounds_to_bfloat16: bool = False
+    rounds_to_int32: bool = False  # from float32, saturating and with NaN as 0
 
 
-_COMPLETE_HARDWARE = Hardware()
+_USUAL_HARDWARE = Hardware()
 
 
 class Builder:
@@ -76,7 +78,7 @@ class Builder:
     and it returns the values that the block yields. Lowering calls its builder `b` throughout.
     """
 
-    def __init__(self, hardware: Hardware = _COMPLETE_HARDWARE) -> None:
+    def __init__(self, hardware: Hardware = _USUAL_HARDWARE) -> None:
         self.hardware = hardware
         self._blocks = [Block([])]  # those that are open, outermost first
         self._known: list[dict[Hashable, Var]] = [{}]  # the operations in each open block
@@ -163,8 +165,8 @@ class Builder:
         self._loaded.pop(address.buffer.name, None)
         self._blocks[-1].statements.append(Store(address, value, mask, stream))
 
-    def prefetch(self, address: Address, for_write: bool = False) -> None:
-        self._blocks[-1].statements.append(Prefetch(address, for_write))
+    def prefetch(self, address: Address, for_write: bool = False, is_distant: bool = False) -> None:
+        self._blocks[-1].statements.append(Prefetch(address, for_write, is_distant))
 
     def join(self, scalars: Sequence[Value]) -> Value:
         return self._let(Type(scalars[0].type.scalar, len(scalars)), "join", tuple(scalars))

@@ -105,6 +105,8 @@ class Let(NamedTuple):
                  opaque gives its argument, and stops the compiler searching for a shorter shuffle
     on a GPU     also exp log tanh erf rsqrt pow, max and min of floats, xor, and join, which makes
                  a vector of scalars. There, vectors are only loaded, stored, joined and picked from.
+                 to_int32 rounds and saturates. to_bfloat16, quick_exp2 and quick_reciprocal are
+                 those of `cuda/prelude.cuh`.
     """
 
     result: Var
@@ -138,6 +140,12 @@ class Prefetch(NamedTuple):
 
     address: Address
     for_write: bool
+    is_distant: bool = False  # it is not needed for a while, so it should stay out of L1
+
+    @property
+    def locality(self) -> int:
+        """The hint as GCC and LLVM number it: 3 asks for every level of the cache, and 2 for L2."""
+        return 2 if self.is_distant else 3
 
 
 class Fence(NamedTuple):
@@ -203,7 +211,7 @@ class Grid(NamedTuple):
     body: Block
     buffers: tuple[BufferRef, ...] = ()
     written: frozenset[str] = frozenset()
-    is_narrow: bool = False  # whether 32 bits hold every index
+    is_narrow: bool = False  # whether 32 bits hold every index, and no data is int64
     may_fill_registers: bool = False  # even if only one block then fits on a multiprocessor
 
 

@@ -1,8 +1,9 @@
 """The children that compile candidates, side by side and while the caller does other work."""
 
+import itertools
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from multiprocessing.connection import wait
 
 from measure.breakdown import doing
@@ -11,20 +12,19 @@ from measure.child import Child, ChildDiedError, ChildTimeoutError, RequestFaile
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.base import BaseTarget
-from tensor_ir.targets.host_cpu import host_target
 
-_MAX_BUILDERS = 12
 _BUILD_TIMEOUT_S = 20.0
 _IDLE_POOLS = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
-_BACKLOG = 3  # requests that one child may have; so few always fit in its socket
+# A child has at most so many requests, each with at most so many keys of known code, so that they
+# always fit in its socket.
+_BACKLOG, _MOST_KNOWN = 3, 1500
 
 
 class Builders:
-    """A pool of children that run a build service, one for each core up to a limit."""
+    """A pool of `count` children that run a build service."""
 
-    def __init__(self, service: str, program: Program, target: BaseTarget) -> None:
-        self._program, self._target = program, target
-        count = min(host_target().cores, _MAX_BUILDERS)
+    def __init__(self, service: str, program: Program, target: BaseTarget, count: int) -> None:
+        self._program, self._target, self.count = program, target, count
         self._sent: dict[Child, deque[Schedule]] = {
             Child(service, _IDLE_POOLS): deque() for _ in range(count)
         }
@@ -42,18 +42,23 @@ class Builders:
 
     def load(self, program: Program) -> None:
         """Drops what was begun, and starts the children."""
-        for child in (child for child, sent in self._sent.items() if sent):
-            self._stop(child)
-        self._program, self._results = program, {}
+        self.drop()
+        self._program = program
         self.start()
+
+    def drop(self) -> None:
+        """Forgets what was begun, and stops the children that are still at it."""
+        for child in self._busy():
+            self._stop(child)
+        self._results = {}
 
     def stop(self) -> None:
         for child in self._sent:
             self._stop(child)
 
-    def begin(self, schedules: Sequence[Schedule], known: set[str]) -> None:
+    def begin(self, schedules: Iterable[Schedule], known: set[str]) -> None:
         """Starts on schedules that the next `build` will ask for, and returns at once."""
-        self._hand_out(deque(schedules), known, _BACKLOG)
+        self._hand_out(self._not_begun(schedules), known, _BACKLOG)
 
     @doing("compile")
     def build(
@@ -61,24 +66,46 @@ class Builders:
     ) -> list[tuple[Schedule, Built | str]]:
         """Gives each schedule with its code, or with the reason why it has none.
 
-        Code whose key is `known` is not compiled. A schedule that the deadline cuts off is left
+        Code whose key is `known` need not be compiled. A schedule that the deadline cuts off is left
         out.
         """
         while time.monotonic() < deadline:
-            begun = {*self._results, *(s for sent in self._sent.values() for s in sent)}
-            waiting = deque(schedule for schedule in schedules if schedule not in begun)
+            waiting = self._not_begun(schedules)
             self._hand_out(waiting, known, 1)
-            if busy := [child for child, sent in self._sent.items() if sent]:
+            if busy := self._busy():
                 self._collect(busy, deadline)
             elif not waiting:
                 break
-        for child in (child for child, sent in self._sent.items() if sent):
-            self._stop(child)
-        results, self._results = self._results, {}
+        results = self._results
+        self.drop()
         return [(schedule, results[schedule]) for schedule in schedules if schedule in results]
+
+    @doing("compile")
+    def next_built(
+        self, schedules: Iterable[Schedule], known: set[str], deadline: float
+    ) -> tuple[Schedule, Built | str] | None:
+        """Gives the first of the schedules to be ready, or None at the deadline.
+
+        The children go on with the others meanwhile. All that was begun must be among them.
+        """
+        while time.monotonic() < deadline:
+            self._collect(self._busy(), time.monotonic())
+            self.begin(schedules, known)
+            for schedule in self._results:
+                return schedule, self._results.pop(schedule)
+            self._collect(self._busy(), deadline)
+        return None
+
+    def _busy(self) -> list[Child]:
+        return [child for child, sent in self._sent.items() if sent]
+
+    def _not_begun(self, schedules: Iterable[Schedule]) -> deque[Schedule]:
+        begun = {*self._results, *(s for sent in self._sent.values() for s in sent)}
+        return deque(schedule for schedule in schedules if schedule not in begun)
 
     def _hand_out(self, waiting: deque[Schedule], known: set[str], backlog: int) -> None:
         """Deals waiting schedules to the least busy children, until each has `backlog` of them."""
+        known = set(itertools.islice(known, _MOST_KNOWN))
         for length in range(backlog):
             for child, sent in self._sent.items():
                 if waiting and len(sent) == length:
@@ -91,7 +118,7 @@ class Builders:
 
     def _collect(self, busy: Sequence[Child], deadline: float) -> None:
         """Waits until a child has answered or is overdue, and records the outcome."""
-        limit = min(deadline, *(self._due[child] for child in busy))
+        limit = min([deadline, *(self._due[child] for child in busy)])
         ready = wait([child.connection for child in busy], max(limit - time.monotonic(), 0))
         for child in busy:
             if child.connection not in ready and time.monotonic() < self._due[child]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from tilewright_runtime.tensors import Tensor
 GUARD_BYTES = 4096
 POISON = 0xFFFA  # repeated, it is a NaN of every float dtype, and one that arithmetic never makes
 NUMPY_OFFSET = 16  # a large NumPy array starts this far into a page, so callers pass this too
+STRAY_WRITE, CHANGED_INPUT = "it wrote outside its buffers", "it changed an input"
 _LONG_SUM = 8192  # in a sum with more terms, the rounding error allowed could hide a missing one
 _CHECKED_BYTES_PER_S = 5e8  # of memory that a check maps, poisons and reads through
 _LONG_TRUNCATED_SUM = 4096  # on tensor cores the bound reaches the size of one term sooner
@@ -36,19 +38,31 @@ class WrongAnswerError(Exception):
     """A candidate gave a wrong output, or touched memory that is not its own."""
 
 
+class WrongOutputError(WrongAnswerError):
+    """A candidate on a GPU gave a wrong output and damaged nothing, so its runner can go on."""
+
+
 def is_poison(zone: Array) -> bool:
     return bool((zone.view(np.uint16) == POISON).all())
 
 
+def poison_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+    """Gives the least and the greatest bits of an element that no kernel writes.
+
+    Any integer may be a right one, so for those the range is empty.
+    """
+    if dtype.kind == "b":
+        return 2, 255
+    if dtype.kind in "iu":
+        return 1, 0
+    poison = int(np.full(dtype.itemsize // 2, POISON, np.uint16).view(f"u{dtype.itemsize}")[0])
+    return poison, poison
+
+
 def _holds_poison(output: Array) -> bool:
-    """Tells whether an output has an element that no kernel writes. Any integer may be a right one."""
-    bits = output.view(f"u{output.itemsize}")
-    if output.dtype.kind == "b":
-        return bool(bits.max() > 1)
-    if output.dtype.kind in "iu":
-        return False
-    poison = np.full(output.itemsize // 2, POISON, np.uint16).view(bits.dtype)[0]
-    return bool(bits.max() >= poison and (bits == poison).any())
+    """Tells whether an output has an element that no kernel writes."""
+    bits, (least, most) = output.view(f"u{output.itemsize}"), poison_range(output.dtype)
+    return least <= most and bool(bits.max() >= least and ((least <= bits) & (bits <= most)).any())
 
 
 class Guarded:
@@ -95,9 +109,9 @@ class Case:
     ) -> str | None:
         """Gives what a kernel did wrong, or None. Its outputs must be poisoned before it runs."""
         if not (is_scratch_intact and all(guarded.is_intact() for guarded in written)):
-            return "it wrote outside its buffers"
+            return STRAY_WRITE
         if [guarded.checksum() for guarded in self.guarded] != self.checksums:
-            return "it changed an input"
+            return CHANGED_INPUT
         return self.mismatch(
             [g.as_tensor(t) for g, t in zip(written, program.outputs, strict=True)]
         )

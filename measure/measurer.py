@@ -12,7 +12,12 @@ from typing import Any
 from measure.breakdown import doing
 from measure.builders import Builders
 from measure.building import AnyBinary, Built
-from measure.cases import WrongAnswerError, memory_needed_bytes, reference_estimate_s
+from measure.cases import (
+    WrongAnswerError,
+    WrongOutputError,
+    memory_needed_bytes,
+    reference_estimate_s,
+)
 from measure.child import Child, ChildDiedError, ChildTimeoutError, RequestFailedError
 from measure.lock import KeepWaiting, machine_lock
 from measure.measuring import Measuring
@@ -21,8 +26,11 @@ from tensor_ir.errors import TuningError, WorkloadError
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.base import BaseTarget
+from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.trial import Comparison, Roofline, Status, Trial, leaders
 from tilewright_runtime.machine import available_memory_bytes
+
+_MAX_BUILDERS = 12
 
 # When the runner is taken to hang.
 _PREPARE_TIMEOUT_S = 600.0
@@ -72,7 +80,7 @@ class Measurer(Measuring):
         # BLAS threads spin for 2**22 cycles after a call here, not for the default 110 ms.
         blas = {"OPENBLAS_NUM_THREADS": str(target.threads), "OPENBLAS_THREAD_TIMEOUT": "22"}
         self._runner = Child(self.run_service, blas)
-        self._builders = Builders(self.build_service, program, target)
+        self._builders = Builders(self.build_service, program, target, self._builder_count())
         self._prepared: Program | None = None  # what the runner was last told to prepare
         self._is_preparing = self._has_scale = False
         self._known_code: set[str] = set()  # the keys of code that has had its trial
@@ -138,13 +146,10 @@ class Measurer(Measuring):
             has_result = opened < math.inf or self._best_s < math.inf
             if has_result and time.monotonic() >= enough:
                 break
-            if isinstance(built, str):
-                waiting.append(Trial(schedule, Status.BUILD_FAILED, detail=built))
-            elif built.binary is None or built.code_key in self._known_code:
-                waiting.append(Trial(schedule, Status.DUPLICATE, code_key=built.code_key))
-            elif trial := self._run(schedule, built.code_key, built.binary, deadline):
-                self._known_code.add(trial.code_key)
-                waiting.append(trial)
+            if not (trial := self._trial_of(schedule, built, deadline)):
+                break
+            waiting.append(trial)
+            if trial.status is not Status.DUPLICATE and isinstance(built, Built) and built.binary:
                 held_bytes += built.binary.scratch_bytes + built.binary.packed_bytes
                 opened = min(opened, time.monotonic())
                 is_full = held_bytes > _BATCH_BYTES or time.monotonic() > opened + _BATCH_S
@@ -152,10 +157,22 @@ class Measurer(Measuring):
                 if is_full or is_slow or trial.status is not Status.OK:
                     yield self._timed(waiting)
                     waiting, held_bytes, opened = [], 0, math.inf
-            else:
-                break
         if waiting:
             yield self._timed(waiting)
+
+    @staticmethod
+    def _builder_count() -> int:
+        return min(host_target().cores, _MAX_BUILDERS)
+
+    def _trial_of(self, schedule: Schedule, built: Built | str, deadline: float) -> Trial | None:
+        """Gives the trial of what a builder made, which is run if it is new, or None past the deadline."""
+        if isinstance(built, str):
+            return Trial(schedule, Status.BUILD_FAILED, detail=built)
+        if built.binary is None or built.code_key in self._known_code:
+            return Trial(schedule, Status.DUPLICATE, code_key=built.code_key)
+        if trial := self._run(schedule, built.code_key, built.binary, deadline):
+            self._known_code.add(trial.code_key)
+        return trial
 
     def _set_scale(self, deadline: float) -> None:
         """Gives a new runner an earlier trial as its first baseline.
@@ -296,9 +313,11 @@ class Measurer(Measuring):
         except ChildDiedError as error:
             status, detail = Status.CRASHED, str(error)
         except RequestFailedError as error:
-            self._runner.stop()  # the candidate may have damaged the inputs or the process
+            if error.kind != WrongOutputError.__name__:
+                self._runner.stop()  # the candidate may have damaged the inputs or the process
             statuses = {
                 WrongAnswerError.__name__: Status.WRONG,
+                WrongOutputError.__name__: Status.WRONG,
                 "MemoryError": Status.OUT_OF_MEMORY,
             }
             status, detail = statuses.get(error.kind, Status.CRASHED), error.message or error.kind

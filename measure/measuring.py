@@ -21,6 +21,8 @@ class Measuring(ABC):
     value. Work that it cuts short yields no result at all.
     """
 
+    patience = 1  # a search goes on without a gain for so many times the usual number of trials
+
     def __enter__(self) -> Self:
         return self
 
@@ -29,7 +31,7 @@ class Measuring(ABC):
 
     @property
     def width(self) -> int:
-        """The number of candidates that it can time at once."""
+        """The number of workers that it is as quick as."""
         return 1
 
     @property
@@ -80,9 +82,11 @@ class Measuring(ABC):
     def measure(
         self, schedules: Sequence[Schedule], deadline: float, enough: float = math.inf
     ) -> Iterator[Trial]:
-        """Does what `timing_batches` does, and yields the trials one by one."""
+        """Yields the trials of `timing_batches` one by one, and leaves none outstanding."""
         for trials in self.timing_batches(schedules, deadline, enough):
             yield from trials
+        if self.outstanding:
+            yield from self.measure([], deadline, enough)
 
     @abstractmethod
     def race(

@@ -55,9 +55,12 @@ class FlatStage:
     name: str
     axes: tuple[Axis, ...]
     body: Expr
-    reducer: str | None = None  # "sum", "max" or "min"
+    reducer: str | None = None  # "sum", "max", "min", or one of `tensor_ir.softmax`
     reduced: tuple[Axis, ...] = ()
     is_partial: bool = False  # one part of a reduction that threads share
+    stored_as: str | None = (
+        None  # a dtype that is narrower than its arithmetic, yet holds it exactly
+    )
 
     @cached_property
     def extents(self) -> dict[str, int]:
@@ -204,7 +207,7 @@ class Graph:
         """The dtype in which each tensor is stored."""
         dtypes = {tensor.name: tensor.dtype for tensor in self.inputs}
         for stage in self.stages:
-            dtypes[stage.name] = computed_dtype(stage.body, dtypes, self.dtype)
+            dtypes[stage.name] = stage.stored_as or computed_dtype(stage.body, dtypes, self.dtype)
         return dtypes | {tensor.name: tensor.dtype for tensor in self.outputs}
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tensor_ir.expression import ARG_REDUCTIONS, CASTS, GATHER, Axis, Call, Expr, Reduce, walk
+from tensor_ir.expression import Axis, Expr
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import Tensor
 
@@ -45,17 +45,6 @@ class Program:
         """Gives the type of all arithmetic and intermediates that are not integers."""
         deciding = self.inputs or self.outputs
         return "float64" if any(tensor.dtype == "float64" for tensor in deciding) else "float32"
-
-    @cached_property
-    def stated_dtypes(self) -> frozenset[str]:
-        """Gives the dtypes of the inputs, the outputs and the casts. Indices in data count as int64."""
-        dtypes = {tensor.dtype for tensor in self.inputs + self.outputs}
-        for node in (node for stage in self.stages for node in walk(stage.body)):
-            if isinstance(node, Call) and node.function in (*CASTS, GATHER):
-                dtypes.add("int64" if node.function == GATHER else node.function)
-            elif isinstance(node, Reduce) and node.kind in ARG_REDUCTIONS:
-                dtypes.add("int64")
-        return frozenset(dtypes)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

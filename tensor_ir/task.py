@@ -21,9 +21,6 @@ class Task:
     workload: Workload
     target: BaseTarget
 
-    def __post_init__(self) -> None:
-        self.target.require_dtypes(self.workload.program.stated_dtypes)
-
     @staticmethod
     def parse(workload: object, target: object = "cpu", threads: object = None) -> Task:
         """Checks a caller's descriptions of a workload and a target."""

@@ -9,14 +9,7 @@ from tensor_ir.plan.fusion import can_inline, fuse
 from tensor_ir.schedule import INLINE, Loop, LoopKind, Pack, Place, PlaceKind, StageSchedule
 from tensor_ir.workload import Workload
 
-COMMON_DTYPES = (
-    "float32",
-    "float64",
-    "float16",
-    "bfloat16",
-    "int8",
-    "int32",
-)  # GPUs have these too
+COMMON_DTYPES = ("float32", "float64", "float16", "bfloat16", "int8", "int32")
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 15, 16, 17, 23, 31, 32, 33)
 _UNARY = (
     "-({})", "abs({})", "relu({})", "tanh({})", "erf({})", "sigmoid({})", "sin({})", "cos({})",

@@ -6,7 +6,7 @@ macros.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from codegen import ir
@@ -35,17 +35,36 @@ def print_c(module: ir.Module, target: Target, has_int64_data: bool = False) -> 
 
     Without `has_int64_data`, every int64 is an index, whose arithmetic cannot overflow.
     """
-    printer = _Printer(module, target, ("int32", "int64") if has_int64_data else ("int32",))
+    support, functions = Support(target), list[str]()
+    printer = _Printer(module, has_int64_data, support, functions)
     bind, run = list(printer.calls(module.bind)), list(printer.calls(module.run))
-    return CSource("\n\n".join([printer.support.text(), *printer.functions]), bind, run)
+    return CSource("\n\n".join([support.text(), *functions]), bind, run)
+
+
+def print_runs(
+    modules: Iterable[tuple[ir.Module, bool]], target: Target
+) -> tuple[str, list[list[str]]]:
+    """Gives the functions of several modules' runs as one text, and the statements of each run.
+
+    Each module comes with its `has_int64_data`, as for `print_c`.
+    """
+    support, functions = Support(target), list[str]()
+    runs = [
+        list(_Printer(module, has_int64_data, support, functions).calls(module.run))
+        for module, has_int64_data in modules
+    ]
+    return "\n\n".join([support.text(), *functions]), runs
 
 
 class _Printer:
-    """Collects the `functions` of one module, and the `support` code that they use."""
+    """Adds the functions of one module to `functions`, and the code that they use to `support`."""
 
-    def __init__(self, module: ir.Module, target: Target, wrapping: Sequence[str]) -> None:
-        self._wrapping = wrapping  # the integers that may overflow, and must then wrap around
-        self.support, self.functions = Support(target), list[str]()
+    def __init__(
+        self, module: ir.Module, has_int64_data: bool, support: Support, functions: list[str]
+    ) -> None:
+        # These integers may overflow, and must then wrap around.
+        self._wrapping = ("int32", "int64") if has_int64_data else ("int32",)
+        self.support, self.functions = support, functions
         self._buffers = {buffer: f"b{number}" for number, buffer in enumerate(module.buffers)}
         self._used: dict[ir.BufferRef, None] = {}
         self._has_streamed = False
@@ -113,8 +132,9 @@ class _Printer:
                     yield f"{self.support.stream(value.type)}({self._pointer(address)}, {self._name(value)});"
                 else:
                     yield f"{self._access(value.type, address, mask, self._name(value))};"
-            case ir.Prefetch(address, for_write):
-                yield f"__builtin_prefetch({self._pointer(address)}, {int(for_write)});"
+            case ir.Prefetch(address, for_write) as prefetch:
+                hints = f"{int(for_write)}, {prefetch.locality}"
+                yield f"__builtin_prefetch({self._pointer(address)}, {hints});"
             case ir.Fence():
                 yield '__asm__ volatile("" ::: "memory");'
             case ir.For(counter, trips, carried, initial, body, results):

@@ -11,8 +11,10 @@ Phases stand only in loops that every thread of the block runs equally often, so
 divergent.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from codegen.builder import Builder
 from codegen.ir import Block, For, Intrinsic, Phase, Statement
 
 BARRIER = Intrinsic((), "barrier")
@@ -25,6 +27,11 @@ class _Exposed(NamedTuple):
     first: Phase
     last: Phase
     has_barrier: bool
+
+
+def announce(b: Builder, reads: Iterable[str], writes: Iterable[str] = ()) -> None:
+    """Says which buffers the block uses next, so that a barrier can be placed if one is needed."""
+    b.mark(Phase(frozenset(reads), frozenset(writes)))
 
 
 def place_barriers(block: Block) -> Block:

@@ -27,7 +27,7 @@ def build_gpu(plan: GpuPlan, source: Source | None = None) -> GpuBinary:
     text, bind, run = source or cuda_source(plan)
     code, usage = compile_cubin(text, plan.target.architecture)
     sizes = plan.memory.packed_bytes, plan.scratch_bytes
-    return GpuBinary(code, bind, run, usage, *sizes, plan.bind_inputs)
+    return GpuBinary(code, bind, run, usage, *sizes, plan.bind_inputs, plan.fault_offset)
 
 
 def import_nvrtc() -> Any:

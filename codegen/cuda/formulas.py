@@ -1,38 +1,27 @@
-"""Evaluates a formula in one GPU thread, with CUDA's own math functions."""
+"""Evaluates a formula in one GPU thread."""
 
 from collections.abc import Callable, Sequence
 
-from codegen.builder import Builder
+from codegen.cuda.functions import apply_on_gpu, may_use_quick_exp, quick_exp
+from codegen.cuda.gathers import load_displaced
 from codegen.cuda.memory import ThreadMemory
 from codegen.ir import Value
-from codegen.lowering.conversions import widened
+from codegen.lowering.conversions import padded, widened
 from codegen.lowering.evaluator import Evaluator, Point
-from codegen.lowering.functions import LARGEST_MULTIPLIED_EXPONENT, apply_function
 from tensor_ir.expression import Read
-from tensor_ir.plan.formula import Formula
-
-_NATIVE = ("exp", "log", "tanh", "erf", "sin", "cos", "rsqrt")
-_EXTREMES = {"maximum": "max", "minimum": "min"}
+from tensor_ir.plan.formula import Apply, Formula
+from tensor_ir.plan.nest import BasePlan, Nest
 
 
-def apply_on_gpu(b: Builder, function: str, arguments: Sequence[Value]) -> Value:
-    """Emits a function of the language on a GPU.
+def has_int64_data(plan: BasePlan, nest: Nest) -> bool:
+    """Tells whether a nest reads, makes or writes int64 values, as every gather does.
 
-    CUDA's own functions are as exact as our polynomials, and use the special function units.
+    The loop IR has one type for those and for indices, so such a kernel cannot narrow it to 32 bits.
     """
-    x = arguments[0]
-    if function in _NATIVE:
-        return b.op(function, x)
-    if function in _EXTREMES:
-        return b.op(_EXTREMES[function], *arguments)
-    if function == "sigmoid":
-        return b.op("div", 1.0, b.op("add", b.op("exp", b.op("neg", x)), 1.0))
-    if function == "pow":
-        exponent = getattr(arguments[-1], "value", 0.0)
-        is_multiplied = (2 * exponent).is_integer() and abs(exponent) <= LARGEST_MULTIPLIED_EXPONENT
-        if not is_multiplied:
-            return b.op("pow", *arguments)
-    return apply_function(b, function, arguments)
+    steps = (*nest.formula.steps, *(nest.epilogue.steps if nest.epilogue else ()))
+    casts = {step.function for step in steps if isinstance(step, Apply)}
+    stored = {plan.buffers[read.tensor].dtype for read in (*nest.reads, nest.write)}
+    return "int64" in casts | stored
 
 
 class ThreadEvaluator(Evaluator):
@@ -45,21 +34,31 @@ class ThreadEvaluator(Evaluator):
         accumulated: Callable[[Point], Value] | None = None,
     ) -> None:
         """`accumulated` answers an epilogue's read of its reduction."""
-        tile = memory.plan.tiles[memory.nest.name]
+        tile = memory.tile
         unrolled = {digit.counter: digit.axis for digit in tile.held}
         super().__init__(
             formula, memory.integers, tile.positions, unrolled, memory.plan.graph.dtype
         )
         self._memory, self._accumulated = memory, accumulated
+        self._has_quick_exp = may_use_quick_exp(memory.plan.graph)
 
     def _apply(self, function: str, arguments: Sequence[Value]) -> Value:
+        if function == "exp" and self._has_quick_exp:
+            return quick_exp(self._b, arguments[0])
         return apply_on_gpu(self._b, function, arguments)
 
     def _read(self, read: Read, point: Point) -> Value:
         if self._accumulated and read.tensor == self._memory.nest.name:
             return self._accumulated(point)
-        stored = self._memory.access(read).buffer.dtype
-        value = widened(self._b, self._memory.load(read, point), stored, self._dtype)
+        return self._filled(read, point, self._memory.load(read, point))
+
+    def _displaced_read(self, read: Read, point: Point, offset: Value) -> Value:
+        loaded = load_displaced(self._memory, self._formula, read, point, offset)
+        return self._filled(read, point, loaded)
+
+    def _filled(self, read: Read, point: Point, loaded: Value) -> Value:
+        """Widens a loaded element for arithmetic, or gives the read's fill outside its tensor."""
+        value = widened(self._b, loaded, self._memory.access(read).buffer.dtype, self._dtype)
         # A masked load already gives 0.0. The text is compared, because -0.0 is another fill.
         inside = self._memory.readable(read, point) if repr(read.fill) != "0.0" else None
-        return value if inside is None else self._b.op("select", inside, value, read.fill)
+        return padded(self._b, value, inside, read.fill)

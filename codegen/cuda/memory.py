@@ -1,21 +1,29 @@
 """Emits one GPU thread's loads and stores, which are guarded at the edges and up to 16 bytes wide."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from codegen.builder import Builder, index
 from codegen.ir import Address, BufferRef, Value
 from codegen.lowering.conversions import narrowed
-from codegen.lowering.evaluator import Point
+from codegen.lowering.evaluator import Point, points_of
 from codegen.lowering.integers import Integers
 from tensor_ir.expression import Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import border_tests
 from tensor_ir.plan.gpu.access import Access, plan_access
 from tensor_ir.plan.gpu.plan import GpuPlan
+from tensor_ir.plan.gpu.tile import Tile
 from tensor_ir.plan.nest import Buffer, Nest
 from tensor_ir.targets.gpu import ACCESS_BYTES
+from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import DTYPE_BYTES
+
+Values: TypeAlias = Sequence[Value]
+# A thread's accumulators. Their keys are the counters of the held digits that do not reduce, in order.
+Slots: TypeAlias = dict[tuple[int, ...], Value]
 
 THREAD = "thread"  # the counter that holds a thread's number in its block
 
@@ -31,15 +39,48 @@ class ThreadMemory:
     references: Mapping[str, BufferRef]
     integers: Integers
     limits: Mapping[str, Value]
-    _accesses: dict[Read, Access] = field(default_factory=dict)
+    tile: Tile
+    # What products hand over: by tensor, and then by each element's `Tile.held_offsets`.
+    registers: dict[str, dict[tuple[int, ...], Value]]
+    _accesses: dict[Read, Access] = field(default_factory=dict, init=False)
 
     @property
     def b(self) -> Builder:
         return self.integers.builder
 
+    @cached_property
+    def points(self) -> list[Point]:
+        """Every element that the thread holds."""
+        return points_of({digit.counter: digit.trips for digit in self.tile.held})
+
+    @cached_property
+    def result_trips(self) -> dict[str, int]:
+        """The trips of the held digits that do not reduce, by counter."""
+        return {digit.counter: digit.trips for digit in self.tile.held if not digit.reduces}
+
+    def slot(self, point: Point) -> tuple[int, ...]:
+        return tuple([point[counter] for counter in self.result_trips])
+
+    def slots(self, values: Values) -> Slots:
+        keys = itertools.product(*map(range, self.result_trips.values()))
+        return dict(zip(keys, values, strict=True))
+
+    def from_lane(self, value: Value, bit: int) -> Value:
+        """Gives what the thread whose number differs in this bit has for `value`. All lanes must ask."""
+        return self.b.intrinsic("shuffle_xor", value, constants=[bit], results=[value.type])[0]
+
+    def for_tile(self, tile: Tile) -> "ThreadMemory":
+        """Gives the loads and stores at the same place, for another way to share the nest's tile."""
+        digits = thread_digits(self.b, tile, self.integers.counters[THREAD])
+        trips, counters = (
+            {**self.integers.trips, **tile.trips},
+            {**self.integers.counters, **digits},
+        )
+        return replace(self, tile=tile, integers=Integers(self.b, trips, counters))
+
     def access(self, read: Read) -> Access:
         if read not in self._accesses:
-            self._accesses[read] = plan_access(self.plan, self.nest, read)
+            self._accesses[read] = plan_access(self.plan, self.nest, read, self.tile)
         return self._accesses[read]
 
     def inside(self, axes: Iterable[str], point: Point, in_panel: bool = False) -> Value | None:
@@ -48,7 +89,7 @@ class ThreadMemory:
 
         With `in_panel`, the bound is the whole box of the panel that the nest fills.
         """
-        tile, tests = self.plan.tiles[self.nest.name], []
+        tile, tests = self.tile, []
         for axis in axes:
             covered, offset = self.nest.space.ranges[axis], tile.offsets[axis]
             is_in_tile = any(digit.axis == axis for digit in tile.spread + tile.held)
@@ -63,7 +104,7 @@ class ThreadMemory:
 
     def readable(self, read: Read, point: Point) -> Value | None:
         """Gives the condition that a read's element exists, and that the thread has any use for it."""
-        positions, tests = self.plan.tiles[self.nest.name].positions, []
+        positions, tests = self.tile.positions, []
         if read.border:
             for test in border_tests(read, self.plan.graph.shapes[read.tensor], self.nest.extents):
                 place = self.integers.value(test.index.substitute(positions), point)
@@ -119,6 +160,16 @@ class ThreadMemory:
     def writable(self, point: Point) -> Value | None:
         """Gives the condition that the nest stores at a point. A pack also stores past the edges."""
         return self.inside(self.nest.write.variables(), point, in_panel=self.nest.is_pack)
+
+
+def digit_of(b: Builder, number: Value, stride: int, radix: int) -> Value:
+    """Gives `number // stride % radix`."""
+    return b.op("mod", b.op("div", number, stride), radix) if radix > 1 else index(0)
+
+
+def thread_digits(b: Builder, tile: Tile, thread: Value) -> dict[str, Value]:
+    """Gives a thread's place in a tile, as a value for the counter of each spread digit."""
+    return {d.counter: digit_of(b, thread, d.stride, d.radix) for d in tile.spread}
 
 
 def runs(points: Sequence[Point], counter: str, width: int) -> list[Point]:

@@ -42,12 +42,29 @@ TW_DEVICE half to_half(float value) {
   return result;
 }
 
+// These two are one instruction each. They take subnormal operands and results as zero.
+TW_DEVICE float quick_exp2(float x) {  // within 2 ULP
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+TW_DEVICE float quick_reciprocal(float x) {  // within 1 ULP
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 TW_DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
 // nvcc reads the kernels once more for the host, with no architecture, and needs every name then.
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+
+TW_DEVICE short to_bfloat16(float value) {
+  short result;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result) : "f"(value));
+  return result;
+}
 
 TW_DEVICE float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -102,18 +119,28 @@ TW_DEVICE void to_tf32(int& result, float value) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(result) : "f"(value));
 }
 
-#define TW_MMA(name, shape, type)                                                                 \
-  TW_DEVICE void name(float& d0, float& d1, float& d2, float& d3, int a0, int a1, int a2, int a3, \
-                      int b0, int b1, float c0, float c1, float c2, float c3) {                   \
-    asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                  \
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"            \
-                 : "=f"(d0), "=f"(d1), "=f"(d2), "=f"(d3)                                         \
-                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1),                          \
-                   "f"(c0), "f"(c1), "f"(c2), "f"(c3));                                           \
+TW_DEVICE void to_float16_pair(int& result, float low, float high) {
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(low), "f"(high));
+}
+
+TW_DEVICE void to_bfloat16_pair(int& result, float low, float high) {
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(low), "f"(high));
+}
+
+// Sum is the type of the accumulators, and R the letter by which asm names their registers.
+#define TW_MMA(name, form, Sum, R)                                                        \
+  TW_DEVICE void name(Sum& d0, Sum& d1, Sum& d2, Sum& d3, int a0, int a1, int a2, int a3, \
+                      int b0, int b1, Sum c0, Sum c1, Sum c2, Sum c3) {                   \
+    asm volatile("mma.sync.aligned." form                                                 \
+                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"   \
+                 : "=" R(d0), "=" R(d1), "=" R(d2), "=" R(d3)                             \
+                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1),                  \
+                   R(c0), R(c1), R(c2), R(c3));                                           \
   }
-TW_MMA(mma_float16, "m16n8k16", "f16")
-TW_MMA(mma_bfloat16, "m16n8k16", "bf16")
-TW_MMA(mma_float32, "m16n8k8", "tf32")
+TW_MMA(mma_float16, "m16n8k16.row.col.f32.f16.f16.f32", float, "f")
+TW_MMA(mma_bfloat16, "m16n8k16.row.col.f32.bf16.bf16.f32", float, "f")
+TW_MMA(mma_float32, "m16n8k8.row.col.f32.tf32.tf32.f32", float, "f")
+TW_MMA(mma_int8, "m16n8k32.row.col.s32.s8.s8.s32", int, "r")
 
 #else  // no asynchronous copies: they land at once
 

@@ -30,8 +30,7 @@ from tensor_ir.targets.cpu import Target
 from tilewright_runtime.cpu.binary import BIND_SYMBOL, RUN_SYMBOL
 from tilewright_runtime.cpu.machine_code import BASE_CPUS
 
-# The last two arguments of llvm.prefetch ask for every level of the cache, and for data.
-_PREFETCH_LOCALITY, _PREFETCH_DATA = "3", "1"
+_PREFETCH_DATA = "1"  # the last argument of llvm.prefetch, which could also ask for instructions
 _STREAMED_BYTES = 16  # the least that one streaming store writes, and its alignment
 
 
@@ -149,11 +148,11 @@ class _Printer:
                     self._load(statement)
                 case ir.Store():
                     self._store(statement)
-                case ir.Prefetch(address, for_write):
+                case ir.Prefetch(address, for_write) as prefetch:
                     arguments = [
                         self._pointer(address),
                         str(int(for_write)),
-                        _PREFETCH_LOCALITY,
+                        str(prefetch.locality),
                         _PREFETCH_DATA,
                     ]
                     self._emit(self._call("void", "prefetch.p0", arguments, ["ptr", *["i32"] * 3]))

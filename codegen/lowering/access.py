@@ -43,6 +43,7 @@ class Access(NamedTuple):
     prefetch: int = 0  # elements ahead
     stream: bool = False
     is_ordered: bool = False  # each store must land before the next point is computed
+    is_padded: bool = False  # some points of a tile may lie outside the buffer
 
 
 @dataclass
@@ -69,11 +70,14 @@ class TileMemory:
     def active_lanes(self, point: Point) -> int:
         """Gives how many lanes of the vector at this point lie inside the tile."""
         vector = self.space.vector
-        if vector is None:
-            return 1
-        before = (loop for loop in self.space.unrolled if loop.axis == vector.axis)
-        done = sum(point[loop.counter] * loop.step for loop in before)
-        return min(vector.trips, self.sizes[vector.axis] - done)
+        return self.elements_along(vector.axis, point)[1] if vector else 1
+
+    def elements_along(self, axis: str, point: Point) -> tuple[int, int]:
+        """Gives where in the tile a point starts along an axis, and how many elements it has there."""
+        vector, own = self.space.vector, (loop for loop in self.space.unrolled if loop.axis == axis)
+        first = sum(point[loop.counter] * loop.step for loop in own)
+        width = vector.trips if vector and vector.axis == axis else 1
+        return first, min(width, self.sizes[axis] - first)
 
     def load(
         self, access: Access, point: Point, inside: Value | None = None, offset: Value | None = None
@@ -107,7 +111,8 @@ class TileMemory:
                 )
             if 1 < parts.slope <= MAX_SHUFFLED_STRIDE:
                 return self._load_strided(access, address, parts.slope, active)
-            if offset is None and (counter := self._contiguous_counter(access)):
+            may_transpose = offset is None and not access.is_padded
+            if may_transpose and (counter := self._contiguous_counter(access)):
                 return self._load_transposed(access, point, counter)
         mask = b.all_of([lane_mask(lanes, active), inside])
         address = self._lanes_address(access, parts)

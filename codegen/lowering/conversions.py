@@ -32,11 +32,16 @@ def widened(b: Builder, value: Value, dtype: str, float_dtype: str) -> Value:
     return b.convert(value, arithmetic_dtype(dtype, float_dtype))
 
 
+def padded(b: Builder, value: Value, inside: Value | None, fill: float) -> Value:
+    """Gives a widened element where it lies `inside` its tensor, and `fill` elsewhere. None is true."""
+    if value.type.scalar == "int64":  # its largest value is 2**63 as a constant
+        fill = min(fill, INTEGER_RANGES["int64"][1])
+    return value if inside is None else b.op("select", inside, value, fill)
+
+
 def narrowed(b: Builder, value: Value, dtype: str) -> Value:
     """Converts a value to an element of `dtype`, to be stored. Integers saturate, and take NaN as 0."""
-    if value.type.scalar == in_memory(
-        dtype
-    ):  # which includes elements that a GPU copies as they are
+    if value.type.scalar == in_memory(dtype):  # as are the elements that a GPU only copies
         return value
     if dtype == "bool":
         return b.convert(_truth(b, value), in_memory(dtype))
@@ -47,6 +52,8 @@ def narrowed(b: Builder, value: Value, dtype: str) -> Value:
     value = b.convert(value, "float32")
     if dtype == "float16" and not b.hardware.converts_float16:
         return to_float16_bits(b, value)
+    if dtype == "bfloat16" and b.hardware.rounds_to_bfloat16:
+        return b.convert(value, in_memory(dtype), "to_bfloat16")
     if dtype == "bfloat16":
         return _to_bfloat16_bits(b, value)
     return b.convert(value, dtype)
@@ -88,6 +95,8 @@ def _saturated(b: Builder, value: Value, dtype: str) -> Value:
         if nearest > INTEGER_RANGES[scalar][1]:  # an unsigned value's top bit is the IR's sign
             nearest -= most + 1
         return Literal(Type(scalar, value.type.lanes), nearest)
+    if b.hardware.rounds_to_int32 and value.type.scalar == "float32" and dtype != "int64":
+        value = b.convert(value, "int32", "to_int32")
     if not value.type.is_float:
         if dtype != "int64":
             value = b.op("min", b.op("max", value, least), most)

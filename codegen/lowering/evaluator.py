@@ -14,7 +14,6 @@ from codegen.lowering.functions import apply_function
 from codegen.lowering.integers import Integers
 from codegen.lowering.multiply_adds import FusedSum, find_fusions
 from tensor_ir.constants import Divisor
-from tensor_ir.errors import TargetError
 from tensor_ir.expression import CASTS, DISPLACED, Const, IndexTest, IndexValue, Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Apply, Formula, Step
@@ -103,9 +102,9 @@ class Evaluator(ABC):
     def _read(self, read: Read, point: Point) -> Value:
         """Gives the element that a read finds at a point, in the dtype of arithmetic."""
 
+    @abstractmethod
     def _displaced_read(self, read: Read, point: Point, offset: Value) -> Value:
-        """Gives the element that lies `offset` elements after a read's own, if the hardware has gathers."""
-        raise TargetError("this target cannot take a tensor as an index")
+        """Gives the element that lies `offset` elements after a read's own, likewise."""
 
     def _apply(self, function: str, arguments: Sequence[Value]) -> Value:
         return apply_function(self._b, function, arguments)

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping
 
 from codegen.ir import BufferRef, Value
 from codegen.lowering.access import Access, TileMemory
+from codegen.lowering.conversions import padded
 from codegen.lowering.evaluator import Evaluator, Point
 from tensor_ir.expression import IndexTest, Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Formula, border_tests
 from tensor_ir.plan.nest import Nest, Plan, Storage
-from tilewright_runtime.tensors import DTYPE_BYTES, INTEGER_RANGES
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 
 class Operands:
@@ -22,7 +23,7 @@ class Operands:
 
     def __init__(self, plan: Plan, nest: Nest, references: Mapping[str, BufferRef]) -> None:
         depth = len(nest.space.loops)
-        self.dtype = plan.graph.dtype
+        self.dtype, self.extents = plan.graph.dtype, nest.extents
         self.positions = {axis: nest.space.position(axis, depth) for axis in nest.space.ranges}
         self.accesses: dict[Read, Access] = {}
         self.borders: dict[Read, list[IndexTest]] = {}
@@ -46,8 +47,9 @@ class Operands:
             if is_far and not stream:
                 ahead = nest.memory.prefetch_bytes // DTYPE_BYTES[buffer.dtype]
             self.accesses[read] = Access(
-                references[read.tensor], buffer.dtype, address, has_slack, ahead, stream, is_ordered
-            )
+                references[read.tensor], buffer.dtype, address, has_slack, ahead, stream, is_ordered,
+                is_padded=bool(read.border),
+            )  # fmt: skip
             if read.border:
                 self.borders[read] = border_tests(
                     read, plan.graph.shapes[read.tensor], nest.extents
@@ -94,12 +96,24 @@ class TileEvaluator(Evaluator):
 
     def _loaded(self, read: Read, point: Point, offset: Value | None = None) -> Value:
         """Loads an element from memory, or gives the read's fill outside its tensor."""
-        b, operands, fill = self._b, self._operands, read.fill
-        inside = b.all_of([self.test(test, point) for test in operands.borders.get(read, ())])
+        b, operands = self._b, self._operands
+        tests = [test for test in operands.borders.get(read, ()) if self._may_fail(test, point)]
+        inside = b.all_of([self.test(test, point) for test in tests])
         loaded = self._memory.load(operands.accesses[read], point, inside, offset)
-        if loaded.type.scalar == "int64":  # its largest value is 2**63 as a constant
-            fill = min(fill, INTEGER_RANGES["int64"][1])
-        return loaded if inside is None else b.op("select", inside, loaded, fill)
+        return padded(b, loaded, inside, read.fill)
+
+    def _may_fail(self, test: IndexTest, point: Point) -> bool:
+        """Tells whether a border test can fail at this point of any tile.
+
+        A whole tile lies inside its stage, so only its outermost points can reach into the padding.
+        """
+        places, extents = {}, dict(self._operands.extents)
+        for axis, size in self._memory.sizes.items():
+            first, count = self._memory.elements_along(axis, point)
+            places[axis] = Index.of(axis) + first
+            extents[axis] += count - size
+        highest = test.index.substitute(places).bounds(extents)[1]
+        return highest > 0 if test.comparison == "le" else highest >= 0
 
     def _source(self, point: Point, distances: Mapping[str, int]) -> Point | None:
         """Gives the point of this tile that lies `distances` before `point`, if there is one."""

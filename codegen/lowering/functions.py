@@ -80,7 +80,7 @@ def apply_function(b: Builder, function: str, arguments: Sequence[Value]) -> Val
     return b.op("select" if function == "where" else function, *arguments)
 
 
-def _polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
     """Evaluates a polynomial by Horner's rule. The constant coefficient comes first."""
     result: Value = Literal(x.type, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -150,7 +150,7 @@ def _exp_factors(b: Builder, x: Value) -> tuple[Value, Value]:
     """
     form = _FORMATS[x.type.scalar]
     r, bits = _reduced(b, x, _LN2, 2, form.bias - 1)
-    doubled = _polynomial(b, r, [2 * coefficient for coefficient in form.exp_near])
+    doubled = polynomial(b, r, [2 * coefficient for coefficient in form.exp_near])
     return doubled, _power_of_two(b, bits, x.type.scalar)
 
 
@@ -176,7 +176,7 @@ def _tanh(b: Builder, x: Value) -> Value:
     form = _FORMATS[x.type.scalar]
     doubled = _at_most(b, b.op("mul", b.op("abs", x), 2.0), float(form.mantissa_bits))
     r, bits = _reduced(b, doubled, _LN2, 2, form.bias)
-    rest = _polynomial(b, r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
+    rest = polynomial(b, r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
     small = b.op("fma", b.op("mul", r, r), rest, r)
     scale = _power_of_two(b, bits, x.type.scalar)
     e = b.op("fma", scale, small, b.op("sub", scale, 1.0))
@@ -187,8 +187,8 @@ def _erf(b: Builder, x: Value) -> Value:
     """Emits `erf(x)` as a polynomial where `|x|` is below 1, and from `1 - exp(polynomial)` elsewhere."""
     form = _FORMATS[x.type.scalar]
     size = _at_most(b, b.op("abs", x), form.erf_flat)
-    near = b.op("mul", size, _polynomial(b, b.op("mul", size, size), form.erf_near))
-    tail, scale = _exp_factors(b, _polynomial(b, b.op("sub", size, 1.0), form.erf_far))
+    near = b.op("mul", size, polynomial(b, b.op("mul", size, size), form.erf_near))
+    tail, scale = _exp_factors(b, polynomial(b, b.op("sub", size, 1.0), form.erf_far))
     far = b.op("fma", b.op("neg", tail), scale, 1.0)
     chosen = b.op("select", b.op("lt", size, 1.0), near, far)
     return b.op("copysign", chosen, x)
@@ -208,7 +208,7 @@ def _log(b: Builder, x: Value) -> Value:
     e = b.convert(exponent, scalar)
     e = b.op("select", subnormal, b.op("sub", e, float(_SUBNORMAL_SHIFT)), e)
     s = b.op("div", b.op("sub", m, 1.0), b.op("add", m, 1.0))
-    series = _polynomial(b, b.op("mul", s, s), [2 / (2 * k + 1) for k in range(form.log_terms)])
+    series = polynomial(b, b.op("mul", s, s), [2 / (2 * k + 1) for k in range(form.log_terms)])
     high, low = _parts(_LN2, 2, (form.mantissa_bits + 1) // 2)
     usual = b.op("fma", e, high, b.op("fma", s, series, b.op("mul", e, low)))
     negative = b.op("select", b.op("lt", x, 0.0), math.nan, x)
@@ -224,8 +224,8 @@ def _sine(name: str, quarter_turns: int) -> Callable[..., Value]:
         r, quadrant = _reduced(b, x, _HALF_PI, 4, quarter_turns)
         square = b.op("mul", r, r)
         series = [(-1) ** (k // 2) / math.factorial(k) for k in range(2 * form.sin_terms + 1)]
-        sine = b.op("fma", b.op("mul", r, square), _polynomial(b, square, series[3::2]), r)
-        cosine = _polynomial(b, square, series[0::2])
+        sine = b.op("fma", b.op("mul", r, square), polynomial(b, square, series[3::2]), r)
+        cosine = polynomial(b, square, series[0::2])
         value = b.op("select", b.op("eq", b.op("and", quadrant, 1), 0), sine, cosine)
         return b.op("select", b.op("eq", b.op("and", quadrant, 2), 0), value, b.op("neg", value))
 

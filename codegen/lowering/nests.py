@@ -19,7 +19,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from codegen.builder import Builder, Hardware, index, lane_mask
-from codegen.ir import Block, BufferRef, Module, Type, Value
+from codegen.ir import Address, Block, BufferRef, Module, Type, Value
 from codegen.lowering.access import TileMemory
 from codegen.lowering.buffers import buffer_references
 from codegen.lowering.evaluator import Point, identity, points_of
@@ -27,6 +27,7 @@ from codegen.lowering.formulas import Operands, TileEvaluator
 from codegen.lowering.functions import apply_function
 from codegen.lowering.integers import Integers
 from codegen.lowering.multiply_adds import fused_factors
+from codegen.lowering.next_panels import next_panel_prefetches
 from codegen.lowering.shuffles import across_lanes
 from tensor_ir.expression import COMBINERS
 from tensor_ir.plan.nest import Nest, Plan, PlannedLoop
@@ -107,6 +108,7 @@ class _NestLowering:
         self._plan, self._nest, self._space, self._b = plan, nest, nest.space, builder
         self._trips = trips
         self._operands = Operands(plan, nest, references)
+        self._prefetches = list(next_panel_prefetches(plan, nest, self._operands))
         self._children = [
             (depth, _NestLowering(plan, child, builder, references, trips))
             for depth, child in nest.children
@@ -332,6 +334,9 @@ class _NestLowering:
         b, formula, memory = self._b, self._nest.formula, self._memory(position)
         accumulators = dict(zip(slots, values, strict=True))
         evaluator = TileEvaluator(formula, self._operands, memory)
+        for buffer, element in self._prefetches:
+            base, offset, *_ = memory.integers.parts(element, {})
+            b.prefetch(Address(buffer, base, offset), is_distant=True)
         factors = fused_factors(self._plan.graph, self._nest)
         # Between the steps of an unrolled reduction, operands are loaded again, not kept.
         outer = itertools.takewhile(

@@ -13,7 +13,7 @@ from cost_model.gpu import machine
 from cost_model.gpu.patterns import footprint_bytes
 from cost_model.gpu.work import GlobalUse, NestCounter, Work
 from tensor_ir.plan.gpu.plan import Geometry, GpuPlan
-from tensor_ir.plan.nest import Nest, Storage
+from tensor_ir.plan.nest import Nest
 from tensor_ir.rounding import ceil_div
 from tilewright_runtime.tensors import DTYPE_BYTES
 
@@ -55,7 +55,7 @@ def estimate_gpu(plan: GpuPlan) -> GpuEstimate:
     """Estimates a call that follows another, so that L2 is warm and the constants are bound."""
     nests = (nest for launch in plan.run for nest in launch.walk())
     used = {plan.buffers[access.tensor] for nest in nests for access in (*nest.reads, nest.write)}
-    working_bytes = sum(b.size_bytes for b in used if b.storage is not Storage.LOCAL)
+    working_bytes = sum(b.size_bytes for b in used if b.storage.is_global)
     # L2 keeps all the tensors if they fill at most half of it, and none once they fill it.
     missing = min(1, max(0, 2 * working_bytes / plan.target.l2_bytes - 1))
     return GpuEstimate(tuple(_kernel_cost(plan, launch, missing) for launch in plan.run))
@@ -70,7 +70,7 @@ def _counted(plan: GpuPlan, nest: Nest, outer: Mapping[str, int]) -> Iterator[Ne
     yield own
     start, work = len(nest.space.parallel), own.work
     for depth, child in nest.children:
-        around = {loop.counter: loop.trips for loop in nest.space.loops[start:depth]}
+        around = {loop.counter: own.serial[loop.counter] for loop in nest.space.loops[start:depth]}
         producer, *inner = _counted(plan, child, {**outer, **around})
         needed = producer.work.registers
         if depth > nest.space.tile_depth:  # the consumer's accumulators are live meanwhile

@@ -12,10 +12,14 @@ from cost_model.gpu.patterns import bank_cycles, footprint_bytes, slopes_of, war
 from cost_model.pricing import priced_as
 from tensor_ir.expression import IndexTest, IndexValue, Read
 from tensor_ir.plan.formula import Apply, Formula
-from tensor_ir.plan.gpu.access import Access, asynchronous_width, plan_access
+from tensor_ir.plan.gpu.access import Access, asynchronous_width, plan_access, trading_lanes
+from tensor_ir.plan.gpu.masks import visible_trips
+from tensor_ir.plan.gpu.matrices import is_loadable
 from tensor_ir.plan.gpu.plan import GpuPlan
+from tensor_ir.plan.gpu.tile import Tile
 from tensor_ir.plan.nest import Nest, Storage
 from tensor_ir.rounding import ceil_div
+from tensor_ir.softmax import SOFTMAX_REDUCERS
 from tensor_ir.targets.gpu import ACCESS_BYTES, WARP_THREADS
 from tilewright_runtime.tensors import DTYPE_BYTES
 
@@ -25,9 +29,14 @@ _INDEX_INSTRUCTIONS = 2  # to compute or test an index
 _GLOBAL_ADDRESS_INSTRUCTIONS = 0.3  # these three come on top of a load or a store
 _GUARD_INSTRUCTIONS = 0.7
 _NON_AFFINE_ADDRESS_INSTRUCTIONS = 4
-_HALF_FRAGMENT_INSTRUCTIONS = 0.25  # for each register of a fragment; one ldmatrix fills four
-_TF32_FRAGMENT_INSTRUCTIONS = 2
+_LDMATRIX_INSTRUCTIONS = 0.25  # for each register of a fragment; one ldmatrix fills four
+_TF32_ROUNDING_INSTRUCTIONS = 1
 _SWIZZLE_INSTRUCTIONS = 0.1
+_SCORE_INSTRUCTIONS = (
+    6  # of a softmax: its share of the maximum, its weight, and the weight's total
+)
+_ROW_INSTRUCTIONS, _ROW_SHUFFLES = 10, 2  # in each step of a softmax
+_TRADE_INSTRUCTIONS = 2  # for each result, in each round in which lanes trade them
 
 # These say how long a warp waits.
 _LOADS_IN_FLIGHT = 16  # of one thread, as far as the compiler moves them ahead
@@ -46,7 +55,6 @@ _PREFETCH_EXPONENT = 0.7
 # The fragments of a tensor-core instruction: a warp's lanes form 8 groups of 4.
 _ROW_OPERAND_REGISTERS, _COLUMN_OPERAND_REGISTERS = 4, 2
 _GROUPS, _GROUP_LANES = 8, 4
-_HALF_BYTES = 2
 
 
 @dataclass
@@ -78,19 +86,21 @@ class GlobalUse:
 class NestCounter:
     """Counts one nest into `work`, and lists its `uses` of global memory.
 
-    `outer` has the trips of the serial loops that enclose the nest in its consumers.
+    `outer` has the trips of the serial loops that enclose the nest in its consumers, and `serial` gets
+    those of its own.
     """
 
     def __init__(self, plan: GpuPlan, nest: Nest, outer: Mapping[str, int]) -> None:
         self._plan, self._nest, self._tile = plan, nest, plan.tiles[nest.name]
         space = nest.space
-        self._serial = {loop.counter: loop.trips for loop in space.walking[len(space.parallel) :]}
+        serial = range(len(space.parallel), len(space.walking))
+        self.serial = {space.loops[n].counter: visible_trips(plan.graph, nest, n) for n in serial}
         self._digits = {d.counter: d.trips for d in self._tile.spread + self._tile.held}
         self._outer, self._runs = outer, math.prod(outer.values())
         self.work = Work(warps=ceil_div(self._tile.threads, WARP_THREADS))
         self.uses: list[GlobalUse] = []
 
-        steps = self._runs * math.prod(self._serial.values())
+        steps = self._runs * math.prod(self.serial.values())
         outside = space.loops[len(space.parallel) : space.tile_depth]
         tiles = self._runs * math.prod(loop.trips for loop in outside)
         self._issue(steps, _LOOP_INSTRUCTIONS)
@@ -98,9 +108,12 @@ class NestCounter:
             self._count_matrices(steps)
         else:
             self._count_formula(nest.formula, steps, reduces=bool(nest.reducer))
+        if nest.reducer in SOFTMAX_REDUCERS:
+            self._count_softmax(steps)
         if nest.reducer:
             self._count_finish(tiles)
-        self._count_store(tiles)
+        if plan.buffers[nest.write.tensor].storage is not Storage.REGISTERS:
+            self._count_store(tiles)
         if plan.buffers[nest.write.tensor].storage is Storage.LOCAL:
             barriers = _PREFETCHED_BARRIERS if plan.is_prefetched(nest) else _BARRIERS
             self.work.waiting_cycles += self._runs * barriers * machine.BARRIER_CYCLES
@@ -146,7 +159,7 @@ class NestCounter:
             known = loaded.setdefault((read.tensor, access.address.terms, access.width), set())
             loads, is_new = len(offsets - known), not known
             known |= offsets
-            self._count_access(access, slopes, times * loads)
+            self._count_access(self._tile, access, slopes, times * loads)
             if access.buffer.storage is Storage.LOCAL:
                 live_registers += self._operand_registers(access, slopes, loads)
                 continue
@@ -164,7 +177,7 @@ class NestCounter:
             return
         work.registers = max(work.registers, min(live_registers, _MOST_OPERAND_REGISTERS))
         # Without a barrier in it, the compiler unrolls a loop and overlaps a few trips.
-        overlap = _OVERLAPPED_TRIPS if self._serial and nest.reducer and not nest.children else 1
+        overlap = _OVERLAPPED_TRIPS if self.serial and nest.reducer and not nest.children else 1
         if global_loads:
             latency = ceil_div(global_loads, _LOADS_IN_FLIGHT) * machine.GLOBAL_LATENCY
         else:
@@ -211,16 +224,18 @@ class NestCounter:
         self.work.kept_registers += kept
         self.work.waiting_cycles += times * unhidden * machine.GLOBAL_LATENCY
 
-    def _count_access(self, access: Access, slopes: Mapping[str, float], times: float) -> float:
+    def _count_access(
+        self, tile: Tile, access: Access, slopes: Mapping[str, float], times: float
+    ) -> float:
         """Counts a load or store that runs `times` times, and gives the bytes that it moves."""
-        work, cost = self.work, warp_access(self._tile, access, slopes)
+        work, cost = self.work, warp_access(tile, access, slopes)
         width_bytes = access.width * DTYPE_BYTES[access.buffer.dtype]
         least = max(
             ceil_div(cost.wanted_bytes, machine.LINE_BYTES),
             width_bytes // machine.LANE_BYTES_PER_CYCLE,
         )
         instructions = 1.0
-        if access.buffer.storage is not Storage.LOCAL:
+        if access.buffer.storage.is_global:
             instructions += _GLOBAL_ADDRESS_INSTRUCTIONS
         if any(self._has_edge(axis) for axis in access.guarded):
             instructions += _GUARD_INSTRUCTIONS
@@ -243,11 +258,11 @@ class NestCounter:
         """Counts a read's bytes from L2: once for each run of the nest if they fit in L1, else each
         step.
         """
-        in_run = footprint_bytes(slopes, self._digits | self._serial, size)
+        in_run = footprint_bytes(slopes, self._digits | self.serial, size)
         by_step = times * footprint_bytes(slopes, self._digits, size)
         self.work.l2_bytes += self._runs * in_run if in_run <= machine.L1_SHARE_BYTES else by_step
         self.uses.append(
-            GlobalUse(read.tensor, slopes, {**self._outer, **self._serial, **self._digits})
+            GlobalUse(read.tensor, slopes, {**self._outer, **self.serial, **self._digits})
         )
 
     def _count_matrices(self, steps: float) -> None:
@@ -256,7 +271,7 @@ class NestCounter:
         """
         tile, work, matrix = self._tile, self.work, self._tile.matrix
         assert matrix is not None
-        held = tile.held[:-2]  # the last two digits count within one instruction's result
+        held = tile.instructions
         products = math.prod(digit.trips for digit in held)
         work.matrix_instructions += steps * products * work.warps
         self._issue(steps, products)
@@ -269,14 +284,22 @@ class NestCounter:
             else:
                 own_axis, registers = matrix.column, _COLUMN_OPERAND_REGISTERS
             registers *= math.prod(digit.trips for digit in held if digit.axis in used)
+            if panel.storage is Storage.REGISTERS:  # each register is one conversion
+                self._issue(steps, registers)
+                work.registers += registers
+                continue
             own = (panel.slope(read, own_axis) or 0) * size
             inner = (panel.slope(read, matrix.inner) or 0) * size
-            if size == _HALF_BYTES:  # eight rows of 16 bytes make one register of each lane
+            if is_loadable(
+                matrix, read, panel
+            ):  # eight rows of 16 bytes make one register of each lane
                 starts = [row * max(own, inner) for row in range(_GROUPS)]
-                width, instructions = ACCESS_BYTES, _HALF_FRAGMENT_INSTRUCTIONS
+                width, instructions = ACCESS_BYTES, _LDMATRIX_INSTRUCTIONS
             else:
                 starts = [g * own + t * inner for g in range(_GROUPS) for t in range(_GROUP_LANES)]
-                width, instructions = size, _TF32_FRAGMENT_INSTRUCTIONS
+                width, instructions = size, 1
+            if panel.dtype == "float32":
+                instructions += _TF32_ROUNDING_INSTRUCTIONS
             if panel.swizzle:
                 instructions += _SWIZZLE_INSTRUCTIONS
             cycles = bank_cycles(starts, width, panel.swizzle * size)
@@ -286,6 +309,18 @@ class NestCounter:
             terms = math.prod(digit.trips for digit in held if digit.reduces)
             work.registers += _REGISTERS_PER_FRAGMENT * registers / terms
         work.widest_bytes = ACCESS_BYTES
+
+    def _count_softmax(self, steps: float) -> None:
+        """Counts the fading of the accumulators in each step, and on tensor cores the weights too."""
+        tile, instructions = self._tile, float(self._tile.results)
+        if tile.matrix:
+            axes = self._plan.graph.stage[self._nest.name].reads[0].variables()
+            held = tile.as_row_operand(axes).held
+            rows = math.prod(digit.trips for digit in held if digit.axis != tile.matrix.inner)
+            instructions += _SCORE_INSTRUCTIONS * math.prod(digit.trips for digit in held)
+            instructions += _ROW_INSTRUCTIONS * rows
+            self.work.waiting_cycles += steps * _ROW_SHUFFLES * machine.SHARED_LATENCY
+        self._issue(steps, instructions)
 
     def _count_finish(self, tiles: float) -> None:
         """Counts the end of each tile of a reduction: combining the threads' results, and the
@@ -312,10 +347,15 @@ class NestCounter:
 
     def _count_store(self, tiles: float) -> None:
         """Counts the storing of each tile's results."""
-        access = plan_access(self._plan, self._nest, self._nest.write)
+        tile, lanes = self._tile, trading_lanes(self._plan, self._nest)
+        if lanes > 1:
+            tile = tile.as_stored(lanes)
+            self._issue(tiles, _TRADE_INSTRUCTIONS * math.log2(lanes) * tile.results)
+        access = plan_access(self._plan, self._nest, self._nest.write, tile)
         slopes = slopes_of(access.address)
-        moved = self._count_access(access, slopes, tiles * self._tile.results / access.width)
-        if access.buffer.storage is not Storage.LOCAL:
+        moved = self._count_access(tile, access, slopes, tiles * tile.results / access.width)
+        if access.buffer.storage.is_global:
             self.work.l2_bytes += moved
-            trips = {**self._outer, **self._serial, **self._digits}
+            digits = {digit.counter: digit.trips for digit in tile.spread + tile.held}
+            trips = {**self._outer, **self.serial, **digits}
             self.uses.append(GlobalUse(access.buffer.name, slopes, trips))

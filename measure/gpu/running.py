@@ -1,6 +1,7 @@
 """The service that checks and times GPU candidates.
 
-A CUDA fault spoils the whole context, so the measurer replaces this process after any error.
+A CUDA fault spoils the whole context, so the measurer replaces this process after any error but a
+wrong output.
 """
 
 import statistics
@@ -8,7 +9,16 @@ from functools import partial
 
 import numpy as np
 
-from measure.cases import GUARD_BYTES, Case, Guarded, WrongAnswerError, draw_cases
+from measure.cases import (
+    CHANGED_INPUT,
+    GUARD_BYTES,
+    STRAY_WRITE,
+    Guarded,
+    WrongAnswerError,
+    WrongOutputError,
+    draw_cases,
+)
+from measure.gpu.inspection import Inspector, Mirror
 from measure.gpu.timing import Stopwatch, race
 from search_space.gpu.rules import may_use_tensor_cores
 from tensor_ir.errors import WorkloadError
@@ -18,19 +28,12 @@ from tilewright_runtime.gpu.binary import GpuBinary
 from tilewright_runtime.gpu.device import import_cupy
 from tilewright_runtime.gpu.loader import GpuExecutable
 
-_SAMPLES = 5
+# A candidate gets the most samples, or the fewest once they add up to enough time.
+_MOST_SAMPLES, _FEWEST_SAMPLES, _ENOUGH_S = 5, 3, 5e-3
 # Multiples of the best latency so far. A hopeless candidate gets no sample, and a slow one gets one.
 _HOPELESS, _SLOW = 3.0, 1.3
-_LAUNCH_S = 100e-6  # what the host may add to a call that is not replayed
+_FIRST_LAUNCH_S = 20e-3  # what the driver may add to a kernel's first call
 _NAN_BYTE = 0xFF
-
-
-class _Mirror:
-    """A guarded array of the host, and its twin on the device."""
-
-    def __init__(self, host: Guarded) -> None:
-        self.host, self.device = host, import_cupy().asarray(host.memory)
-        self.address = self.device.data.ptr + GUARD_BYTES
 
 
 class _Workspace:
@@ -51,7 +54,9 @@ class GpuRunService:
 
     def prepare(self, program: Program) -> None:
         """Draws the program's cases and copies them to the GPU, unless it lacks the memory."""
-        self._cupy, self._program = import_cupy(), program
+        self._cupy = import_cupy()
+        self._inspectors: list[Inspector] = []
+        self._cupy.get_default_memory_pool().free_all_blocks()  # those of the last program
         needed = sum(t.size_bytes for t in (*program.inputs, *program.inputs, *program.outputs))
         if needed > (free := self._cupy.cuda.runtime.memGetInfo()[0]):
             raise WorkloadError(
@@ -62,55 +67,43 @@ class GpuRunService:
         self._stream = self._cupy.cuda.Stream(non_blocking=True)
         tensor_cores = may_use_tensor_cores(program, host_gpu())
         cases = draw_cases(program, offset=0, tensor_cores=tensor_cores)
-        self._cases = [(case, list(map(_Mirror, case.guarded))) for case in cases]
-        self._outputs = [_Mirror(Guarded(tensor.size_bytes, 0)) for tensor in program.outputs]
+        outputs = [Mirror(Guarded(tensor.size_bytes, 0)) for tensor in program.outputs]
+        self._inspectors = [Inspector(program, case, outputs) for case in cases]
 
     def trial(self, binary: GpuBinary, best_s: float) -> float:
         """Checks a candidate and gives its latency. Timing ends as soon as it is clearly slow."""
-        stopwatch = self._check(binary)
-        if stopwatch.rough_s > _HOPELESS * best_s + _LAUNCH_S:
-            return stopwatch.rough_s
+        stopwatch, first_s = self._check(binary)
+        if first_s > _HOPELESS * best_s + _FIRST_LAUNCH_S:
+            return first_s
         samples = [stopwatch.sample_s()]
-        while len(samples) < _SAMPLES and min(samples) < _SLOW * best_s:
+        while len(samples) < _MOST_SAMPLES and min(samples) < _SLOW * best_s:
+            if len(samples) >= _FEWEST_SAMPLES and sum(samples) > _ENOUGH_S:
+                break
             samples.append(stopwatch.sample_s())
         return statistics.median(samples)
 
-    def time_batch(self) -> None:
-        """Does nothing, since on a GPU each trial's own latency stands."""
-
     def race(self, binaries: list[GpuBinary], seconds: float) -> list[list[float]]:
-        return race([self._check(binary) for binary in binaries], seconds)
+        return race([self._check(binary)[0] for binary in binaries], seconds)
 
-    def _check(self, binary: GpuBinary) -> Stopwatch:
-        """Runs a candidate on every case, and gives a stopwatch for it on the last one.
+    def _check(self, binary: GpuBinary) -> tuple[Stopwatch, float]:
+        """Runs a candidate on every case, and gives a stopwatch for the last, and that call's time.
 
         It raises WrongAnswerError, or CuPy's error for a fault.
         """
         executable, device = GpuExecutable(binary), self._cupy.cuda.Device()
-        for case, inputs in self._cases:
+        for inspector in self._inspectors:
             workspaces = [_Workspace(binary.packed_bytes), _Workspace(binary.scratch_bytes)]
-            for output in self._outputs:
-                output.host.poison()
-                output.device.set(output.host.memory)
-            table = [item.address for item in (*inputs, *self._outputs)]
-            table += [workspace.address for workspace in workspaces]
+            table = [*inspector.addresses, *(workspace.address for workspace in workspaces)]
+            inspector.poison_outputs()
             device.synchronize()
-            executable.bind(table, self._stream)
-            executable.run(table, self._stream)
-            device.synchronize()
-            if problem := self._problem(case, inputs, workspaces):
-                raise WrongAnswerError(problem)
+            executable.binding.start(table, self._stream.ptr)
+            stopwatch = Stopwatch(partial(self._queue, executable, table, workspaces), self._stream)
+            call_s = stopwatch.single_call_s()
+            if problem := inspector.problem(all(w.is_intact() for w in workspaces)):
+                is_damage = problem in (STRAY_WRITE, CHANGED_INPUT)
+                raise WrongAnswerError(problem) if is_damage else WrongOutputError(problem)
+        return stopwatch, call_s
 
-        def queue(_: list[_Workspace]) -> None:  # the argument keeps the memory alive
-            executable.run(table, self._stream)
-
-        return Stopwatch(partial(queue, workspaces), self._stream)
-
-    def _problem(
-        self, case: Case, inputs: list[_Mirror], workspaces: list[_Workspace]
-    ) -> str | None:
-        """Copies the tensors back from the GPU, and gives what the kernel did wrong, or None."""
-        for mirror in (*inputs, *self._outputs):
-            mirror.device.get(out=mirror.host.memory)
-        outputs = [mirror.host for mirror in self._outputs]
-        return case.problem(self._program, outputs, all(w.is_intact() for w in workspaces))
+    def _queue(self, executable: GpuExecutable, table: list[int], _: list[_Workspace]) -> None:
+        """Queues one call. The last argument keeps the memory alive that the table points to."""
+        executable.running.start(table, self._stream.ptr)

@@ -1,7 +1,7 @@
 """Times GPU work between two events.
 
 The cache policy is warm, as on a CPU: calls follow one another on the same tensors, so what fits in
-L2 stays there. Calls are replayed from a CUDA graph, which keeps the host's launch cost out.
+L2 stays there. Short calls are replayed from a CUDA graph, which keeps the host's launch cost out.
 """
 
 import math
@@ -12,27 +12,28 @@ from typing import Any
 from tilewright_runtime.gpu.device import import_cupy
 
 _SAMPLE_S, _MAX_REPEATS = 200e-6, 100
-_LONG_S = 0.05  # a call this long needs no warming, and events resolve it well enough
+_LONG_S = 1e-3  # beside a call this long, the host's launch cost is under one percent
 
 
 class Stopwatch:
-    """Times one call. `queue` puts that call on `stream`, and must not allocate or wait.
-
-    `rough_s` is the time of a first call, which includes the host's launch cost.
-    """
+    """Times one call. `queue` puts that call on `stream`, and must not allocate or wait."""
 
     def __init__(self, queue: Callable[[], object], stream: Any) -> None:
         self._cuda, self._stream, self._queue = import_cupy().cuda, stream, queue
         self._events = self._cuda.Event(), self._cuda.Event()
         self._graph: Any = None
-        self.rough_s = self._between_events_s(queue)
-        self._repeats = min(math.ceil(_SAMPLE_S / max(self.rough_s, 1e-7)), _MAX_REPEATS)
+        self._repeats = 1
+
+    def single_call_s(self) -> float:
+        """Makes one call and waits for it. Its time includes the host's launch cost."""
+        return self._between_events_s(self._queue)
 
     def sample_s(self) -> float:
         """Measures the latency of one call. Short calls are repeated, and their mean is given."""
-        if self.rough_s > _LONG_S:
-            return self._between_events_s(self._queue)
         if self._graph is None:
+            if (call_s := self.single_call_s()) > _LONG_S:
+                return call_s
+            self._repeats = min(math.ceil(_SAMPLE_S / max(call_s, 1e-7)), _MAX_REPEATS)
             self._stream.begin_capture()
             for _ in range(self._repeats):
                 self._queue()

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from measure.reference.functions import FUNCTIONS
@@ -24,6 +25,7 @@ WINOGRAD_ULPS = 16  # of the largest sum of magnitudes
 # A tensor core cuts each product off one or two bits below the running sum's last place, and cuts the
 # new sum off too. On average a term loses a third of that place at most, which Expectation's slack covers.
 _TRUNCATED_ULPS = 0.25
+_WALK_DEVIATIONS = 4  # each rounding is uniform, so this is at least 7 standard deviations
 _UNROUNDED = ("neg", "abs", "relu", "maximum", "minimum")  # these add no error of their own
 
 
@@ -48,7 +50,8 @@ class Arithmetic:
     """Applies operations to bounded values, for a kernel that computes in `dtype`.
 
     `tf32`, `winograd` and `tensor_cores` each widen the bounds of sums of products, for a kernel
-    that may use them. `worst_case_sums` is for inputs whose roundings may not cancel.
+    that may use them. So does `weights_dtype`, for one that rounds the weights of a softmax to it.
+    `worst_case_sums` is for inputs whose roundings may not cancel.
     """
 
     def __init__(
@@ -59,7 +62,9 @@ class Arithmetic:
         tf32: bool = False,
         winograd: bool = False,
         tensor_cores: bool = False,
+        weights_dtype: str | None = None,
     ) -> None:
+        self._weights = weights_dtype and ml_dtypes.finfo(weights_dtype)  # type: ignore[no-untyped-call]
         self._may_use_winograd, self._may_use_tensor_cores = winograd, tensor_cores
         self._may_use_tf32 = tf32 and dtype == "float32"
         info = np.finfo(dtype)
@@ -145,6 +150,8 @@ class Arithmetic:
         ulps: Array | float = 0 if function == "floor" or function in CASTS else _FUNCTION_ULPS
         if function == "pow":  # by repeated products, or as exp(c * log(x))
             ulps = ulps + np.abs(others[0]) + 4 * np.abs(np.log(np.abs(value) + self._tiny))
+        elif function == "exp" and x.integral:  # a GPU may round even a whole difference again
+            ulps = ulps + np.abs(x.value)
         elif function in ("sin", "cos"):  # reducing the argument leaves an absolute error
             error = error + self._eps**1.5 * np.abs(x.value)
         return self._rounded(value, error, ulps, lambda: error > 0)
@@ -184,12 +191,34 @@ class Arithmetic:
             certain = len(terms) == 1 and np.isfinite(terms[0].error).all()
             error = np.where(np.isfinite(magnitude) | certain, error, np.inf)
         integral = all(term.integral for term in terms)
+        if len(terms) > 1 and any(term.error is not EXACT for term in terms):
+            error = error + self._rounded_weights_error(value, sizes, rank, kept)
         is_rounded = self._may_use_tf32 and len(terms) > 1
         if is_rounded and not (integral and all(size.max() <= 2 / _TF32_EPS for size in sizes)):
             error, integral = error + _TF32_EPS * magnitude, False  # half of it from each factor
         if self._may_use_winograd and len(terms) > 1:  # an output's error comes from its whole tile
             error, integral = error + WINOGRAD_ULPS * self._eps * magnitude.max(), False
         return Sums(value * repeats, error * repeats, magnitude * repeats, integral)
+
+    def _rounded_weights_error(
+        self, value: Array, sizes: list[Array], rank: int, kept: int
+    ) -> Array:
+        """Bounds what rounding each weight to half precision does to a sum of products.
+
+        Equal weights round alike, which scales the sum. The other roundings are independent, and add
+        up as a random walk. The worst case would hide whole missing terms.
+        """
+        if not self._weights:
+            return EXACT
+        walk = np.sqrt(contract([size * size for size in sizes], rank, kept))
+        relative = float(self._weights.eps) / 2 * (np.abs(value) + _WALK_DEVIATIONS * walk)
+        # A weight far below its row's largest is subnormal, and loses a part of that one's size.
+        shape = np.broadcast_shapes((1,) * rank, *(size.shape for size in sizes))
+        largest = math.prod(float(np.nan_to_num(size, posinf=0).max()) for size in sizes)
+        lost = (
+            float(self._weights.smallest_subnormal) * math.sqrt(math.prod(shape[kept:])) * largest
+        )
+        return np.asarray(np.nan_to_num(relative, nan=0) + lost)
 
     def finished(self, sums: Sums, count: int, is_of_products: bool = False) -> Bounded:
         """Adds the rounding of the additions to a whole sum of `count` terms."""

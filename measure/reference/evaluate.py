@@ -34,6 +34,7 @@ from tensor_ir.expression import (
     walk,
 )
 from tensor_ir.graph import build_graph
+from tensor_ir.plan.gpu.narrowing import HALVES
 from tensor_ir.program import Program, Stage
 from tensor_ir.rewrites import WINOGRAD, rewrite_choices
 from tilewright_runtime.tensors import INTEGERS
@@ -79,6 +80,7 @@ def evaluate(
         tf32=program.numerics.tf32,
         winograd=len(choices) > 1,
         tensor_cores=tensor_cores,
+        weights_dtype=_rounded_weights(program) if tensor_cores else None,
     )
     evaluator = _Evaluator(program, arithmetic)
     for name, array in inputs.items():
@@ -95,6 +97,15 @@ def evaluate(
                 if reader is stage and name not in outputs:
                     del evaluator.held[name]
     return {name: evaluator.held[name] for name in outputs}
+
+
+def _rounded_weights(program: Program) -> str | None:
+    """Gives the half precision to which tensor cores may round the weights of the program's softmax."""
+    dtypes = {tensor.dtype for tensor in program.outputs}
+    if len(dtypes) > 1 or dtypes.isdisjoint(HALVES):
+        return None
+    choices = rewrite_choices(build_graph(program), ["running_softmax"])
+    return dtypes.pop() if len(choices) > 1 else None
 
 
 class _Evaluator:

@@ -24,21 +24,24 @@ def _ends(value: Array, tolerance: Array, dtype: str) -> tuple[Array, Array]:
 class Expectation:
     """An expectation is the range of values that a correct kernel may give for each checked element.
 
-    `telling_share` is the share of those ranges that are narrow enough to catch a wrong value.
+    The range runs from `low` to `high`, except where any value will do (`is_unknown`) or NaN is
+    expected (`is_nan`). `telling_share` is the share of the ranges that are narrow enough to catch
+    a wrong value.
     """
 
     def __init__(self, tensor: Tensor, reference: Held) -> None:
         (value, error, _), positions = reference
+        self._shape = tensor.shape
         is_whole = tuple(map(len, positions)) == tensor.shape
         self._positions = None if is_whole else [as_array(selection) for selection in positions]
         with np.errstate(all="ignore"):
             tolerance = _SLACK * error
-            self._low, self._high = _ends(value, tolerance, tensor.dtype)
-            self._unknown = ~np.isfinite(error)
-            self._is_nan = np.isnan(value)
+            self.low, self.high = _ends(value, tolerance, tensor.dtype)
+            self.is_unknown = ~np.isfinite(error)
+            self.is_nan = np.isnan(value)
             sample = (slice(None, None, value.size // _SAMPLED_ELEMENTS | 1),)  # an odd step
             values, low, high = (
-                a.ravel()[sample].astype(float) for a in (value, self._low, self._high)
+                a.ravel()[sample].astype(float) for a in (value, self.low, self.high)
             )
             # A value that saturates lies far outside its range, and says little.
             widths = np.maximum(high - low, np.abs(values - low) - 1)
@@ -47,17 +50,26 @@ class Expectation:
             telling = widths <= _TELLING_PRECISION * np.maximum(np.abs(values), typical)
         self.telling_share = float(telling.mean())
 
+    def flat_places(self) -> Array:
+        """Gives the place of each checked element in the flattened output."""
+        if self._positions is None:
+            return np.arange(self.low.size, dtype=np.int64)
+        places = np.zeros((), np.int64)
+        for extent, positions in zip(self._shape, self._positions, strict=True):
+            places = np.add.outer(places * extent, positions)
+        return places.ravel()
+
     def mismatch(self, output: Array) -> str | None:
         """Says what is wrong with a kernel's output, or gives None if nothing is."""
         found = output if self._positions is None else output[np.ix_(*self._positions)]
-        right = (found >= self._low) & (found <= self._high)
+        right = (found >= self.low) & (found <= self.high)
         if not right.all():
-            right |= self._unknown | (self._is_nan & np.isnan(found))
+            right |= self.is_unknown | (self.is_nan & np.isnan(found))
         if right.all():
             return None
         at = tuple(int(n) for n in np.argwhere(np.logical_not(right))[0])
         place = [int(self._positions[d][n]) if self._positions else n for d, n in enumerate(at)]
         return (
             f"{right.size - np.count_nonzero(right):,} of {right.size:,} checked elements are wrong; "
-            f"{place} is {found[at]!s}, not between {self._low[at]!s} and {self._high[at]!s}"
+            f"{place} is {found[at]!s}, not between {self.low[at]!s} and {self.high[at]!s}"
         )

@@ -1,4 +1,4 @@
-"""A GPU schedule as factors for each axis, which are easy to draw and to change.
+"""Turns the drafts of a GPU sketch into a schedule's loops, and reads a plan back as drafts.
 
 The loops of a nest always come in this order, and those with one trip are left out:
 
@@ -9,11 +9,15 @@ The loops of a nest always come in this order, and those with one trip are left 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from search_space.gpu.factors import WHOLE, Draft, Factors
+from search_space.gpu.handover import following, taken_read
 from search_space.sketch import Sketch
+from tensor_ir.expression import Read
 from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.plan.fusion import Group
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, MATRIX_ROWS, Tile
 from tensor_ir.plan.nest import Nest
@@ -30,37 +34,6 @@ from tensor_ir.schedule import (
     Schedule,
     StageSchedule,
 )
-
-WHOLE = 0  # as `rounds`: as many as cover the axis
-
-
-class Factors(NamedTuple):
-    """How an axis is cut, outermost first. What remains outside is blocks, or a serial loop."""
-
-    group: int = 1  # blocks that start one after the other, to share their reads in L2
-    rounds: int = 1
-    warps: int = 1
-    repeats: int = 1
-    threads: int = 1
-    width: int = 1  # neighbouring elements of one thread, or of one matrix instruction
-
-    @property
-    def tile(self) -> int:
-        """How many elements of the axis a block covers at once."""
-        return self.warps * self.repeats * self.threads * self.width
-
-
-@dataclass(frozen=True)
-class Draft:
-    """The loops of one nest as factors, with its packs in shared memory and its tensor-core axes."""
-
-    factors: Mapping[str, Factors]  # in the order of the thread number's digits
-    packs: tuple[Pack, ...] = ()  # their depth is set with the loops
-    matrix: tuple[str, ...] = ()  # the row, column and reduced axes of a tensor-core instruction
-    pad_rows: bool = False
-
-    def with_factors(self, axis: str, **changes: int) -> Draft:
-        return replace(self, factors={**self.factors, axis: self.factors[axis]._replace(**changes)})
 
 
 class Attachment(NamedTuple):
@@ -141,16 +114,26 @@ def _placed_pack(stage: FlatStage, pack: Pack, loops: list[Loop], early: int, de
     return pack._replace(depth=depth, buffers=pack.buffers if can_fetch_ahead else 1)
 
 
-def place_of(sketch: GpuSketch, stage: str, written: Mapping[str, Written]) -> Place:
-    """Gives a stage's place. Its consumer, if it has one, must have been written."""
-    if (attachment := sketch.attachments.get(stage)) is None:
-        return ROOT
+def handed_to(sketch: GpuSketch, graph: Graph, group: Group) -> tuple[Read, Draft] | None:
+    """Gives the read and the draft of the consumer that takes a nest's result from registers, if any."""
+    if (attachment := sketch.attachments.get(group.stage.name)) is None:
+        return None
+    consumer = sketch.drafts[attachment.consumer]
+    read = taken_read(graph.stage[attachment.consumer], consumer, group)
+    return (read, consumer) if read else None
+
+
+def write_placed(
+    sketch: GpuSketch, graph: Graph, group: Group, draft: Draft, written: Mapping[str, Written]
+) -> Written:
+    """Writes a nest at its place. Its consumer, if it has one, must have been `written`."""
+    if (attachment := sketch.attachments.get(group.stage.name)) is None:
+        return write_nest(group.stage, draft, ROOT)
+    if handed := handed_to(sketch, graph, group):
+        draft = following(group, draft, *handed)
     consumer = written[attachment.consumer]
-    return Place(
-        attachment.kind,
-        attachment.consumer,
-        consumer.late if attachment.is_late else consumer.early,
-    )
+    depth = consumer.late if attachment.is_late or handed else consumer.early
+    return write_nest(group.stage, draft, Place(attachment.kind, attachment.consumer, depth))
 
 
 def to_schedule(sketch: GpuSketch, graph: Graph, rewrites: tuple[str, ...]) -> Schedule:
@@ -163,9 +146,9 @@ def to_schedule(sketch: GpuSketch, graph: Graph, rewrites: tuple[str, ...]) -> S
     def write(name: str) -> None:
         if (attachment := sketch.attachments.get(name)) and attachment.consumer not in written:
             write(attachment.consumer)
-        place = place_of(sketch, name, written)
-        written[name] = write_nest(graph.stage[name], sketch.drafts[name], place)
+        written[name] = write_placed(sketch, graph, groups[name], sketch.drafts[name], written)
 
+    groups = {group.stage.name: group for group in sketch.groups(graph)}
     for name in sketch.drafts:
         write(name)
     stages |= {name: nest.schedule for name, nest in written.items()}

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from search_space.gpu.context import NestContext
-from search_space.gpu.draft import WHOLE, Draft, Factors
+from search_space.gpu.factors import WHOLE, Draft, Factors
 from tensor_ir.schedule import Pack
 
-_PADS = (0, 1, 4, 8)
+_PADS = (0, 1, 4, 8, 16)
 _BUFFERS = (1, 2, 3, 4)
 
 

@@ -7,18 +7,18 @@ from dataclasses import replace
 
 from search_space.gpu.context import NestContext
 from search_space.gpu.draft import (
-    Draft,
-    Factors,
     GpuSketch,
     Written,
     from_plan,
-    place_of,
+    handed_to,
     to_schedule,
-    write_nest,
+    write_placed,
 )
+from search_space.gpu.factors import Draft, Factors
 from search_space.gpu.mutators import MOVES, MUTATORS
-from search_space.gpu.placing import sample_attachments, whole_axes
+from search_space.gpu.placing import late_results, may_take_over, sample_attachments, whole_axes
 from search_space.gpu.sampling import sample_draft
+from search_space.gpu.tensor_cores import sample_giving
 from search_space.rules import Draw, NestRules
 from search_space.sketch import Epilogues
 from tensor_ir.errors import ScheduleError
@@ -77,20 +77,36 @@ class GpuRules(NestRules[GpuTarget, GpuPlan, GpuSketch, NestContext]):
         groups, placement = sketch.groups(self.graph), Placement(self.graph, GPU_RULES)
         written: dict[str, Written] = {}
         for group in reversed(groups):
-            stage, place = group.stage, place_of(sketch, group.stage.name, written)
+            stage = group.stage
             if stage.name not in sketch.drafts:
-                uncut = write_nest(stage, _uncut(stage), place).schedule
+                uncut = write_placed(sketch, self.graph, group, _uncut(stage), written).schedule
                 covered = placement.place(group, uncut).space.spans[0]
                 context = NestContext(self.graph, group, sketch.inlined, covered, self.target)
-                whole = whole_axes(group, groups, sketch.attachments)
-                draft = sample_draft(context, _block_threads(sketch, stage.name, rng), whole, rng)
-                has_rows = stage.name in sketch.attachments and len(context.spatial) > 1
-                if has_rows and group.write.tensor not in self.graph.output_names:
-                    draft = replace(draft, pad_rows=rng.random() < _PAD_ROWS_CHANCE)
-                sketch = sketch.with_draft(stage.name, draft)
-            written[stage.name] = write_nest(stage, sketch.drafts[stage.name], place)
+                sketch = sketch.with_draft(stage.name, self._drawn(sketch, context, rng))
+            draft = sketch.drafts[stage.name]
+            written[stage.name] = write_placed(sketch, self.graph, group, draft, written)
             placement.place(group, written[stage.name].schedule)
         return sketch
+
+    def _drawn(self, sketch: GpuSketch, context: NestContext, rng: random.Random) -> Draft:
+        """Draws the draft of a nest whose consumer, if it has one, is drawn already."""
+        group, groups = context.group, sketch.groups(self.graph)
+        name, attachments = group.stage.name, sketch.attachments
+        if context.matrix_dtype and handed_to(sketch, self.graph, group):
+            return sample_giving(context, rng)
+        threads, whole = _block_threads(sketch, name, rng), whole_axes(group, groups, attachments)
+        may_take = may_take_over(context, groups, attachments)
+        draft = sample_draft(context, threads, whole, may_take, rng)
+        if not draft.matrix:  # what is in shared memory only just in time cannot be fetched ahead
+            late = late_results(name, groups, attachments)
+            packs = (
+                pack for pack in draft.packs if group.stage.reads[pack.read].tensor not in late
+            )
+            draft = replace(draft, packs=tuple(packs))
+        has_rows = name in attachments and len(context.spatial) > 1
+        if has_rows and group.write.tensor not in self.graph.output_names:
+            draft = replace(draft, pad_rows=rng.random() < _PAD_ROWS_CHANCE)
+        return draft
 
     def plain(self) -> GpuSketch:
         """Gives every stage a kernel of its own, with one warp along its last free axis."""

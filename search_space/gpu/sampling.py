@@ -5,13 +5,12 @@ A list that is given to `rng.choice` holds the sizes worth trying, and a repeate
 
 import math
 import random
-from collections.abc import Mapping, Sequence
 
 from search_space.gpu.context import NestContext
-from search_space.gpu.draft import WHOLE, Draft, Factors
-from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, MATRIX_DEPTHS, MATRIX_ROWS
-from tensor_ir.rounding import ceil_div
+from search_space.gpu.factors import WHOLE, Cutter, Draft
+from search_space.gpu.tensor_cores import sample_on_tensor_cores, sample_taking
 from tensor_ir.schedule import Pack
+from tensor_ir.softmax import SOFTMAX_REDUCERS
 from tensor_ir.targets.gpu import ACCESS_BYTES, WARP_THREADS
 from tilewright_runtime.tensors import DTYPE_BYTES
 
@@ -30,12 +29,6 @@ _WINDOW_CHUNK_GROWTH = 3  # a reduction over several axes, like a convolution's,
 _KEEP_SOURCE_ORDER_CHANCE = 0.4
 _PACK_CHANCE = 0.9
 
-# For products on tensor cores.
-_MOST_COLUMN_FRAGMENTS = 8
-_SWIZZLE_CHANCE = 0.5
-_HALF_PRECISION_DEPTH = 16
-_MATRIX_PAD, _TF32_DEPTH_PAD = 8, 4  # elements after each row of a panel, against bank conflicts
-
 # For nests that are bound by memory.
 _COALESCING_PREFERENCE = 3  # an axis is drawn by this power of the bytes that coalesce along it
 _WIDE_ACCESS_CHANCE = 0.85
@@ -45,35 +38,18 @@ _DIRECT_TRANSPOSE_CHANCE = 0.15  # that a transposition does without shared memo
 _SHORTEST_SWIZZLED_ROW, _TRANSPOSE_SWIZZLE_CHANCE = 16, 0.3
 
 
-class _Cutter:
-    """Hands out factors to axes, and keeps count of how much of each is left."""
+def sample_draft(
+    context: NestContext, threads: int, whole: set[str], may_take_over: bool, rng: random.Random
+) -> Draft:
+    """Draws a nest that aims at `threads` in a block. One block covers all of each axis in `whole`.
 
-    def __init__(self, sizes: Mapping[str, int]) -> None:
-        self.left = dict(sizes)
-        self.factors = dict.fromkeys(sizes, Factors())
-
-    def give(self, role: str, total: int, axes: Sequence[str], exactly: bool = False) -> int:
-        """Spreads `total` over `axes`, the last first, and gives what is left of it."""
-        for axis in reversed(axes):
-            left = self.left[axis]
-            needed = 1 << (left - 1).bit_length() if role in ("threads", "warps") else left
-            share = total if exactly else min(total, needed)
-            own = self.factors[axis]
-            self.factors[axis] = own._replace(**{role: getattr(own, role) * share})
-            self.left[axis], total = ceil_div(left, share), total // share
-        return total
-
-    def ordered(self, last: Sequence[str]) -> dict[str, Factors]:
-        """Gives the factors, with the axes in `last` as the fastest digits of a thread's number."""
-        return {a: f for a, f in self.factors.items() if a not in last} | {
-            axis: self.factors[axis] for axis in last
-        }
-
-
-def sample_draft(context: NestContext, threads: int, whole: set[str], rng: random.Random) -> Draft:
-    """Draws a nest that aims at `threads` in a block. One block covers all of each axis in `whole`."""
-    if context.matrix_dtype and rng.random() < _TEMPLATE_CHANCE:
-        draft = _on_tensor_cores(context, threads, rng)
+    With `may_take_over`, a producer could hand it its rows in registers.
+    """
+    is_softmax = context.group.stage.reducer in SOFTMAX_REDUCERS  # which cannot pack its rows
+    if may_take_over and rng.random() < _TEMPLATE_CHANCE:
+        draft = sample_taking(context, threads, rng)
+    elif context.matrix_dtype and not is_softmax and rng.random() < _TEMPLATE_CHANCE:
+        draft = sample_on_tensor_cores(context, threads, rng)
     elif context.sides and rng.random() < _TEMPLATE_CHANCE:
         draft = _register_tiled(context, threads, rng)
     else:
@@ -86,20 +62,12 @@ def sample_draft(context: NestContext, threads: int, whole: set[str], rng: rando
     return draft
 
 
-def _share_warps(cutter: _Cutter, threads: int, sides: list[list[str]], rng: random.Random) -> None:
-    """Arranges a block's warps over the rows and the columns, about as a square."""
-    warps = max(1, threads // WARP_THREADS)
-    across = 1 << rng.choice([(warps.bit_length() - 1) // 2, warps.bit_length() // 2])
-    rest = warps // across * cutter.give("warps", across, sides[1])
-    cutter.give("warps", rest, sides[1] + sides[0])
-
-
 def _register_tiled(context: NestContext, threads: int, rng: random.Random) -> Draft:
     """Draws a product in which each thread holds a few rows by a few columns.
 
     Both operands usually pass through shared memory.
     """
-    cutter, (rows, columns) = _Cutter(context.sizes), context.sides.values()
+    cutter, (rows, columns) = Cutter(context.sizes), context.sides.values()
     size = rng.choice([2, 4, 4, 8, 8, 8])
     points = [size, min(_MOST_THREAD_ROWS, size * rng.choice([1, 1, 2]))]
     rng.shuffle(points)
@@ -118,7 +86,7 @@ def _register_tiled(context: NestContext, threads: int, rng: random.Random) -> D
         spare = cutter.give("threads", lanes * spare, side)
         cutter.give("repeats", count // width, side)
     cutter.give("threads", spare, context.spatial)
-    _share_warps(cutter, threads, [rows, columns], rng)
+    cutter.share_warps(threads, rows, columns, rng)
     chunk = rng.choice([8, 16, 16, 32]) * (_WINDOW_CHUNK_GROWTH if len(context.reduced) > 1 else 1)
     unrolled = rng.choice([4, 8])
     chunk //= unrolled
@@ -139,38 +107,9 @@ def _register_tiled(context: NestContext, threads: int, rng: random.Random) -> D
     return Draft(cutter.ordered(rows + columns), tuple(packs))
 
 
-def _on_tensor_cores(context: NestContext, threads: int, rng: random.Random) -> Draft:
-    """Draws a product in which each warp holds a few fragments of a matrix instruction."""
-    cutter, (rows, columns) = _Cutter(context.sizes), context.sides.values()
-    depth = MATRIX_DEPTHS[str(context.matrix_dtype)]
-    row, column, inner = (
-        max(reversed(axes), key=lambda axis: min(context.sizes[axis], size))
-        for axes, size in ((rows, MATRIX_ROWS), (columns, MATRIX_COLUMNS), (context.reduced, depth))
-    )
-    for axis, size in ((row, MATRIX_ROWS), (column, MATRIX_COLUMNS), (inner, depth)):
-        cutter.give("width", size, [axis], exactly=True)
-    copies = rng.choice([1, 2, 2, 4, 4])
-    cutter.give("repeats", copies, rows)
-    cutter.give("repeats", min(_MOST_COLUMN_FRAGMENTS, copies * rng.choice([1, 2, 2, 4])), columns)
-    _share_warps(cutter, threads, [rows, columns], rng)
-    cutter.give("repeats", rng.choice([1, 2, 2, 4]), [inner])
-    buffers, packs = rng.choice([1, 2, 3, 3, 4]), []
-    for number, own in zip(context.sides, (row, column), strict=True):
-        along = own if context.contiguous(number) == own else inner
-        length = cutter.factors[along].tile
-        swizzle = (
-            length <= context.sizes[along]
-            and length.bit_count() == 1
-            and rng.random() < _SWIZZLE_CHANCE
-        )
-        pad = _MATRIX_PAD if depth == _HALF_PRECISION_DEPTH or along == own else _TF32_DEPTH_PAD
-        packs.append(Pack(number, 0, buffers, along, 0 if swizzle else pad, swizzle))
-    return Draft(cutter.ordered(rows + columns), tuple(sorted(packs)), (row, column, inner))
-
-
 def _streaming(context: NestContext, threads: int, whole: set[str], rng: random.Random) -> Draft:
     """Draws a nest with little reuse. Neighbouring threads lie along an axis on which many bytes coalesce."""
-    cutter, spatial, reduced = _Cutter(context.sizes), context.spatial, context.reduced
+    cutter, spatial, reduced = Cutter(context.sizes), context.spatial, context.reduced
     if not context.traffic:
         return Draft(cutter.factors)
     most = max(context.traffic.values())
@@ -222,7 +161,7 @@ def _transposing(context: NestContext, threads: int, rng: random.Random) -> Draf
     }
     if not crossing or rng.random() < _DIRECT_TRANSPOSE_CHANCE:
         return None
-    cutter, lane, across = _Cutter(context.sizes), spatial[-1], next(iter(crossing.values()))
+    cutter, lane, across = Cutter(context.sizes), spatial[-1], next(iter(crossing.values()))
     width, lanes = context.widest(lane), rng.choice([8, 16, 32])
     cutter.give("width", width, [lane])
     rest = threads // lanes * cutter.give("threads", lanes, [lane])

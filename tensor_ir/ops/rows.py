@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from tensor_ir.expression import Expr
-from tensor_ir.ops.formulas import Formula, exp, log, maximum, rsqrt, square
+from tensor_ir.ops.formulas import Formula, exp, log, maximum, rsqrt, square, where
+from tensor_ir.ops.integers import differs
 
 T = TypeVar("T")
 
@@ -62,6 +63,18 @@ def attention(rows: Rows[T], scores: T, weigh: Callable[[T], T], lowest: float |
     return rows.map(operator.truediv, weigh(weights), total)
 
 
+def quiet_attention(rows: Rows[T], scores: T, weigh: Callable[[T], T]) -> T:
+    """Gives `attention` in which the weights of a row count as zero if they are NaN.
+
+    They are if the row's maximum is NaN or infinite. Each exponential is then NaN or zero, so it is
+    enough to drop the NaNs among those, and nothing needs to be divided before the product.
+    """
+    top = rows.reduce("max", scores)
+    weights = rows.map(lambda x, top: _zero_if_nan(exp(x - top)), scores, top)
+    total = rows.map(lambda total: maximum(total, _LEAST_TOTAL), rows.reduce("sum", weights))
+    return rows.map(operator.truediv, weigh(weights), total)
+
+
 def _exponentials(rows: Rows[T], x: T, lowest: float | None = None) -> tuple[T, T, T]:
     """Gives each row's maximum, `exp(x - maximum)`, which cannot overflow, and its sum."""
     top = rows.named("top", rows.reduce("max", x))
@@ -101,6 +114,10 @@ def scale_and_shift(steps: Mapper[T], x: T, scale: T | None, shift: T | None) ->
     if scale is not None:
         x = steps.map(operator.mul, x, scale)
     return x if shift is None else steps.map(operator.add, x, shift)
+
+
+def _zero_if_nan(x: Expr) -> Expr:
+    return where(differs(x, x), 0.0, x)
 
 
 def _over_root(x: Expr, mean_square: Expr, epsilon: float) -> Expr:

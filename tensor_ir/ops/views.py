@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensor_ir.expression import Expr
+from tensor_ir.expression import Expr, IndexTest
 from tensor_ir.index import Index
 from tensor_ir.ops.formulas import is_below, where
 from tensor_ir.ops.operands import At, Operand, Scope
@@ -61,3 +61,21 @@ def concatenate(parts: Sequence[Operand], axis: int, at: At) -> Expr:
     size = first.shape[axis]
     further = concatenate(rest, axis, [*at[:axis], at[axis] - size, *at[axis + 1 :]])
     return where(is_below(at[axis], size), element, further)
+
+
+def concatenate_blocks(
+    scope: Scope, parts: Sequence[Operand], axis: int, block: int, at: At
+) -> Expr:
+    """Builds `where(i // 64 == 0, A[i % 64], B[i % 64])`, for parts that are multiples of a block.
+
+    No read needs a mask, and the tests vanish once the axis is split and its outer part unrolled.
+    """
+    number, within = scope.simplified(at[axis] // block), scope.simplified(at[axis] % block)
+    *blocks, element = (
+        part.read([*at[:axis], within + start, *at[axis + 1 :]])
+        for part in parts
+        for start in range(0, part.shape[axis], block)
+    )
+    for place, earlier in reversed(list(enumerate(blocks))):
+        element = where(IndexTest("eq", number - place), earlier, element)
+    return element

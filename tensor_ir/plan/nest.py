@@ -36,6 +36,12 @@ class Storage(StrEnum):
     PACKED = "packed"  # written once, in bind
     SHARED = "shared"  # scratch, seen by all threads
     LOCAL = "local"  # refilled inside a loop: scratch of a CPU thread, shared memory of a GPU block
+    REGISTERS = "registers"  # of GPU threads: a product's result that the next one takes over
+
+    @property
+    def is_global(self) -> bool:
+        """Whether all threads see one and the same buffer, which outlives the loops that fill it."""
+        return self not in (Storage.LOCAL, Storage.REGISTERS)
 
 
 class Level(NamedTuple):

@@ -14,6 +14,7 @@ from tensor_ir.plan.packs import plan_pack
 from tensor_ir.program import Program
 from tensor_ir.rewrites import apply_rewrites
 from tensor_ir.schedule import Pack, Schedule
+from tensor_ir.softmax import SOFTMAX_REDUCERS
 from tensor_ir.targets.cpu import Target
 
 MAX_EMITTED_STEPS = 40_000  # in one nest; more would take seconds to compile
@@ -53,6 +54,8 @@ class _Planner(Assembler):
 
     def _check_tile(self, group: Group, space: Loops) -> None:
         name, lanes = group.stage.name, self._target.lanes(self._graph.dtype)
+        if group.stage.reducer in SOFTMAX_REDUCERS:
+            raise ScheduleError(f"{name}: only a GPU has running_softmax; use online_softmax")
         if space.lanes > lanes:
             raise ScheduleError(
                 f"{name}: the vector loop covers {space.loops[-1].trips} elements, but the target "

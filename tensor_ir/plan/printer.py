@@ -11,8 +11,9 @@ from tensor_ir.graph import Graph
 from tensor_ir.plan.formula import Apply, Formula
 from tensor_ir.plan.nest import BasePlan, Buffer, Nest, PlannedLoop, Storage
 from tensor_ir.schedule import LoopKind
+from tensor_ir.softmax import SOFTMAX_REDUCERS
 
-_UPDATES = {"sum": "+=", "max": "max=", "min": "min="}
+_UPDATES = {"sum": "+=", "max": "max=", "min": "min="} | {r: f"{r}=" for r in SOFTMAX_REDUCERS}
 _MAX_NESTED_STEPS = 16  # a longer expression is broken up with temporaries
 _MAX_PRINTED_STEPS = 40  # a longer formula is only summarised
 
@@ -103,6 +104,8 @@ def _layout(nest: Nest, buffer: Buffer, label: Callable[[str], str]) -> str:
     axes = [index.text(label) for index in nest.write.indices]
     levels = ", ".join(f"{axes[level.dimension]}:{level.tiles}" for level in buffer.levels)
     notes = [format_bytes(buffer.size_bytes)]
+    if buffer.storage is Storage.REGISTERS:
+        notes.append("in registers")
     if buffer.copies > 1:
         notes.append(f"{buffer.copies} buffers")
     if buffer.swizzle:

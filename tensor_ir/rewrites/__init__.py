@@ -6,7 +6,9 @@ optional stage and parameters, held as text such as `winograd_6@s1`. Any list ap
 - `table` defines every rewrite: its function, its parameters, and when the tuner uses it.
 - `record` has the `Rewrite` record and its spelling.
 - `lists` applies a list of records, and chooses the lists that the search tries.
-- Each other module is one rewrite, except `phases` and `toom_cook`, which are parts of `winograd`.
+- Each other module is one rewrite, except `phases` and `toom_cook`, which are parts of `winograd`,
+  `linear_steps`, which is a part of `parallel_scan`, and `weighted_sums`, which both rewrites of
+  softmax use.
 """
 
 from tensor_ir.rewrites.lists import (

@@ -1,5 +1,6 @@
 """Lists of rewrites: applying one to a graph, and choosing those that the search tries."""
 
+import itertools
 from collections.abc import Iterable
 
 from tensor_ir import limits
@@ -43,6 +44,9 @@ def apply_rewrites(graph: Graph, rewrites: Iterable[str | Rewrite]) -> Graph:
             f"the schedule lists {len(listed):,} rewrites; the limit is {MAX_REWRITES}"
         )
     records = [Rewrite.parse(rewrite) for rewrite in listed]
+    for earlier, later in itertools.pairwise(records):
+        if DEFINITIONS[earlier.name].is_last and later.name != earlier.name:
+            raise ScheduleError(f"{later}: no rewrite can follow {earlier}; list it before that")
     applied: set[str] = set()
     repeated_operations = 0
     for rewrite in records:

@@ -13,11 +13,9 @@ So no whole row of x is ever needed, and the block sums are still plain register
 
 import functools
 import math
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from dataclasses import replace
-from typing import NamedTuple
 
-from tensor_ir.dtypes import is_integer
 from tensor_ir.expression import (
     Axis,
     Call,
@@ -25,29 +23,14 @@ from tensor_ir.expression import (
     Expr,
     IndexTest,
     Read,
-    map_reads,
     read_at,
-    reads,
     substitute,
-    variables,
 )
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
+from tensor_ir.rewrites.weighted_sums import WeightedSum, WeightedSums, is_row_maximum
 
 LEAST_BLOCK, LARGEST_BLOCK = 32, 512  # elements of a row
-# Definitions are followed only while fewer stages than this depend on the maximum, since each one
-# that is written out can multiply the size of the expression.
-_MAX_DEPENDENT_STAGES = 24
-
-
-class _Sum(NamedTuple):
-    """A stage that has the form `outside * sum over j of exp(x - max x) * inside`."""
-
-    stage: FlatStage
-    rows: tuple[Index, ...]  # the axes of the stage that index the maximum
-    inside: list[Expr]  # factors over the maximum's axes, with `extra` renamed to "column"
-    outside: list[tuple[str, Expr]]  # factors that do not vary with j, each after "mul" or "div"
-    extra: Axis | None  # an axis of the stage that the maximum lacks, like attention's d
 
 
 def online_softmax(graph: Graph, chosen: Set[str], largest_block: int) -> Graph:
@@ -61,87 +44,17 @@ def online_softmax(graph: Graph, chosen: Set[str], largest_block: int) -> Graph:
     sizes = range(largest_block, LEAST_BLOCK - 1, -1)
     for name in [name for name in graph.stage if name in chosen]:
         top = graph.stage.get(name)  # an earlier round may have dropped it
-        if not top or top.reducer != "max" or len(top.reduced) != 1:
-            continue
-        if is_integer(top.body, graph.dtypes):
+        if not top or not is_row_maximum(graph, top):
             continue
         length = top.reduced[0].extent
         block = next((size for size in sizes if length % size == 0 and length > size), None)
-        sums = list(_weighted_sums(graph, top))
+        sums = [found for found in WeightedSums(graph, top) if found.is_unguarded]
         if block and any(found.extra for found in sums):
             graph = _rewritten(graph, top, sorted(sums, key=lambda found: not found.extra), block)
     return graph
 
 
-def _weighted_sums(graph: Graph, top: FlatStage) -> Iterator[_Sum]:
-    """Finds the sums that are weighted by `exp(x - top)`, where `top` is the maximum of x."""
-    dependents = {top.name}
-    for stage in graph.stages:
-        if any(read.tensor in dependents for read in stage.reads):
-            dependents.add(stage.name)
-
-    def expanded(read: Read) -> Expr:
-        """Writes out a read of an element-wise stage that depends on the maximum."""
-        if read.tensor not in dependents or read.border or len(dependents) >= _MAX_DEPENDENT_STAGES:
-            return read
-        source = graph.stage[read.tensor]
-        if source.reducer or source.dependences:
-            return read
-        at = dict(zip(source.extents, read.indices, strict=True))
-        return map_reads(substitute(source.body, at), expanded)
-
-    for stage in graph.stages:
-        is_alike = [axis.extent for axis in stage.reduced] == [top.reduced[0].extent]
-        if stage.reducer == "sum" and is_alike and stage.name in dependents:
-            found = _match(top, stage, _factors(map_reads(stage.body, expanded), "mul"), dependents)
-            if found:
-                yield found
-
-
-def _factors(expr: Expr, how: str) -> list[tuple[str, Expr]]:
-    """Splits a product or quotient into its factors, each with "mul" or "div" for how it enters."""
-    if isinstance(expr, Call) and expr.function in ("mul", "div") and how == "mul":
-        return _factors(expr.arguments[0], "mul") + _factors(expr.arguments[1], expr.function)
-    return [(how, expr)]
-
-
-def _match(
-    top: FlatStage, stage: FlatStage, factors: list[tuple[str, Expr]], dependents: set[str]
-) -> _Sum | None:
-    """Takes a sum's factors apart, or gives None unless just one is a weight `exp(x - top)`.
-
-    No other factor that varies along the sum may read any of `dependents`, the tensors that depend
-    on the maximum, since a block is summed before that is known.
-    """
-    along = stage.reduced[0].name
-    varying = [factor for factor in factors if along in variables(factor[1])]
-    weights = [
-        factor for factor in varying if any(read.tensor in dependents for read in reads(factor[1]))
-    ]
-    match weights:
-        case [("mul", Call("exp", (Call("sub", (score, Read(top.name, rows, None))),)))]:
-            names = [index.variable or "" for index in rows]
-        case _:
-            return None
-    others = [axis for axis in stage.axes if axis.name not in names]
-    if [stage.extents.get(name) for name in names] != list(top.shape) or len(others) > 1:
-        return None
-    if len(names) + len(others) != len(stage.axes):
-        return None
-    renamed = {old: Index.of(new) for old, new in zip([*names, along], top.extents, strict=True)}
-    renamed |= {axis.name: Index.of("column") for axis in others}
-    if substitute(score, renamed) != top.body:
-        return None
-    inside = [
-        substitute(factor if how == "mul" else Call("div", (Const(1.0), factor)), renamed)
-        for how, factor in varying
-        if (how, factor) not in weights
-    ]
-    outside = [factor for factor in factors if factor not in varying]
-    return _Sum(stage, rows, inside, outside, others[0] if others else None)
-
-
-def _rewritten(graph: Graph, top: FlatStage, sums: list[_Sum], size: int) -> Graph:
+def _rewritten(graph: Graph, top: FlatStage, sums: list[WeightedSum], size: int) -> Graph:
     """Gives the graph with `top` and its weighted sums computed in blocks of `size` elements."""
     along = top.reduced[0]
     block, within = Axis("block", along.extent // size), replace(along, extent=size)

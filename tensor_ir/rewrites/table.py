@@ -15,10 +15,13 @@ from tensor_ir.rewrites.flatten_pixels import flatten_pixels
 from tensor_ir.rewrites.merge_axes import merge_axes
 from tensor_ir.rewrites.online_softmax import LARGEST_BLOCK, LEAST_BLOCK, online_softmax
 from tensor_ir.rewrites.pad_stages import pad_stages
+from tensor_ir.rewrites.parallel_scan import parallel_scan
 from tensor_ir.rewrites.reciprocals import has_shared_divisions, reciprocals
+from tensor_ir.rewrites.running_softmax import running_softmax
 from tensor_ir.rewrites.share_stages import share_stages
 from tensor_ir.rewrites.split_axes import split_axes
 from tensor_ir.rewrites.split_reductions import split_for_blocks, split_reductions
+from tensor_ir.rewrites.transpose_operands import transpose_operands
 from tensor_ir.rewrites.winograd import winograd
 
 
@@ -43,6 +46,7 @@ class Definition:
     parameters: tuple[Parameter, ...] = ()
     always_pays: bool = False  # so every tuned schedule lists it, if it changes the graph
     also_listed_if: Callable[[Graph], bool] | None = None  # even if it then changes nothing
+    is_last: bool = False  # whether it makes stages that no other rewrite understands
     # The parameters with which the search tries it, one mapping for each variant.
     searched_on_cpu: Sequence[Mapping[str, int]] = ()
     searched_on_gpu: Sequence[Mapping[str, int]] = ()
@@ -74,4 +78,11 @@ DEFINITIONS: Mapping[str, Definition] = {
         (Parameter("size", toom_cook.SIZES),),
         searched_on_cpu=[{"size": size} for size in toom_cook.SIZES],
     ),
+    "parallel_scan": Definition(
+        parallel_scan,
+        (Parameter("chunk", range(4, 4096 + 1)),),
+        searched_on_gpu=[{"chunk": chunk} for chunk in (8, 32, 128)],
+    ),
+    "transpose_operands": Definition(transpose_operands, searched_on_gpu=[{}]),
+    "running_softmax": Definition(running_softmax, searched_on_gpu=[{}], is_last=True),
 }

@@ -1,7 +1,7 @@
 """What every target offers, whatever its kind of hardware."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from tensor_ir.errors import TargetError
@@ -54,10 +54,6 @@ class BaseTarget(ABC):
     @abstractmethod
     def from_json(cls, value: Mapping[str, Any]) -> Self:
         """Reads what `to_json` gave, and raises TargetError for anything else."""
-
-    def require_dtypes(self, dtypes: Collection[str]) -> None:
-        """Raises TargetError if kernels for this hardware cannot have one of these dtypes."""
-        return
 
     def with_threads(self, threads: object) -> Self:
         """Applies a caller's `threads` option, which is None if it was left out."""

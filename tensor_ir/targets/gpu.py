@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar
 
@@ -22,7 +22,6 @@ MAX_BLOCKS = 2**31 - 1
 ACCESS_BYTES = 16  # the widest load or store of one thread
 BANK_ROW_BYTES = 128  # shared memory serves 32 banks of 4 bytes at once
 
-DTYPES = ("float32", "float64", "float16", "bfloat16", "int8", "int32")  # that kernels can have
 _REGISTERS = 65536  # of a multiprocessor
 _THREAD_REGISTERS = 255
 _REGISTER_UNIT = 8  # a thread's registers are allotted in multiples of this
@@ -111,14 +110,6 @@ class GpuTarget(BaseTarget):
 
     def __str__(self) -> str:
         return f"{self.name} ({self.architecture})"
-
-    def require_dtypes(self, dtypes: Collection[str]) -> None:
-        if others := sorted(set(dtypes).difference(DTYPES)):
-            raise TargetError(
-                f"this workload has {others[0]} values, and a GPU kernel has only "
-                f"{', '.join(DTYPES)}, with no argmax, argmin or tensor as an index; "
-                f"use a CPU target"
-            )
 
     def facts(self) -> dict[str, str]:
         return {

@@ -5,9 +5,15 @@ import re
 import pytest
 
 from codegen.binary import llvm_text
+from codegen.lowering.buffers import buffer_references
+from codegen.lowering.formulas import Operands
 from codegen.lowering.nests import lower
+from codegen.lowering.next_panels import next_panel_prefetches
 from codegen.pseudocode import format_module
+from tensor_ir.index import Index
+from tensor_ir.schedule import MemoryChoices, Schedule
 from tensor_ir.targets.cpu import PRESETS
+from tensor_ir.task import Task
 from tests.building import matmul, planned, program, stage
 from tilewright_runtime.cpu.machine_code import compile_assembly
 from tuner.spaces import space_for
@@ -46,6 +52,48 @@ def test_math_functions_call_no_library(preset):
     space = space_for(workload.program, PRESETS[preset].with_threads(1))
     called = re.findall(r"^\s+(?:callq?|bl)\s+(\S+)", assembly(space.plan(space.seeds()[0])), re.M)
     assert all("tasks" in name for name in called)
+
+
+def test_only_a_tiles_outermost_points_test_for_padding():
+    workload = program("Y[i:64,c] = pad(X[i-1,c], 0) * pad(X[i+1,c], 0)", X=[64, 16])
+    schedule = Schedule((), (stage("s0", "a0:8 a0:1u a1:1v"),), 1)
+    plan = Task(workload, PRESETS["cpu:avx512"]).plan(schedule)
+    loads = [line for line in format_module(lower(plan)).splitlines() if "= in0[" in line]
+    assert (len(loads), sum(" where " in line for line in loads)) == (10, 2)
+
+
+@pytest.mark.parametrize(
+    ("loops", "narrow", "next_panel"),
+    [
+        ("a1:32p a0:8 | r0:1", False, {32 * 512 + 16 * n for n in range(1024)}),
+        (
+            "a1:32p r0:128 a0:8 | r0:1",
+            True,
+            {v + 16 * n for v in (2048, 10240) for n in range(128)},
+        ),
+        ("a0:8p a1:32 | r0:1", False, set()),
+    ],
+    ids=["whole", "in two streams", "not reused"],
+)
+def test_the_tiles_that_reuse_a_panel_prefetch_the_next(loops, narrow, next_panel):
+    work = program("Y[i,j] = sum[k](X[i,k] * W[k,j])", constants=["W"], X=[64, 512], W=[512, 256])
+    memory = MemoryChoices(narrow_panels=narrow)
+    own = stage("s0", f"{loops} a0:1u a1:16u a1:1v", [(1, 0)], memory=memory)
+    plan = planned(work, own, target=PRESETS["cpu:avx512"])
+    (nest,) = plan.run
+    operands = Operands(plan, nest, buffer_references(plan, plan.buffers))
+    *outer, rows, steps = nest.space.walking
+    first = {loop.counter: Index() for loop in outer}
+    lines = {
+        place.substitute(first | {rows.counter: Index((), i), steps.counter: Index((), k)}).offset
+        // 16
+        * 16
+        for _, place in next_panel_prefetches(plan, nest, operands)
+        for i in range(rows.trips)
+        for k in range(steps.trips)
+    }
+    assert lines == next_panel
+    assert ("prefetcht1" in assembly(plan)) == bool(next_panel)
 
 
 def test_only_the_register_tile_is_repeated_for_edges():

@@ -235,13 +235,10 @@ def test_a_refusal_gives_its_cause(lines, cause):
 
 
 @pytest.mark.parametrize("name", ["columns", "argmax"])
-def test_gpus_and_the_scheduling_languages_refuse(name):
+def test_mlir_refuses(name):
     work = CASES[name][0] | {"outputs": {"Y": "float32"}}
-    with pytest.raises(tw.TargetError, match="no argmax, argmin or tensor as an index"):
-        tw.lookup(work, target="cuda:h100")
-    for language in ("tvm", "halide", "mlir"):
-        with pytest.raises(tw.InputError, match=r"a tensor as an index|has int32 values"):
-            tw.lookup(work, format=language).export(language)
+    with pytest.raises(tw.InputError, match=r"a tensor as an index|has int32 values"):
+        tw.lookup(work, format="mlir").export("mlir")
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""int64, int16, the unsigned integers and booleans, which only CPU kernels have."""
+"""int64, int16, the unsigned integers and booleans on a CPU."""
 
 import os
 import random
@@ -10,7 +10,7 @@ import tilewright as tw
 from codegen.exports import export
 from codegen.exports.subject import Subject
 from measure.reference.functions import cast
-from tests.building import kernel_for, matmul
+from tests.building import kernel_for
 from tests.codegen.consumers import CONSUMERS
 from tests.codegen.test_any_schedule import RUNNABLE, check_schedules
 from tests.codegen.test_dtypes import EDGES, apply
@@ -23,6 +23,15 @@ SEEDS = range(*map(int, os.environ.get("SEEDS", "0:10").split(":")))
 LARGE = np.array(
     [2**62 + 1, -(2**53) - 1, 2**31, -(2**31) - 1, 2**32, 7, -1, 0, 255, 256], np.int64
 )
+INT64_CASES = [
+    ("X[i] * 3 - i", lambda x: x * 3 - np.arange(len(x))),
+    ("where(X[i] == 2**32, -1, X[i] + 2**40)", lambda x: np.where(x == 2**32, -1, x + 2**40)),
+    ("minimum(X[i], 9223372036854775807) + cast(X[i], int8)", lambda x: x + x.clip(-128, 127)),
+    ("X[i] - min[k](abs(X[k]) + 2**33) + sum[k](X[k])", lambda x: x - 2**33 + x.sum()),
+    ("pad(Y[i - 1], 0) + X[i]", np.cumsum),
+    ("pad(X[i + 1], 9223372036854775807) - 0 * X[i]", lambda x: np.append(x[1:], 2**63 - 1)),
+    ("max[k](X[k] * 2) + where(X[i] * 2 < 0, X[i], 0)", lambda x: (x * 2).max() + x * (x * 2 < 0)),
+]  # fmt: skip
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:-1])
@@ -51,17 +60,7 @@ def test_all_but_zero_is_true():
     assert apply("X[i]", odd_bytes, "float32").tolist() == [0, 1, 1, 1, 1]
 
 
-@pytest.mark.parametrize(
-    ("body", "in_numpy"),
-    [
-        ("X[i] * 3 - i", lambda x: x * 3 - np.arange(len(x))),
-        ("where(X[i] == 2**32, -1, X[i] + 2**40)", lambda x: np.where(x == 2**32, -1, x + 2**40)),
-        ("minimum(X[i], 9223372036854775807) + cast(X[i], int8)", lambda x: x + x.clip(-128, 127)),
-        ("X[i] - min[k](abs(X[k]) + 2**33) + sum[k](X[k])", lambda x: x - 2**33 + x.sum()),
-        ("pad(Y[i - 1], 0) + X[i]", np.cumsum),
-        ("pad(X[i + 1], 9223372036854775807) - 0 * X[i]", lambda x: np.append(x[1:], 2**63 - 1)),
-    ],
-)  # fmt: skip
+@pytest.mark.parametrize(("body", "in_numpy"), INT64_CASES)
 def test_int64_is_exact_over_its_whole_range(body, in_numpy):
     np.testing.assert_array_equal(apply(body, LARGE, "int64"), in_numpy(LARGE))
 
@@ -75,12 +74,6 @@ def test_scalars_may_be_plain_values():
         kernel(2**63, True)
     with pytest.raises(tw.ArgumentError, match="input b"):
         kernel(1, 2)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_a_gpu_refuses_them(dtype):
-    with pytest.raises(tw.TargetError, match=f"has {dtype} values.*use a CPU target"):
-        tw.lookup(matmul(8, 8, 8, dtype=dtype), target="cuda:h100")
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -47,7 +47,7 @@ def fleet():
 
 
 def test_a_lost_workers_candidates_go_to_another_and_its_late_answer_to_no_one(fleet):
-    trials = list(fleet.measurer.measure(SCHEDULES, math.inf))
+    trials = [t for batch in fleet.measurer.timing_batches(SCHEDULES, math.inf) for t in batch]
     assert fleet.measurer.outstanding and fleet.kept
     fleet.workers.remove("b")
     for answer_late in fleet.kept:

@@ -77,6 +77,11 @@ REWRITABLE = [
         "O[b,h,i,d] = sum[j](E[b,h,i,j] / sum[k](E[b,h,i,k]) * V[b,h,j,d])",
         Q=[2, 2, 3, 5], K=[2, 2, 512, 5], V=[2, 2, 512, 7],
     ),
+    program(
+        "S[b,h,t] = A[b,h,t] * pad(S[b,h,t-1], 1) + pad(X[b,h,t-2], 0) / 3",
+        "Y[t] = maximum(pad(Y[t-1], -inf), sum[b,h](S[b,h,t]))",
+        A=[2, 3, 433], X=[2, 3, 433],
+    ),
 ]  # fmt: skip
 
 
@@ -91,6 +96,8 @@ def test_the_search_uses_the_released_names():
     assert GPU_SEARCHED == (
         "split_in_4", "split_in_16", "split_in_64", "split_in_512",
         "online_softmax_64", "online_softmax_128",
+        "parallel_scan_8", "parallel_scan_32", "parallel_scan_128",
+        "transpose_operands", "running_softmax",
     )  # fmt: skip
     assert all(str(record) == spelling for spelling, record in REWRITES.items())
 
@@ -212,6 +219,7 @@ def test_two_convolutions_can_have_different_tiles_or_only_one_any():
         ("split_reductions", "@ = sum[i](#[i])", [40_000]),
         ("split_in_3", "@ = sum[i](#[i])", [40_000]),
         ("flatten_pixels", "@[y:7,x:7] = sum[r:3,s:3](#[y+r,x+s])", [9, 9]),
+        ("parallel_scan_4", "@[t] = pad(@[t-1], 0) + #[t]", [16]),
     ],
 )
 def test_a_stage_restricts_a_rewrite_to_itself(spelling, line, shape):
@@ -244,7 +252,9 @@ def test_a_repeated_rewrite_takes_fresh_ids():
 
 
 def random_record(graph, rng):
-    name = rng.choice(list(DEFINITIONS))
+    name = rng.choice(
+        [name for name in DEFINITIONS if name != "running_softmax"]
+    )  # only GPUs run it
     # Small values are preferred, since they apply to small programs.
     parameters = {
         one.name: rng.choice(one.values[: rng.choice([4, 100])])
@@ -287,6 +297,18 @@ def test_any_list_of_rewrites_is_right(seed):
     rng = random.Random(seed)
     for workload in (REWRITABLE[seed % len(REWRITABLE)], random_workload(seed)):
         check_rewrites(workload, random_rewrites(workload, rng), rng)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_transposed_operands_stay_narrow_and_are_right_on_a_cpu_too(dtype):
+    work, rewrites = (
+        convolution(c=16, h=5, w=6, k=3, dtype=dtype),
+        ("pad_stages", "transpose_operands"),
+    )
+    graph = graph_for(work.program, rewrites)
+    copies = [stage.name for stage in graph.stages if "transposed" in stage.name]
+    assert [(graph.shapes[name][-1], graph.dtypes[name]) for name in copies] == [(16, dtype)] * 2
+    check_rewrites(work, rewrites, random.Random(0))
 
 
 def test_different_tiles_in_one_program_are_right():

@@ -6,11 +6,13 @@ from tensor_ir.expression import Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import border_tests
 from tensor_ir.plan.gpu.plan import GpuPlan
-from tensor_ir.plan.nest import Buffer, Nest, Storage
+from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, Tile
+from tensor_ir.plan.nest import Buffer, Nest
 from tensor_ir.targets.gpu import ACCESS_BYTES
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 _LEAST_ASYNCHRONOUS_BYTES = 4  # `cp.async` moves 4, 8 or 16
+_TRADING_LANES = (4, 2)  # the four lanes that share a row of a result, or pairs of them
 
 
 class Access(NamedTuple):
@@ -43,9 +45,12 @@ def address_of(buffer: Buffer, read: Read, positions: dict[str, Index]) -> Index
     return address + turn if buffer.copies > 1 else address
 
 
-def plan_access(plan: GpuPlan, nest: Nest, read: Read) -> Access:
-    """Gives the widest access that is aligned, and wholly inside or outside, at every position."""
-    tile, buffer = plan.tiles[nest.name], plan.buffers[read.tensor]
+def plan_access(plan: GpuPlan, nest: Nest, read: Read, tile: Tile | None = None) -> Access:
+    """Gives the widest access that is aligned, and wholly inside or outside, at every position.
+
+    The elements are those of the nest's own tile, unless another `tile` is given.
+    """
+    tile, buffer = tile or plan.tiles[nest.name], plan.buffers[read.tensor]
     address = address_of(buffer, read, tile.positions)
     guarded = () if is_panel(plan, read.tensor) else tuple(read.variables())
     single = Access(buffer, address, guarded)
@@ -70,6 +75,25 @@ def plan_access(plan: GpuPlan, nest: Nest, read: Read) -> Access:
     return single
 
 
+def trading_lanes(plan: GpuPlan, nest: Nest) -> int:
+    """Gives how many lanes trade the results of tensor cores, so that each stores up to 16 bytes at once.
+
+    It is 1 where that would not widen the stores.
+    """
+    tile, buffer = plan.tiles[nest.name], plan.buffers[nest.write.tensor]
+    if not tile.matrix or not tile.instructions or not buffer.storage.is_global:
+        return 1
+    columns = tile.instructions[-1]
+    if (columns.axis, columns.step) != (tile.matrix.column, MATRIX_COLUMNS):
+        return 1
+    for lanes in _TRADING_LANES:
+        if columns.trips % lanes == 0:
+            stored = plan_access(plan, nest, nest.write, tile.as_stored(lanes))
+            if (stored.counter, stored.width) == (tile.matrix.pair.counter, 2 * lanes):
+                return lanes
+    return 1
+
+
 def is_plain_copy(plan: GpuPlan, nest: Nest) -> bool:
     """Tells whether a nest moves bits unchanged, with zeros for all that lies outside its source."""
     (step, *others), written = nest.formula.steps, plan.buffers[nest.write.tensor]
@@ -80,7 +104,7 @@ def is_plain_copy(plan: GpuPlan, nest: Nest) -> bool:
 
 def asynchronous_width(plan: GpuPlan, nest: Nest, source: Access, panel: Access) -> int:
     """Gives the elements in each copy that bypasses the registers; 0 if the pack cannot copy so."""
-    is_global = source.buffer.storage is not Storage.LOCAL
+    is_global = source.buffer.storage.is_global
     if not (plan.is_prefetched(nest) and is_global and is_plain_copy(plan, nest)):
         return 0
     width = min(source.width, panel.width) if source.counter == panel.counter else 1

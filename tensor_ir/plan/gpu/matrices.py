@@ -6,14 +6,16 @@ from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import Call, Read
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.plan.fusion import can_inline, inlined_into
-from tensor_ir.plan.gpu.packs import exact_dtype
-from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, MATRIX_DEPTHS, MATRIX_ROWS, Tile
+from tensor_ir.plan.gpu.narrowing import HALVES, exact_dtype
+from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, MATRIX_DEPTHS, MATRIX_ROWS, Matrix, Tile
 from tensor_ir.plan.nest import Buffer, Nest
 from tensor_ir.plan.packs import copy_formula
 from tensor_ir.schedule import LoopKind, StageSchedule
-from tensor_ir.targets.gpu import GpuTarget
+from tensor_ir.softmax import SOFTMAX_REDUCERS
+from tensor_ir.targets.gpu import ACCESS_BYTES, GpuTarget
+from tilewright_runtime.tensors import DTYPE_BYTES
 
-_FRAGMENT_ROW = 8  # half-precision elements that ldmatrix takes from one address
+_ACCUMULATORS = dict.fromkeys((*HALVES, "float32"), "float32") | {"int8": "int32"}
 
 
 def matrix_dtype(graph: Graph, stage: FlatStage, inlined: frozenset[str]) -> str | None:
@@ -21,25 +23,30 @@ def matrix_dtype(graph: Graph, stage: FlatStage, inlined: frozenset[str]) -> str
     match stage.body:
         case Call("mul", (Read(), Read())) if stage.reducer == "sum" and len(stage.reads) == 2:
             pass
-        case _:
+        case _ if stage.reducer not in SOFTMAX_REDUCERS:
             return None
     reduced = {axis.name for axis in stage.reduced}
-    if graph.dtypes[stage.name] != "float32" or graph.dtype != "float32":
-        return None
     if not all(reduced <= set(read.variables()) for read in stage.reads):
         return None
     reaching = inlined_into(graph, stage.name, inlined)
     first, second = (
         exact_dtype(graph, copy_formula(graph, stage.name, n, reaching)) for n in (0, 1)
     )
-    return first if first == second and (first != "float32" or graph.may_use_tf32) else None
+    if stage.reducer in SOFTMAX_REDUCERS:  # its weights may be rounded as its results will be
+        is_rounded_anyway = {tensor.dtype for tensor in graph.outputs} == {second}
+        first = second if is_rounded_anyway else graph.dtype
+    if first != second or graph.dtypes[stage.name] != _ACCUMULATORS.get(first):
+        return None
+    return first if first != "float32" or graph.may_use_tf32 else None
 
 
 def has_matrix_product(graph: Graph) -> bool:
-    """Tells whether some schedule of the graph could run one of its sums on tensor cores."""
+    """Tells whether some schedule of the graph could run one of its sums of floats on tensor cores."""
     inlinable = frozenset(stage.name for stage in graph.stages if can_inline(graph, stage))
     for stage in graph.stages:
-        if any(matrix_dtype(graph, stage, inlined) for inlined in (frozenset(), inlinable)):
+        if any(
+            matrix_dtype(graph, stage, i) not in (None, "int8") for i in (frozenset(), inlinable)
+        ):
             first, second = (set(read.variables()) for read in stage.reads)
             if first - second and second - first:  # the rows and the columns of the result
                 return True
@@ -59,8 +66,8 @@ def matrix_depth(
     dtype = matrix_dtype(graph, stage, inlined)
     if dtype is None:
         raise ScheduleError(
-            f"{name}: matrix loops need a sum of products of two float16 or two bfloat16 reads, "
-            f"or of float32 ones with numerics.tf32"
+            f"{name}: matrix loops need a sum of products of two reads that are both float16, "
+            f"bfloat16 or int8, or of float32 ones with numerics.tf32"
         )
     uses = sorted([axis in read.variables() for axis in axes] for read in stage.reads)
     reduces = [axis not in (own.name for own in stage.axes) for axis in axes]
@@ -69,8 +76,18 @@ def matrix_depth(
             f"{name}: the three matrix loops are an axis of one factor alone, one of the other "
             f"alone, and a reduced one"
         )
-    if any(loop.kind is LoopKind.THREAD for loop in loops) or len(schedule.packs) != 2:
+    # The row operand may instead be handed over in registers, and the scores of a softmax must be.
+    unpacked = [
+        read for n, read in enumerate(stage.reads) if all(p.read != n for p in schedule.packs)
+    ]
+    if any(loop.kind is LoopKind.THREAD for loop in loops) or any(
+        axes[0] not in read.variables() or dtype == "int8" for read in unpacked
+    ):
         raise ScheduleError(f"{name}: with matrix loops, pack both reads and use no thread loops")
+    if stage.reducer in SOFTMAX_REDUCERS and unpacked != stage.reads[:1]:
+        raise ScheduleError(
+            f"{name}: with matrix loops, the scores of a softmax are the rows, and are not packed"
+        )
     for axis, size in zip(axes, (MATRIX_ROWS, MATRIX_COLUMNS, MATRIX_DEPTHS[dtype]), strict=True):
         steps = [loop.step for loop in loops[:-3] if loop.axis == axis]
         fits = steps[-1] == size if steps else stage.extents[axis] <= size
@@ -81,20 +98,29 @@ def matrix_depth(
     return MATRIX_DEPTHS[dtype]
 
 
+def is_loadable(matrix: Matrix, read: Read, panel: Buffer) -> bool:
+    """Tells whether `ldmatrix` can load fragments from a panel.
+
+    It takes aligned 16-byte pieces of rows, and can transpose only 16-bit elements.
+    """
+    row = panel.levels[-1]
+    axes = (matrix.inner, matrix.row, matrix.column) if panel.dtype in HALVES else (matrix.inner,)
+    is_aligned = row.tiles * DTYPE_BYTES[panel.dtype] % ACCESS_BYTES == 0
+    return is_aligned and read.indices[row.dimension].variable in axes
+
+
 def check_fragments(nest: Nest, tile: Tile, buffers: Mapping[str, Buffer]) -> None:
-    """Raises ScheduleError unless `ldmatrix` can load from each half-precision panel of matrix loops."""
-    matrix = tile.matrix
-    if matrix is None:
-        return
-    for read in nest.formula.reads:
+    """Raises ScheduleError unless fragments can be loaded from each panel of matrix loops."""
+    for read in nest.formula.reads if tile.matrix else ():
+        assert tile.matrix
         panel = buffers[read.tensor]
-        row = panel.levels[-1]
-        along = read.indices[row.dimension].variable
-        is_loadable = (
-            along in (matrix.row, matrix.column, matrix.inner) and not row.tiles % _FRAGMENT_ROW
-        )
-        if panel.dtype != "float32" and not is_loadable:
+        if panel.dtype != "float32" and not is_loadable(tile.matrix, read, panel):
+            kind = (
+                "an int8 panel lies along the reduced"
+                if panel.dtype == "int8"
+                else ("a half-precision panel lies along a")
+            )
             raise ScheduleError(
-                f"{nest.name}: a half-precision panel lies along a matrix loop's axis, with a pad "
-                f"that is a multiple of {_FRAGMENT_ROW}"
+                f"{nest.name}: {kind} matrix loop's axis, with a pad that is a multiple of "
+                f"{ACCESS_BYTES // DTYPE_BYTES[panel.dtype]}"
             )

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 
 from tensor_ir.dtypes import arithmetic_dtype
 from tensor_ir.errors import ScheduleError
-from tensor_ir.expression import Const, Read
 from tensor_ir.graph import Graph
 from tensor_ir.index import Index
-from tensor_ir.plan.formula import Apply, Formula
+from tensor_ir.plan.formula import Formula
+from tensor_ir.plan.gpu.narrowing import exact_dtype
 from tensor_ir.plan.gpu.tile import Tile
 from tensor_ir.plan.loops import count_loops
 from tensor_ir.plan.nest import Buffer, Level, Nest, Range, Storage
@@ -21,31 +21,10 @@ from tensor_ir.schedule import Loop, LoopKind, Pack
 from tensor_ir.targets.gpu import ACCESS_BYTES, BANK_ROW_BYTES
 from tilewright_runtime.tensors import DTYPE_BYTES
 
-_HALVES = ("float16", "bfloat16")
 # The most accesses that one thread unrolls, with one buffer and with several. A larger panel is
 # filled in several rounds, which cannot run ahead.
 _MAX_UNROLLED, _MAX_UNROLLED_AHEAD = 16, 64
 _WORD_BYTES = 4  # a copy is not made narrower than this to keep more threads busy
-
-
-def exact_dtype(graph: Graph, formula: Formula) -> str:
-    """Gives a half-precision dtype if it holds the formula's every value, else that of arithmetic."""
-    kinds: list[str] = []
-    for step in formula.steps:
-        kind = graph.dtype
-        if isinstance(step, Read):
-            kind = graph.dtypes[step.tensor]
-            kind = arithmetic_dtype(kind, graph.dtype) if step.fill or kind == "int8" else kind
-        elif step == Const(0.0):
-            kind = "any"  # every dtype holds zero
-        elif isinstance(step, Apply) and step.function in _HALVES:
-            kind = step.function
-        elif isinstance(step, Apply) and step.function in ("where", "relu", "neg", "abs"):
-            values = step.arguments[1:] if step.function == "where" else step.arguments
-            branches = {kinds[n] for n in values} - {"any"}
-            kind = branches.pop() if len(branches) == 1 else kind
-        kinds.append(kind)
-    return kinds[-1] if kinds[-1] in _HALVES else graph.dtype
 
 
 def source_order(graph: Graph, formula: Formula, axes: list[str]) -> list[str]:

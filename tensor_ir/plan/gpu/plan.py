@@ -1,5 +1,6 @@
 """A plan for a GPU. Each launch is a kernel, and a local buffer lies in a block's shared memory."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +8,10 @@ from typing import NamedTuple
 from tensor_ir.byte_sizes import format_bytes
 from tensor_ir.plan.gpu.tile import Tile
 from tensor_ir.plan.nest import BasePlan, Nest
+from tensor_ir.rounding import ceil_div
 from tensor_ir.targets.gpu import GpuTarget
+
+_LEAST_DEFERRING_TRIPS = 4  # the first trip multiplies zeros, which fewer would not repay
 
 
 class Geometry(NamedTuple):
@@ -36,6 +40,38 @@ class GpuPlan(BasePlan):
 
     def accumulator_note(self, nest: Nest, written: str) -> str:
         return f"{self.tiles[nest.name].results} in each thread's registers"
+
+    def defers_products(self, nest: Nest) -> bool:
+        """Says whether a nest on tensor cores keeps each chunk's last fragments for the next trip.
+
+        It loads them before the barrier and multiplies them after it, while the next ones arrive.
+        """
+        tile, walking = self.tiles[nest.name], nest.space.walking
+        panels = [
+            c for depth, c in nest.children if depth == len(walking) and self.is_prefetched(c)
+        ]
+        is_pipelined = {c.name for c in panels} >= {read.tensor for read in nest.formula.reads}
+        if not (
+            tile.matrix and is_pipelined and tile.instructions and tile.instructions[0].reduces
+        ):
+            return False
+        trips = math.prod(loop.trips for loop in walking[self.pipeline_start(nest, len(walking)) :])
+        return walking[-1].reduces and trips >= _LEAST_DEFERRING_TRIPS
+
+    def pipeline_start(self, nest: Nest, depth: int) -> int:
+        """Gives the first of the loops that run as one around the prefetched packs at `depth`.
+
+        A convolution has few trips along its channels, so its packs fetch on into the next place of
+        the window. Loops are joined if they sum, have fixed trips, and have nothing between them.
+        """
+        loops, start = nest.space.loops, depth - 1
+        occupied = {child_depth for child_depth, _ in nest.children}
+        while nest.reducer == "sum" and start > nest.space.tile_depth and start not in occupied:
+            pair = loops[start - 1 : start + 1]
+            if any(ceil_div(loop.lengths[-1], loop.step) < loop.trips for loop in pair):
+                break
+            start -= 1
+        return start
 
     def is_prefetched(self, nest: Nest) -> bool:
         """Says whether the nest is a pack that runs ahead of the loop that uses it."""

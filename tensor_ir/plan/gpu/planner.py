@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 from tensor_ir.plan.assembly import Assembler
 from tensor_ir.plan.fusion import Group
+from tensor_ir.plan.gpu.handover import with_handover
 from tensor_ir.plan.gpu.matrices import check_fragments, matrix_depth
 from tensor_ir.plan.gpu.packs import plan_pack
 from tensor_ir.plan.gpu.plan import Geometry, GpuPlan, exchange_buffer
@@ -17,6 +19,7 @@ from tensor_ir.plan.memory import lay_out
 from tensor_ir.plan.nest import Buffer, Loops, Nest, Storage
 from tensor_ir.rounding import round_up
 from tensor_ir.schedule import LoopKind, MemoryChoices, Pack, Schedule
+from tensor_ir.softmax import SOFTMAX_REDUCERS
 from tensor_ir.targets.gpu import (
     ACCESS_BYTES,
     BANK_ROW_BYTES,
@@ -42,7 +45,6 @@ _REGISTER_BYTES = 4
 
 def plan_gpu(graph: Graph, schedule: Schedule, target: GpuTarget) -> GpuPlan:
     """Gives the plan of a schedule. Raises ScheduleError if it is illegal or past the device's limits."""
-    target.require_dtypes(graph.used_dtypes)
     if schedule.threads != 1:
         raise ScheduleError("a GPU schedule has threads 1; its loops say how many a block has")
     return _Planner(graph, schedule, target).plan()
@@ -57,9 +59,9 @@ class _Planner(Assembler):
         self._tiles: dict[str, Tile] = {}
 
     def plan(self) -> GpuPlan:
-        bind, run = self._launches()
+        bind, run = (tuple(map(self._handed_over, launches)) for launches in self._launches())
         geometries = {launch.name: self._geometry(launch) for launch in bind + run}
-        memory = lay_out(bind + run, self._buffers)._replace(local_bytes=0)
+        memory = lay_out(bind + run, self._buffers, kept=self._graph.fault)._replace(local_bytes=0)
         return GpuPlan(
             self._graph, self._schedule, self._buffers, bind, run, memory,
             self._target, self._tiles, geometries,
@@ -81,6 +83,8 @@ class _Planner(Assembler):
                 f"{name}: its loops need {tile.threads:,} threads in a block, and the limit is "
                 f"{MAX_BLOCK_THREADS:,}; make some of them serial"
             )
+        if group.stage.reducer in SOFTMAX_REDUCERS and tile.reducing_bits:
+            raise ScheduleError(f"{name}: threads cannot share the reduced axis of a softmax")
         points = math.prod(digit.trips for digit in tile.held)
         epilogue_steps = len(group.epilogue.steps) if group.epilogue else 0
         work = points * len(group.formula.steps) + tile.results * epilogue_steps
@@ -96,6 +100,20 @@ class _Planner(Assembler):
         copy, panel = plan_pack(self._graph, stage, pack, self._tiles[stage], inlined, threads)
         self._tiles[copy.name] = share_tile(copy.name, copy.space)
         return copy, panel
+
+    def _handed_over(self, nest: Nest) -> Nest:
+        """Gives a nest in which each product on tensor cores takes an unpacked read from registers."""
+        if not nest.children:
+            return nest
+        nest = replace(nest, children=tuple((d, self._handed_over(c)) for d, c in nest.children))
+        if self._tiles[nest.name].matrix:
+            stage, packs = self._graph.stage[nest.name], self._stage_schedules[nest.name].packs
+            for number, read in enumerate(stage.reads):
+                if all(pack.read != number for pack in packs):
+                    nest = with_handover(nest, read, self._tiles)
+                    buffer = self._buffers[read.tensor]
+                    self._buffers[read.tensor] = replace(buffer, storage=Storage.REGISTERS)
+        return nest
 
     def _block_threads(self, nests: Iterator[str]) -> int:
         """Gives the size of a block that runs these nests: whole warps, enough for the widest."""

@@ -7,7 +7,8 @@ Warp and thread loops are digits of the thread's number, the last one changing f
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tensor_ir.errors import ScheduleError
@@ -19,9 +20,11 @@ from tilewright_runtime.caching import cached_property
 
 # The shape of one tensor-core instruction. The length of its reduction depends on the dtype.
 MATRIX_ROWS, MATRIX_COLUMNS = 16, 8
-MATRIX_DEPTHS = {"float16": 16, "bfloat16": 16, "float32": 8}  # float32 is rounded to TF32
+MATRIX_DEPTHS = {"float16": 16, "bfloat16": 16, "float32": 8, "int8": 32}  # float32 becomes TF32
 # A warp's lanes hold its result as a grid, in which each lane has two rows and two columns.
 _LANE_ROWS, _LANE_COLUMNS = MATRIX_ROWS // 2, MATRIX_COLUMNS // 2
+# A tile's last two held digits, and its last two spread ones, count within one instruction.
+_WITHIN = 2
 
 
 class Digit(NamedTuple):
@@ -92,6 +95,55 @@ class Tile:
     @property
     def reduces_across_warps(self) -> bool:
         return any(bit >= WARP_THREADS for bit in self.reducing_bits)
+
+    @property
+    def instructions(self) -> tuple[Digit, ...]:
+        """The held digits that count tensor-core instructions, in a tile that has them."""
+        return self.held[:-_WITHIN]
+
+    @cached_property
+    def corners(self) -> dict[str, Index]:
+        """The index of the first element of a warp's tensor-core instruction, along each axis."""
+        within = {d.counter: Index() for d in self.held[-_WITHIN:] + self.spread[-_WITHIN:]}
+        return {axis: at.substitute(within) for axis, at in self.positions.items()}
+
+    def held_offsets(self, axes: Iterable[str], point: Mapping[str, int]) -> tuple[int, ...]:
+        """Gives how far along each of `axes` one of a thread's elements lies from its first."""
+        return tuple(sum(d.step * point[d.counter] for d in self.held if d.axis == a) for a in axes)
+
+    def as_row_operand(self, axes: Iterable[str]) -> Tile:
+        """Gives the tile of the elements of the row operand that each thread supplies from registers.
+
+        The operand has these `axes`. A lane holds two neighbours in each run of 8 along the reduced
+        axis, just as it holds two in each 8 columns of a result.
+        """
+        matrix, used = self.matrix, set(axes)
+        assert matrix
+        runs = matrix.depth // MATRIX_COLUMNS
+        run = Digit(f"{matrix.pair.counter}.run", matrix.inner, MATRIX_COLUMNS, runs, True)
+        pair, lane = (d._replace(axis=matrix.inner) for d in (matrix.pair, self.spread[-1]))
+        held = (
+            *(digit for digit in self.instructions if digit.axis in used),
+            run,
+            matrix.half,
+            pair,
+        )
+        return replace(self, held=held, spread=(*self.spread[:-1], lane), matrix=None)
+
+    def as_stored(self, lanes: int) -> Tile:
+        """Gives the tile after each group of `lanes` neighbouring lanes have traded their results.
+
+        Each of them held two columns of several instructions' results, and then holds `2 * lanes`
+        neighbouring columns of one.
+        """
+        matrix, (*outer, columns), lane = self.matrix, self.instructions, self.spread[-1]
+        assert matrix and (columns.axis, columns.step) == (matrix.column, MATRIX_COLUMNS)
+        columns = columns._replace(step=columns.step * lanes, trips=columns.trips // lanes)
+        held = (*outer, columns, matrix.half, matrix.pair._replace(trips=2 * lanes))
+        groups = _LANE_COLUMNS // lanes
+        group = lane._replace(step=2 * lanes, trips=groups, stride=lanes, radix=groups)
+        member = Digit(f"{lane.counter}.member", lane.axis, MATRIX_COLUMNS, lanes, False, 1, lanes)
+        return replace(self, held=held, spread=(*self.spread[:-1], group, member), matrix=None)
 
     def reach(self, axis: str, depth: int) -> int:
         """Gives how many elements of `axis` the loops from `depth` on touch, with those past an edge."""

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from search_space.fusion import possible_epilogues
-from search_space.gpu.draft import Draft, Factors, write_nest
+from search_space.gpu.draft import write_nest
+from search_space.gpu.factors import Draft, Factors
 from tensor_ir.errors import ScheduleError
 from tensor_ir.plan.fusion import can_inline, fuse
 from tensor_ir.schedule import (

@@ -11,8 +11,9 @@ from tensor_ir.targets.gpu import GPU_PRESETS
 from tensor_ir.workload import Workload
 from tests.codegen.cuda.random_schedules import wild_gpu_schedule
 from tests.codegen.test_any_schedule import LAYERS
+from tests.codegen.test_integer_dtypes import DTYPES as RARER_INTEGERS
 from tests.gpu.emulation import EmulatorFault, check_emulated, gpu_cases
-from tests.random_programs import random_workload, schedule_from_space
+from tests.random_programs import COMMON_DTYPES, random_workload, schedule_from_space
 from tuner.spaces import space_for
 
 pytestmark = pytest.mark.slow
@@ -52,7 +53,9 @@ def check_schedules(workload, seed, count):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(seed):
-    check_schedules(random_workload(seed), seed, 2)
+    """Every second program has gathers and argmax, and every third one the rarer integers."""
+    dtypes = COMMON_DTYPES if seed % 3 else RARER_INTEGERS * 8
+    check_schedules(random_workload(seed, dtypes, indexing=bool(seed % 2)), seed, 2)
 
 
 @pytest.mark.parametrize("number", range(len(LAYERS + GPU_LAYERS)))

@@ -1,5 +1,6 @@
 """The `cuda` export under the compilers that its users have: nvcc and NVRTC, with their default flags."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from tensor_ir.schedule import INLINE
 from tensor_ir.workload import Workload
 from tests.building import matmul, program, require_program, stage
 from tests.codegen.consumers import check_call
-from tests.codegen.cuda.test_generated_code import STAGED, disassembly, planned
+from tests.codegen.cuda.test_generated_code import STAGED, disassembly, planned, predicted
+from tests.codegen.test_indexing import typed
 from tuner.exporting import write_files
 
 PRODUCT = matmul(32, 32, 64, outputs={"C": "float32"})  # so that it is one stage at any dtype
@@ -63,6 +65,39 @@ def test_nvcc_builds_a_bfloat16_kernel_from_a_header_and_a_source(tmp_path):
     files = export_files(Subject(work, plan, chosen_prefix="layer"), "cuda")
     assert "tw::mma_bfloat16(" in files["layer.cu"]
     write_files(files, tmp_path)
+    check_built(tmp_path / "layer.cu", plan)
+
+
+INDEXING = {
+    "program": [
+        "R[i,j] = where(M[j] != 0, E[ids[i], j] * U[j], -inf)",
+        "Best[i] = argmax[j](R[i,j])",
+        "Sure[i] = relu(max[j](erf(R[i,j]) + sigmoid(R[i,j])))",
+    ],
+    "inputs": {
+        "ids": typed("int64", 9),
+        "E": [50, 24],
+        "M": typed("bool", 24),
+        "U": typed("uint8", 24),
+    },
+    "outputs": {"Best": "int64", "Sure": "bool", "R": "int16"},
+}
+
+
+def test_the_heading_names_the_functions_and_the_flag_that_the_export_has():
+    plan = predicted(INDEXING)
+    text = export(Subject(Workload.parse(INDEXING), plan, chosen_prefix="layer"), "cuda")
+    heading, _, code = text.partition("#pragma")
+    assert f"int32 at byte {plan.fault_offset} to 1" in heading
+    named = set(re.findall(r"\b(?:tw|layer)_\w+", heading))
+    assert {"layer_pack", "layer_run"} < named <= set(re.findall(r"(\w+)\(", code))
+
+
+@pytest.mark.slow
+def test_nvcc_builds_gathers_argmax_and_tensors_of_integers_and_booleans(tmp_path):
+    plan = predicted(INDEXING)
+    subject = Subject(Workload.parse(INDEXING), plan, chosen_prefix="layer")
+    write_files(export_files(subject, "cuda"), tmp_path)
     check_built(tmp_path / "layer.cu", plan)
 
 

@@ -29,6 +29,7 @@ ATTENTION = {
 }
 HALF_MATMUL = {"op": "matmul", "m": 64, "n": 32, "k": 64, "dtype": "float16"}
 _LONG_SUM = {"program": "Y[j] = sum[i](X[i,j] * w[i])", "inputs": {"X": [32768, 2], "w": [32768]}}
+_LONG_SCAN = {"program": "S[t] = A[t] * pad(S[t-1], 0) + X[t]", "inputs": {"A": [520], "X": [520]}}
 
 _CPU_WORKLOADS = [
     {"op": "matmul", "m": 29, "n": 35, "k": 17, "batch": 2, "trans_b": True, "dtype": "float64"},
@@ -82,7 +83,13 @@ _CPU_WORKLOADS = [
     },
 ]
 _RANDOM_PROGRAMS = 12
-_GPU_WORKLOADS = [HALF_MATMUL, _LONG_SUM, ATTENTION | {"heads": 1, "m": 4, "n": 256}]
+_GPU_WORKLOADS = [
+    HALF_MATMUL,
+    _LONG_SUM,
+    ATTENTION | {"heads": 1, "m": 4, "n": 256},
+    _LONG_SCAN,
+    CONVOLUTION | {"dtype": "float16"},
+]
 _GPU_TARGETS = ("cuda:h100", "cuda:a100")
 _DRAWS = 20  # from each space, enough to meet even the rare fields
 
