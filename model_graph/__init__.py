@@ -1,14 +1,18 @@
 """A model as a graph of operators, whichever framework it came from, and its fused workloads.
 
-    ONNX or PyTorch --reader--> Network --group_nodes--> groups --write_group--> workloads
+    ONNX or PyTorch --reader--> Network --passes--> groups --write_group--> workloads
 
 | module | holds |
 |---|---|
 | `nodes` | Values, nodes and their kinds. |
 | `primitives` | The operators that are one node each: their shapes, dtypes and work. |
 | `movement` | The operators that pick, join or accumulate elements along one dimension. |
+| `arithmetic` | Casts, and element-wise work on integers and booleans. |
 | `builder` | `Network`, which adds the layers that take several nodes. |
+| `definitions` | Which operator a node is, for the passes. |
+| `passes` | The list of rules that simplify a network. Start there. |
 | `grouping` | Which nodes share a kernel. |
+| `joins` | Which groups could share a kernel too, if that measures faster. |
 | `origins` | The operators of a model file that nodes come from, and a kernel's name. |
 | `model` | `ModelGraph`, a whole model as a reader hands it to the compiler. |
 | `writing` | A group as a workload. |

@@ -1,17 +1,18 @@
 """`Network`, which readers add a model's operators to, and the layers that take several nodes."""
 
+import math
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from model_graph.definitions import Softmax
 from model_graph.movement import Movement
 from model_graph.nodes import Value
 from model_graph.primitives import Primitives
 from tensor_ir.ops import rows
 from tensor_ir.ops.activations import Activation
-from tensor_ir.ops.formulas import Formula, function, mask_scores
-from tensor_ir.ops.windows import Side
+from tensor_ir.ops.formulas import Formula, mask_scores
 
 _LOWEST_FLOAT32 = -3.4028234663852886e38
 
@@ -42,44 +43,20 @@ class Network(Movement):
         """Reshapes one number for each channel so that it broadcasts over the image `like`."""
         return self.reshape(x, [x.size, *[1] * (len(like.shape) - 2)])
 
-    def composed_transpose(self, x: Value, order: Sequence[int]) -> Value:
-        """Adds a transpose. If `x` is one too, the two become one, or none if they cancel."""
-        if x not in self._transposes:
-            return self.transpose(x, order)
-        source, first = self._transposes[x]
-        both = [first[dimension] for dimension in order]
-        if both == sorted(both):
-            return self.reshape(source, source.shape)
-        return self.transpose(source, both)
-
-    def without_zero_padding(self, x: Value, sides: Sequence[Side]) -> tuple[Value, Sequence[Side]]:
-        """Gives an image and sides for a convolution that mean the same, but need no `pad` node.
-
-        Conv(Pad(x, 1), pads=0)   becomes   Conv(x, pads=1)
-        """
-        if x not in self._paddings:
-            return x, sides
-        source, before, fill = self._paddings[x]
-        after = [new - old - n for new, old, n in zip(x.shape, source.shape, before, strict=True)]
-        if fill != 0 or min(*before, *after) < 0 or x.shape[:2] != source.shape[:2]:
-            return x, sides
-        return source, [
-            side._replace(before=side.before + first, after=side.after + last)
-            for side, first, last in zip(sides, before[2:], after[2:], strict=True)
-        ]
-
-    def as_float32(self, x: Value) -> Value:
-        """Converts integers, so that arithmetic on them cannot wrap around."""
-        # A node takes its dtype from its float operands, so this one needs such an operand.
-        return self.map(lambda x, one: function("float32")(x) * one, x, self.number(1))
-
     def activate(self, activation: Activation, x: Value, parameters: Sequence[float] = ()) -> Value:
         """Adds an activation, with a number for each of its parameters."""
         return self.map(activation.formula, x, *map(self.number, parameters))
 
     def softmax(self, x: Value, dimensions: Sequence[int], is_logarithm: bool = False) -> Value:
-        define = rows.log_softmax if is_logarithm else rows.softmax
-        return define(_Rows(self, dimensions), x)
+        if is_logarithm:
+            return rows.log_softmax(_Rows(self, dimensions), x)
+        weights = rows.softmax(_Rows(self, dimensions), x)
+        self.nodes[-1].definition = Softmax(x, [n % len(x.shape) for n in dimensions])
+        return weights
+
+    def weigh_quietly(self, scores: Value, product: Callable[[Value], Value]) -> Value:
+        """Adds the `product` of a softmax along the last dimension, in which NaN counts as zero."""
+        return rows.quiet_attention(_Rows(self, [-1]), scores, product)
 
     def standardize(
         self, x: Value, dimensions: Sequence[int], epsilon: float, mean_reducer: str = "mean"
@@ -100,6 +77,24 @@ class Network(Movement):
         return self.scale_and_shift(
             x, self.along_channels(factor, x), self.along_channels(offset, x)
         )
+
+    def group_norm(
+        self,
+        x: Value,
+        groups: int,
+        scale: Value | None,
+        shift: Value | None,
+        epsilon: float,
+        mean_reducer: str = "mean",
+    ) -> Value:
+        """Adds a group norm. The scale and the shift have a number for each channel or each group."""
+        batch, channels, *image = x.shape
+        grouped = self.reshape(x, (batch, groups, channels // groups, math.prod(image)))
+        normal = self.standardize(grouped, [2, 3], epsilon, mean_reducer)
+        scale, shift = (
+            v and self.reshape(v, (groups, v.size // groups, 1)) for v in (scale, shift)
+        )
+        return self.reshape(self.scale_and_shift(normal, scale, shift), x.shape)
 
     def attend(
         self, q: Value, k: Value, v: Value, scale: float, mask: Value | None, is_causal: bool

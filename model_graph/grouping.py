@@ -22,9 +22,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from model_graph.builder import Network
+from model_graph.definitions import Concatenation, Slicing, Transposition
 from model_graph.nodes import VIEWS, Kind, Node, Value
 
-_MAX_NODES = 40  # a group with this many takes no further node
+MAX_NODES = 40  # a group with this many takes no further node
 # A program is written by recursion through a group's nodes and the views that they read. These two
 # limits keep that shallow: a longer run of views is stored, and a deeper group is ended.
 _MAX_VIEWS = 32
@@ -55,6 +56,14 @@ def group_nodes(network: Network) -> list[Group]:
     return _Grouping(network).groups()
 
 
+def _needs_stored(view: Node, reader: Node) -> bool:
+    """Says whether a reshape, a padded read or the framework needs a view's elements in order."""
+    if isinstance(reader.definition, Concatenation):
+        can_overrun = isinstance(view.definition, Slicing | Transposition)
+        return not (reader.definition.is_in_blocks or can_overrun)
+    return reader.kind in (Kind.RESHAPE, Kind.WINDOW, Kind.OPAQUE)
+
+
 class _Source(NamedTuple):
     """A source is the stored value that another is a view of."""
 
@@ -68,18 +77,14 @@ class _Grouping:
 
     def __init__(self, network: Network) -> None:
         self._outputs = set(network.outputs)
-        needed, nodes = set(network.outputs), []
-        for node in reversed(network.nodes):
-            if node.output in needed:
-                nodes.append(node)
-                needed.update(node.operands)
-        self._position = {node: number for number, node in enumerate(reversed(nodes))}
+        nodes = network.needed_nodes()
+        self._position = {node: number for number, node in enumerate(nodes)}
         self._readers: dict[Value, list[Node]] = defaultdict(list)
         for node in self._position:
             for operand in dict.fromkeys(node.operands):
                 self._readers[operand].append(node)
         self._feeds_reduction: set[Node] = set()  # through maps alone, and nothing else
-        for node in nodes:
+        for node in reversed(nodes):
             readers = self._readers[node.output]
             is_link = node.kind is Kind.MAP and len(readers) == 1
             if node.kind is Kind.REDUCE or (is_link and readers[0] in self._feeds_reduction):
@@ -132,16 +137,12 @@ class _Grouping:
                 self._followers[producer][group] = None
 
     def _is_written_in(self, node: Node) -> bool:
-        """Says whether a node is a view that can be written into each group that reads it.
-
-        A view must be stored if a reshape, a padded read or the framework needs its elements in order.
-        """
+        """Says whether a node is a view that can be written into each group that reads it."""
         if node.kind is Kind.RESHAPE:
             return True
-        needs_order = (Kind.RESHAPE, Kind.WINDOW, Kind.OPAQUE)
         return node.kind is Kind.VIEW and not (
             node.output in self._outputs
-            or any(r.kind in needs_order for r in self._readers[node.output])
+            or any(_needs_stored(node, reader) for reader in self._readers[node.output])
             or self._source(node.operands[0]).views >= _MAX_VIEWS
         )
 
@@ -213,7 +214,7 @@ class _Grouping:
     def _fits(self, node: Node, operand: Value, group: Group) -> bool:
         """Says whether the rules let a node join the group that computes this operand."""
         is_full = (
-            len(group.nodes) >= _MAX_NODES
+            len(group.nodes) >= MAX_NODES
             or self._depth[group] + self._added_depth(node) > _MAX_DEPTH
         )
         if group.is_opaque or is_full or not self._is_in_order(operand):
@@ -243,9 +244,9 @@ class _Grouping:
         if not (first and last and self._only_consumer(first) is rows):
             return
         products = first.nodes[0], last.nodes[0]
+        # The queries may be constant, as learned ones are.
         is_of_activations = all(
-            node.kind is Kind.PRODUCT and not any(operand.is_constant for operand in node.operands)
-            for node in products
+            node.kind is Kind.PRODUCT and not node.operands[-1].is_constant for node in products
         )
         depth = sum(self._depth[group] for group in (first, rows, last))
         if (

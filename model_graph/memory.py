@@ -6,7 +6,9 @@ Two buffers may share bytes if no layer needs both. In a chain of layers, two pl
     layer 1 writes b    [ a     ][ b   ]
     layer 2 writes c    [ c ]    [ b   ]
 
-A new buffer goes where one was just freed if it fits, since that memory is still in cache.
+A new buffer goes where one was just freed if it fits, since that memory is still in cache. That
+can leave gaps which later buffers are too large for. If those waste much, the buffers are placed
+again, starting with those of the layer that needs the most memory.
 """
 
 import bisect
@@ -15,11 +17,16 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tensor_ir.rounding import round_up
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 
 # So many of the latest gaps count as still in cache. A bound keeps wide models quick to plan.
 _RECENT_GAPS = 4
+# An arena that could be this much smaller has buffers too large for a core's caches anyway.
+_MOST_WASTED_BYTES = 4 * 2**20
 
 
 class Lifetime(NamedTuple):
@@ -39,7 +46,49 @@ class Arena(NamedTuple):
 
 def plan_arena(lifetimes: Sequence[Lifetime]) -> Arena:
     """Places each buffer at the start of a cache line, apart from all whose lifetimes meet its own."""
-    sizes = [round_up(lifetime.size_bytes, CACHE_LINE_BYTES) for lifetime in lifetimes]
+    aligned = [
+        Lifetime(round_up(size_bytes, CACHE_LINE_BYTES), first, last)
+        for size_bytes, first, last in lifetimes
+    ]
+    warm = _in_running_order(aligned)
+    needs = _bytes_by_layer(aligned)
+    if warm.size_bytes - max(needs) <= _MOST_WASTED_BYTES:
+        return warm
+    tight = _fullest_first(aligned, np.array(needs))
+    return tight if warm.size_bytes - tight.size_bytes > _MOST_WASTED_BYTES else warm
+
+
+def _bytes_by_layer(lifetimes: Sequence[Lifetime]) -> list[int]:
+    """Gives the bytes that are alive while each layer runs. No arena is smaller than the most of them."""
+    changes = [0] * (max((lifetime.last for lifetime in lifetimes), default=0) + 2)
+    for size_bytes, first, last in lifetimes:
+        changes[first] += size_bytes
+        changes[last + 1] -= size_bytes
+    return list(itertools.accumulate(changes))
+
+
+def _fullest_first(lifetimes: Sequence[Lifetime], needs: NDArray[np.int64]) -> Arena:
+    """Gives each buffer the lowest place that is free all its life.
+
+    The buffers of the layer that `needs` the most bytes choose first, and among them the largest.
+    """
+    sizes, firsts, lasts = np.array(lifetimes, np.int64).T
+    fullest = np.array([needs[first : last + 1].max() for _, first, last in lifetimes])
+    starts, is_placed = np.zeros_like(sizes), np.zeros(len(sizes), bool)
+    for number in np.lexsort((-sizes, -fullest)):
+        meets = is_placed & (firsts <= lasts[number]) & (firsts[number] <= lasts)
+        start = 0
+        for taken, taken_bytes in sorted(zip(starts[meets], sizes[meets], strict=True)):
+            if start + sizes[number] <= taken:
+                break
+            start = max(start, taken + taken_bytes)
+        starts[number], is_placed[number] = start, True
+    return Arena(starts.tolist(), int((starts + sizes).max()))
+
+
+def _in_running_order(lifetimes: Sequence[Lifetime]) -> Arena:
+    """Places each buffer when its first layer runs, in a gap that is still in cache if there is one."""
+    sizes = [lifetime.size_bytes for lifetime in lifetimes]
     starting, ending = defaultdict(list), defaultdict(list)
     # Large buffers choose first, since small ones fit into what they leave.
     for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):

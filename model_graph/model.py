@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from model_graph.builder import Network
 from model_graph.nodes import Kind, Value
 
+PRECISIONS = ("float32", "tf32")  # what a model may be compiled in
+
 
 @dataclass(frozen=True)
 class ModelGraph:

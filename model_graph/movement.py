@@ -1,5 +1,6 @@
 """The operators that pick, join or accumulate elements along one dimension."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from model_graph.definitions import Concatenation, Slicing, Transposition
 from model_graph.nodes import (
     Element,
     GroupScope,
@@ -19,11 +21,12 @@ from model_graph.primitives import Primitives
 from tensor_ir.expression import Expr
 from tensor_ir.ops import contractions, indexing, sampling, views
 from tensor_ir.ops.formulas import keep_triangle
-from tensor_ir.ops.operands import At
+from tensor_ir.ops.operands import At, Operand
 from tensor_ir.rounding import ceil_div
 
 # Each element of a concatenation tries every part, so more parts than this are joined in rounds.
 _MAX_PARTS = 8
+_LEAST_BLOCK = 8  # parts are joined in blocks only if those fill a vector
 # A prefix sum adds up its whole row for each element, so a longer row is summed in blocks.
 _MAX_SUMMED_ROW, _SUMMED_BLOCK = 512, 64
 # The most places that a network's own tables may list. An image's side needs a few thousand.
@@ -53,12 +56,19 @@ class Movement(Primitives):
             starts = range(0, len(parts), _MAX_PARTS)
             parts = [self.concatenate(parts[n : n + _MAX_PARTS], axis) for n in starts]
             return self.concatenate(parts, axis)
+        sizes = [part.shape[axis] for part in parts]
+        shape, block = replaced(parts[0].shape, axis, [sum(sizes)]), math.gcd(*sizes)
+        is_in_blocks = block >= _LEAST_BLOCK and shape[axis] <= block * _MAX_PARTS
 
         def element(scope: GroupScope, at: At) -> Expr:
-            return views.concatenate(list(map(scope.operand, parts)), axis, at)
+            if is_in_blocks:
+                operands = list(map(scope.operand, parts))
+                return views.concatenate_blocks(scope, operands, axis, block, at)
+            return views.concatenate([_overrun(scope, part) for part in parts], axis, at)
 
-        shape = replaced(parts[0].shape, axis, [sum(part.shape[axis] for part in parts)])
-        return self._add(Kind.WINDOW, parts, shape, element, 1, parts[0].dtype)
+        return self._add(
+            Kind.WINDOW, parts, shape, element, 1, parts[0].dtype, Concatenation(is_in_blocks)
+        )
 
     def flip(self, x: Value, axis: int) -> Value:
         ranges = list(map(range, x.shape))
@@ -102,6 +112,16 @@ class Movement(Primitives):
             return views.strided_take(scope.operand(x), axis, start, steps, at)
 
         return self._add(Kind.VIEW, [x], shape, element, 0, x.dtype)
+
+    def pad_with_copies(
+        self, x: Value, before: Sequence[int], shape: Sequence[int], mode: Any
+    ) -> Value:
+        """Pads `x` to `shape` with its own elements, in NumPy's mode "edge", "reflect" or "wrap"."""
+        for axis, (size, count) in enumerate(zip(x.shape, shape, strict=True)):
+            if count > size:
+                ends = (before[axis], count - size - before[axis])
+                x = self.take(x, np.pad(self.places(count)[:size], ends, mode), axis)
+        return x
 
     def gather(self, x: Value, indices: Value, axis: int) -> Value:
         """Adds NumPy's `take`. An index that lies outside `x` is an error when the kernel runs."""
@@ -187,6 +207,27 @@ class Movement(Primitives):
 def replaced(shape: Sequence[int], axis: int, sizes: Sequence[int]) -> tuple[int, ...]:
     """Gives a shape with `sizes` in place of one of its dimensions."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def _overrun(scope: GroupScope, x: Value) -> Operand:
+    """Gives an operand for a reader that discards whatever it reads outside of `x`.
+
+    A slice then needs no stage, since only the ends of its source must be guarded by the fill.
+    """
+    definition = x.definition
+    if not (
+        x.producer and x.producer.is_unstored and isinstance(definition, Slicing | Transposition)
+    ):
+        return scope.operand(x)
+    source = _overrun(scope, x.source)
+
+    def read(at: At, fill: float | None = None) -> Expr:
+        filled = Operand(source.shape, lambda at, _=None: source.read(at, fill))
+        if isinstance(definition, Slicing):
+            return views.strided_slice(filled, definition.ranges, at)
+        return views.transpose(filled, definition.order, at)
+
+    return Operand(x.shape, read)
 
 
 def _even_steps(places: NDArray[Any]) -> list[int] | None:

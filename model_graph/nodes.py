@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
+from model_graph.definitions import Definition
 from tensor_ir.expression import Expr
 from tensor_ir.ops.operands import At, Operand, Scope
 
@@ -50,6 +51,16 @@ class Value:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def definition(self) -> Definition | None:
+        return self.producer.definition if self.producer else None
+
+    @property
+    def source(self) -> Value:
+        """The first operand of the node that computes this value."""
+        assert self.producer
+        return self.producer.operands[0]
+
 
 class GroupScope(Scope, Protocol):
     """A GroupScope is what a node sees of the workload that it is being written into."""
@@ -77,6 +88,7 @@ class Node:
     element: Element | None  # None if the node is opaque
     flops: int
     origin: Hashable  # the framework's operator that it is, or is a part of
+    definition: Definition | None = None
     reduced: tuple[int, ...] = ()  # a REDUCE's dimensions
     is_unstored: bool = False  # grouping has left it to each kernel that reads it
 
@@ -86,3 +98,10 @@ def is_computed_constant(value: Value) -> bool:
     while (node := value.producer) and node.kind is Kind.RESHAPE:
         value = node.operands[0]
     return value.is_constant and value.producer is not None
+
+
+def underneath(value: Value) -> Value:
+    """Gives the value that lies under any views which are not stored."""
+    while (node := value.producer) and node.kind in VIEWS and node.is_unstored:
+        value = node.operands[0]
+    return value

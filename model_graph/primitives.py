@@ -6,10 +6,18 @@ definition in `tensor_ir.ops`. Shapes follow NumPy's rules, and images have thei
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import NDArray
 
+from model_graph.definitions import (
+    Convolution,
+    Definition,
+    Elementwise,
+    Padding,
+    Slicing,
+    Transposition,
+)
 from model_graph.nodes import VIEWS, Element, GroupScope, Kind, Node, UnsupportedError, Value
 from tensor_ir import limits
 from tensor_ir.expression import Expr
@@ -19,26 +27,18 @@ from tensor_ir.ops.contractions import Contraction
 from tensor_ir.ops.formulas import Formula, casts_of, mask_later_keys, operand_uses, operation_count
 from tensor_ir.ops.operands import At, Operand, broadcast
 from tensor_ir.ops.windows import Side, TransposedConvolution, Windows
-from tensor_ir.targets.gpu import DTYPES as GPU_DTYPES
 from tilewright_runtime.tensors import DTYPE_BYTES, INTEGERS
 
 # A longer run of reshapes is cut short, since the last one alone says the same.
 _MAX_RESHAPES = 8
-
-
-class Padding(NamedTuple):
-    """A padding is the arguments of one `pad`."""
-
-    source: Value
-    before: Sequence[int]
-    fill: float
+_COMMON_DTYPES = ("float32", "float64", "float16", "bfloat16", "int8", "int32")
 
 
 class Primitives:
     """Primitives holds a network's nodes. Each method adds one, and gives its output.
 
     Set `origin` before adding an operator's nodes. A method raises UnsupportedError if no kernel
-    could compute the node. Unless the network `is_for_cpus`, that goes for a GPU's kernels too.
+    could compute the node. Unless the network `is_for_cpus`, it has only the floats, int8 and int32.
     """
 
     def __init__(self, is_for_cpus: bool = False) -> None:
@@ -46,9 +46,15 @@ class Primitives:
         self.nodes: list[Node] = []
         self.outputs: list[Value] = []
         self.origin: Hashable = None
-        # How these values were made, so that a node which reads one can read its source instead.
-        self._paddings: dict[Value, Padding] = {}
-        self._transposes: dict[Value, tuple[Value, Sequence[int]]] = {}
+
+    def needed_nodes(self) -> list[Node]:
+        """Gives the nodes that the outputs depend on, in their order."""
+        needed, nodes = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if node.output in needed:
+                nodes.append(node)
+                needed.update(node.operands)
+        return nodes[::-1]
 
     def opaque(self, operands: Sequence[Value], output: Value) -> None:
         """Adds an unsupported operator, which only orders the kernels around it."""
@@ -63,6 +69,7 @@ class Primitives:
         element: Element,
         work: int,
         dtype: str | None = None,
+        definition: Definition | None = None,
     ) -> Value:
         """Adds a node that takes `work` operations for each element of its output.
 
@@ -74,14 +81,14 @@ class Primitives:
         is_constant = all(operand.is_constant for operand in operands)
         output = Value("", tuple(shape), dtype or _result_dtype(kind, operands), is_constant)
         output.producer = Node(
-            kind, tuple(operands), output, element, work * output.size, self.origin
+            kind, tuple(operands), output, element, work * output.size, self.origin, definition
         )
         self.nodes.append(output.producer)
         return output
 
     def _require_dtypes(self, dtypes: Iterable[str]) -> None:
         for dtype in dtypes:
-            if dtype not in (DTYPE_BYTES if self._is_for_cpus else GPU_DTYPES):
+            if dtype not in (DTYPE_BYTES if self._is_for_cpus else _COMMON_DTYPES):
                 raise UnsupportedError(f"it works on {dtype}")
 
     def number(self, value: float) -> Value:
@@ -104,7 +111,9 @@ class Primitives:
             )
 
         work = operation_count(formula, len(operands))
-        return self._add(Kind.MAP, uses, shape, element, work, dtype)
+        return self._add(
+            Kind.MAP, uses, shape, element, work, dtype, Elementwise(formula, operands)
+        )
 
     def reduce(
         self,
@@ -147,7 +156,8 @@ class Primitives:
             return contractions.einsum(scope, contraction, list(map(scope.operand, operands)), at)
 
         work = len(operands) * math.prod(contraction.shape_of(contraction.summed))
-        return self._add(Kind.PRODUCT, operands, contraction.shape_of(result), element, work)
+        shape = contraction.shape_of(result)
+        return self._add(Kind.PRODUCT, operands, shape, element, work, definition=contraction)
 
     def matmul(self, a: Value, b: Value) -> Value:
         """Adds NumPy's `a @ b`, where a factor may be a vector and batches are broadcast."""
@@ -172,7 +182,8 @@ class Primitives:
             return windows.convolution(scope, image, filters, _windows(sides, x, shape), groups, at)
 
         work = 2 * weights.size // weights.shape[0]
-        return self._add(Kind.PRODUCT, [x, weights], shape, element, work)
+        definition = Convolution(sides, groups)
+        return self._add(Kind.PRODUCT, [x, weights], shape, element, work, definition=definition)
 
     def convolve_transposed(
         self, x: Value, weights: Value, sides: Sequence[Side], groups: int, shape: Sequence[int]
@@ -204,7 +215,8 @@ class Primitives:
             return operator.gather(scope, products(scope), at)
 
         work = 2 * (weights.shape[0] // groups) * math.prod(operator.steps)
-        result = self._add(Kind.PRODUCT, [x, weights], shape, element, work)
+        definition = Convolution(sides, groups, is_transposed=True)
+        result = self._add(Kind.PRODUCT, [x, weights], shape, element, work, definition=definition)
         return result
 
     def pool(
@@ -238,9 +250,7 @@ class Primitives:
         def element(scope: GroupScope, at: At) -> Expr:
             return views.pad(scope.operand(x), before, fill, at)
 
-        padded = self._add(Kind.WINDOW, [x], shape, element, 1, dtype)
-        self._paddings[padded] = Padding(x, before, fill)
-        return padded
+        return self._add(Kind.WINDOW, [x], shape, element, 1, dtype, Padding(before, fill))
 
     def mask_later(self, scores: Value) -> Value:
         """Hides from each query the keys that come after its own place."""
@@ -256,15 +266,15 @@ class Primitives:
         def element(scope: GroupScope, at: At) -> Expr:
             return views.transpose(scope.operand(x), order, at)
 
-        turned = self._add(Kind.VIEW, [x], [x.shape[dimension] for dimension in order], element, 0)
-        self._transposes[turned] = x, order
-        return turned
+        shape = [x.shape[dimension] for dimension in order]
+        return self._add(Kind.VIEW, [x], shape, element, 0, definition=Transposition(order))
 
     def slice(self, x: Value, ranges: Sequence[range]) -> Value:
         def element(scope: GroupScope, at: At) -> Expr:
             return views.strided_slice(scope.operand(x), ranges, at)
 
-        return self._add(Kind.VIEW, [x], list(map(len, ranges)), element, 0)
+        shape = list(map(len, ranges))
+        return self._add(Kind.VIEW, [x], shape, element, 0, definition=Slicing(ranges))
 
     def repeat(self, x: Value, shape: Sequence[int]) -> Value:
         """Repeats each element a whole number of times in a row, which includes broadcasting."""
@@ -274,13 +284,14 @@ class Primitives:
 
         return self._add(Kind.VIEW, [x], shape, element, 0)
 
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+    def reshape(self, x: Value, shape: Sequence[int], kind: Kind = Kind.RESHAPE) -> Value:
+        """Gives the same memory in another shape or, if the `kind` is VIEW, only the same elements."""
         x = _shortened(x)
 
         def element(scope: GroupScope, at: At) -> Expr:
             return views.reshape(scope, scope.operand(x), shape, at)
 
-        return self._add(Kind.RESHAPE, [x], shape, element, 0)
+        return self._add(kind, [x], shape, element, 0)
 
     def reinterpret(self, x: Value, dtype: str) -> Value:
         """Gives the same memory under another dtype, in which each element is the same number."""

@@ -14,8 +14,9 @@ from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+from model_graph.definitions import Transposition
 from model_graph.grouping import Group
-from model_graph.nodes import VIEWS, Kind, Node, Value
+from model_graph.nodes import VIEWS, Kind, Node, Value, underneath
 from tensor_ir.errors import WorkloadError
 from tensor_ir.expression import Axis, Const, Expr, extents_of
 from tensor_ir.index import Index
@@ -44,7 +45,9 @@ class Fused(NamedTuple):
     origins: list[Hashable]  # the framework's operators that it does the work of
 
 
-def write_group(group: Group, name: str, with_channels_last: Container[Value] = ()) -> Fused:
+def write_group(
+    group: Group, name: str, with_channels_last: Container[Value] = (), may_use_tf32: bool = False
+) -> Fused:
     """Gives a group's workload. The values in `with_channels_last` lie in memory in that layout.
 
     Raises WorkloadError if the program is past one of the language's limits.
@@ -55,7 +58,7 @@ def write_group(group: Group, name: str, with_channels_last: Container[Value] = 
         Tensor(key, tuple(writer.laid_out(value, value.shape)), value.dtype, value.is_constant)
         for value, key in writer.inputs.items()
     )
-    workload = replace(_workload(tuple(writer.stages), inputs, outputs), name=name)
+    workload = replace(_workload(tuple(writer.stages), inputs, outputs, may_use_tf32), name=name)
     origins = list(dict.fromkeys(node.origin for node in group.nodes))
     return Fused(workload, list(writer.inputs), group.outputs, origins)
 
@@ -69,13 +72,17 @@ def check_precision(fused: Fused) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _workload(
-    stages: tuple[Stage, ...], inputs: tuple[Tensor, ...], outputs: tuple[tuple[str, str], ...]
+    stages: tuple[Stage, ...],
+    inputs: tuple[Tensor, ...],
+    outputs: tuple[tuple[str, str], ...],
+    may_use_tf32: bool,
 ) -> Workload:
     """Checks a program. A model repeats the same few in each layer, so the results are kept."""
     return Workload.from_stages(stages, {
         "inputs": {tensor.name: {"shape": tensor.shape, "dtype": tensor.dtype} for tensor in inputs},
         "constants": [tensor.name for tensor in inputs if tensor.constant],
         "outputs": dict(outputs),
+        "numerics": {"tf32": may_use_tf32},
     })  # fmt: skip
 
 
@@ -86,7 +93,7 @@ class _Writer:
         self._with_channels_last = with_channels_last
         self._group, self._members = group, set(group.nodes)
         self._uses = Counter(
-            _underneath(operand) for node in group.nodes for operand in node.operands
+            underneath(operand) for node in group.nodes for operand in node.operands
         )
         self._extents: dict[str, int] = {}  # of the axes in the stage that is being built
         self._stage_names: dict[Value, str] = {}
@@ -135,6 +142,8 @@ class _Writer:
             return Const(value.literal)
         if node is None or not self._is_computed_here(node):
             return self._read_input(value, at, fill)
+        if fill is not None and node.is_unstored and (order := _order_of(node)) is not None:
+            return self._read(value.source, [at[dimension] for dimension in order], fill)
         if fill is None and self._is_inlined(node) and _is_short(at):
             return self._element(node, at)
         return stored_element(self.stage_name(value), self.laid_out(value, at), fill)
@@ -193,6 +202,14 @@ class _Writer:
         return reader.kind in (Kind.MAP, Kind.VIEW) and reader.output.size == value.size
 
 
+def _order_of(node: Node) -> Sequence[int] | None:
+    """Gives the node's dimension for each of its operand's, if it does no more than reorder them."""
+    if isinstance(node.definition, Transposition):
+        return node.definition.inverse
+    is_alias = node.kind is Kind.RESHAPE and node.operands[0].shape == node.output.shape
+    return range(len(node.output.shape)) if is_alias else None
+
+
 def _is_short(at: At) -> bool:
     terms = sum(index.size for index in at)
     return terms <= _MAX_INLINED_TERMS and all(i.nesting <= _MAX_INLINED_NESTING for i in at)
@@ -200,10 +217,3 @@ def _is_short(at: At) -> bool:
 
 def _squeezed(value: Value) -> list[int]:
     return [size for size in value.shape if size > 1]
-
-
-def _underneath(value: Value) -> Value:
-    """Gives the value that lies under any views which are not stored."""
-    while (node := value.producer) and node.kind in VIEWS and node.is_unstored:
-        value = node.operands[0]
-    return value

@@ -4,19 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from model_graph.arithmetic import kernel_dtype
 from model_graph.builder import Network
 from model_graph.nodes import UnsupportedError, Value
 from model_graph.onnx.attributes import Attributes
 from model_graph.onnx.failures import MalformedError
 from tilewright_runtime.tensors import INTEGERS
-
-# A program's numbers may pass through float32, which holds every whole number only up to this one.
-EXACT_WHOLE_NUMBERS = 2**24
-
-
-def kernel_dtype(dtype: str) -> str:
-    """Gives the dtype that a kernel takes a model's tensor in. Booleans are int8, as GPUs need."""
-    return "int8" if dtype == "bool" else dtype
 
 
 class Call(NamedTuple):

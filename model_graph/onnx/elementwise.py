@@ -8,17 +8,14 @@ import operator
 from dataclasses import replace
 from functools import partial, reduce
 
-import numpy as np
-
+from model_graph import arithmetic as shared
 from model_graph.nodes import UnsupportedError, Value
 from model_graph.onnx.calls import Call
 from model_graph.onnx.failures import MalformedError
-from tensor_ir.expression import Expr
 from tensor_ir.ops import integers
 from tensor_ir.ops.activations import ACTIVATIONS, Activation
-from tensor_ir.ops.formulas import Formula, function, maximum, minimum
-from tensor_ir.ops.integers import differs, equal, truth
-from tilewright_runtime.tensors import DTYPE_BYTES, INTEGER_RANGES, INTEGERS
+from tensor_ir.ops.formulas import Formula, maximum, minimum
+from tensor_ir.ops.integers import equal
 
 _SELU_BEFORE_OPSET_6 = replace(ACTIVATIONS["selu"], parameters={"alpha": 1.6732, "gamma": 1.0507})
 
@@ -30,9 +27,7 @@ def of_floats(formula: Formula, c: Call) -> Value:
 
 def arithmetic(formula: Formula, c: Call) -> Value:
     """Applies a formula that takes integers too, where it may overflow and then wraps around."""
-    if c.x.dtype in INTEGERS and DTYPE_BYTES[c.x.dtype] < DTYPE_BYTES["int32"]:  # computed in int32
-        return _apply(c, lambda *x: integers.wrapped(formula(*x), c.x.dtype), *_operands(c))
-    return exact(formula, c)
+    return shared.wrapping(c.net, c.output_dtype, formula, *_operands(c))
 
 
 def exact(formula: Formula, c: Call) -> Value:
@@ -42,7 +37,7 @@ def exact(formula: Formula, c: Call) -> Value:
 
 def test(condition: Formula, c: Call) -> Value:
     """Gives the booleans that say where a condition holds."""
-    return exact(lambda *operands: truth(condition(*operands)), c)
+    return shared.holds(c.net, condition, *_operands(c))
 
 
 def _operands(c: Call) -> list[Value]:
@@ -53,10 +48,7 @@ def _operands(c: Call) -> list[Value]:
 
 def _apply(c: Call, formula: Formula, *operands: Value) -> Value:
     """Adds a node that has the dtype of the call's output."""
-    if (dtype := c.integer_dtype) is None:
-        return c.net.map(formula, *operands)
-    # Without the cast, a choice between two whole numbers would be a float to whatever reads it.
-    return c.net.map(lambda *x: function(dtype)(formula(*x)), *operands, dtype=dtype)
+    return shared.exact(c.net, c.output_dtype, formula, *operands)
 
 
 def is_infinite(c: Call) -> Value:
@@ -97,26 +89,7 @@ def _quotient(c: Call) -> Value:
 
 def cast(c: Call) -> Value:
     """Adds Cast or CastLike. Floats are cut off to integers, and integers wrap around."""
-    source, target = c.dtypes[0], c.output_dtype
-    if source == target or (source, target) == ("bool", "int8"):
-        return c.unchanged()
-    if target not in DTYPE_BYTES:
-        raise UnsupportedError(f"it gives {target}")
-    if target == "bool":
-        return _apply(c, lambda x: truth(differs(x, 0)), c.x)
-    if target == "float64":
-        # A kernel computes in float64 only if it reads that, so this one is given a 1 to read.
-        return c.net.map(operator.mul, c.x, c.net.table(np.ones((), np.float64)))
-    if target not in INTEGERS:
-        return c.net.map(function(target), c.x, dtype=target)
-    return _apply(c, partial(_as_integer, source, target), c.x)
-
-
-def _as_integer(source: str, target: str, x: Expr) -> Expr:
-    if source not in INTEGERS:
-        return integers.truncated(x)
-    (low, high), (least, greatest) = INTEGER_RANGES[source], INTEGER_RANGES[target]
-    return x if least <= low and high <= greatest else integers.wrapped(x, target)
+    return shared.cast(c.net, c.x, c.dtypes[0], c.output_dtype)
 
 
 def activation(entry: Activation, c: Call) -> Value:

@@ -8,12 +8,13 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from model_graph.grouping import Group, group_nodes
+from model_graph.grouping import Group
 from model_graph.onnx.failures import first_line, owning_bugs
 from model_graph.onnx.loading import load_model
 from model_graph.onnx.shapes import Shapes
 from model_graph.onnx.translation import Translation, operator_name
 from model_graph.origins import label, layer_name, origins_of
+from model_graph.passes import simplified_groups
 from model_graph.writing import Fused, check_precision, write_group
 from tensor_ir.errors import WorkloadError
 
@@ -54,7 +55,7 @@ class Import:
             translation = Translation(self.model.graph, self.shapes, is_for_cpus)
             self.values = translation.values
             self._nodes, self._reasons = translation.nodes, translation.reasons
-            for group in group_nodes(translation.network):
+            for group in simplified_groups(translation.network):
                 if not group.is_opaque:
                     self._write(group)
 

@@ -28,8 +28,7 @@ def convolution(is_transposed: bool, c: Call) -> Value:
     if is_transposed:
         y = c.net.convolve_transposed(c.x, weights, sides, c.get("group", 1), shape)
     else:
-        x, wider = c.net.without_zero_padding(c.x, sides)
-        y = c.net.convolve(x, weights, wider, c.get("group", 1), shape)
+        y = c.net.convolve(c.x, weights, sides, c.get("group", 1), shape)
     bias = c.optional(2) and c.net.along_channels(c.per_channel(2, shape[1]), y)
     return c.net.scale_and_shift(y, None, bias)
 
@@ -159,13 +158,8 @@ def group_norm(c: Call) -> Value:
     groups, shape = c.get("num_groups"), c.x.shape
     if len(shape) < 2 or not isinstance(groups, int) or groups < 1 or shape[1] % groups:
         raise MalformedError("its input's channels are no multiple of its num_groups")
-    grouped = c.net.reshape(c.x, (shape[0], groups, shape[1] // groups, math.prod(shape[2:])))
-    normal = c.net.standardize(grouped, [2, 3], c.get("epsilon", _DEFAULT_EPSILON))
-    count = shape[1] if c.opset >= 21 else groups
-    scale, shift = (
-        c.net.reshape(c.per_channel(n, count), (groups, count // groups, 1)) for n in (1, 2)
-    )
-    return c.net.reshape(c.net.scale_and_shift(normal, scale, shift), shape)
+    scale, shift = (c.per_channel(n, shape[1] if c.opset >= 21 else groups) for n in (1, 2))
+    return c.net.group_norm(c.x, groups, scale, shift, c.get("epsilon", _DEFAULT_EPSILON))
 
 
 def batch_norm(c: Call) -> Value:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from model_graph.arithmetic import EXACT_WHOLE_NUMBERS
 from model_graph.movement import replaced
 from model_graph.nodes import UnsupportedError, Value
-from model_graph.onnx.calls import EXACT_WHOLE_NUMBERS, Call
+from model_graph.onnx.calls import Call
 from model_graph.onnx.failures import MalformedError
 
 
@@ -31,7 +32,7 @@ def transpose(c: Call) -> Value:
     order = c.get("perm", range(rank)[::-1])
     if sorted(order) != list(range(rank)):
         raise MalformedError("its perm must name each dimension once")
-    return c.net.composed_transpose(c.x, order)
+    return c.net.transpose(c.x, order)
 
 
 def expand(c: Call) -> Value:
@@ -87,12 +88,7 @@ def pad(c: Call) -> Value:
     if min(pads) < 0:
         raise UnsupportedError(f"it crops with the mode {mode}")
     c.attributes.pass_over(["value"])
-    x = c.x
-    for axis, (size, count) in enumerate(zip(c.x.shape, shape, strict=True)):
-        if count > size:
-            ends = (before[axis], count - size - before[axis])
-            x = c.net.take(x, np.pad(c.net.places(count)[:size], ends, mode), axis)
-    return x
+    return c.net.pad_with_copies(c.x, before, shape, mode)
 
 
 def _fill(c: Call) -> float:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from model_graph.arithmetic import EXACT_WHOLE_NUMBERS, kernel_dtype
 from model_graph.builder import Network
 from model_graph.nodes import VIEWS, Node, UnsupportedError, Value
 from model_graph.onnx.attributes import Attributes
-from model_graph.onnx.calls import EXACT_WHOLE_NUMBERS, Call, kernel_dtype
+from model_graph.onnx.calls import Call
 from model_graph.onnx.graphs import is_standard, read_names
 from model_graph.onnx.operators import OPERATORS, translate
 from model_graph.onnx.shapes import Shapes

@@ -8,12 +8,13 @@ import pytest
 from model_graph.memory import Lifetime, plan_arena
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_buffers_that_live_together_are_aligned_and_apart(seed):
+@pytest.mark.parametrize("most_bytes", [50_000, 50_000_000])
+@pytest.mark.parametrize("seed", range(10))
+def test_buffers_that_live_together_are_aligned_and_apart(seed, most_bytes):
     rng = random.Random(seed)
     lifetimes = []
     for _ in range(150):
-        first, size = rng.randrange(60), rng.choice([0, 1, 64, 100, rng.randrange(50_000)])
+        first, size = rng.randrange(60), rng.choice([0, 1, 64, 100, rng.randrange(most_bytes)])
         lifetimes.append(Lifetime(size, first, first + rng.choice([0, 1, 1, 2, 30])))
     offsets, arena_bytes = plan_arena(lifetimes)
     placed = [(start, life) for start, life in zip(offsets, lifetimes, strict=True) if life[0]]
@@ -24,6 +25,12 @@ def test_buffers_that_live_together_are_aligned_and_apart(seed):
             assert start + life.size_bytes <= later_start
     peak = max(sum(size for size, a, b in lifetimes if a <= n <= b) for n in range(60))
     assert arena_bytes < 2 * peak
+
+
+@pytest.mark.parametrize(("unit_bytes", "units"), [(64, 6), (2**23, 5)])
+def test_warm_places_give_way_where_they_would_waste_megabytes(unit_bytes, units):
+    chain = [Lifetime(size * unit_bytes, n, n + 1) for n, size in enumerate([1, 2, 3])]
+    assert plan_arena(chain).size_bytes == units * unit_bytes
 
 
 def test_a_chain_takes_turns_between_two_places():

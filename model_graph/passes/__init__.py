@@ -1,0 +1,41 @@
+"""The passes that lead from a reader's network to the groups that become kernels.
+
+Every front end calls `simplified_groups`, so `RULES` holds for ONNX and PyTorch alike. The other work
+on the graph has no rule here:
+
+| work | is done by |
+|---|---|
+| folding constants | The reader, for its own operators. A kernel computes the rest once, when it is packed. |
+| folding batch norms | `Network.batch_norm`, which leaves a constant factor and offset for an epilogue. |
+| fusing residuals, activations, norms and attention | `grouping`, after the rules. |
+| choosing layouts | `layouts`, after grouping. |
+| merging products that share an input, and chains of layers | `joins`, where tuning has found that faster. |
+"""
+
+from model_graph.builder import Network
+from model_graph.grouping import Group, group_nodes
+from model_graph.passes.attention import fold_softmax_guard
+from model_graph.passes.hoisting import hoist_above_views
+from model_graph.passes.pads import fold_pad
+from model_graph.passes.sweep import Rule, Sweep
+from model_graph.passes.views import compose_transposes, split_view, transpose_before_flattening
+
+# Each rule is one pass over all nodes. Its docstring shows what it does.
+RULES: tuple[Rule, ...] = (
+    fold_pad,
+    split_view,
+    compose_transposes,
+    transpose_before_flattening,
+    fold_softmax_guard,
+    hoist_above_views,
+    # Hoisting brings views together that had arithmetic between them.
+    split_view,
+    compose_transposes,
+)
+
+
+def simplified_groups(network: Network) -> list[Group]:
+    """Rewrites a network in place, and gives its groups. Each value keeps its name and its meaning."""
+    for rule in RULES:
+        Sweep(network).apply(rule)
+    return group_nodes(network)
