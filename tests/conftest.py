@@ -15,9 +15,10 @@ def pytest_configure():
 
 @pytest.fixture(autouse=True)
 def db_path(tmp_path, monkeypatch):
-    """No test touches the user's own database."""
+    """No test touches the user's own database or cache."""
     path = tmp_path / "test.db"
     monkeypatch.setenv("TILEWRIGHT_DB", str(path))
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / "cache"))
     return path
 
 

@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from tilewright_runtime.affinity import allowed_cpus
 from tilewright_runtime.errors import TargetError
 
@@ -43,6 +41,8 @@ def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> in
 
 def available_memory_bytes(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
     """Gives the memory that the system has available, or less if a cgroup's limit leaves less."""
+    import psutil  # here, since a process that only runs a saved model can do without its memory
+
     available = [int(psutil.virtual_memory().available)]
     for folder in _cgroup_folders("memory", cgroups, membership):
         limit = read_system_file(folder / "memory.max")
@@ -71,6 +71,6 @@ def _cgroup_folders(controller: str, cgroups: Path, membership: Path) -> Iterato
 def read_system_file(path: Path) -> str:
     """Gives the text of a file under /proc or /sys, or "" where this system lacks it."""
     try:
-        return path.read_text().strip()
+        return path.read_text(errors="replace").strip()
     except OSError:
         return ""

@@ -1,1 +1,1 @@
-from tests.gpu.fixtures import cupy, nvrtc, stand_in  # noqa: F401
+from tests.gpu.fixtures import cupy, nvrtc, stand_in, torch_device  # noqa: F401

@@ -216,6 +216,19 @@ void mma(Operands kind, const int* a, const int* b, float* sums) {
   }
 }
 
+void mma_int8(const int* a, const int* b, int* sums) {
+  const auto offer = meet({0, nullptr, {a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
+  const unsigned g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
+  for (unsigned n = 0; n < 4; ++n) {
+    for (unsigned k = 0; k < 32; ++k) {
+      const unsigned owner = k / 4 % 4, far = k / 16, shift = k % 4 * 8;
+      const int8_t left = offer(4 * g + owner).a[2 * far + n / 2] >> shift;
+      const int8_t right = offer(4 * (2 * t + n % 2) + owner).b[far] >> shift;
+      sums[n] = unsigned(sums[n]) + left * right;
+    }
+  }
+}
+
 float half_to_float(unsigned short bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
   const float size = exponent == 31 ? (fraction ? NAN : INFINITY)

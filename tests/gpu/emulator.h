@@ -26,6 +26,7 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dadd_rn(double a, double b) { return a + b; }
 inline double __dsub_rn(double a, double b) { return a - b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
+inline int __float2int_rn(float x) { return isnan(x) ? 0 : fmin(fmax(rint(x), INT32_MIN), INT32_MAX); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 
@@ -43,6 +44,7 @@ void wait_for_copies(int pending);
 void load_matrices(int* registers, int count, const void* row, bool transposed);
 enum class Operands { float16, bfloat16, tf32 };
 void mma(Operands kind, const int* a, const int* b, float* sums);
+void mma_int8(const int* a, const int* b, int* sums);
 float half_to_float(unsigned short bits);
 unsigned short float_to_half(float value);
 
@@ -81,6 +83,15 @@ template <int Bit, typename T> void shuffle_xor(T& result, T value) {
 template <typename Half> float to_float(Half value) { return emulator::half_to_float(value.bits); }
 template <typename Half = half> Half to_half(float value) { return {emulator::float_to_half(value)}; }
 
+inline short to_bfloat16(float value) {
+  const unsigned bits = __float_as_int(value);
+  return isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; }
+inline float quick_exp2(float x) { return flushed(exp2f(x)); }
+inline float quick_reciprocal(float x) { return flushed(1 / flushed(x)); }
+
 template <int Bytes> void copy_async(void* to, const void* from, bool exists, bool wanted) {
   if (wanted) emulator::copy_async(to, exists ? from : nullptr, Bytes);
 }
@@ -102,6 +113,21 @@ template <int Transposed> void load_matrices(int& a, int& b, int& c, int& d, con
 // To nearest, with ties away from zero.
 inline void to_tf32(int& result, float value) {
   result = isfinite(value) ? (__float_as_int(value) + 0x1000u) & ~0x1fffu : __float_as_int(value);
+}
+
+inline void to_float16_pair(int& result, float low, float high) {
+  result = emulator::float_to_half(low) | unsigned(emulator::float_to_half(high)) << 16;
+}
+
+inline void to_bfloat16_pair(int& result, float low, float high) {
+  result = uint16_t(to_bfloat16(low)) | unsigned(uint16_t(to_bfloat16(high))) << 16;
+}
+
+inline void mma_int8(int& d0, int& d1, int& d2, int& d3, int a0, int a1, int a2, int a3,
+                     int b0, int b1, int c0, int c1, int c2, int c3) {
+  int a[] = {a0, a1, a2, a3}, b[] = {b0, b1}, sums[] = {c0, c1, c2, c3};
+  emulator::mma_int8(a, b, sums);
+  d0 = sums[0], d1 = sums[1], d2 = sums[2], d3 = sums[3];
 }
 
 #define TW_MMA(name, kind)                                                                     \

@@ -15,6 +15,7 @@ from tensor_ir.targets.host_gpu import host_gpu
 
 ON_HARDWARE = bool(os.environ.get("TILEWRIGHT_TEST_GPU"))  # docs/gpu.md gives the command
 STAND_IN = Path(__file__).with_name("stand_in")
+TORCH_STREAM = 77  # the handle of PyTorch's current stream, beside the stand-in
 
 
 def with_text(binary, plan):
@@ -49,12 +50,27 @@ def stand_in(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", module := load_stand_in())
     monkeypatch.setenv("PYTHONPATH", str(STAND_IN), prepend=os.pathsep)
     monkeypatch.setattr(GpuMeasurer, "build_service", f"{__name__}:TextBuildService")
+    for user in ("tuner.backends.cuda", "tuner.backends.cuda.kernel"):
+        monkeypatch.setattr(f"{user}.build_gpu", lambda plan: with_text(build_gpu(plan), plan))
     monkeypatch.setattr(
-        "tuner.backends.cuda.kernel.build_gpu", lambda plan: with_text(build_gpu(plan), plan)
-    )
+        "tuner.models.building.usable_cores", lambda: 1
+    )  # a child would give cubins
     host_gpu.cache_clear()
     yield module
     host_gpu.cache_clear()
+
+
+@pytest.fixture
+def torch_device(cupy, monkeypatch):
+    """Where to put PyTorch's tensors. The stand-in's device memory is the host's."""
+    torch = pytest.importorskip("torch")
+    if ON_HARDWARE:
+        return "cuda"
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(
+        torch._C, "_cuda_getCurrentRawStream", lambda _: TORCH_STREAM, raising=False
+    )
+    return "cpu"
 
 
 @pytest.fixture

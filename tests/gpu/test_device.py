@@ -4,7 +4,6 @@ import math
 import random
 import sys
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +21,7 @@ from tests.building import matmul, random_inputs
 from tests.codegen.cuda.random_schedules import wild_gpu_schedule
 from tests.codegen.cuda.test_any_schedule import GPU_LAYERS
 from tests.codegen.test_any_schedule import LAYERS
-from tests.gpu.fixtures import ON_HARDWARE
+from tests.gpu.fixtures import ON_HARDWARE, TORCH_STREAM
 from tests.random_programs import random_workload, schedule_from_space
 from tilewright_runtime.gpu.binary import GpuBinary, Launch, Usage
 from tuner.spaces import space_for
@@ -69,8 +68,11 @@ def test_calls_with_bound_strided_misaligned_and_overlapping_arrays(cupy):
     close(both)
 
     shifted = plain_kernel({"program": "Y[i] = 2 * X[i]", "inputs": {"X": [8]}})
-    odd = cupy.asarray(np.arange(9, dtype=np.float32))[1:]
-    assert shifted(odd).get().tolist() == [2 * n for n in range(1, 9)]
+    line = cupy.asarray(np.arange(12, dtype=np.float32))
+    for start in (0, 1, 4):
+        assert shifted(line[start:][:8]).get().tolist() == [2 * (start + n) for n in range(8)]
+    shifted(line[:8], out=line[4:])
+    assert line.get()[4:].tolist() == [2 * n for n in range(8)]
 
 
 def test_wrong_arrays_are_named(cupy):
@@ -78,6 +80,7 @@ def test_wrong_arrays_are_named(cupy):
         plain_kernel({"program": "Y[i] = 2 * X[i]", "inputs": {"X": [8]}}),
         np.ones(8, np.float32),
     )
+    kernel(cupy.asarray(x))  # later calls first try the quick comparison
     with pytest.raises(tw.ArgumentError, match="input X must be on the GPU"):
         kernel(x)
     with pytest.raises(tw.ArgumentError, match=r"must have shape \(8,\), not \(7,\)"):
@@ -96,20 +99,20 @@ def test_work_goes_to_the_callers_stream_and_constants_are_packed_once(stand_in)
     assert stand_in.launches == [("tw_run_0", stream.ptr)]
 
 
-def test_pytorch_tensors_are_used_in_place_on_pytorchs_stream(cupy, monkeypatch):
-    torch, device = pytest.importorskip("torch"), "cuda" if ON_HARDWARE else "cpu"
-    if not ON_HARDWARE:  # the stand-in's device memory is the host's
-        monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=77))
+def test_pytorch_tensors_are_used_in_place_on_pytorchs_stream(cupy, torch_device):
+    torch, device = sys.modules["torch"], torch_device
     work = matmul(16, 24, 32, dtype="bfloat16")
     a, b = (torch.randint(-2, 3, shape, device=device).bfloat16() for shape in ((16, 32), (24, 32)))
     kernel = tw.lookup(work, target="cuda")
     assert torch.equal(kernel(a, b.T), a @ b.T)
     assert torch.equal(kernel.bind(B=b.T)(a, out=torch.empty_like(a[:, :24])), a @ b.T)
+    plain = b.T.contiguous()  # so that nothing has to be converted
+    assert torch.equal(kernel(a, plain), a @ b.T)
+    assert torch.equal(kernel(a, torch._neg_view(plain)), -a @ b.T)
     with pytest.raises(tw.ArgumentError, match="give all as one kind"):
         kernel(a, cupy.asarray(np.zeros(1)))
     if not ON_HARDWARE:
-        assert sys.modules["cupy"].launches[-1][1] == 77
+        assert sys.modules["cupy"].launches[-1][1] == TORCH_STREAM
 
 
 @pytest.mark.emulated

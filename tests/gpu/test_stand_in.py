@@ -24,4 +24,4 @@ def test_every_name_of_the_stand_in_exists_in_cupy():
     top = SimpleNamespace(
         cuda=ours.cuda, ndarray=ours.ndarray, asarray=ours.asarray, empty=ours.empty
     )
-    assert "cupy.cuda.Stream.from_external" in list(names_of(top, cupy, "cupy"))
+    assert "cupy.cuda.driver.launchKernel" in list(names_of(top, cupy, "cupy"))

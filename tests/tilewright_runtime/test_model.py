@@ -11,7 +11,7 @@ import pytest
 from tensor_ir.trial import Roofline
 from tests.linked_models import assert_close, random_array, residual_model
 from tilewright_runtime.errors import ArgumentError
-from tilewright_runtime.model import running
+from tilewright_runtime.model import cpu, load
 from tilewright_runtime.tensors import Tensor
 
 X = random_array(64, 96)
@@ -88,8 +88,8 @@ def test_a_model_survives_a_fork():
 def test_a_model_for_more_threads_than_cores_uses_only_the_cores(tmp_path, monkeypatch):
     model, expected = residual_model(threads=8)
     model.save(tmp_path / "wide.tw")
-    monkeypatch.setattr(running, "usable_cores", lambda: 3)
-    loaded = running.load(tmp_path / "wide.tw")
+    monkeypatch.setattr(cpu, "usable_cores", lambda: 3)
+    loaded = load(tmp_path / "wide.tw")
     assert loaded.threads == 3
     assert_close(loaded.run({"x": X})[0], expected(X)[-1])
 

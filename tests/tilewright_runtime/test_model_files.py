@@ -12,7 +12,7 @@ import pytest
 from tensor_ir.trial import Roofline
 from tests.linked_models import Draft, random_array, residual_model
 from tests.tilewright_runtime.test_standing_alone import ROOT, tilewright_packages
-from tilewright_runtime.cpu.native import Runtime
+from tilewright_runtime.cpu.native import Runtime, RuntimeCode
 from tilewright_runtime.errors import InputError, TargetError
 from tilewright_runtime.model import files, load
 
@@ -69,7 +69,8 @@ def test_loading_compiles_nothing_and_imports_only_the_runtime(saved):
 
 
 def test_a_runtime_from_another_release_is_compiled_again(saved):
-    stored = files.read_file(saved).runtime
+    contents = files.read_file(saved)
+    stored = RuntimeCode(contents.details["runtime_checksum"], contents.objects[-1])
     other = stored._replace(text_checksum=stored.text_checksum + 1, code=b"")
     assert Runtime(other).compiled == stored
 

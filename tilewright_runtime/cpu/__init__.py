@@ -8,4 +8,5 @@ parallel.ll   the function that runs a kernel's parallel loops on OpenMP's threa
 sequence      runs a model's kernels in one native call, which is in sequence.ll
 openmp        finds an OpenMP library
 machine_code  compiles LLVM text to an object file
+residency     gives back the memory that starting LLVM takes
 """

@@ -31,10 +31,13 @@ def new_machine(architecture: str) -> binding.TargetMachine:
     It is for this operating system if this machine has that architecture, and otherwise for Linux.
     The processor's features are not set here, since they come with each module's text.
     """
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
     triple = binding.get_process_triple()
-    if not triple.replace("arm64", "aarch64").startswith(architecture):
+    if triple.replace("arm64", "aarch64").startswith(architecture):
+        binding.initialize_native_target()  # all targets would take 9 MB more memory
+        binding.initialize_native_asmprinter()
+    else:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
         triple = f"{architecture}-unknown-linux-gnu"
     target = binding.Target.from_triple(triple)
     return target.create_target_machine(

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
 # A library that is already loaded under one of these names is reused, so that our kernels and
 # PyTorch's share one pool of threads and do not spin against each other.
 _NAMES = (
@@ -42,6 +40,8 @@ class OpenMP(NamedTuple):
         """
         if sys.platform != "linux" or not _was_forked_without_exec():
             return False
+        import psutil  # here, since a process that only runs a saved model can do without its memory
+
         try:
             own = psutil.Process()
             parent = psutil.Process(own.ppid())

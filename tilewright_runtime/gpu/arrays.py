@@ -4,15 +4,17 @@ A GPU kernel allocates its outputs with the library that its inputs came from, a
 library's current stream.
 """
 
-import functools
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tilewright_runtime.cpu.loader import Array
 from tilewright_runtime.gpu.device import import_cupy
 from tilewright_runtime.tensors import numpy_dtype
 
-_STREAM_PROTOCOL_VERSION = 0  # of `__cuda_stream__`
+ALIGNMENT_BYTES = 16  # kernels take it for granted, since it is their widest access
+# CuPy's pool knows nothing of graphs, and does not say when one is gone. So these stay for ever.
+_held_for_graphs: list[Any] = []
 
 
 class View(NamedTuple):
@@ -22,21 +24,43 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     is_contiguous: bool
-    device: int
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether a kernel can use the array in place."""
+        return self.is_contiguous and self.address % ALIGNMENT_BYTES == 0
+
+
+class Form(NamedTuple):
+    """A form is a shape with one library's own dtype, which that library compares quickly."""
+
+    shape: tuple[int, ...]
+    dtype: Any
 
 
 class Library(Protocol):
-    """A library is the owner of a call's device arrays: CuPy or PyTorch.
+    """A library is the owner of a call's arrays on one device: CuPy or PyTorch.
 
     Its allocations are ordered on its current stream, so an array may be dropped while a kernel that
-    uses it is still queued.
+    uses it is still queued. The device must be current while it allocates.
     """
+
+    device: int
 
     def view(self, array: Any) -> View:
         """Describes one of this library's arrays."""
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
-        """Allocates an uninitialised array on the device."""
+    def form(self, shape: tuple[int, ...], dtype: str) -> Form:
+        """Puts a shape and the name of a dtype in this library's terms."""
+
+    def addresses(self, values: Sequence[Any], forms: Sequence[Form]) -> list[int] | None:
+        """Gives the address of each value, or None unless all can be used as they are.
+
+        Each must be this library's array on this device, of its form, contiguous and aligned.
+        """
+
+    def empty(self, form: Form) -> tuple[Any, int]:
+        """Allocates an uninitialised array on the device, and gives it with its address."""
 
     def copied(self, array: Any) -> Any:
         """Gives a contiguous copy of an array that is on the device."""
@@ -44,22 +68,41 @@ class Library(Protocol):
     def uploaded(self, array: Array) -> Any:
         """Copies a NumPy array to the device."""
 
-    def stream(self) -> Any:
-        """Gives the library's current stream as a CuPy stream."""
+    def stream(self) -> int:
+        """Gives the handle of the library's current stream."""
+
+    def hold_for_graph(self, array: Any) -> None:
+        """Keeps a temporary that was allocated during a capture from being reused outside that graph."""
 
 
 class CuPy:
-    """The `Library` for CuPy's arrays, on the current device."""
+    """The `Library` for CuPy's arrays."""
 
-    def __init__(self) -> None:
-        self._cupy = import_cupy()
+    def __init__(self, device: int) -> None:
+        self._cupy, self.device = import_cupy(), device
 
     def view(self, array: Any) -> View:
-        flags, dtype = array.flags, array.dtype.name
-        return View(array.data.ptr, array.shape, dtype, flags.c_contiguous, array.device.id)
+        return View(array.data.ptr, array.shape, array.dtype.name, array.flags.c_contiguous)
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
-        return self._cupy.empty(shape, numpy_dtype(dtype))
+    def form(self, shape: tuple[int, ...], dtype: str) -> Form:
+        return Form(shape, numpy_dtype(dtype))
+
+    def addresses(self, values: Sequence[Any], forms: Sequence[Form]) -> list[int] | None:
+        found, array_type = [], self._cupy.ndarray
+        for value, (shape, dtype) in zip(values, forms, strict=True):
+            if not isinstance(value, array_type) or value.shape != shape or value.dtype != dtype:
+                return None
+            memory = value.data
+            if memory.device_id != self.device or not value.flags.c_contiguous:
+                return None
+            if (address := memory.ptr) % ALIGNMENT_BYTES:
+                return None
+            found.append(address)
+        return found
+
+    def empty(self, form: Form) -> tuple[Any, int]:
+        array = self._cupy.empty(form.shape, form.dtype)
+        return array, array.data.ptr
 
     def copied(self, array: Any) -> Any:
         return array.copy(order="C")
@@ -67,23 +110,44 @@ class CuPy:
     def uploaded(self, array: Array) -> Any:
         return self._cupy.asarray(array)
 
-    def stream(self) -> Any:
-        return self._cupy.cuda.get_current_stream()
+    def stream(self) -> int:
+        handle: int = self._cupy.cuda.get_current_stream(self.device).ptr
+        return handle
+
+    def hold_for_graph(self, array: Any) -> None:
+        _held_for_graphs.append(array)
 
 
 class Torch:
-    """The `Library` for PyTorch's tensors on one device. The caller has already imported PyTorch."""
+    """The `Library` for PyTorch's tensors. The caller has already imported PyTorch."""
 
-    def __init__(self, device: Any) -> None:
-        self._torch, self._device = sys.modules["torch"], device
+    def __init__(self, place: Any) -> None:
+        """`place` is a `torch.device`."""
+        self._torch, self._place, self.device = sys.modules["torch"], place, place.index or 0
 
     def view(self, array: Any) -> View:
         dtype = str(array.dtype).removeprefix("torch.")
         is_plain = array.is_contiguous() and not array.is_neg()  # a copy applies a pending negation
-        return View(array.data_ptr(), tuple(array.shape), dtype, is_plain, array.device.index or 0)
+        return View(array.data_ptr(), tuple(array.shape), dtype, is_plain)
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
-        return self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._device)
+    def form(self, shape: tuple[int, ...], dtype: str) -> Form:
+        return Form(shape, getattr(self._torch, dtype))
+
+    def addresses(self, values: Sequence[Any], forms: Sequence[Form]) -> list[int] | None:
+        found, tensor_type = [], self._torch.Tensor
+        for value, (shape, dtype) in zip(values, forms, strict=True):
+            if not isinstance(value, tensor_type) or value.shape != shape or value.dtype != dtype:
+                return None
+            if value.device != self._place or not value.is_contiguous() or value.is_neg():
+                return None
+            if (address := value.data_ptr()) % ALIGNMENT_BYTES:
+                return None
+            found.append(address)
+        return found
+
+    def empty(self, form: Form) -> tuple[Any, int]:
+        tensor = self._torch.empty(form.shape, dtype=form.dtype, device=self._place)
+        return tensor, tensor.data_ptr()
 
     def copied(self, array: Any) -> Any:
         return array.detach().clone(memory_format=self._torch.contiguous_format)
@@ -91,29 +155,23 @@ class Torch:
     def uploaded(self, array: Array) -> Any:
         raw = self._torch.frombuffer(bytearray(array.tobytes()), dtype=self._torch.uint8)
         dtype = getattr(self._torch, array.dtype.name)
-        return raw.to(self._device).view(dtype).reshape(array.shape)
+        return raw.to(self._place).view(dtype).reshape(array.shape)
 
-    def stream(self) -> Any:
-        handle = self._torch.cuda.current_stream(self._device).cuda_stream
-        return _borrowed_stream(handle, self._device.index)
+    def stream(self) -> int:
+        # Inductor and Triton ask in this way too. The public call takes several microseconds.
+        handle: int = self._torch._C._cuda_getCurrentRawStream(self.device)
+        return handle
+
+    def hold_for_graph(self, array: Any) -> None:
+        """Does nothing, since PyTorch gives each graph a pool of its own."""
+
+
+def workspace(library: Library, size_bytes: int) -> tuple[Any, int]:
+    """Allocates plain bytes from a library, and gives their owner with their address."""
+    return library.empty(library.form((size_bytes,), "int8")) if size_bytes else (None, 0)
 
 
 def is_torch_cuda(value: Any) -> bool:
     """Says whether `value` is a PyTorch tensor on a GPU, without importing PyTorch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor) and bool(value.is_cuda)
-
-
-class _StreamHandle(NamedTuple):
-    """A raw CUDA stream, in the form that CuPy accepts from other libraries."""
-
-    handle: int
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return _STREAM_PROTOCOL_VERSION, self.handle
-
-
-@functools.lru_cache(maxsize=64)
-def _borrowed_stream(handle: int, device: int) -> Any:
-    """Wraps another library's stream for CuPy. `device` only keeps the cache's entries apart."""
-    return import_cupy().cuda.Stream.from_external(_StreamHandle(handle))

@@ -20,3 +20,25 @@ def import_cupy() -> Any:
 def gpu_id() -> str:
     """Names the first visible GPU, the same in every process whichever devices each one sees."""
     return str(import_cupy().cuda.runtime.deviceGetPCIBusId(0)).replace(":", "-").replace(".", "-")
+
+
+class OnDevice:
+    """A context in which a device is the calling thread's current one.
+
+    It selects the device even if that is current already, since a new thread has no CUDA context
+    until then, and the driver launches nothing without one.
+    """
+
+    __slots__ = ("_device", "_previous", "_runtime")
+
+    def __init__(self, runtime: Any, device: int) -> None:
+        """`runtime` is `cupy.cuda.runtime`, which takes too long to look up on each call."""
+        self._runtime, self._device = runtime, device
+
+    def __enter__(self) -> None:
+        self._previous = self._runtime.getDevice()
+        self._runtime.setDevice(self._device)
+
+    def __exit__(self, *_: object) -> None:
+        if self._previous != self._device:
+            self._runtime.setDevice(self._previous)

@@ -13,14 +13,13 @@ import os
 import stat
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tilewright_runtime.cpu.loader import Array
-from tilewright_runtime.cpu.native import RuntimeCode
 from tilewright_runtime.errors import InputError, shown
 from tilewright_runtime.model.manifest import Manifest
 
@@ -40,8 +39,9 @@ class Contents(NamedTuple):
     """All that a model's file holds."""
 
     manifest: Manifest
-    kernels: Sequence[bytes]  # an object file for each
-    runtime: RuntimeCode
+    runtime: str  # as in `Model.runtime`
+    details: Mapping[str, Any]  # whatever else that runtime has to know, as JSON
+    objects: Sequence[bytes]  # machine code, starting with each kernel's
     weights: Array  # of bytes
 
 
@@ -50,11 +50,11 @@ def write_file(path: FilePath, contents: Contents) -> None:
 
     So a failure leaves an older file as it was, and a process that has mapped that file keeps it.
     """
-    manifest, kernels, runtime, weights = contents
-    objects = [*kernels, runtime.code]
+    manifest, runtime, details, objects, weights = contents
     document = manifest.to_json() | {
+        "runtime": runtime,
+        "details": details,
         "object_bytes": [len(code) for code in objects],
-        "runtime_checksum": runtime.text_checksum,
     }
     text, code = json.dumps(document, separators=(",", ":")).encode(), b"".join(objects)
     front = _SIZES.pack(len(text), len(code), weights.size) + text + code
@@ -99,12 +99,12 @@ def read_file(path: FilePath) -> Contents:
         document = json.loads(bytes(data[_HEADER_BYTES:code_start]))
         manifest = Manifest.from_json(document)
         bounds = list(itertools.accumulate(document["object_bytes"], initial=code_start))
-        *kernels, runtime_code = (bytes(data[a:b]) for a, b in itertools.pairwise(bounds))
-        runtime = RuntimeCode(document["runtime_checksum"], runtime_code)
+        objects = [bytes(data[start:stop]) for start, stop in itertools.pairwise(bounds)]
+        runtime, details = document["runtime"], document["details"]
     except (KeyError, TypeError, ValueError, RecursionError):
         raise InputError(f"{name} is damaged: its manifest cannot be read; {_WAY_OUT}") from None
     weights = np.frombuffer(data, np.uint8)[_weights_start(text_bytes, code_bytes) :]
-    return Contents(manifest, kernels, runtime, weights)
+    return Contents(manifest, runtime, details, objects, weights)
 
 
 def _mapped(name: str) -> memoryview:

@@ -22,11 +22,11 @@ NOWHERE, WEIGHTS, ARENA, FIRST_ARGUMENT = range(4)
 
 @dataclass(frozen=True)
 class Processor:
-    """The kind of machine that a model's code was compiled for."""
+    """The kind of processor or GPU that a model's code was compiled for."""
 
     name: str
     system: str  # as in `sys.platform`, which decides the format of object files
-    architecture: str
+    architecture: str  # such as "x86_64" or "sm_90"
     features: tuple[str, ...]  # LLVM's names for the instruction sets that the code may use
     threads: int
 
@@ -54,12 +54,13 @@ class Step:
     """A step is one layer's call of a kernel."""
 
     name: str
-    kernel: int  # the number of its object file
+    kernel: int  # the number of its object file or cubin
     table: tuple[Address, ...]  # as the kernel reads it: inputs, outputs, packed data and scratch
     fault_offset: int | None  # as in `Binary`
     outputs: tuple[Placed, ...]  # in the order of its workload
     match: str  # the grade of its schedule, such as "exact" or "predicted"
     work: Work
+    wave: int  # neighbours with the same number may run at once: neither touches what the other writes
 
 
 @dataclass(frozen=True)
@@ -107,4 +108,5 @@ def _read_step(document: Mapping[str, Any]) -> Step:
         tuple(map(_read_placed, document["outputs"])),
         document["match"],
         Work(**document["work"]),
+        document["wave"],
     )

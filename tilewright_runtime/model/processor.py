@@ -5,6 +5,7 @@ import sys
 from llvmlite import binding
 
 from tilewright_runtime.errors import TargetError
+from tilewright_runtime.gpu.device import import_cupy
 from tilewright_runtime.machine import host_architecture
 from tilewright_runtime.model.manifest import Processor
 
@@ -26,6 +27,26 @@ def require_processor(wanted: Processor, what: str) -> None:
         raise TargetError(
             f"{what} was compiled for {wanted.name}, and uses instructions that this processor "
             f"lacks ({', '.join(missing)}); {way_out}, or for a target that both can run"
+        )
+
+
+def require_gpu(wanted: Processor, what: str) -> None:
+    """Raises TargetError about `what` unless the current GPU runs code that was compiled for `wanted`."""
+    origin = f"{what} was compiled for the GPU {wanted.name} ({wanted.architecture})"
+    way_out = "compile the model again on this machine"
+    try:
+        runtime = import_cupy().cuda.runtime
+        found = runtime.getDeviceProperties(runtime.getDevice())
+    except TargetError as error:
+        raise TargetError(f"{origin}, and {error}") from error.__cause__
+    except RuntimeError as error:
+        raise TargetError(
+            f"{origin}, and this machine has no usable NVIDIA GPU ({error}); check the driver with "
+            f"nvidia-smi, or {way_out}"
+        ) from None
+    if (architecture := f"sm_{found['major']}{found['minor']}") != wanted.architecture:
+        raise TargetError(
+            f"{origin}, and this is {found['name'].decode()} ({architecture}); {way_out}"
         )
 
 

@@ -46,14 +46,16 @@ class Profile:
 
     name: str
     threads: int
+    hardware: str  # as in `Model`
     runs: int  # over which each time is the median
-    latency_s: float  # of all the layers of one run together
+    latency_s: float  # of one run, which on a GPU overlaps layers that are timed here one by one
     layers: tuple[LayerTime, ...]  # in running order
 
     def to_json(self) -> dict[str, Any]:
         return {
             "name": self.name,
             "threads": self.threads,
+            "hardware": self.hardware,
             "runs": self.runs,
             "latency_s": self.latency_s,
             "layers": [layer.to_json() for layer in self.layers],
@@ -62,7 +64,7 @@ class Profile:
     def __repr__(self) -> str:
         title = (
             f"{self.name}: {self.latency_s * 1e3:.3f} ms in {len(self.layers)} layer(s) on "
-            f"{self.threads} thread(s), the median of {self.runs} run(s)"
+            f"{self.hardware}, the median of {self.runs} run(s)"
         )
         slowest_first = sorted(self.layers, key=lambda layer: -layer.latency_s)
         rows = [_cells(layer) for layer in slowest_first]

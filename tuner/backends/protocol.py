@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from cost_model.features import Features
+from measure.building import AnyBinary
 from measure.measurer import Measurer
 from search_space.rules import AnyRules
 from tensor_ir.plan.nest import BasePlan
@@ -11,6 +12,7 @@ from tensor_ir.program import Program
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.kinds import TargetKind
 from tensor_ir.trial import Roofline
+from tilewright_runtime.model.linker import Linker
 from tuner.answer import Answer
 from tuner.kernels import Kernel
 
@@ -30,8 +32,8 @@ class Backend(Protocol[_TargetT, _PlanT]):
     kind: TargetKind  # its targets, and how a schedule is planned for one
     rules: type[AnyRules]  # how the space draws and changes its nests
     lookup_effort: int  # candidates that a prediction considers for a lone nest, with no head start
-    links_models: bool  # whether `tuner.models` can join its kernels into a whole model
     races_numpy: bool  # whether its measurer can time NumPy beside a kernel
+    searches_in_models: bool  # whether a model's candidates are timed inside it, and not alone
 
     def features(self, plan: _PlanT) -> Features:
         """Gives the analytical estimate of a plan's latency, and the cost model's features."""
@@ -52,6 +54,12 @@ class Backend(Protocol[_TargetT, _PlanT]):
 
     def kernel(self, answer: Answer) -> Kernel:
         """Gives a kernel that builds and loads the answer's schedule when it is first called."""
+
+    def binary(self, plan: _PlanT) -> AnyBinary:
+        """Compiles a plan into plain data, on any machine."""
+
+    def linker(self, target: _TargetT) -> Linker[Any, Any]:
+        """Gives what joins binaries into a whole model, or raises TargetError if they cannot run here."""
 
     def measurer(self, program: Program, target: _TargetT) -> Measurer:
         """Gives what builds, checks and times candidates on this machine."""

@@ -1,9 +1,10 @@
 """The backend for x86-64 and Arm processors. LLVM compiles its kernels in this process."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from codegen.binary import llvm_text
+from codegen.binary import build, llvm_text
 from codegen.lowering.nests import lower
 from codegen.pseudocode import format_module
 from cost_model.estimate import estimate
@@ -17,7 +18,10 @@ from tensor_ir.targets.cpu import Target
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.targets.kinds import CPU, require_runnable
 from tensor_ir.trial import Roofline
+from tilewright_runtime.cpu.binary import Binary
 from tilewright_runtime.cpu.machine_code import compile_assembly
+from tilewright_runtime.model.cpu_linker import CpuLinker
+from tilewright_runtime.model.manifest import Processor
 from tuner.answer import Answer
 from tuner.backends.cpu import reports
 from tuner.backends.cpu.kernel import CpuKernel
@@ -33,7 +37,8 @@ class CpuBackend(Backend[Target, Plan]):
     kind = CPU
     rules = CpuRules
     lookup_effort = 100
-    links_models = races_numpy = True
+    races_numpy = True
+    searches_in_models = True
 
     def features(self, plan: Plan) -> Features:
         return extract(plan)
@@ -58,6 +63,17 @@ class CpuBackend(Backend[Target, Plan]):
 
     def kernel(self, answer: Answer) -> CpuKernel:
         return CpuKernel(answer)
+
+    def binary(self, plan: Plan) -> Binary:
+        return build(plan)
+
+    def linker(self, target: Target) -> CpuLinker:
+        require_runnable(target, host_target(), "compile a model")
+        return CpuLinker(
+            Processor(
+                target.name, sys.platform, target.architecture, target.features, target.threads
+            )
+        )
 
     def measurer(self, program: Program, target: Target) -> Measurer:
         return Measurer(program, target)

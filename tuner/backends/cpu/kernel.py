@@ -11,7 +11,6 @@ import numpy as np
 
 from codegen.binary import build
 from tensor_ir.errors import ArgumentError, TuningError
-from tensor_ir.gathers import gathers_in
 from tensor_ir.plan.nest import Plan
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.targets.kinds import require_runnable
@@ -21,6 +20,7 @@ from tilewright_runtime.cpu.loader import Array, Caller, Executable, Frame, alig
 from tilewright_runtime.forks import postponing_forks
 from tilewright_runtime.machine import available_memory_bytes
 from tuner.answer import Answer
+from tuner.backends.faults import fault_message
 from tuner.kernels import Kernel
 
 _FAULT = struct.Struct("i")  # the int32 at `Binary.fault_offset`
@@ -116,16 +116,12 @@ class CpuKernel(Kernel):
         call, offset = self._caller.call, self._executable.binary.fault_offset
         if offset is None:
             return call
-        tables = {g.table.tensor: None for g in gathers_in(self.workload.program)}
-        names = " or ".join(map(self.workload.labels.tensor, tables))
+        message = fault_message(self.workload)
 
         def checked_call(frame: Frame, *arrays: Any) -> bool:
             was_run = call(frame, *arrays)
             if was_run and _FAULT.unpack_from(frame.scratch.data, offset)[0]:
-                raise ArgumentError(
-                    f"an index into {names} is out of range; in a dimension of n elements, "
-                    f"it must be from -n to n - 1"
-                )
+                raise ArgumentError(message)
             return was_run
 
         return checked_call

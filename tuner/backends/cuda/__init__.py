@@ -1,9 +1,10 @@
 """The backend for NVIDIA GPUs. NVRTC compiles its kernels, and CuPy launches them."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from codegen.cuda.compiler import cuda_source, import_nvrtc
+from codegen.cuda.compiler import build_gpu, cuda_source, import_nvrtc
 from codegen.cuda.lowering import lower_gpu
 from codegen.pseudocode import format_module
 from cost_model.features import Features
@@ -18,6 +19,10 @@ from tensor_ir.targets.gpu import GpuTarget
 from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.targets.kinds import CUDA, require_runnable
 from tensor_ir.trial import Roofline
+from tilewright_runtime.gpu.binary import GpuBinary
+from tilewright_runtime.gpu.device import import_cupy
+from tilewright_runtime.model.gpu_linker import GpuLinker
+from tilewright_runtime.model.manifest import Processor
 from tuner.answer import Answer
 from tuner.backends.cuda.kernel import GpuKernel
 from tuner.backends.protocol import Backend
@@ -32,7 +37,8 @@ class CudaBackend(Backend[GpuTarget, GpuPlan]):
     kind = CUDA
     rules = GpuRules
     lookup_effort = 500
-    links_models = races_numpy = False
+    races_numpy = False
+    searches_in_models = False
 
     def features(self, plan: GpuPlan) -> Features:
         return extract_gpu(plan)
@@ -68,6 +74,15 @@ class CudaBackend(Backend[GpuTarget, GpuPlan]):
 
     def kernel(self, answer: Answer) -> GpuKernel:
         return GpuKernel(answer)
+
+    def binary(self, plan: GpuPlan) -> GpuBinary:
+        return build_gpu(plan)
+
+    def linker(self, target: GpuTarget) -> GpuLinker:
+        host_gpu()  # if there is no GPU at all, this says why
+        current = host_gpu(import_cupy().cuda.runtime.getDevice())
+        require_runnable(target, current, "compile a model")
+        return GpuLinker(Processor(target.name, sys.platform, target.architecture, (), 1))
 
     def measurer(self, program: Program, target: GpuTarget) -> GpuMeasurer:
         return GpuMeasurer(program, target)

@@ -11,20 +11,20 @@ import numpy as np
 from codegen.cuda.compiler import build_gpu
 from tensor_ir.errors import ArgumentError
 from tensor_ir.plan.gpu.plan import GpuPlan
-from tensor_ir.targets.gpu import ACCESS_BYTES
 from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.targets.kinds import require_runnable
-from tilewright_runtime.arguments import as_input, in_order, require_match
+from tilewright_runtime.arguments import as_input, in_order
 from tilewright_runtime.caching import cached_property
-from tilewright_runtime.gpu.arrays import CuPy, Library, Torch, View, is_torch_cuda
+from tilewright_runtime.gpu.arguments import as_gpu_input, common_library, on_gpu, view_of
+from tilewright_runtime.gpu.arrays import CuPy, Library, View, workspace
 from tilewright_runtime.gpu.binary import GpuBinary
-from tilewright_runtime.gpu.device import import_cupy
+from tilewright_runtime.gpu.calling import GpuCaller, Signature
+from tilewright_runtime.gpu.device import OnDevice, import_cupy
 from tilewright_runtime.gpu.loader import GpuExecutable
 from tilewright_runtime.tensors import Tensor
 from tuner.answer import Answer
+from tuner.backends.faults import fault_message
 from tuner.kernels import Kernel
-
-_DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 
 
 class GpuKernel(Kernel):
@@ -33,109 +33,115 @@ class GpuKernel(Kernel):
     def __init__(self, answer: Answer, fixed: Mapping[str, Any] | None = None) -> None:
         super().__init__(answer, fixed)
         self._executables: dict[int, GpuExecutable] = {}  # by device
-        self._packed: Any = None
+        self._callers: dict[tuple[type, int], GpuCaller] = {}  # by library and device
+        self._latest_caller: GpuCaller | None = None
+        self._packed: tuple[Any, int] | None = None  # its owner and its address
 
     def __call__(self, /, *inputs: Any, out: Any = None, **named: Any) -> Any:
-        given = in_order(self._inputs, inputs, named)
-        wanted = [] if out is None else list(out) if isinstance(out, tuple | list) else [out]
+        if named or len(inputs) != len(self._inputs):
+            inputs = tuple(in_order(self._inputs, inputs, named))
+        wanted: Sequence[Any] = ()
         if out is not None:
+            wanted = out if isinstance(out, (tuple, list)) else (out,)
             self._require_all_outputs(wanted)
-        library, device = self._place([*given, *wanted])
-        with import_cupy().cuda.Device(device):
-            arrays = self._fixed | {
-                tensor.name: _as_input(tensor, value, library)
-                for tensor, value in zip(self._inputs, given, strict=True)
-            }
-            destinations = [
-                _on_gpu(f"out for {tensor.name}", tensor, value)
-                for tensor, value in zip(self._outputs, wanted, strict=False)
-            ]
-            results = self._results(arrays, destinations, library)
-            self._launch(arrays, results, library, device)
-            for destination, result in zip(destinations, results, strict=False):
-                if result is not destination:
-                    destination[...] = result
+        # Arrays like those of the latest call need only a quick comparison.
+        caller = self._latest_caller
+        results = caller.call(inputs, wanted) if caller else None
+        if results is None:
+            results = self._call_converted(inputs, wanted)
         if out is not None:
             return out
         return tuple(results) if len(results) > 1 else results[0]
 
+    def _call_converted(self, inputs: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
+        """Makes a call that was declined: it converts the tensors, or says what is wrong."""
+        library = self._library([*inputs, *wanted])
+        with OnDevice(import_cupy().cuda.runtime, library.device):
+            arrays = [
+                as_gpu_input(tensor, value, library)
+                for tensor, value in zip(self._inputs, inputs, strict=True)
+            ]
+            destinations = [
+                on_gpu(f"out for {tensor.name}", tensor, value)
+                for tensor, value in zip(self._outputs, wanted, strict=False)
+            ]
+            results = self._results(arrays, destinations, library)
+            caller = self._latest_caller = self._caller(library)
+            caller.launch([library.view(array).address for array in arrays + results])
+            for destination, result in zip(destinations, results, strict=False):
+                if result is not destination:
+                    destination[...] = result
+        return results
+
     def bind(self, /, **inputs: Any) -> Kernel:
         """Fixes inputs, which may also be NumPy arrays. It waits for its stream, so any may call next."""
-        library, device = self._place(list(inputs.values()))
-        fixed = dict(self._fixed)
-        with import_cupy().cuda.Device(device):
+        library, fixed = self._library(list(inputs.values())), dict(self._fixed)
+        runtime = import_cupy().cuda.runtime
+        with OnDevice(runtime, library.device):
             for name, value in inputs.items():
                 tensor = self._unbound(name)
                 if isinstance(value, np.ndarray | numbers.Real):
                     fixed[name] = library.uploaded(as_input(tensor, value))
                 else:
-                    array = _on_gpu(f"input {name}", tensor, value)
-                    fixed[name] = library.copied(array)
+                    fixed[name] = library.copied(on_gpu(f"input {name}", tensor, value))
             bound = GpuKernel(self._answer, fixed)
             bound._executables, bound._binary = self._executables, self._binary
-            bound._pack(library, device)
-            library.stream().synchronize()
+            bound._pack(library)
+            runtime.streamSynchronize(library.stream())
         return bound
 
-    def _place(self, values: Sequence[Any]) -> tuple[Library, int]:
-        """Gives the library whose stream and allocator to use, and the one device of all tensors."""
-        own = [value for value in values if _device_of(value) is not None]
-        if len(set(map(is_torch_cuda, own))) > 1:
-            raise ArgumentError(
-                "PyTorch tensors and other arrays have different streams; give all as one kind, "
-                "as with torch.from_dlpack"
-            )
-        arrays = [*own, *self._fixed.values()]
-        devices = {_device_of(array) or 0 for array in arrays}
-        if len(devices) > 1:
-            raise ArgumentError(f"the tensors are on GPUs {sorted(devices)}; move them to one")
+    def _library(self, values: Sequence[Any]) -> Library:
+        """Gives the library whose stream and allocator to use, on the one device of all tensors."""
+        library = common_library(values, self._fixed.values())
         if not self._executables:
-            require_runnable(self.target, host_gpu(min(devices, default=0)), "run a kernel")
-        device = devices.pop() if devices else import_cupy().cuda.Device().id
-        return _library_of(arrays[0]) if arrays else CuPy(), device
+            device = library.device if library else 0
+            require_runnable(self.target, host_gpu(device), "run a kernel")
+        return library or CuPy(import_cupy().cuda.runtime.getDevice())
 
-    def _results(self, inputs: Mapping[str, Any], wanted: list[Any], library: Library) -> list[Any]:
+    def _results(self, inputs: list[Any], wanted: list[Any], library: Library) -> list[Any]:
         """Gives the arrays to write: the caller's own where that works, and else new ones."""
+
+        def fresh(tensor: Tensor) -> Any:
+            array, _ = library.empty(library.form(tensor.shape, tensor.dtype))
+            return array
+
         if not wanted:
-            return [library.empty(tensor.shape, tensor.dtype) for tensor in self._outputs]
-        read = [_span(tensor, _view(inputs[tensor.name])) for tensor in self._inputs]
+            return list(map(fresh, self._outputs))
+        read = list(map(_span, self._inputs, map(library.view, inputs)))
         written: list[range] = []
         results = []
         for tensor, array in zip(self._outputs, wanted, strict=True):
-            view = _view(array)
+            view = library.view(array)
             span = _span(tensor, view)
             if view.is_contiguous and _overlaps(span, written):
                 raise ArgumentError("two arrays of out overlap; give each output its own")
             written += [span] if view.is_contiguous else []
-            is_usable = _is_usable(view) and not _overlaps(span, read)
-            results.append(array if is_usable else library.empty(tensor.shape, tensor.dtype))
+            results.append(array if view.is_usable and not _overlaps(span, read) else fresh(tensor))
         return results
 
-    def _launch(
-        self, inputs: Mapping[str, Any], outputs: list[Any], library: Library, device: int
-    ) -> None:
-        executable, stream, packed = self._executable(device), library.stream(), self._packed
-        if packed is None:  # some constant comes with each call, so each call packs
-            packed = _workspace(library, executable.binary.packed_bytes)
-        scratch = _workspace(library, executable.binary.scratch_bytes)
-        table = self._table(inputs, [*outputs, packed, scratch])
-        if self._packed is None:
-            executable.bind(table, stream)
-        executable.run(table, stream)
+    def _caller(self, library: Library) -> GpuCaller:
+        key = type(library), library.device
+        if key not in self._callers:
+            signature = Signature(
+                self._slots,
+                self._inputs,
+                self._outputs,
+                {name: view_of(array).address for name, array in self._fixed.items()},
+                self._packed[1] if self._packed else None,
+                fault_message(self.workload),
+            )
+            self._callers[key] = GpuCaller(self._executable(library.device), library, signature)
+        return self._callers[key]
 
-    def _pack(self, library: Library, device: int) -> None:
+    def _pack(self, library: Library) -> None:
         """Packs the constants now, if all that packing reads is bound."""
-        executable, label = self._executable(device), self.workload.labels.tensor
+        executable, label = self._executable(library.device), self.workload.labels.tensor
         if all(label(name) in self._fixed for name in executable.binary.bind_inputs):
-            self._packed = _workspace(library, executable.binary.packed_bytes)
-            rest = [*[None] * len(self._outputs), self._packed, None]
-            executable.bind(self._table(self._fixed, rest), library.stream())
-
-    def _table(self, inputs: Mapping[str, Any], rest: list[Any]) -> list[int]:
-        """Lists the device addresses that a launch takes, with 0 for one that it does not use."""
-        label = self.workload.labels.tensor
-        arrays = [inputs.get(label(tensor.name)) for tensor in self.workload.program.inputs]
-        return [0 if array is None else _view(array).address for array in arrays + rest]
+            self._packed = _, packed = workspace(library, executable.binary.packed_bytes)
+            fixed = self._fixed
+            table = [view_of(fixed[name]).address if name in fixed else 0 for name in self._slots]
+            table += [*[0] * len(self._outputs), packed, 0]
+            executable.binding.start(table, library.stream())
 
     def _executable(self, device: int) -> GpuExecutable:
         if device not in self._executables:
@@ -143,53 +149,14 @@ class GpuKernel(Kernel):
             self._executables.setdefault(device, GpuExecutable(self._binary))
         return self._executables[device]
 
+    @property
+    def _slots(self) -> list[str]:
+        """The names of all inputs, in the order of the table that a launch takes."""
+        return [self.workload.labels.tensor(tensor.name) for tensor in self.workload.program.inputs]
+
     @cached_property
     def _binary(self) -> GpuBinary:
         return build_gpu(cast(GpuPlan, self._answer.plan))
-
-
-def _library_of(array: Any) -> Library:
-    return Torch(array.device) if is_torch_cuda(array) else CuPy()
-
-
-def _view(array: Any) -> View:
-    return _library_of(array).view(array)
-
-
-def _device_of(value: Any) -> int | None:
-    if is_torch_cuda(value):
-        return _view(value).device
-    kind, device = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (0, 0)
-    return int(device) if kind in _DLPACK_CUDA else None
-
-
-def _on_gpu(what: str, tensor: Tensor, value: Any) -> Any:
-    """Gives the caller's own memory as a PyTorch tensor or a CuPy array, after checking its type."""
-    if _device_of(value) is None:
-        raise ArgumentError(
-            f"{what} must be on the GPU, as a CuPy array or a CUDA tensor; this "
-            f"{type(value).__name__} is not"
-        )
-    cupy = import_cupy()
-    array = (
-        value
-        if is_torch_cuda(value) or isinstance(value, cupy.ndarray)
-        else cupy.from_dlpack(value)
-    )
-    view = _view(array)
-    require_match(what, tensor, view.shape, view.dtype)
-    return array
-
-
-def _as_input(tensor: Tensor, value: Any, library: Library) -> Any:
-    if not tensor.shape and isinstance(value, numbers.Real):
-        return library.uploaded(as_input(tensor, value))
-    array = _on_gpu(f"input {tensor.name}", tensor, value)
-    return array if _is_usable(_view(array)) else library.copied(array)
-
-
-def _is_usable(view: View) -> bool:
-    return view.is_contiguous and view.address % ACCESS_BYTES == 0
 
 
 def _span(tensor: Tensor, view: View) -> range:
@@ -198,7 +165,3 @@ def _span(tensor: Tensor, view: View) -> range:
 
 def _overlaps(span: range, others: Sequence[range]) -> bool:
     return any(span.start < other.stop and other.start < span.stop for other in others)
-
-
-def _workspace(library: Library, size_bytes: int) -> Any:
-    return library.empty((size_bytes,), "int8") if size_bytes else None
