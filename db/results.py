@@ -42,6 +42,7 @@ from tensor_ir.targets.base import BaseTarget
 from tensor_ir.task import Task
 from tensor_ir.trial import Roofline, Trial
 
+_MODEL_CHOICE = "the fastest inside a model"  # the detail of such a trial, which exports keep
 _RELATIVES = 150  # the most winners that `family` gives of larger workloads, and of smaller ones
 
 
@@ -134,6 +135,24 @@ class Results:
         with passing_over_damaged_pages(), self._database.reading() as connection:
             return stored_best(connection, task)
         return None
+
+    def model_choice(self, task: Task) -> Trial | None:
+        """Gives the trial that last proved the fastest inside a model, if one did."""
+        query = sa.select(tables.trials).filter_by(**_current(task), detail=_MODEL_CHOICE)
+        with passing_over_damaged_pages(), self._database.reading() as connection:
+            chosen = select_whole(connection, query, read_trial, "trial")
+            return next((trial for trial in chosen if trial.latency_s), None)
+        return None
+
+    def choose_for_models(self, task: Task, schedule: Schedule | None) -> None:
+        """Marks a stored trial as the task's `model_choice`, in place of any other. None marks none."""
+        own = sa.update(tables.trials).filter_by(**_current(task))
+        with self._writing() as connection:
+            connection.execute(own.filter_by(detail=_MODEL_CHOICE).values(detail=""))
+            if schedule:
+                chosen = own.filter_by(schedule_key=schedule.key)
+                connection.execute(chosen.values(detail=_MODEL_CHOICE))
+            count_change(connection)
 
     def family(self, task: Task) -> list[Winner]:
         """Gives the winners of the same computation at other sizes, or on other hardware.

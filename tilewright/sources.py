@@ -13,11 +13,14 @@ from tensor_ir.errors import ServerError
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.workload import Workload
 from tilewright.client import Client
-from tilewright.storage import Location, database_location
+from tilewright.storage import Location, database_location, existing_database
+from tuner.answer import Answer
+from tuner.backends import backend_for
 from tuner.batch import Batch, Watcher
 from tuner.budget import Budget
-from tuner.kernels import Kernel
+from tuner.kernels import Kernel, answer_of
 from tuner.local_site import LocalSite
+from tuner.models.building import KernelBuilder
 from tuner.outcome import Progress
 from tuner.tuning import require_tuning_hardware
 
@@ -40,8 +43,20 @@ class Source(NamedTuple):
     server: str | None
     token: str | None
 
-    def served(self, workloads: Sequence[Workload], target: BaseTarget) -> list[Kernel | None]:
-        """Gives the server's kernel for each workload, or None where this machine must look one up.
+    def builder(self, target: BaseTarget, will_tune: bool) -> KernelBuilder:
+        """Gives what looks up and compiles a model's kernels. What cannot work fails here, at once."""
+        backend_for(target).linker(target)  # it refuses a target whose code cannot run here
+        if will_tune and not self.server:
+            backend_for(target).require_tunable(target)
+            with Database(database_location(self.db)) as database:
+                database.require_writable()
+        with existing_database(self.db) as found:
+            location = database_location(self.db) if found else None
+        ask_server = partial(self.answers, target=target) if self.server else None
+        return KernelBuilder(target, location, ask_server)
+
+    def answers(self, workloads: Sequence[Workload], target: BaseTarget) -> list[Answer | None]:
+        """Gives the server's answer for each workload, or None where this machine must look one up.
 
         If the server is away, a warning says so, and the model still compiles.
         """
@@ -52,7 +67,7 @@ class Source(NamedTuple):
                     found = client.lookups(workloads, target=target)
             except ServerError as error:
                 logger.warning("Kernels are looked up on this machine instead: %s", error)
-        return [kernel if isinstance(kernel, Kernel) else None for kernel in found]
+        return [answer_of(kernel) if isinstance(kernel, Kernel) else None for kernel in found]
 
     def tune(
         self,

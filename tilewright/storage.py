@@ -3,9 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
-
-from platformdirs import user_data_path
 
 import tuner.backends  # noqa: F401  Stored targets are only readable once their kinds are registered.
 from db.catalog import Catalog
@@ -14,14 +11,8 @@ from db.engines import database_url, public_name, sqlite_file
 from db.results import Results
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.matching import resolve_among
-
-Location: TypeAlias = str | os.PathLike[str]
-
-
-def database_location(db: Location | None) -> Location:
-    if db is not None:
-        return db
-    return os.environ.get("TILEWRIGHT_DB") or user_data_path("tilewright") / "tilewright.db"
+from tilewright.locations import Location as Location
+from tilewright.locations import database_location as database_location
 
 
 def database_name(db: Location | None) -> str:

@@ -113,7 +113,9 @@ class Driver:
         try:
             ending = self._run_batches()
             if self._measurer.outstanding:
-                self._measure([])
+                with self._turn() as is_ours:
+                    if is_ours:
+                        self._measure([])
             if ending == "stopped":
                 self._pacing.hurry()
             best, comparison = conclusion.run_finals(
@@ -185,7 +187,7 @@ class Driver:
         prior = current_prior(self._results.learning, self._task.target.kind)
         starts = list(adapted_winners(self._task, self._space, self._results))
         starts = starts or exemplars(self._task.workload.program, self._task.target, self._space)
-        return schedule_search(self._space, prior, seed, starts)
+        return schedule_search(self._space, prior, seed, starts, self._measurer.patience)
 
     @contextmanager
     def _turn(self, timeout_s: float | None = None) -> Iterator[bool]:

@@ -87,15 +87,16 @@ class Search(Generic[C]):
         model: Model | None = None,
         starts: Sequence[C] = (),
         pool_size: int = _POOL_SIZE,
+        patience: int = 1,
     ) -> None:
         """`describe` gives a candidate's features.
 
         `starts` are candidates that did well elsewhere. The best few of them are tried first, even
-        if the model prefers others.
+        if the model prefers others. `patience` multiplies the trials without a gain that end a phase.
         """
         self._space, self._describe, self._starts = space, describe, list(starts)
         self._rng, self._model = random.Random(seed), model or CostModel(seed)
-        self._pool_size = pool_size
+        self._pool_size, self._patience = pool_size, patience
         self._features: dict[C, Features] = {}
         self._pool: dict[C, float] = {}  # not yet asked for, with predicted seconds
         self._asked: set[C] = set()
@@ -107,7 +108,7 @@ class Search(Generic[C]):
 
     @property
     def has_plateaued(self) -> bool:
-        return self.stalled >= _PLATEAU_TRIALS
+        return self.stalled >= self._patience * _PLATEAU_TRIALS
 
     def suggest(self, candidates: Iterable[C]) -> None:
         """Adds these candidates and the seeds to the pool, to be tried if the model likes them."""
@@ -133,7 +134,7 @@ class Search(Generic[C]):
 
     def _ask(self, count: int, effort: int, finishing: bool) -> list[C]:
         """Descends if that is due and a neighbour is promising, and otherwise evolves the pool."""
-        is_descending = finishing or self.stalled >= _STALLED_TRIALS
+        is_descending = finishing or self.stalled >= self._patience * _STALLED_TRIALS
         if effort and is_descending and (best := self.fastest(1)):
             self.phase = "descent"
             if chosen := self._take(self._promising_neighbours(best[0], effort), count, count):

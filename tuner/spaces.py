@@ -34,8 +34,19 @@ def feature_names(kind: str) -> list[str]:
 
 
 def schedule_search(
-    space: ScheduleSpace, prior: Prior, seed: int = 0, starts: Sequence[Schedule] = ()
+    space: ScheduleSpace,
+    prior: Prior,
+    seed: int = 0,
+    starts: Sequence[Schedule] = (),
+    patience: int = 1,
 ) -> Search[Schedule]:
     """Starts a search whose model begins as `prior`. `starts` are schedules that did well elsewhere."""
     model = CostModel(seed, prior)
-    return Search(space, lambda schedule: features_of(space.plan(schedule)), seed, model, starts)
+    return Search(
+        space,
+        lambda schedule: features_of(space.plan(schedule)),
+        seed,
+        model,
+        starts,
+        patience=patience,
+    )

@@ -5,8 +5,9 @@ folder.
 
 - `plain`, `c`, `cuda` and `numba` hold the kernel that Tilewright itself runs, or its schedule as JSON.
   `interface` writes the C declarations, and `c_main` a program that tests the C export.
+  `c_library` joins the C of many kernels into a whole model.
 - `tvm`, `halide` and `mlir` restate the plan's nests and leave lowering to that compiler. They build on
-  `definitions` and `formulas`. `even_tiling` serves TVM, and `linalg` serves MLIR.
+  `definitions` and `formulas`. `integers` serves TVM and Halide, `even_tiling` TVM, and `linalg` MLIR.
 - `triton` gives only hints for block sizes.
 """
 
@@ -14,7 +15,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from codegen.exports import c, cuda, halide, mlir, numba, plain, triton, tvm
-from codegen.exports.definitions import declarative_obstacle
+from codegen.exports.integers import typed_obstacle
 from codegen.exports.subject import Subject
 from tensor_ir.errors import InputError
 from tensor_ir.fields import choice
@@ -37,9 +38,9 @@ FORMATS = {
     "cuda": Format(cuda.as_one_file, ".cu", ("cuda",)),
     "llvm": Format(plain.as_llvm, ".ll", ("cpu",)),
     "numba": Format(numba.as_module, ".py", ("cpu",)),
-    "tvm": Format(tvm.as_module, ".py", ("cpu",), declarative_obstacle),
-    "halide": Format(halide.as_module, ".py", ("cpu",), declarative_obstacle),
-    "mlir": Format(mlir.as_module, ".mlir", ("cpu",), declarative_obstacle),
+    "tvm": Format(tvm.as_module, ".py", ("cpu",), typed_obstacle),
+    "halide": Format(halide.as_module, ".py", ("cpu",), typed_obstacle),
+    "mlir": Format(mlir.as_module, ".mlir", ("cpu",), mlir.obstacle),
     "triton": Format(triton.as_module, ".py", ("cuda",), triton.obstacle),
 }
 _HEADER_AND_SOURCE: dict[str, Callable[[Subject[Any]], tuple[str, str]]] = {

@@ -6,7 +6,7 @@ from codegen.exports.c_main import main_text
 from codegen.exports.subject import Subject, filled
 from codegen.lowering.nests import lower
 from tensor_ir.plan.nest import Plan
-from tensor_ir.targets.cpu import CACHE_LINE_BYTES
+from tensor_ir.targets.cpu import CACHE_LINE_BYTES, Target
 
 _USAGE = """
   cc -O2 -fopenmp -c {prefix}.c                   with gcc 12 or clang 14, or newer; link with -lm
@@ -53,8 +53,8 @@ def as_header_and_source(subject: Subject[Plan]) -> tuple[str, str]:
 
 def _header(subject: Subject[Plan]) -> str:
     """Writes the heading and the declarations."""
-    packed_bytes = _with_slack(subject.plan.memory.packed_bytes)
-    scratch_bytes = _with_slack(subject.plan.scratch_bytes)
+    packed_bytes = with_slack(subject.plan.memory.packed_bytes)
+    scratch_bytes = with_slack(subject.plan.scratch_bytes)
     functions = [
         f"int {subject.prefix}_supported(void)",
         *(interface.signature(subject, f) for f in ("pack", "run")),
@@ -76,9 +76,34 @@ def _fault_signature(subject: Subject[Plan]) -> str:
     return f"int {subject.prefix}_faulted(const void *scratch)"
 
 
-def _with_slack(size_bytes: int) -> int:
+def with_slack(size_bytes: int) -> int:
     """Adds what the export may skip to align the caller's memory. A size of 0 stays 0."""
     return size_bytes + CACHE_LINE_BYTES if size_bytes else 0
+
+
+def prelude(target: Target, threads: int) -> str:
+    """Writes the macros and functions that printed kernels rely on, for at most so many threads."""
+    enabled = ["sse2", *_checked_features(target)]
+    if "f16c" in target.features:
+        enabled.append("f16c")
+    return filled(
+        "prelude.c.txt",
+        architecture=target.architecture,
+        intrinsics="immintrin.h" if target.architecture == "x86_64" else "arm_neon.h",
+        features=",".join(enabled),
+        vector_bits=8 * target.vector_bytes,
+        threads=threads,
+    )
+
+
+def supported_function(prefix: str, target: Target) -> str:
+    """Writes the function that tells whether a processor has the target's instructions."""
+    tests = "".join(f'\n    && __builtin_cpu_supports("{f}")' for f in _checked_features(target))
+    return f"int {prefix}_supported(void) {{\n  return 1\n#if TW_NATIVE{tests}\n#endif\n  ;\n}}"
+
+
+def _checked_features(target: Target) -> list[str]:
+    return [feature for feature in target.features if feature in _CHECKED_FEATURES]
 
 
 def _source(subject: Subject[Plan]) -> str:
@@ -86,23 +111,8 @@ def _source(subject: Subject[Plan]) -> str:
     plan = subject.ordered_plan
     target = plan.target
     printed = print_c(lower(plan), target, has_int64_data="int64" in plan.graph.used_dtypes)
-    checked = [feature for feature in target.features if feature in _CHECKED_FEATURES]
-    enabled = ["sse2", *checked]
-    if "f16c" in target.features:
-        enabled.append("f16c")
-    prelude = filled(
-        "prelude.c.txt",
-        architecture=target.architecture,
-        intrinsics="immintrin.h" if target.architecture == "x86_64" else "arm_neon.h",
-        features=",".join(enabled),
-        vector_bits=8 * target.vector_bytes,
-        threads=plan.schedule.threads,
-    )
-    tests = "".join(f'\n    && __builtin_cpu_supports("{feature}")' for feature in checked)
-    parts = [prelude, printed.functions]
-    parts.append(
-        f"int {subject.prefix}_supported(void) {{\n  return 1\n#if TW_NATIVE{tests}\n#endif\n  ;\n}}"
-    )
+    parts = [prelude(target, plan.schedule.threads), printed.functions]
+    parts.append(supported_function(subject.prefix, target))
     for function, calls in (("pack", printed.bind), ("run", printed.run)):
         table = interface.table(subject, function, "aligned(packed)", "aligned(scratch)")
         parts.append(

@@ -15,7 +15,7 @@ from tensor_ir.plan.nest import BasePlan
 from tensor_ir.plan.planner import graph_for
 from tilewright_runtime.tensors import DTYPE_BYTES, INTEGER_RANGES, Tensor
 
-# `main.c.txt` draws, narrows and compares these dtypes. The code for the others is written here.
+# The templates draw, narrow and compare these dtypes. The code for the others is written here.
 _IN_TEMPLATE = ("float32", "float64", "float16", "bfloat16", "int8", "int32")
 _SATURATED = "({0} != {0} ? 0 : fmin(fmax(rint({0}), %d.0), %d.0))"
 _NAN_FIRST = "({0} != {0} || {0} %s {1} ? {0} : {1})"
@@ -57,7 +57,7 @@ def main_text(subject: Subject[BasePlan]) -> str:
         else:
             compared += _compared(name, tensor)
     computed = [line for stage in graph.stages for line in _loops(graph, stage)]
-    return filled(
+    return filled("checking.c.txt") + filled(
         "main.c.txt",
         prefix=subject.prefix,
         macro=subject.prefix.upper(),

@@ -65,7 +65,7 @@ def _parts(subject: Subject[GpuPlan]) -> tuple[str, str, str, str]:
         architecture=plan.target.architecture,
         prefix=subject.prefix,
         calls=interface.calls(subject, ["stream"]),
-    ) + table_text(subject)
+    ) + table_text(subject, f"{subject.prefix}_pack", f"{subject.prefix}_run")
     for launch in launches["pack"] + launches["run"]:
         usage += (
             f"  {launch.name}<<<{launch.blocks}, {launch.threads}, "

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from codegen.exports.subject import Subject
-from tensor_ir.expression import CASTS
-from tensor_ir.plan.formula import Apply
 from tensor_ir.plan.nest import BasePlan, Nest, Plan, Storage
+from tilewright_runtime.tensors import INTEGERS, Tensor
 
+# None of these languages can express a recurrence.
+RECURRENCE = "a stage reads its own earlier elements"
 # What a heading calls each field of `MemoryChoices`, in order.
 _MEMORY_CHOICES = (
     "rolling buffers",
@@ -40,25 +41,6 @@ class Definition(NamedTuple):
     @property
     def reduced(self) -> list[str]:
         return [axis for axis in self.nest.space.ranges if axis not in self.axes]
-
-
-def declarative_obstacle(plan: BasePlan) -> str | None:
-    """Gives the reason why the scheduling languages cannot express this plan, or None if they can."""
-    if any(stage.dependences for stage in plan.graph.stages):
-        return "a stage reads its own earlier elements"
-    if plan.graph.fault:
-        return "it takes a tensor as an index"
-    nests = (nest for launch in plan.bind + plan.run for nest in launch.walk())
-    formulas = (f for nest in nests for f in (nest.formula, nest.epilogue) if f)
-    casts = {
-        step.function
-        for f in formulas
-        for step in f.steps
-        if isinstance(step, Apply) and step.function in CASTS
-    }
-    if others := sorted({*plan.graph.dtypes.values(), *casts} - {plan.graph.dtype}):
-        return f"it has {others[0]} values, and this export has only those of one float32 or float64 dtype"
-    return None
 
 
 def reducing_from(nest: Nest) -> int:
@@ -129,6 +111,21 @@ def lost_everywhere(plan: Plan) -> Iterator[str]:
             if nest is not launch and plan.buffers[nest.write.tensor].storage is not Storage.LOCAL:
                 yield "one pass for sibling stages"
     yield "the number of threads, and our math functions and their handling of NaN"
+    if not plan.graph.used_dtypes.isdisjoint(INTEGERS):
+        yield "the wrapping of integers that overflow"
+
+
+def results(subject: Subject[Plan]) -> list[Tensor]:
+    """Gives the outputs in the caller's order, and then the flag of an index out of range, if any."""
+    outputs, fault = [subject.parameters[n] for n in subject.names("out")], subject.plan.graph.fault
+    return [*outputs, Tensor(fault, (), "int32")] if fault else outputs
+
+
+def flag_note(plan: Plan) -> str:
+    """Gives a note for the heading if the last of the `results` is the flag."""
+    if not plan.graph.fault:
+        return ""
+    return "A last int32 output is 1 if an index from data is out of range. run then raises ValueError.\n"
 
 
 def reshaped(subject: Subject[BasePlan]) -> str:

@@ -5,7 +5,7 @@ relu(X[i] + 1)   becomes   v0 = X[i];  v1 = 1.0;  v2 = v0 + v1;  v3 = max(v2, 0)
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tensor_ir.expression import DISPLACED, Const, IndexTest, IndexValue, Read
 from tensor_ir.index import Index, Wrapped
@@ -16,6 +16,9 @@ INFIX = {
     "lt": "{0} < {1}", "le": "{0} <= {1}", "eq": "{0} == {1}", "ne": "{0} != {1}",
 }  # fmt: skip
 _MULTIPLIED_POWERS = (2, 3, 4)  # these are written as products
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+Load: TypeAlias = Callable[[str, list[str]], str]  # spells a read, given the tensor and its indices
 
 
 def identifier(name: str) -> str:
@@ -33,6 +36,7 @@ class Dialect(NamedTuple):
         within                              whether 0 <= {0} < {1}
         index_div, index_mod, index_clamp   an index, a divisor or size, and that less one
         pad                                 the choice of a padded read, if `where` will not do
+        whole                               for `integers`: the constant {0} of the dtype {1}
     """
 
     functions: Mapping[str, str]
@@ -55,50 +59,33 @@ class Dialect(NamedTuple):
             parts.append(str(index.offset))
         return " + ".join(parts).replace("+ -", "- ")
 
-    def lines(
-        self,
-        formula: Formula,
-        shapes: Mapping[str, tuple[int, ...]],
-        load: Callable[[str, list[str]], str],
-    ) -> list[str]:
-        """Gives an assignment for each step, the last of them to `result_of(formula)`.
+    def lines(self, formula: Formula, shapes: Shapes, load: Load) -> list[str]:
+        """Gives an assignment for each step, the last of them to `result_of(formula)`."""
+        numbers = (n for n in range(len(formula.steps)) if n not in formula.tables)
+        return [
+            self.assignment.format(f"v{n}", self.step(formula, n, shapes, load)) for n in numbers
+        ]
 
-        `load` spells a read, given the tensor and its indices.
-        """
-        lines = []
-        for number, step in enumerate(formula.steps):
-            match step:
-                case Read() if number in formula.tables:
-                    continue
-                case Apply(function, (table, offset)) if function == DISPLACED:
-                    read = formula.steps[table]
-                    assert isinstance(read, Read)
-                    element = self._read(read, shapes[read.tensor], load)
-                    text = self.functions[function].format(element, f"v{offset}")
-                case Const(value):
-                    text = self.number(value)
-                case IndexValue(index):
-                    text = self.functions["index"].format(self.position(index))
-                case IndexTest(comparison, index):
-                    text = self.functions[comparison].format(
-                        self.functions["integer"].format(self.position(index)), 0
-                    )
-                case Read():
-                    text = self._read(step, shapes.get(step.tensor, ()), load)
-                case Apply("pow", (base, exponent)) if count := _factor_count(
-                    formula.steps[exponent]
-                ):
-                    text = " * ".join([f"v{base}"] * count)
-                case Apply(function, arguments):
-                    text = self.functions[function].format(
-                        *(f"v{argument}" for argument in arguments)
-                    )
-            lines.append(self.assignment.format(f"v{number}", text))
-        return lines
+    def step(self, formula: Formula, number: int, shapes: Shapes, load: Load) -> str:
+        """Spells the value of one step, in terms of the earlier steps' variables."""
+        match step := formula.steps[number]:
+            case Read():
+                return self._read(step, shapes.get(step.tensor, ()), load)
+            case Const(value):
+                return self.number(value)
+            case IndexValue(index):
+                return self.functions["index"].format(self.position(index))
+            case IndexTest(comparison, index):
+                tested = self.functions["integer"].format(self.position(index))
+                return self.functions[comparison].format(tested, 0)
+            case Apply(function, (table, offset)) if function == DISPLACED:
+                element = self.step(formula, table, shapes, load)
+                return self.functions[function].format(element, f"v{offset}")
+            case Apply("pow", (base, exponent)) if count := _factor_count(formula.steps[exponent]):
+                return " * ".join([f"v{base}"] * count)
+        return self.functions[step.function].format(*(f"v{n}" for n in step.arguments))
 
-    def _read(
-        self, read: Read, shape: tuple[int, ...], load: Callable[[str, list[str]], str]
-    ) -> str:
+    def _read(self, read: Read, shape: tuple[int, ...], load: Load) -> str:
         """Spells a read. A padded one loads from clamped indices, and chooses between that and its fill."""
         if not read.border:
             return load(read.tensor, [self.position(index) for index in read.indices])

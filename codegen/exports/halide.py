@@ -9,16 +9,19 @@ from collections.abc import Iterator, Sequence
 from codegen.exports.definitions import (
     Definition,
     definitions,
+    flag_note,
     lost_everywhere,
     reducing_from,
     register_tile,
     reshaped,
+    results,
     shapes_of,
 )
 from codegen.exports.formulas import INFIX, Dialect, identifier, python_number, result_of
+from codegen.exports.integers import TypedFormula, constant
 from codegen.exports.subject import Subject, filled
 from tensor_ir.plan.formula import Formula
-from tensor_ir.plan.nest import Plan, PlannedLoop
+from tensor_ir.plan.nest import Nest, Plan, PlannedLoop
 
 _USAGE = """
 For Halide's Python bindings. define() gives the scheduled Pipeline and its ImageParams.
@@ -37,7 +40,9 @@ _HALIDE = Dialect(
         "or": "({0} | {1})",
         "not": "hl.logical_not({0})", "index": "hl.cast(TYPE, hl.i32({0}))", "integer": "hl.i32({0})",
         "within": "(({0} >= 0) & ({0} < {1}))", "index_div": "(({0}) / {1})", "index_mod": "(({0}) % {1})",
-        "index_clamp": "hl.clamp({0}, 0, {2})", "float32": "{0}", "float64": "{0}",
+        "index_clamp": "hl.clamp({0}, 0, {2})", "float32": "hl.f32({0})", "float64": "hl.cast(TYPE, {0})",
+        "int32": "hl.i32({0})", "int64": "hl.i64({0})", "whole": 'whole({0}, "{1}")',
+        "position": "hl.clamp(hl.select({0} < 0, {0} + {1}, {0}), 0, {2})",
         "exp": "exp({0})", "erf": "hl.cast(TYPE, hl.erf(hl.f32({0})))",
     },
     lambda value: f"number({python_number(value)})",
@@ -96,19 +101,23 @@ class _Writer:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._shapes = plan, shapes_of(plan)
 
-    def _lines(self, formula: Formula, own: str = "", is_summed: bool = False) -> list[str]:
+    def _lines(self, nest: Nest, formula: Formula) -> list[str]:
         """Writes the formula so that Halide rounds each step, and a stage has the same bits everywhere.
 
         Only the product that a sum adds up is left free, so that it becomes a fused multiply-add.
-        A read of the stage `own` is an epilogue's read of its reduction's total.
+        An epilogue's read of its reduction is one of the total.
         """
+        is_epilogue = formula is nest.epilogue
 
         def load(tensor: str, indices: list[str]) -> str:
-            return _at(f"{tensor}_total" if tensor == own else tensor, indices)
+            return _at(
+                f"{tensor}_total" if is_epilogue and tensor == nest.name else tensor, indices
+            )
 
-        lines = _HALIDE.lines(formula, self._shapes, load)
+        typed = TypedFormula(self._plan, nest, formula)
+        lines = list(typed.lines(_HALIDE, self._shapes, load).values())
         result = result_of(formula)
-        if is_summed and formula.factors:
+        if nest.reducer == "sum" and not is_epilogue and formula.factors:
             product = " * ".join(f"hl.strict_float(v{step})" for step in formula.factors)
             return [*lines[:-1], f"{result} = {product}"]
         return [*lines, f"{result} = hl.strict_float({result})"]
@@ -131,15 +140,19 @@ class _Writer:
                 f"{identifier(a)} = {total}_over[{n}]"
                 for n, a in enumerate(reversed(definition.reduced))
             )
-            yield f"{element} = {_HALIDE.number(_STARTS[nest.reducer])}"
-            yield from self._lines(nest.formula, is_summed=nest.reducer == "sum")
+            start = constant(_HALIDE, _STARTS[nest.reducer], self._plan.graph.dtypes[nest.name])
+            yield f"{element} = {start}"
+            yield from self._lines(nest, nest.formula)
+            if nest.formula.axes[-1].isdisjoint(definition.reduced):
+                # Halide reduces only over a domain that the term mentions.
+                yield f"{result} = hl.select({total}_over[0] >= 0, {result}, {start})"
             yield f"{element} = {_COMBINED[nest.reducer].format(element, result)}"
             result = element
             if nest.epilogue:
-                yield from self._lines(nest.epilogue, nest.name)
+                yield from self._lines(nest, nest.epilogue)
                 result = result_of(nest.epilogue)
         else:
-            yield from self._lines(nest.formula)
+            yield from self._lines(nest, nest.formula)
         yield f'{name} = hl.Func("{name}")'
         yield f"{_at(name, axes)} = {result}"
         yield from self._schedule(definition)
@@ -190,21 +203,23 @@ def as_module(subject: Subject[Plan]) -> str:
     """Fills in `halide.py.txt` with the plan's definitions and their schedule."""
     plan = subject.plan
     writer, graph, defined = _Writer(plan), plan.graph, definitions(plan)
-    inputs, outputs = (
-        [subject.parameters[name] for name in subject.names(role)] for role in ("in", "out")
-    )
+    inputs, outputs = [subject.parameters[name] for name in subject.names("in")], results(subject)
     lines = [
-        f'{t.name} = image("{subject.parameter_of[t.name]}", {graph.shapes[t.name]})'
+        f'{t.name} = image("{subject.parameter_of[t.name]}", {graph.shapes[t.name]}, "{t.dtype}")'
         for t in inputs
     ]
     lines += [line for definition in defined for line in ("", *writer.define(definition))]
     lines += ["", *map(writer.place, defined)]
     read = {read.tensor for definition in defined for read in definition.nest.reads}
-    funcs = [f"copy({t.name})" if t.name in read else t.name for t in outputs]
+    funcs = [("copy({})" if t.name in read else "{}").format(identifier(t.name)) for t in outputs]
     lost = _lost(plan, defined)
-    usage = _USAGE.format(
-        inputs=", ".join(subject.names("in")), results=", ".join(subject.names("out"))
-    ) + reshaped(subject)
+    usage = (
+        _USAGE.format(
+            inputs=", ".join(subject.names("in")), results=", ".join(subject.names("out"))
+        )
+        + reshaped(subject)
+        + flag_note(plan)
+    )
     return subject.heading("#", usage, lost) + filled(
         "halide.py.txt",
         dtype=graph.dtype,
@@ -214,9 +229,10 @@ def as_module(subject: Subject[Plan]) -> str:
         funcs=", ".join(funcs),
         inputs=", ".join(subject.names("in")),
         arrays=", ".join(
-            f'checked("{subject.parameter_of[t.name]}", {subject.parameter_of[t.name]}, {t.shape})'
-            f".reshape({graph.shapes[t.name]})"
+            f'checked("{subject.parameter_of[t.name]}", {subject.parameter_of[t.name]}, {t.shape}, '
+            f'"{t.dtype}").reshape({graph.shapes[t.name]})'
             for t in inputs
         ),
-        output_shapes=repr([(graph.shapes[tensor.name], tensor.shape) for tensor in outputs]),
+        output_shapes=repr([(graph.shapes[t.name], t.shape, t.dtype) for t in outputs]),
+        has_flag=bool(graph.fault),
     )

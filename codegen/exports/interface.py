@@ -3,7 +3,7 @@
 It has two functions. "pack" does the work of the plan's `bind`, and "run" that of each call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from codegen.exports.subject import Subject
 from tensor_ir.plan.nest import BasePlan
@@ -51,7 +51,14 @@ def header(
     subject: Subject[BasePlan], packed_bytes: int, scratch_bytes: int, declarations: Sequence[str]
 ) -> str:
     """Writes a header with the two sizes and the declarations, for both C and C++."""
-    macro = subject.prefix.upper()
+    sizes = {"PACKED_BYTES": packed_bytes, "SCRATCH_BYTES": scratch_bytes}
+    return header_of(subject.prefix, sizes, declarations)
+
+
+def header_of(prefix: str, sizes: Mapping[str, int], declarations: Sequence[str]) -> str:
+    """Writes a header with a macro for each size, whose name gets the prefix in capitals."""
+    macro = prefix.upper()
+    defined = "\n".join(f"#define {macro}_{name} {size}ull" for name, size in sizes.items())
     declared = "\n".join(f"{declaration};" for declaration in declarations)
     return f"""\
 #ifndef {macro}_H
@@ -59,8 +66,7 @@ def header(
 
 #include <stdint.h>
 
-#define {macro}_PACKED_BYTES {packed_bytes}ull
-#define {macro}_SCRATCH_BYTES {scratch_bytes}ull
+{defined}
 
 #ifdef __cplusplus
 extern "C" {{

@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 
 from codegen.exports.definitions import (
+    RECURRENCE,
     Definition,
     definitions,
     lost_everywhere,
@@ -17,7 +18,7 @@ from codegen.exports.definitions import (
 from codegen.exports.formulas import identifier
 from codegen.exports.linalg import Function, is_mapped
 from codegen.exports.subject import Subject
-from tensor_ir.plan.nest import Plan, PlannedLoop, Storage
+from tensor_ir.plan.nest import BasePlan, Plan, PlannedLoop, Storage
 from tensor_ir.plan.planner import plan_graph
 
 _USAGE = """
@@ -111,6 +112,18 @@ class _Script:
             operation = self.fuse(self.match(nest.name), outer + list(filter(None, handles)))
             handles += self.tile(operation, order, walking[depth:], 0)[1]
         self._loops[nest.name] = handles
+
+
+def obstacle(plan: BasePlan) -> str | None:
+    """Gives the reason why this export cannot express a plan, or None if it can."""
+    graph = plan.graph
+    if any(stage.dependences for stage in graph.stages):
+        return RECURRENCE
+    if graph.fault:
+        return "it takes a tensor as an index"
+    if others := sorted(graph.used_dtypes - {graph.dtype}):
+        return f"it has {others[0]} values, and this export has only those of one float32 or float64 dtype"
+    return None
 
 
 def as_module(subject: Subject[Plan]) -> str:

@@ -34,10 +34,10 @@ def as_json(subject: Subject[BasePlan]) -> str:
     return json.dumps(document, indent=2) + "\n"
 
 
-def table_text(subject: Subject[BasePlan]) -> str:
-    """Says what each slot of the kernel's table holds, for a heading."""
+def table_text(subject: Subject[BasePlan], bind: str = "tw_bind", run: str = "tw_run") -> str:
+    """Says what each slot of the kernel's table holds, for a heading that names these two functions."""
     plan, slots = subject.plan, list(subject.parameters)
-    slots.append(f"{plan.memory.packed_bytes} bytes that tw_bind fills and tw_run reads")
+    slots.append(f"{plan.memory.packed_bytes} bytes that {bind} fills and {run} reads")
     slots.append(f"{plan.scratch_bytes} bytes of scratch, for one call at a time")
     if plan.fault_offset is not None:
         slots[-1] += (

@@ -29,8 +29,18 @@ _PlanT = TypeVar("_PlanT", bound=BasePlan, covariant=True)
 
 def default_prefix(workload: Workload) -> str:
     """Makes a C identifier from the workload's name, such as `tw_conv2d`."""
-    words = re.findall("[a-z0-9]+", workload.name.lower())
+    return prefix_for(workload.name)
+
+
+def prefix_for(name: str) -> str:
+    """Makes a C identifier that starts with `tw` from any name."""
+    words = re.findall("[a-z0-9]+", name.lower())
     return "_".join(["tw", *words])[:_DEFAULT_PREFIX_LENGTH].rstrip("_")
+
+
+def parameter_name(role: str, number: int, name: str) -> str:
+    """Names an argument, whose role is "in" or "out", by its tensor or else by its position."""
+    return f"{role}_{name if _PLAIN_NAME.fullmatch(name) else number}"
 
 
 def filled(template: str, /, **values: object) -> str:
@@ -73,8 +83,7 @@ class Subject(Generic[_PlanT]):
         found: dict[str, Tensor] = {}
         for role, tensors in (("in", self.workload.inputs), ("out", self.workload.outputs)):
             for number, tensor in enumerate(tensors):
-                is_plain = _PLAIN_NAME.fullmatch(tensor.name)
-                found[f"{role}_{tensor.name if is_plain else number}"] = canonical[tensor.name]
+                found[parameter_name(role, number, tensor.name)] = canonical[tensor.name]
         return found
 
     def names(self, role: str) -> list[str]:

@@ -10,13 +10,16 @@ from collections.abc import Iterator
 from codegen.exports.definitions import (
     Definition,
     definitions,
+    flag_note,
     lost_everywhere,
     reducing_from,
     reshaped,
+    results,
     shapes_of,
 )
 from codegen.exports.even_tiling import Tiling, even_tiling
 from codegen.exports.formulas import INFIX, Dialect, identifier, python_number, result_of
+from codegen.exports.integers import TypedFormula
 from codegen.exports.subject import Subject, filled
 from tensor_ir.expression import UNARY_FUNCTIONS
 from tensor_ir.plan.formula import Apply, Formula
@@ -35,6 +38,7 @@ _PRODUCTS = ("mul", "pow", "div")  # what may reach LLVM as a multiply
 _TE = Dialect(
     INFIX
     | {name: f"te.{name}({{0}})" for name in UNARY_FUNCTIONS}
+    | {dtype: f'({{0}}).astype("{dtype}")' for dtype in ("float32", "float64", "int32", "int64")}
     | {
         "rsqrt": "number(1) / te.sqrt({0})", "relu": "tirx.max({0}, number(0))",
         "maximum": "tirx.max({0}, {1})",
@@ -44,7 +48,8 @@ _TE = Dialect(
         "or": "te.any({0}, {1})",
         "not": "tirx.Not({0})", "index": "integer({0}).astype(DTYPE)", "integer": "integer({0})",
         "within": "te.all({0} >= 0, {0} < {1})", "index_div": "(({0}) // {1})", "index_mod": "(({0}) % {1})",
-        "index_clamp": "tirx.max(tirx.min({0}, {2}), 0)", "float32": "{0}", "float64": "{0}",
+        "index_clamp": "tirx.max(tirx.min({0}, {2}), 0)", "whole": 'tirx.const({0}, "{1}")',
+        "position": "tirx.max(tirx.min(tirx.Select({0} < 0, {0} + {1}, {0}), {2}), 0)",
     },
     lambda value: f"number({python_number(value)})",
     "{} = {}",
@@ -113,19 +118,13 @@ class _Writer:
         return owner.consumer is None and bool(self._panels[definition.nest.name])
 
     def _function(
-        self,
-        name: str,
-        axes: list[str],
-        formula: Formula,
-        first: list[str],
-        own: str = "",
-        is_summed: bool = False,
+        self, name: str, axes: list[str], nest: Nest, formula: Formula, first: list[str]
     ) -> Iterator[str]:
-        """Writes the function that computes one element, without its `return`.
+        """Writes the function that computes one element of a nest's formula or epilogue.
 
-        `first` are its opening lines. A read of the stage `own` is an epilogue's read of its reduction,
-        and `is_summed` says that the element is a term of a sum.
+        `first` are its opening lines, and its `return` is left to the caller.
         """
+        is_epilogue = formula is nest.epilogue
         panels = {
             d.nest.name: d for d in self.definitions if d.nest.is_pack and self._is_laid_out(d)
         }
@@ -135,17 +134,20 @@ class _Writer:
                 indices = [
                     f"at_{identifier(p.axis)} // {p.step} % {p.trips}" for p in self._panels[tensor]
                 ]
-            if tensor == own:
-                return self._total(own, indices)
+            if is_epilogue and tensor == nest.name:
+                return self._total(tensor, indices)
             return f"{identifier(tensor)}({', '.join(indices)})"
 
         yield f"def {name}({', '.join(axes)}):"
         yield from (f"    {line}" for line in first)
+        is_summed = nest.reducer == "sum" and not is_epilogue
+        typed = TypedFormula(self._plan, nest, formula)
         fused = len(formula.steps) - 1 if is_summed and formula.factors else None
-        for number, line in enumerate(_TE.lines(formula, self._shapes, load)):
+        for number, line in typed.lines(_TE, self._shapes, load).items():
             yield f"    {line}"
             step = formula.steps[number]
-            if isinstance(step, Apply) and step.function in _PRODUCTS and number != fused:
+            is_product = isinstance(step, Apply) and step.function in _PRODUCTS
+            if is_product and number != fused and typed.dtypes[number] == self._plan.graph.dtype:
                 yield f"    v{number} = rounded(v{number})"
 
     def define(self, definition: Definition) -> Iterator[str]:
@@ -164,8 +166,7 @@ class _Writer:
             yield from self._reduction(definition)
             formula = nest.epilogue
         if formula:
-            own = nest.name if nest.reducer else ""
-            yield from self._function(f"{name}_element", axes, formula, first, own)
+            yield from self._function(f"{name}_element", axes, nest, formula, first)
             yield f"    return {result_of(formula)}"
             yield f'{name} = te.compute({shape}, {name}_element, "{name}")'
         else:
@@ -199,9 +200,9 @@ class _Writer:
         yield from self._function(
             f"{name}_element",
             [f"at_{identifier(a)}" for a in axes],
+            nest,
             nest.formula,
             first,
-            is_summed=nest.reducer == "sum",
         )
         yield (
             f"    return te.{nest.reducer}({result_of(nest.formula)}, "
@@ -257,11 +258,11 @@ def as_module(subject: Subject[Plan]) -> str:
     }
     used = {read.tensor for d in parts["main"] for read in d.nest.reads}
     packed = [identifier(d.nest.write.tensor) for d in parts["pack"] if d.nest.write.tensor in used]
-    inputs, outputs = (
-        [subject.parameters[name].name for name in subject.names(role)] for role in ("in", "out")
-    )
+    inputs = [subject.parameters[name].name for name in subject.names("in")]
+    outputs = [identifier(tensor.name) for tensor in results(subject)]
+    held = {n: "uint8" if graph.dtypes[n] == "bool" else graph.dtypes[n] for n in inputs}
     define = [
-        f'{n} = te.placeholder({graph.shapes[n]}, DTYPE, "{subject.parameter_of[n]}")'
+        f'{n} = te.placeholder({graph.shapes[n]}, "{held[n]}", "{subject.parameter_of[n]}")'
         for n in inputs
     ] + ["functions = {}"]
     schedule = []
@@ -274,7 +275,7 @@ def as_module(subject: Subject[Plan]) -> str:
             define.append(
                 f'functions["pack"] = function("pack", [{", ".join(constants + packed)}])'
             )
-            define += [f'{name} = te.placeholder({name}.shape, DTYPE, "{name}")' for name in packed]
+            define += [f'{n} = te.placeholder({n}.shape, {n}.dtype, "{n}")' for n in packed]
         schedule.append(f'sch.work_on("{function}")')
         schedule += [line for definition in reversed(own) for line in writer.schedule(definition)]
         schedule += [line for definition in own for line in writer.finish(definition)]
@@ -283,12 +284,15 @@ def as_module(subject: Subject[Plan]) -> str:
     constants = [name for name in subject.names("in") if subject.parameters[name].constant]
     free = [name for name in subject.names("in") if name not in constants]
     lost = _lost(plan, writer)
-    results = [subject.parameters[name] for name in subject.names("out")]
-    usage = _USAGE.format(
-        constants=", ".join(constants),
-        free=", ".join(free),
-        results=", ".join(subject.names("out")),
-    ) + reshaped(subject)
+    usage = (
+        _USAGE.format(
+            constants=", ".join(constants),
+            free=", ".join(free),
+            results=", ".join(subject.names("out")),
+        )
+        + reshaped(subject)
+        + flag_note(plan)
+    )
     return subject.heading("#", usage, lost) + filled(
         "tvm.py.txt",
         dtype=graph.dtype,
@@ -300,7 +304,8 @@ def as_module(subject: Subject[Plan]) -> str:
         packed_from=_tensors(subject, subject.packed_from),
         packed_count=len(packed),
         inputs=_tensors(subject, subject.names("in")),
-        output_shapes=repr([(graph.shapes[t.name], t.shape) for t in results]),
+        output_shapes=repr([(graph.shapes[t.name], t.shape, t.dtype) for t in results(subject)]),
+        has_flag=bool(graph.fault),
     )
 
 
@@ -316,10 +321,11 @@ def _lost(plan: Plan, writer: _Writer) -> list[str]:
 
 def _tensors(subject: Subject[Plan], names: list[str]) -> str:
     """Writes the code that checks these parameters' arrays, and turns them into TVM's tensors."""
-    shapes, parameters = subject.plan.graph.shapes, subject.parameters
+    shapes = subject.plan.graph.shapes
     return ", ".join(
-        f'tensor(checked("{name}", {name}, {parameters[name].shape}), {shapes[parameters[name].name]})'
-        for name in names
+        f'tensor(checked("{name}", {name}, {t.shape}, "{t.dtype}"), {shapes[t.name]})'
+        for name, t in subject.parameters.items()
+        if name in names
     )
 
 

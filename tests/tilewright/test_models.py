@@ -111,7 +111,6 @@ print(*{"onnx", "torch", "sqlalchemy", "xgboost", "tensor_ir", "codegen", "tuner
         ({"dims": [1]}, "dims must map"),
         ({"seconds": 0}, "seconds must be above 0"),
         ({"precision": "int8"}, "unknown precision 'int8'"),
-        ({"target": "cuda:h100"}, "only for CPUs"),
         ({"server": "http://127.0.0.1", "db": "a.db"}, "exclude each other"),
         ({"progress": "yes"}, "progress must be"),
     ],

@@ -176,9 +176,16 @@ def compile_model(
     file: Annotated[Path, typer.Argument(help="An ONNX model.")],
     dim: Dims = None,
     seconds: Annotated[float | None, typer.Option(help="To tune for. Default: no tuning.")] = None,
+    format: Annotated[
+        str, typer.Option(help="tw for a file that `run` loads, or c for a library in a folder.")
+    ] = "tw",
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Default: the model's name with .tw.")
+        Path | None,
+        typer.Option(metavar="PATH", help="Default: the model's name, with .tw for a file."),
     ] = None,
+    precision: Annotated[
+        str, typer.Option(help="float32, or tf32 to let a GPU use its tensor cores.")
+    ] = "float32",
     target: TargetName = "cpu",
     threads: Threads = None,
     db: Db = None,
@@ -192,9 +199,9 @@ def compile_model(
 
     with _tuning_command(as_json and quiet):
         whole_models.compile_file(
-            file, output, as_json, dims=parse_sizes(dim or []), seconds=seconds,
+            file, format, output, as_json, dims=parse_sizes(dim or []), seconds=seconds,
             target=inputs.target_description(target), threads=threads, db=db, server=server,
-            progress=not quiet,
+            token=None, precision=precision, progress=not quiet,
         )  # fmt: skip
 
 

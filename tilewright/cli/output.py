@@ -10,7 +10,7 @@ from pathlib import Path
 from tensor_ir.errors import InputError
 
 
-def write_folder(files: Mapping[str, bytes], folder: Path) -> None:
+def write_folder(files: Mapping[str, bytes | memoryview], folder: Path) -> None:
     """All files are written beside their places first, and only then moved in."""
     drafts: dict[Path, Path] = {}
     try:

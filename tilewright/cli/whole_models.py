@@ -6,13 +6,14 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensor_ir.byte_sizes import format_bytes
+from tensor_ir.fields import choice
 from tilewright.cli.output import write_folder
 from tilewright.units import format_seconds
 from tilewright_runtime.errors import InputError, shown
@@ -22,23 +23,50 @@ from tilewright_runtime.model.feeds import plain_feed
 _TIMED_RUNS = 5
 
 
-def compile_file(file: Path, output: Path | None, as_json: bool, **options: Any) -> None:
-    """Compiles a model with the options of `compile_model`, and saves it."""
-    from tilewright.models import compile_model
-
-    output = output or Path(file.stem + ".tw")
-    if not output.parent.is_dir() or output.is_dir():
-        cause = "it is a folder" if output.is_dir() else "its folder does not exist"
-        raise InputError(f"cannot write {output}: {cause}")
+def compile_file(
+    file: Path, format: str, output: Path | None, as_json: bool, **options: Any
+) -> None:
+    """Compiles a model with the options of `compile_model`, and saves it as a file or a C library."""
+    is_library = choice("model format", format, ("tw", "c"), InputError) == "c"
+    output = output or Path(file.stem if is_library else f"{file.stem}.tw")
+    if not output.parent.is_dir():
+        raise InputError(f"cannot write {output}: its folder does not exist")
     if output.exists() and file.exists() and output.samefile(file):
         raise InputError(f"--output {output} would replace the model's own file")
-    model = compile_model(file, **options)
-    model.save(output)
-    size_bytes = output.stat().st_size
+    model, size_bytes = (_write_library if is_library else _save)(file, output, options)
     if as_json:
-        print(json.dumps({"file": str(output), "bytes": size_bytes, **_signature(model)}, indent=2))
+        place = {"folder" if is_library else "file": str(output), "bytes": size_bytes}
+        print(json.dumps(place | _signature(model), indent=2))
     else:
         print(f"Saved {output} ({format_bytes(size_bytes)}): {model!r}")
+
+
+def _save(file: Path, output: Path, options: Mapping[str, Any]) -> tuple[Model, int]:
+    """Compiles a model into one file, and gives it with the file's size in bytes."""
+    from tilewright.models import compile_model
+
+    if output.is_dir():
+        raise InputError(f"cannot write {output}: it is a folder")
+    model = compile_model(file, **options)
+    model.save(output)
+    return model, output.stat().st_size
+
+
+def _write_library(file: Path, folder: Path, options: Mapping[str, Any]) -> tuple[Model, int]:
+    """Compiles a model into a C library, and gives it with the bytes of the library's files."""
+    from codegen.exports import formats_for
+    from tilewright.models import compile_onnx
+    from tilewright.storage import find_target
+    from tuner.models.exporting import c_library_files
+
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"cannot write a library to {folder}: it is not a folder")
+    target = find_target(options["target"], options["threads"], options["db"])
+    if "c" not in formats_for(target.kind):
+        raise InputError("--format c is for CPU targets; for this one, leave --format out")
+    compiled = compile_onnx(file, **options)
+    write_folder(files := c_library_files(compiled, file.stem), folder)
+    return compiled.model, sum(map(len, files.values()))
 
 
 def run_file(
@@ -62,10 +90,7 @@ def run_file(
     if as_json:
         print(json.dumps(document | ({"profile": profile.to_json()} if profile else {}), indent=2))
         return
-    print(
-        profile
-        or f"{model.name}: {format_seconds(document['latency_s'])} on {model.threads} thread(s)"
-    )
+    print(profile or f"{model.name}: {format_seconds(document['latency_s'])} on {model.hardware}")
     for described in document["outputs"]:
         written = f" in {described['file']}" if folder else ""
         print(f"{described['name']}: {described['dtype']}{described['shape']}{written}")

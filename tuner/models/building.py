@@ -6,20 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
-from codegen.binary import build
 from cost_model.xgboost_import import claim_process
 from db.connection import Database
 from db.results import Results
+from measure.building import AnyBinary
 from measure.child import Child, ChildDiedError, ChildTimeoutError, RequestFailedError
-from tensor_ir.plan.nest import Plan
-from tensor_ir.targets.cpu import Target
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.task import Task
 from tensor_ir.workload import Workload
-from tilewright_runtime.cpu.binary import Binary
 from tilewright_runtime.machine import usable_cores
 from tuner.answer import Answer
+from tuner.backends import backend_for
 from tuner.collector import collector_paused
 from tuner.lookup import lookup, stored_answer
 
@@ -27,7 +26,7 @@ Location: TypeAlias = str | os.PathLike[str]
 _Work: TypeAlias = Task | Answer  # a task is looked up first, and an answer is only compiled
 
 _MOST_CHILDREN = 7
-_KERNELS_PER_CHILD = 4  # a child takes about as long to start as this many take to look up
+_EFFORT_PER_CHILD = 400  # a child takes about as long to start as lookups of this much effort
 _CHILD_TIMEOUT_S = 120.0
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -36,13 +35,20 @@ class Compiled(NamedTuple):
     """A schedule for one workload, with its machine code."""
 
     answer: Answer
-    binary: Binary
+    binary: AnyBinary
+
+
+def _looked_up(task: Task, results: Results | None) -> Answer:
+    """Gives what was the fastest inside a model, or else what any lookup gives."""
+    if results and (chosen := results.model_choice(task)):
+        return Answer(task, chosen.schedule, "exact", chosen.latency_s)
+    return lookup(task, results)
 
 
 @collector_paused()
 def _compiled(work: _Work, results: Results | None) -> Compiled:
-    answer = lookup(work, results) if isinstance(work, Task) else work
-    binary = build(cast(Plan, answer.plan))
+    answer = _looked_up(work, results) if isinstance(work, Task) else work
+    binary = backend_for(answer.task.target).binary(answer.plan)
     return Compiled(replace(answer), binary)  # the copy has no cached plan, so it is small to send
 
 
@@ -68,7 +74,7 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
 
     def __init__(
         self,
-        target: Target,
+        target: BaseTarget,
         database: Location | None,
         ask_server: Callable[[Sequence[Workload]], Sequence[Answer | None]] | None = None,
     ) -> None:
@@ -78,6 +84,7 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
             None if database is None else Results(self._stack.enter_context(Database(database)))
         )
         self._children: list[Child] = []
+        self._found: dict[str, Compiled] = {}  # by the workload's key
 
     def __exit__(self, *_: object) -> None:
         self.stop_children()
@@ -85,7 +92,8 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
 
     def start_children(self, kernels: int) -> None:
         """Starts as many children as are worthwhile for so many kernels. They load in the background."""
-        wanted = min(usable_cores() - 1, _MOST_CHILDREN, kernels // _KERNELS_PER_CHILD)
+        effort = kernels * backend_for(self.target).lookup_effort
+        wanted = min(usable_cores() - 1, _MOST_CHILDREN, kernels - 1, effort // _EFFORT_PER_CHILD)
         while len(self._children) < wanted:
             self._children.append(Child(f"{__name__}:LookupService", _ONE_THREAD))
             self._children[-1].start()
@@ -96,11 +104,15 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
 
     def look_up(self, workloads: Sequence[Workload]) -> list[Compiled]:
         """Gives a kernel for each workload. Those that compute the same get the same one."""
-        distinct = list({workload.key: workload for workload in workloads}.values())
+        distinct = list({w.key: w for w in workloads if w.key not in self._found}.values())
         answers = self._ask_server(distinct) if self._ask_server else [None] * len(distinct)
         work = [answer or Task(w, self.target) for w, answer in zip(distinct, answers, strict=True)]
-        found = dict(zip((workload.key for workload in distinct), self._run(work), strict=True))
-        return [found[workload.key] for workload in workloads]
+        self._found.update(zip((w.key for w in distinct), self._run(work), strict=True))
+        return [self._found[workload.key] for workload in workloads]
+
+    def forget(self) -> None:
+        """Drops what was looked up so far, which tuning has made out of date."""
+        self._found.clear()
 
     def tuned(self, workloads: Sequence[Workload]) -> list[Answer | None]:
         """Gives the stored winner of each workload as it is now, or None for one that has none."""

@@ -54,14 +54,21 @@ class Runnable(Protocol):
         """Yields each layer's outputs, shaped as its workload's."""
 
 
+class Checked(NamedTuple):
+    """What a check that has passed ran the model on, and how close the model came."""
+
+    feed: dict[str, Array]
+    error: float  # the largest, as a share of the largest element of the output that has it
+
+
 def check_model(
     path: Path,
     dimensions: Mapping[str, int],
     graph: ModelGraph,
     layers: Sequence[Layer],
     model: Runnable,
-) -> float:
-    """Gives the model's largest error, as a share of the largest element of the output that has it.
+) -> Checked:
+    """Runs the model on a sample, and compares its outputs with those of the file.
 
     Raises TuningError if rounding does not explain the error, naming the first layer that differs,
     or if the file cannot be evaluated.
@@ -72,7 +79,7 @@ def check_model(
         feed, expected = draw_sample(evaluation, graph)
         found = dict(zip(graph.outputs, model.run(feed), strict=True))
         pairs = list(zip(found.values(), expected, strict=True))
-        tolerance = _precision(graph.outputs.values()).model_tolerance
+        tolerance = _precision(graph.outputs.values(), layers).model_tolerance
         if any(_differing(ours, theirs, tolerance).any() for ours, theirs in pairs):
             problems = _problems(evaluation, graph, layers, model, feed, found)
             if problem := next(problems, None):
@@ -82,7 +89,7 @@ def check_model(
                 )
     except EvaluationError as error:
         raise TuningError(f"{what} cannot be checked, since NumPy fails at {error}") from None
-    return max(_error(ours, theirs) for ours, theirs in pairs)
+    return Checked(feed, max(_error(ours, theirs) for ours, theirs in pairs))
 
 
 def _problems(
@@ -109,12 +116,14 @@ def _problems(
                 found[alias.name] = np.array(array).reshape(alias.shape)
             else:
                 unchecked[stored_value(value)] = together
-        precision = _precision(value for one in together for value in one.inputs + one.outputs)
+        values = (value for one in together for value in one.inputs + one.outputs)
+        precision = _precision(values, together)
         if difference := _difference(evaluation, known, found, precision):
             names = " with ".join(one.answer.task.workload.name for one in together)
             yield f"the first layer that differs is {names}, where {difference}"
         known |= found
-    if difference := _difference(evaluation, known, outputs, _precision(graph.outputs.values())):
+    precision = _precision(graph.outputs.values(), layers)
+    if difference := _difference(evaluation, known, outputs, precision):
         yield f"each layer is right when it runs alone, but the output {difference}"
 
 
@@ -124,9 +133,12 @@ def _named_values(evaluation: Evaluation, graph: ModelGraph) -> dict[Value, Valu
     return {stored_value(value): value for value in values if evaluation.computes(value.name)}
 
 
-def _precision(values: Iterable[Value]) -> _Precision:
-    """Gives the precision of the narrowest floats among the values, or of float32 if there are none."""
+def _precision(values: Iterable[Value], layers: Iterable[Layer]) -> _Precision:
+    """Gives the precision of the narrowest floats that the values have or that the layers round to."""
     dtypes = {value.dtype for value in values}
+    may_use_tf32 = any(layer.answer.task.workload.program.numerics.tf32 for layer in layers)
+    if may_use_tf32 and "float32" in dtypes:
+        dtypes.add("float16")  # which has as many digits as TF32
     return _PRECISIONS[next((dtype for dtype in _PRECISIONS if dtype in dtypes), "float32")]
 
 

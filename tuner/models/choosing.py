@@ -17,7 +17,7 @@ from tuner.answer import Answer
 from tuner.models.building import Compiled, KernelBuilder
 from tuner.spaces import space_for
 
-Linker = Callable[[Sequence[Compiled]], Model]
+Link = Callable[[Sequence[Compiled]], Model]
 
 _MOST_CHALLENGERS = 8  # for one workload
 _SLOWEST_CHALLENGER = 1.35  # times the best trial's latency, timed alone
@@ -28,7 +28,7 @@ _LEAST_GAIN = (
 
 
 def fastest_in_model(
-    kernels: Sequence[Compiled], builder: KernelBuilder, link: Linker, deadline: float
+    kernels: Sequence[Compiled], builder: KernelBuilder, link: Link, deadline: float
 ) -> tuple[list[Compiled], float]:
     """Gives a kernel for each layer, and how many times as fast as `kernels` the model is with them.
 

@@ -1,34 +1,27 @@
-"""The passes that lead from an ONNX file to a checked `Model`."""
+"""The passes that lead from a model's graph to a `Model`."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
-from model_graph.grouping import Group, group_nodes
-from model_graph.layouts import usual_channels_last
 from model_graph.model import ModelGraph
-from model_graph.nodes import Value
-from model_graph.onnx.reading import read_model
-from model_graph.origins import layer_name
-from model_graph.writing import Fused, check_precision, write_group
 from tensor_ir.entries import Entry, merged
-from tensor_ir.errors import WorkloadError
-from tensor_ir.task import Task
+from tensor_ir.trial import Roofline
+from tensor_ir.workload import Workload
 from tilewright_runtime.model import Model
+from tuner.backends import backend_for
+from tuner.models.blueprint import Blueprint
 from tuner.models.building import Compiled, KernelBuilder
-from tuner.models.checking import check_model
 from tuner.models.choosing import fastest_in_model
+from tuner.models.joining import JoinSearch
+from tuner.models.layering import Layering
 from tuner.models.layers import Layer
-from tuner.models.linking import link
+from tuner.models.linking import blueprint, link
+from tuner.models.searching import ModelSearch
 
+_JOINING_SHARE = 0.3  # of the budget at most, for finding the layers that are faster as one
 _CHOOSING_SHARE = 0.12  # of the budget, for trying the tuned kernels inside the model
-_LARGE_FILE_BYTES = (
-    2**22
-)  # a model this large has enough kernels to start the children before it is read
-_KERNELS_OF_A_LARGE_FILE = 12
 
 
 class Tuning(NamedTuple):
@@ -36,73 +29,64 @@ class Tuning(NamedTuple):
 
     seconds: float
     run: Callable[[Sequence[Entry], float], None]
+    # Whether `run` does no more than tune these layers into the builder's database. A search inside
+    # the model then takes its place, where the backend can do one.
+    is_replaceable: bool = False
 
 
-def compile_file(
-    path: Path,
-    dimensions: Mapping[str, int],
+def compile_graph(
+    graph: ModelGraph,
     builder: KernelBuilder,
     tuning: Tuning | None,
     report: Callable[[str], object],
-) -> Model:
-    """Compiles and checks the model in an ONNX file. `report` is told of each step, in a line."""
-    if path.is_file() and path.stat().st_size > _LARGE_FILE_BYTES:
-        builder.start_children(_KERNELS_OF_A_LARGE_FILE)
-    graph = read_model(path, dimensions)
-    groups = group_nodes(graph.network)
-    channels_last = usual_channels_last(graph, groups)
-    fused = _written(groups, channels_last)
-    report(f"Read {graph.name}: {len(fused)} layer(s)")
+    precision: str = "float32",
+) -> tuple[Model, list[Layer]]:
+    """Compiles a graph into a model, and gives that with its layers. Checking it is the caller's job."""
+    layering, target = Layering(graph, precision), builder.target
+    workloads = layering.workloads(layering.groups)
+    report(f"Read {graph.name}: {len(workloads)} layer(s)")
+    tuning = tuning if workloads else None
 
-    kernels = builder.look_up([layer.workload for layer in fused])
-    report(f"Compiled {len({kernel.binary for kernel in kernels})} kernel(s) for {builder.target}")
+    # Tuning inside the model needs this machine's own database, and a backend that can do it.
+    can_search = tuning and tuning.is_replaceable and backend_for(target).searches_in_models
+    searched = builder.results if can_search else None
+    seconds, joined_speedup = tuning.seconds if tuning else 0, 1.0
+    if searched:
+        builder.look_up(workloads)  # which the budget does not pay for
+        joining = JoinSearch(graph, layering, builder, searched)
+        joined_speedup, spent_s = joining.run(_JOINING_SHARE * seconds, report)
+        seconds = max(seconds - spent_s, 0)
+    groups = layering.remembered(target, builder.results)
+    workloads, layers_of = layering.workloads(groups), partial(layering.layers, groups)
 
-    layers_of = partial(_layers, fused, channels_last)
-    linked = partial(_linked, graph, builder, layers_of)
-    if tuning and fused:
-        deadline = time.monotonic() + tuning.seconds
-        builder.stop_children()
-        entries = merged(Entry(layer.workload) for layer in fused)
-        tuning.run(entries, (1 - _CHOOSING_SHARE) * tuning.seconds)
-        kernels, speedup = fastest_in_model(kernels, builder, linked, deadline)
-        report(f"Tuned: the whole model is {speedup:.2f} times as fast as before")
+    kernels = builder.look_up(workloads)
+    report(f"Compiled {len({kernel.binary for kernel in kernels})} kernel(s) for {target}")
     builder.stop_children()
 
-    model = linked(kernels)
-    error = check_model(path, dimensions, graph, layers_of(kernels), model)
-    report(f"Checked: the largest error is {error:.1e} of the largest output")
-    return model
+    def roofline() -> Roofline | None:  # tuning may measure it
+        return builder.results.roofline(target) if builder.results else None
+
+    def linked(own: Sequence[Compiled]) -> Model:
+        return link(graph, layers_of(own), target, roofline())
+
+    def blueprint_of(own: Sequence[Compiled]) -> Blueprint:
+        return blueprint(graph, layers_of(own), target, roofline())
+
+    if tuning:
+        if searched:
+            search = ModelSearch(kernels, blueprint_of, graph.elements, searched, report)
+            kernels, speedup = search.run(seconds)
+        else:
+            deadline = time.monotonic() + seconds
+            tuning.run(merged(map(Entry, workloads)), (1 - _CHOOSING_SHARE) * seconds)
+            kernels, speedup = fastest_in_model(kernels, builder, linked, deadline)
+        builder.forget()
+        builder.stop_children()
+        report(f"Tuned: the whole model is {joined_speedup * speedup:.2f} times as fast as before")
+    return linked(kernels), layers_of(kernels)
 
 
-def _written(groups: Sequence[Group], channels_last: set[Value]) -> list[Fused]:
-    """Writes each group as a workload, or raises WorkloadError with the name of the one that cannot be."""
-    fused = []
-    for group in groups:
-        try:
-            fused.append(write_group(group, layer_name(group), channels_last))
-            check_precision(fused[-1])
-        except WorkloadError as error:
-            raise WorkloadError(f"layer {layer_name(group)} cannot be compiled: {error}") from None
-    return fused
-
-
-def _layers(
-    fused: Sequence[Fused], channels_last: set[Value], kernels: Sequence[Compiled]
-) -> list[Layer]:
-    """Puts each kernel at its place. It may have been found for an equal workload with other names."""
-    layers = []
-    for (workload, inputs, outputs, _), (answer, binary) in zip(fused, kernels, strict=True):
-        own = replace(answer, task=Task(workload, answer.task.target))
-        last = frozenset(channels_last.intersection(inputs + outputs))
-        layers.append(Layer(own, binary, inputs, outputs, last))
-    return layers
-
-
-def _linked(
-    graph: ModelGraph,
-    builder: KernelBuilder,
-    layers_of: Callable[[Sequence[Compiled]], list[Layer]],
-    kernels: Sequence[Compiled],
-) -> Model:
-    roofline = builder.results.roofline(builder.target) if builder.results else None
-    return link(graph, layers_of(kernels), builder.target, roofline)
+def layer_workloads(graph: ModelGraph, precision: str) -> list[Workload]:
+    """Gives the workload of each layer that `compile_graph` would make, before any are joined."""
+    layering = Layering(graph, precision)
+    return layering.workloads(layering.groups)

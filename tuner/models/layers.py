@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from measure.building import AnyBinary
 from model_graph.nodes import Value
-from tilewright_runtime.cpu.binary import Binary
 from tuner.answer import Answer
 
 
@@ -13,7 +13,7 @@ class Layer(NamedTuple):
     answer: (
         Answer  # its workload has this layer's name, and its tensors in the order of these lists
     )
-    binary: Binary
+    binary: AnyBinary
     inputs: list[Value]
     outputs: list[Value]
     channels_last: frozenset[Value]  # those of its values that lie in memory in that layout

@@ -1,4 +1,4 @@
-"""Links compiled layers into a `Model`: it gives every tensor an address, and packs the weights.
+"""Links compiled layers into a `Model`: it gives every tensor an address, and has the weights packed.
 
 | a tensor that is | lies in |
 |---|---|
@@ -8,29 +8,19 @@
 | a constant that a kernel only packs | the weights, in its packed form alone |
 """
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from measure.building import AnyBinary
 from model_graph.memory import Lifetime, plan_arena
 from model_graph.model import ModelGraph, stored_value
 from model_graph.nodes import Kind, Value
-from tensor_ir.errors import InputError, TuningError
-from tensor_ir.ops.operands import channels_last
+from tensor_ir.errors import TuningError
 from tensor_ir.plan.nest import BasePlan
 from tensor_ir.rounding import round_up
-from tensor_ir.targets.cpu import CACHE_LINE_BYTES, Target
-from tensor_ir.targets.host_cpu import host_target
-from tensor_ir.targets.kinds import require_runnable
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.trial import Roofline
-from tilewright_runtime.cpu.binary import BIND_SYMBOL, RUN_SYMBOL, Binary
-from tilewright_runtime.cpu.loader import Array, aligned_bytes
-from tilewright_runtime.cpu.native import LoadedObject
-from tilewright_runtime.cpu.sequence import Address, Entry, KernelSequence
-from tilewright_runtime.forks import postponing_forks
-from tilewright_runtime.machine import available_memory_bytes, usable_cores
+from tilewright_runtime.cpu.sequence import Address
 from tilewright_runtime.model import Model
 from tilewright_runtime.model.manifest import (
     ARENA,
@@ -39,32 +29,42 @@ from tilewright_runtime.model.manifest import (
     WEIGHTS,
     Manifest,
     Placed,
-    Processor,
     Step,
 )
 from tilewright_runtime.tensors import Tensor, numpy_dtype
+from tuner.backends import backend_for
+from tuner.models.blueprint import Blueprint, Computing, Constant, Packing, Source
 from tuner.models.layers import Layer
 from tuner.models.work import layer_work
 
 
 def link(
-    graph: ModelGraph, layers: Sequence[Layer], target: Target, roofline: Roofline | None = None
+    graph: ModelGraph, layers: Sequence[Layer], target: BaseTarget, roofline: Roofline | None = None
 ) -> Model:
     """Joins layers, which are in running order, into a model. Its profile uses the `roofline`."""
-    require_runnable(target, host_target(), "compile a model")
-    kernels = _load_kernels(layers)
+    return blueprint(graph, layers, target, roofline).model(graph.elements)
+
+
+def blueprint(
+    graph: ModelGraph, layers: Sequence[Layer], target: BaseTarget, roofline: Roofline | None = None
+) -> Blueprint:
+    """Does all of `link` that does not depend on the elements of the weights."""
+    linker = backend_for(target).linker(target)
+    kernels = _distinct_kernels(layers)
     owners = _Owners(graph, layers)
     calls = [_call(layer, kernels[layer.binary], owners) for layer in layers]
     results = [owners.buffer(value) for value in graph.outputs.values()]
 
     arguments = _place_arguments(graph, results, owners)
-    in_arena, scratch, arena_bytes = _place_in_arena(calls, arguments)
-    weights = _Weights(graph, calls, results, owners)
-    _require_memory(weights.size_bytes + arena_bytes)
+    waves = _waves(calls, linker.most_at_once)
+    in_arena, scratch, arena_bytes = _place_in_arena(
+        calls, waves, arguments, linker.alignment_bytes
+    )
+    weights = _Weights(calls, results, owners, linker.alignment_bytes)
     addresses = weights.raw | in_arena | arguments
 
     steps = []
-    for call, own_scratch in zip(calls, scratch, strict=True):
+    for call, own_scratch, wave in zip(calls, scratch, waves, strict=True):
         layer, workload = call.layer, call.layer.answer.task.workload
         table = [
             addresses[buffer] if slot not in call.kernel.packed_only else Address(NOWHERE)
@@ -78,44 +78,37 @@ def link(
         work = layer_work(call.kernel.plan, target, weights.size_bytes, roofline)
         fault_offset, match = layer.binary.fault_offset, layer.answer.match
         number = call.kernel.number
-        steps.append(Step(workload.name, number, tuple(table), fault_offset, outputs, match, work))
+        steps.append(
+            Step(workload.name, number, tuple(table), fault_offset, outputs, match, work, wave)
+        )
 
     manifest = Manifest(
         graph.name,
-        Processor(target.name, sys.platform, target.architecture, target.features, target.threads),
+        linker.processor,
         tuple(_tensors(graph.inputs)),
         tuple(map(Placed, _tensors(graph.outputs), (addresses[buffer] for buffer in results))),
         tuple(steps),
         arena_bytes,
     )
-    return Model(manifest, [kernel.code for kernel in kernels.values()], weights.filled())
+    raw = [(_constant(buffer), address.offset_bytes) for buffer, address in weights.raw.items()]
+    return Blueprint(linker, manifest, list(kernels), weights.size_bytes, raw, weights.steps())
 
 
 def _tensors(values: Mapping[str, Value]) -> list[Tensor]:
     return [Tensor(name, value.shape, value.dtype) for name, value in values.items()]
 
 
-def _require_memory(needed_bytes: int) -> None:
-    if needed_bytes > (available_bytes := available_memory_bytes()):
-        raise TuningError(
-            f"the model needs {needed_bytes:,} bytes for its weights and activations, and "
-            f"{available_bytes:,} are available"
-        )
-
-
 class _Kernel(NamedTuple):
-    """A binary that is loaded into this process, for all the layers that use it."""
+    """What is known of a binary, for all the layers that use it."""
 
     number: int
-    code: LoadedObject
     plan: BasePlan
-    packed: frozenset[int]  # the slots of the inputs that `tw_bind` reads
-    packed_only: frozenset[int]  # those of them that `tw_run` does not read
+    packed: frozenset[int]  # the slots of the inputs that packing reads
+    packed_only: frozenset[int]  # those of them that a run does not read
 
 
-@postponing_forks()
-def _load_kernels(layers: Sequence[Layer]) -> dict[Binary, _Kernel]:
-    kernels: dict[Binary, _Kernel] = {}
+def _distinct_kernels(layers: Sequence[Layer]) -> dict[AnyBinary, _Kernel]:
+    kernels: dict[AnyBinary, _Kernel] = {}
     for layer in layers:
         if (binary := layer.binary) in kernels:
             continue
@@ -125,7 +118,6 @@ def _load_kernels(layers: Sequence[Layer]) -> dict[Binary, _Kernel]:
         read_by_run = {read.tensor for nest in nests for read in nest.reads}
         kernels[binary] = _Kernel(
             len(kernels),
-            LoadedObject(binary.code, (BIND_SYMBOL, RUN_SYMBOL)),
             plan,
             packed=frozenset(slots[name] for name in binary.bind_inputs),
             packed_only=frozenset(slots[name] for name in binary.bind_inputs - read_by_run),
@@ -232,34 +224,59 @@ def _place_arguments(
     return addresses
 
 
+def _waves(calls: Sequence[_Call], most_at_once: int) -> list[int]:
+    """Numbers the runs of neighbouring calls that need none of each other's results, from 0."""
+    numbers, wave, members = [], 0, list[_Call]()
+    for call in calls:
+        is_dependent = any(buffer in call.inputs for other in members for buffer in other.outputs)
+        if is_dependent or len(members) == most_at_once:
+            wave, members = wave + 1, []
+        members.append(call)
+        numbers.append(wave)
+    return numbers
+
+
 def _place_in_arena(
-    calls: Sequence[_Call], arguments: Mapping[_Buffer, Address]
+    calls: Sequence[_Call],
+    waves: Sequence[int],
+    arguments: Mapping[_Buffer, Address],
+    alignment_bytes: int,
 ) -> tuple[dict[_Buffer, Address], list[Address], int]:
     """Gives the address of each activation and of each layer's scratch, and the arena's bytes."""
     lifetimes: dict[_Buffer, Lifetime] = {}
-    for number, call in enumerate(calls):
+    for wave, call in zip(waves, calls, strict=True):
         for buffer in call.inputs:
             if buffer in lifetimes:
-                lifetimes[buffer] = lifetimes[buffer]._replace(last=number)
+                lifetimes[buffer] = lifetimes[buffer]._replace(last=wave)
         for buffer in call.outputs:
             if buffer not in arguments:
-                lifetimes.setdefault(buffer, Lifetime(buffer.size_bytes, number, number))
-    scratch = [Lifetime(call.layer.binary.scratch_bytes, n, n) for n, call in enumerate(calls)]
-    arena = plan_arena([*scratch, *lifetimes.values()])
+                lifetimes.setdefault(buffer, Lifetime(buffer.size_bytes, wave, wave))
+    scratch = [
+        Lifetime(call.layer.binary.scratch_bytes, wave, wave)
+        for wave, call in zip(waves, calls, strict=True)
+    ]
+    arena = plan_arena(
+        [
+            lifetime._replace(size_bytes=round_up(lifetime.size_bytes, alignment_bytes))
+            for lifetime in (*scratch, *lifetimes.values())
+        ]
+    )
     addresses = [Address(ARENA, offset) for offset in arena.offsets]
     activations = dict(zip(lifetimes, addresses[len(calls) :], strict=True))
     return activations, addresses[: len(calls)], arena.size_bytes
 
 
 class _Weights:
-    """Lays a model's weights out in the order in which they are read, and then fills them in."""
+    """Lays a model's weights out in the order in which they are read, and says how to fill them in."""
 
     def __init__(
-        self, graph: ModelGraph, calls: Sequence[_Call], results: Sequence[_Buffer], owners: _Owners
+        self,
+        calls: Sequence[_Call],
+        results: Sequence[_Buffer],
+        owners: _Owners,
+        alignment_bytes: int,
     ) -> None:
-        self._graph, self._calls, self._owners = graph, calls, owners
-        self._threads = usable_cores()
-        self._computed: dict[_Buffer, Array] = {}  # constants that layers write, and others pack
+        self._calls, self._owners, self._alignment_bytes = calls, owners, alignment_bytes
         self.size_bytes = 0
         self.raw: dict[_Buffer, Address] = {}
         self.packed: dict[_Packing, Address] = {}
@@ -278,28 +295,31 @@ class _Weights:
 
     def _reserve(self, size_bytes: int) -> Address:
         address = Address(WEIGHTS, self.size_bytes)
-        self.size_bytes += round_up(size_bytes, CACHE_LINE_BYTES)
+        self.size_bytes += round_up(size_bytes, self._alignment_bytes)
         return address
 
-    def filled(self) -> Array:
-        """Gives the weights as bytes. Only one layer's unpacked constants are held at a time."""
-        weights = aligned_bytes(self.size_bytes)
-        for buffer, (_, start) in self.raw.items():
-            elements = self._elements(buffer).reshape(-1).view(np.uint8)
-            weights[start : start + buffer.size_bytes] = elements
+    def steps(self) -> list[Packing | Computing]:
+        """Lists the calls of kernels that fill in the packed data."""
+        steps, computed = list[Packing | Computing](), list[_Buffer]()
         to_compute, unpacked = self._constants_to_compute(), set(self.packed)
+
+        def source(buffer: _Buffer) -> Source:
+            return computed.index(buffer) if buffer in computed else _constant(buffer)
+
         for call in self._calls:
-            packed = weights[self.packed[call.packing].offset_bytes :]
+            kernel, start = call.kernel, self.packed[call.packing].offset_bytes
             if call.layer.binary.packed_bytes and call.packing in unpacked:
                 unpacked.remove(call.packing)
-                inputs = [
-                    self._elements(buffer) if slot in call.kernel.packed else None
-                    for slot, buffer in enumerate(call.inputs)
+                read = [
+                    source(b) if n in kernel.packed else None for n, b in enumerate(call.inputs)
                 ]
-                self._run(call, BIND_SYMBOL, [*inputs, *[None] * len(call.outputs), packed])
+                steps.append(Packing(kernel.number, start, read, len(call.outputs)))
             if not to_compute.isdisjoint(call.outputs):
-                self._compute(call, packed)
-        return weights
+                read = [source(b) if b.value.is_constant else None for b in call.inputs]
+                sizes = ([b.size_bytes for b in own] for own in (call.inputs, call.outputs))
+                steps.append(Computing(kernel.number, start, read, *sizes))
+                computed += call.outputs
+        return steps
 
     def _constants_to_compute(self) -> set[_Buffer]:
         """Finds the constants that must be known now, because packing depends on them."""
@@ -310,40 +330,6 @@ class _Weights:
                 needed.update(buffer for buffer in call.inputs if buffer.value.is_constant)
         return needed
 
-    def _compute(self, call: _Call, packed: Array) -> None:
-        """Runs a layer for its constant outputs. Its other inputs cannot change those, and are zeros."""
-        inputs = [
-            self._elements(buffer) if buffer.value.is_constant else aligned_bytes(buffer.size_bytes)
-            for buffer in call.inputs
-        ]
-        outputs = [aligned_bytes(buffer.size_bytes) for buffer in call.outputs]
-        self._run(call, RUN_SYMBOL, [*inputs, *outputs, packed])
-        self._computed.update(zip(call.outputs, outputs, strict=True))
 
-    def _run(self, call: _Call, symbol: str, arrays: Sequence[Array | None]) -> None:
-        """Calls an entry point. `arrays` is its table without the scratch.
-
-        An index that is out of range is left for the model's runs to report.
-        """
-        arrays = [*arrays, aligned_bytes(call.layer.binary.scratch_bytes)]
-        table = [Address(region) for region in range(len(arrays))]
-        entry = Entry(call.kernel.code.address(symbol), table, fault_offset=None)
-        starts = [0 if array is None else array.ctypes.data for array in arrays]
-        KernelSequence([entry], self._threads).run(starts)
-
-    def _elements(self, buffer: _Buffer) -> Array:
-        """Gives a constant's elements as a contiguous array, in the order that its readers expect."""
-        if buffer in self._computed:
-            return self._computed[buffer]
-        value, dtype = buffer.value, numpy_dtype(buffer.value.dtype)
-        if value.literal is not None and not value.name:  # a number that an operator brought in
-            return np.full(value.shape, value.literal, dtype)
-        elements = np.asarray(self._graph.elements(value))
-        if elements.size != value.size or elements.dtype != dtype:
-            raise InputError(
-                f"the constant {value.name} should be {value.dtype} of shape {value.shape}, but "
-                f"its elements are {elements.dtype} of shape {elements.shape}"
-            )
-        if shape := buffer.image_shape:
-            elements = elements.reshape(shape).transpose(channels_last(range(len(shape))))
-        return np.require(elements, requirements=["C", "A"])
+def _constant(buffer: _Buffer) -> Constant:
+    return Constant(buffer.value, buffer.image_shape)

@@ -4,14 +4,14 @@ from collections import Counter
 
 from tensor_ir.graph import Graph
 from tensor_ir.plan.nest import BasePlan
-from tensor_ir.targets.cpu import Target
+from tensor_ir.targets.base import BaseTarget
 from tensor_ir.trial import Roofline
 from tilewright_runtime.model.manifest import Work
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 
 def layer_work(
-    plan: BasePlan, target: Target, all_weights_bytes: int, roofline: Roofline | None
+    plan: BasePlan, target: BaseTarget, all_weights_bytes: int, roofline: Roofline | None
 ) -> Work:
     """Gives a layer's operations and bytes, in a model whose weights take `all_weights_bytes`."""
     graph = plan.graph
@@ -23,8 +23,8 @@ def layer_work(
     # Weights stay in the last cache only if the whole model's fit. Activations were just written,
     # so they are there if this layer's fit.
     activations_bytes = moved_bytes - weights_bytes
-    uncached_bytes = weights_bytes if all_weights_bytes > target.l3_bytes else 0
-    if activations_bytes > target.l3_bytes:
+    uncached_bytes = weights_bytes if all_weights_bytes > target.last_cache_bytes else 0
+    if activations_bytes > target.last_cache_bytes:
         uncached_bytes += activations_bytes
     arithmetic_s = graph.flops / roofline.flops(graph.dtype)
     memory_s = uncached_bytes / roofline.memory_bytes_per_s

@@ -40,7 +40,7 @@ def check(tmp_path):
         layers = [layer_for(w, i, o, target, last.intersection(i + o)) for w, i, o, _ in written]
         linked = link(graph, layers, target)
         onnx.save(against or made, path)
-        return check_model(path, sizes, graph, layers, wrap(linked))
+        return check_model(path, sizes, graph, layers, wrap(linked)).error
 
     return compile_and_check
 

@@ -12,7 +12,7 @@ from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.workload import Workload
 from tests.building import program
 from tests.linked_models import Draft, assert_close, layer_for, random_array, residual_model
-from tuner.models import linking
+from tilewright_runtime.model import cpu_linker as linker
 from tuner.models.linking import link
 
 X = random_array(64, 96)
@@ -42,8 +42,8 @@ def test_the_arena_does_not_grow_with_depth_and_a_tied_weight_is_packed_once():
 
 
 def test_equal_binaries_are_loaded_once_and_packed_weights_are_not_kept_raw(monkeypatch):
-    loaded, load = [], linking.LoadedObject
-    monkeypatch.setattr(linking, "LoadedObject", lambda *given: loaded.append(1) or load(*given))
+    loaded, load = [], linker.LoadedObject
+    monkeypatch.setattr(linker, "LoadedObject", lambda *given: loaded.append(1) or load(*given))
     draft = Draft()
     x = draft.input("x", 64, 96)
     graph = draft.graph(y=draft.dense(draft.dense(x, draft.weight(96, 96)), draft.weight(96, 96)))
@@ -158,6 +158,6 @@ def test_what_cannot_be_linked_is_refused(monkeypatch):
     draft.arrays[weight] = random_array(96, 95)
     with pytest.raises(InputError, match=r"w0 should be float32 of shape \(96, 96\)"):
         link(graph, layers, draft.target)
-    monkeypatch.setattr(linking, "available_memory_bytes", lambda: 1000)
+    monkeypatch.setattr(linker, "available_memory_bytes", lambda: 1000)
     with pytest.raises(TuningError, match="1,000 are available"):
         link(graph, layers, draft.target)

@@ -1,0 +1,125 @@
+"""A linked model without its weights, and the filling in of those.
+
+A blueprint is plain data, and this module imports no compiler. So one can be pickled, and another
+process can make a `Model` of it with any weights of the same shapes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from model_graph.nodes import Value
+from tensor_ir.errors import InputError, TuningError
+from tensor_ir.ops.operands import channels_last
+from tilewright_runtime.cpu.loader import Array, aligned_bytes
+from tilewright_runtime.model import Model
+from tilewright_runtime.model.linker import Linker
+from tilewright_runtime.model.manifest import Manifest
+from tilewright_runtime.tensors import numpy_dtype
+
+Elements: TypeAlias = Callable[[Value], Array]  # as in `ModelGraph`
+
+
+class Constant(NamedTuple):
+    """A constant that no layer computes, in the order in which its readers expect it."""
+
+    value: Value
+    image_shape: tuple[int, ...] | None  # the shape that it is read in, if with its channels last
+
+    def read(self, elements: Elements) -> Array:
+        """Gives its elements as a contiguous array."""
+        value, dtype = self.value, numpy_dtype(self.value.dtype)
+        if _is_number(value):
+            return np.full(value.shape, value.literal, dtype)
+        array = np.asarray(elements(value))
+        if array.size != value.size or array.dtype != dtype:
+            raise InputError(
+                f"the constant {value.name} should be {value.dtype} of shape {value.shape}, but "
+                f"its elements are {array.dtype} of shape {array.shape}"
+            )
+        if shape := self.image_shape:
+            array = array.reshape(shape).transpose(channels_last(range(len(shape))))
+        return np.require(array, requirements=["C", "A"])
+
+
+def _is_number(value: Value) -> bool:
+    """Says whether a constant is a number that an operator brought in, and that no file holds."""
+    return value.literal is not None and not value.name
+
+
+# An int counts the outputs of all `Computing` steps, in their order.
+Source: TypeAlias = Constant | int
+
+
+class Packing(NamedTuple):
+    """A step in which a kernel fills in its packed data."""
+
+    kernel: int
+    start: int  # of that data in the weights
+    inputs: Sequence[Source | None]  # None for one that packing does not read
+    outputs: int  # how many the kernel has
+
+
+class Computing(NamedTuple):
+    """A step that runs a layer for its constant outputs, which a later step packs."""
+
+    kernel: int
+    start: int  # of its packed data in the weights
+    inputs: Sequence[Source | None]  # None for one that cannot change those outputs, and is zeros
+    inputs_bytes: Sequence[int]
+    outputs_bytes: Sequence[int]
+
+
+class Blueprint(NamedTuple):
+    """A blueprint is all of a compiled model but the elements of its weights."""
+
+    linker: Linker[Any, Any]
+    manifest: Manifest
+    binaries: Sequence[Any]  # of the linker's kind, by the numbers that steps use
+    weights_bytes: int
+    raw: Sequence[tuple[Constant, int]]  # what each run reads, with where it starts in the weights
+    steps: Sequence[Packing | Computing]
+
+    def weights(self) -> list[Value]:
+        """Lists the values whose elements `model` asks for."""
+        sources = [source for step in self.steps for source in step.inputs]
+        sources += (constant for constant, _ in self.raw)
+        values = (source.value for source in sources if isinstance(source, Constant))
+        return [value for value in dict.fromkeys(values) if not _is_number(value)]
+
+    def model(self, elements: Elements) -> Model:
+        """Loads the kernels and packs the weights. One layer's unpacked ones are held at a time."""
+        self._require_memory()
+        kernels = list(map(self.linker.load, self.binaries))
+        weights, computed = aligned_bytes(self.weights_bytes), list[Array]()
+
+        def read(source: Source) -> Array:
+            return computed[source] if isinstance(source, int) else source.read(elements)
+
+        for constant, start in self.raw:
+            own = constant.read(elements).reshape(-1).view(np.uint8)
+            weights[start : start + own.size] = own
+        for step in self.steps:
+            code = kernels[step.kernel]
+            packed = weights[step.start : step.start + self.binaries[step.kernel].packed_bytes]
+            if isinstance(step, Packing):
+                given = [None if source is None else read(source) for source in step.inputs]
+                self.linker.pack(code, given, step.outputs, packed)
+            else:
+                inputs = [
+                    aligned_bytes(size_bytes) if source is None else read(source)
+                    for source, size_bytes in zip(step.inputs, step.inputs_bytes, strict=True)
+                ]
+                outputs = list(map(aligned_bytes, step.outputs_bytes))
+                self.linker.compute(code, inputs, outputs, packed)
+                computed += outputs
+        return self.linker.model(self.manifest, kernels, weights)
+
+    def _require_memory(self) -> None:
+        needed_bytes = self.weights_bytes + self.manifest.arena_bytes
+        if needed_bytes > (available_bytes := self.linker.available_bytes()):
+            raise TuningError(
+                f"the model needs {needed_bytes:,} bytes for its weights and activations, and "
+                f"{available_bytes:,} are available"
+            )
