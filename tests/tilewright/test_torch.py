@@ -1,4 +1,4 @@
-"""Small models, made here. Timing decides nothing in these tests: every right kernel is used."""
+"""Small models, made here. Timing decides nothing in these tests: every right region is used."""
 
 import pytest
 
@@ -14,9 +14,9 @@ def torch(monkeypatch):
     require_module("torch")
     import torch
 
-    from tilewright.pytorch import program, report
+    from tilewright.pytorch import judging, report
 
-    monkeypatch.setattr(program, "_SLOWEST_KEPT_RATIO", float("inf"))
+    monkeypatch.setattr(judging, "_SLOWEST_KEPT_RATIO", float("inf"))
     torch.manual_seed(0)
     torch.compiler.reset()
     report.latest.clear()
@@ -66,19 +66,12 @@ def convolutions(torch):
 
 
 @pytest.mark.parametrize("is_channels_last", [False, True])
-def test_a_convolutional_model_in_either_layout_and_with_changing_weights(
-    torch, monkeypatch, is_channels_last
-):
-    monkeypatch.setattr(
-        "tilewright.pytorch.layouts.latencies_s", lambda calls: [1 + is_channels_last, 1.5]
-    )
+def test_a_convolutional_model_in_either_layout_and_with_changing_weights(torch, is_channels_last):
     model, x = convolutions(torch), torch.randn(2, 3, 20, 24)
+    if is_channels_last:
+        model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
     agree(torch, fast := compiled(torch, model), model, x)
-    assert (
-        replaced()[0] == "convolution+relu"
-        and replaced()[2].endswith("+add+relu")
-        and len(replaced()) == 5
-    )
+    assert len(rows()) == 1 and replaced()[0].startswith("convolution*2+relu*2+max_pool2d")
     first = fast(x)
     for change in (
         lambda: model.conv.weight.mul_(2),
@@ -93,7 +86,7 @@ def test_a_convolutional_model_in_either_layout_and_with_changing_weights(
     assert len(tw.torch_reports()) == 1 and "replaced (predicted)" in str(tw.torch_reports()[0])
 
 
-def test_an_encoder_layer_is_five_kinds_of_kernel_and_a_hidden_row_gives_zeros(torch):
+def test_an_encoder_layer_is_one_region_and_a_hidden_row_gives_zeros(torch):
     nn, functional = torch.nn, torch.nn.functional
     linears, norm = nn.ModuleList(nn.Linear(16, 16) for _ in range(5)), nn.LayerNorm(16)
 
@@ -109,8 +102,7 @@ def test_an_encoder_layer_is_five_kinds_of_kernel_and_a_hidden_row_gives_zeros(t
     )
     agree(torch, fast, model, x, mask)
     assert (
-        replaced()[-3:] == ["addmm+add", "native_layer_norm", "addmm+gelu"]
-        and "attention" in replaced()[-4]
+        len(rows()) == 1 and replaced()[0].startswith("addmm*5+") and "attention" in replaced()[0]
     )
     mask[0, 0, 3] = False
     agree(torch, fast, model, x, mask)
@@ -120,7 +112,7 @@ def test_unsupported_operators_breaks_updates_and_strides_give_eagers_result(tor
     linear = torch.nn.Linear(6, 6)
 
     def model(x, total):
-        y = torch.cumsum(linear(x).relu(), 0)
+        y = torch.cumprod(linear(x).relu(), 0)
         total.add_(y.sum())
         if y.sum() > 0:  # a graph break
             y = y * 2
@@ -133,7 +125,7 @@ def test_unsupported_operators_breaks_updates_and_strides_give_eagers_result(tor
         found, expected = fast(x, totals[0]), model(x, totals[1])
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4, check_stride=True)
     assert totals[0] > 0 and found[2].data_ptr() == x[1:].data_ptr()
-    assert ("cumsum", "there is no program for it") in [row[:2] for row in rows()] and replaced()
+    assert ("cumprod", "there is no program for it") in [row[:2] for row in rows()] and replaced()
 
 
 def test_an_update_of_an_alias_gradients_and_randomness_stay_with_pytorch(torch):
@@ -154,17 +146,22 @@ def test_an_update_of_an_alias_gradients_and_randomness_stay_with_pytorch(torch)
     assert "random" in rows()[-1].reason
 
 
-def test_a_wrong_or_a_slower_kernel_is_not_used(torch, monkeypatch):
-    from tilewright.pytorch import operators, program
-
-    monkeypatch.setitem(operators.OPERATORS, "tanh", operators.OPERATORS["sigmoid"])
-    monkeypatch.setattr(program, "_SLOWEST_KEPT_RATIO", 0)
+def test_a_wrong_kernel_is_all_that_is_left_and_a_slower_region_is_not_used(torch, monkeypatch):
+    from tilewright.pytorch import judging
+    from tilewright.pytorch.aten.operators import OPERATORS
 
     def model(x):
-        return x.tanh().cumsum(0).exp()
+        return x.sin().cos().tanh().exp()
 
+    monkeypatch.setitem(OPERATORS, "tanh", OPERATORS["sigmoid"])
     agree(torch, compiled(torch, model), model, torch.randn(9))
-    assert [row.reason[:13] for row in rows() if row.match] == ["it differs by", "it is slower"]
+    assert replaced() == ["sin+cos", "exp"]
+    assert [(row.name, row.reason[:13]) for row in rows() if row.reason] == [
+        ("tanh (tanh)", "it differs by")
+    ]
+    monkeypatch.setattr(judging, "_SLOWEST_KEPT_RATIO", 0)
+    agree(torch, compiled(torch, lambda x: x.erf()), torch.erf, torch.randn(9))
+    assert rows()[-1].reason == "it is slower"
 
 
 def test_a_budget_tunes_the_first_shape_and_later_ones_are_adapted_and_forgotten(
@@ -189,6 +186,24 @@ def test_a_server_gives_the_kernels_and_gets_a_job_for_the_misses(torch):
         )
         (job,) = client.jobs()
         assert [row["count"] for row in client.summary(job)["rows"]] == [2, 1]
+
+
+def test_kept_code_is_used_until_the_server_has_another_schedule(torch, monkeypatch):
+    from tilewright.pytorch import compiling
+
+    compiles, compile_regions = [], compiling.compile_regions
+    monkeypatch.setattr(
+        compiling, "compile_regions", lambda *a: compiles.append(1) or compile_regions(*a)
+    )
+    model, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
+    with Daemon("serve", "--port", 0, "--no-runner") as server:
+        for _ in range(2):
+            torch.compiler.reset()
+            agree(torch, compiled(torch, model, server=server.address), model, x)
+        assert len(compiles) == 1
+    torch.compiler.reset()  # now that the server is away, it has none
+    agree(torch, compiled(torch, model, server=server.address), model, x)
+    assert len(compiles) == 2
 
 
 def test_a_bad_option_is_named(torch):

@@ -1,17 +1,19 @@
 """The backend for `torch.compile(model, backend="tilewright")`, for inference.
 
-    graph --capture--> ATen nodes --translate--> network --group--> workloads --look up--> steps
+    graph --capture--> ATen nodes --divide--> regions --translate--> networks --compile_graph--> models
 
 | module | holds |
 |---|---|
-| `backend` | The entry point, and the first call of a graph, which runs the passes above. |
-| `options` | The options, and where kernels come from. |
+| `backend` | The entry point, and the first call of a graph. |
+| `options` | The options. |
 | `capture`, `recording` | One eager run, written down as a graph of ATen operators. |
 | `aliasing` | Where it matters that tensors share memory. |
-| `operators`, `translation` | That graph as networks, and their groups as regions of it. |
-| `layouts` | The choice between channels first and last. |
-| `program`, `steps` | What later calls run. |
+| `constants` | What follows from weights and shapes alone, which PyTorch computes in advance. |
+| `regions`, `translation`, `aten` | The parts of that graph that have programs, each as a network. |
+| `compiling`, `judging` | Each region as a model, checked and timed beside eager. |
+| `cache` | Those models on disk, without their weights. |
+| `program`, `steps`, `eager` | What later calls run. |
 | `weights`, `mapped_files` | Packed weights, and how a change to a weight is noticed. |
-| `tensors` | A tensor's layout and memory. |
-| `timing`, `report` | Kernels timed beside eager, and the report of that. |
+| `tensors`, `devices` | A tensor's layout and memory, and the hardware that it is on. |
+| `report` | What was replaced, and what was left. |
 """

@@ -5,16 +5,15 @@ as long as nobody can tell the difference.
 """
 
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from tilewright.pytorch.aten.operators import OPERATORS, UNPROMOTED_OPERATORS
 from tilewright.pytorch.capture import facts
-from tilewright.pytorch.operators import OPERATORS
-from tilewright.pytorch.recording import operator_name
+from tilewright.pytorch.recording import is_aten, operator_name
 
 
 def remove_private_updates(graph: Any) -> None:
@@ -36,7 +35,7 @@ def remove_private_updates(graph: Any) -> None:
             if not twin.is_view:
                 fresh = object()  # the result no longer shares its operand's storage
                 renamed |= dict.fromkeys(recorded, fresh)
-                own.storages, node.meta["was_in_place"] = frozenset([fresh]), True
+                own.storages, own.is_rewritten = frozenset([fresh]), True
         for storage in own.storages:
             sharers[storage].append(node)
 
@@ -44,12 +43,14 @@ def remove_private_updates(graph: Any) -> None:
 def _out_of_place(node: Any) -> Any:
     """Gives the operator that computes the value which an ATen update writes, if it has a program."""
     name, layout = operator_name(node), facts(node).layout
-    is_update = isinstance(node.target, torch._ops.OpOverload) and name.endswith("_")
-    if not (is_update and name[:-1] in OPERATORS and layout and node.target.namespace == "aten"):
+    if not (is_aten(node) and name.endswith("_") and name[:-1] in OPERATORS and layout):
         return None
     # An update narrows its result to the dtype of the tensor that it writes.
     operands = (facts(operand).layout for operand in node.all_input_nodes)
-    if not all(each and each.dtype in (layout.dtype, torch.bool) for each in operands):
+    dtypes = (layout.dtype, torch.bool)
+    if name[:-1] in UNPROMOTED_OPERATORS or not all(
+        each and each.dtype in dtypes for each in operands
+    ):
         return None
     return getattr(getattr(torch.ops.aten, name[:-1]), node.target._overloadname, None)
 
@@ -88,24 +89,9 @@ def stretches(graph: Any) -> list[list[Any]]:
     return [stretch for stretch in found if stretch]
 
 
-def exposed_views(stretch: Sequence[Any]) -> set[Any]:
-    """Gives the views that must share their source's memory, since they outlive their stretch."""
-    members, exposed = set(stretch), set()
-    for node in reversed(stretch):
-        if any(
-            user not in members or (user in exposed and _shares(user, node)) for user in node.users
-        ):
-            exposed.add(node)
-    return {
-        node
-        for node in exposed
-        if node.target is not operator.getitem
-        and any(_shares(node, source) for source in node.all_input_nodes)
-    }
-
-
-def _shares(node: Any, other: Any) -> bool:
-    return not facts(node).storages.isdisjoint(facts(other).storages)
+def shares_memory(node: Any) -> bool:
+    """Says whether a node's result lies in the memory of one of its operands."""
+    return any(facts(node).storages & facts(read).storages for read in node.all_input_nodes)
 
 
 def storages_at_barriers(graph: Any) -> set[object]:

@@ -10,27 +10,22 @@ from typing import Any
 
 import torch
 
-from tensor_ir.entries import Entry
 from tensor_ir.errors import TargetError
-from tensor_ir.targets.base import BaseTarget
-from tensor_ir.targets.kinds import resolve_target
-from tensor_ir.workload import Workload
-from tilewright.pytorch import report
-from tilewright.pytorch.aliasing import remove_private_updates, storages_at_barriers
-from tilewright.pytorch.capture import Source, capture, facts
-from tilewright.pytorch.layouts import choose_channels_last
+from tilewright.pytorch import cache, judging, report
+from tilewright.pytorch.aliasing import remove_private_updates
+from tilewright.pytorch.capture import Source, capture
+from tilewright.pytorch.constants import detach_fills, mark_weights
+from tilewright.pytorch.devices import device_of, made_current, target_of
 from tilewright.pytorch.options import Options
-from tilewright.pytorch.program import Program
-from tilewright.pytorch.steps import KernelStep
+from tilewright.pytorch.program import Compilation, Program
 from tilewright.pytorch.tensors import is_plain
-from tilewright.pytorch.translation import Region, translate
 from tilewright.pytorch.weights import is_weight
-from tuner.kernels import Kernel
+from tuner.collector import collector_paused
 
 # The graphs of one model share a budget, and so one Options. The key is the id of the dict that
 # torch.compile was given, and the dict is kept here so that its id is not used again.
 _shared: dict[int, tuple[object, Options]] = {}
-# First calls take turns, since each times its kernels. Calls at known shapes never wait for them.
+# First calls take turns, since each times its regions. Calls at known shapes never wait for them.
 _first_calls = threading.RLock()
 
 
@@ -73,68 +68,59 @@ class _Graph:
                     return self._first_call(key, arguments)
         with suppress(KeyError):  # another thread has just dropped it
             self._programs.move_to_end(key)
-        return program(arguments) if program.has_kernels else self._source.module(*arguments)
+        return program(arguments) if program.regions else self._source.module(*arguments)
 
+    @collector_paused()  # a full collection would walk all that Dynamo has just made
     def _first_call(self, key: object, arguments: Sequence[Any]) -> Any:
         """Runs the graph eagerly and returns that result, after making a program for later calls."""
         # The graph may change an argument's shape in place, which leaves these views as they are.
         samples = [a.detach() if is_plain(a) and not is_weight(a) else a for a in arguments]
         shapes = [tuple(a.shape) for a in samples if is_plain(a) and not is_weight(a)]
         graph, result = capture(self._source, arguments)
-        device_type = "cuda" if any(is_plain(a) and a.is_cuda for a in arguments) else "cpu"
-        with torch.no_grad(), torch.autocast(device_type, enabled=False):
+        remove_private_updates(graph)
+        detach_fills(graph)
+        mark_weights(graph, arguments)
+        device = device_of(arguments)
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), made_current(device):
             try:
-                kernels, rows = self._kernels(graph, arguments, device_type), []
+                compilation = self._compilation(graph, samples, device)
             except TargetError as error:
-                kernels, rows = [], [report.Row("the whole graph", str(error))]
-            program = Program(graph, kernels)
-            rows += program.try_kernels(samples)
+                compilation = Compilation([], [], [report.Row("the whole graph", str(error))])
+            program = Program(graph, compilation)
+            program.pack(arguments)
         self._programs[key] = program
         if len(self._programs) > self._options.max_shapes:
             self._programs.popitem(last=False)
-        report.latest.append(report.GraphReport(shapes, rows))
+        report.latest.append(report.GraphReport(shapes, compilation.rows))
         if self._options.report:
             print(report.latest[-1], file=sys.stderr)
         return result
 
-    def _kernels(self, graph: Any, arguments: Sequence[Any], device_type: str) -> list[KernelStep]:
-        """Gives a kernel's step for each region of a captured graph that has a program."""
-        remove_private_updates(graph)
-        written = storages_at_barriers(graph)
-        weights = {
-            node
-            for node, argument in zip(graph.find_nodes(op="placeholder"), arguments, strict=True)
-            if is_weight(argument) and written.isdisjoint(facts(node).storages)
-        }
-        if not (regions := translate(graph, weights, device_type)):
-            return []
-        threads = self._options.threads or torch.get_num_threads()
-        target = resolve_target(device_type).preferring_threads(threads)
-        return self._steps_for(regions, target)
-
-    def _steps_for(self, regions: Sequence[Region], target: BaseTarget) -> list[KernelStep]:
-        """Chooses the layouts, tunes if this is the graph's first shape, and looks the kernels up."""
-        known: dict[str, Kernel] = {}
-
-        def kernels_for(workloads: list[Workload]) -> list[Kernel]:
-            missing = {
-                workload.key: workload for workload in workloads if workload.key not in known
-            }
-            known.update(
-                zip(missing, self._options.look_up(list(missing.values()), target), strict=True)
+    def _compilation(self, graph: Any, samples: Sequence[Any], device: Any) -> Compilation:
+        """Takes a captured graph's regions from the cache, or else compiles them and puts them there."""
+        options, digest = self._options, cache.graph_digest(graph)
+        target = target_of(device, options.threads)
+        tunes = not self._programs and (options.seconds or 0) > 0
+        path = cache.path_for(digest, target, options)
+        found = None if tunes else cache.read(path)
+        if found and found.slower:
+            kept, found = (
+                len(found.regions),
+                judging.timed_again(found, graph, samples, options.precision),
             )
-            return [known[workload.key] for workload in workloads]
+            if len(found.regions) > kept:
+                cache.write(path, found)
+        if found and not found.served:
+            return found
+        from tilewright.pytorch import compiling  # here, since it takes long to import
 
-        with_channels_last = choose_channels_last(regions, kernels_for)
-        entries = [Entry(region.written(with_channels_last).workload) for region in regions]
-        if not self._programs and self._options.tune(entries, target):
-            known.clear()
-        kernels = kernels_for([entry.workload for entry in entries])
-        self._options.queue(
-            [e for e, kernel in zip(entries, kernels, strict=True) if not kernel.checked], target
-        )
-        pairs = zip(regions, kernels, strict=True)
-        return [KernelStep(region, with_channels_last, kernel) for region, kernel in pairs]
+        if not (found and compiling.is_still_served(found, options, target)):
+            found = compiling.compile_regions(graph, samples, device, target, options, tunes)
+            if found.is_checked:  # or a warm-up on `torch.empty` would slow all later processes
+                cache.write(cache.path_for(digest, target, options) if tunes else path, found)
+        if options.tune_on_miss:
+            compiling.queue_misses(found, options, target)
+        return found
 
 
 def _shape_of(argument: Any) -> object:

@@ -3,7 +3,7 @@
 Each of Dynamo's calls becomes one of three things:
 
     F.linear(x, w, b)    its ATen operators, t and addmm, since some of them have a program
-    x.cumsum(0)          the same call, which PyTorch makes at any time after x is ready
+    x.sort(0)            the same call, which PyTorch makes at any time after x is ready
     x[0] = torch.rand()  a barrier: the same call, after all that came before it and before the rest
 
 Whatever is not known to be free of effects is a barrier, so it means what it does in eager.
@@ -18,7 +18,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
 
-from tilewright.pytorch.operators import OPERATORS
+from tilewright.pytorch.aten.operators import FACTORIES, FILLS, OPERATORS
 from tilewright.pytorch.recording import (
     Operation,
     Recorder,
@@ -31,6 +31,9 @@ from tilewright.pytorch.tensors import Layout, is_plain, storages_of, tensors_in
 
 NO_PROGRAM = "there is no program for it"
 UPDATES = "it updates a tensor in place"
+_EXPANDED = FACTORIES.union(FILLS, OPERATORS)
+# Given only fixed values, these need not be called again.
+_WITHOUT_EFFECT = (torch._assert, torch._C._log_api_usage_once)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -42,11 +45,20 @@ class Facts:
     storages: frozenset[object]  # under its results
     reason: str | None = None  # why it is left to PyTorch, if that is known before translation
     is_barrier: bool = False
+    is_weight: bool = False
+    is_rewritten: bool = False  # into another operator, which need not give the same strides
 
 
 def facts(node: Any) -> Facts:
     found: Facts = node.meta["facts"]
     return found
+
+
+def layout_of(node: Any) -> Layout:
+    """Gives the layout that eager gives a node, which must be a plain tensor."""
+    layout = facts(node).layout
+    assert layout
+    return layout
 
 
 class Source:
@@ -122,6 +134,9 @@ class _Capture:
                 if last_use.get(done, node) is node:
                     del self._values[done]
         self.graph.output(map_arg(output.args[0], self._term))
+        for node in self.graph.find_nodes(op="call_function", target=operator.getitem):
+            if not (node.users or facts(node).reason):  # a result that nobody reads
+                self.graph.erase_node(node)
         return map_arg(output.args[0], self._values.__getitem__)
 
     def _term(self, node: Any) -> Any:
@@ -147,6 +162,8 @@ class _Capture:
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         if node in self._source.fixed_numbers:
             self._values[node] = function(*args, **kwargs)
+        elif function in _WITHOUT_EFFECT and not self._operands(node):
+            self._values[node] = self._terms[node] = function(*args, **kwargs)
         elif function is operator.getitem and isinstance(args[0], tuple | list):
             self._values[node] = function(*args)
             items, place = map_arg(node.args, self._term)
@@ -200,6 +217,10 @@ class _Capture:
         `given` has the storages of its arguments.
         """
         result = self._values[node]
+        if isinstance(result, tuple) and all(
+            user.target is operator.getitem for user in node.users
+        ):
+            result = tuple(result)  # nobody asks for its names, such as the `values` of `max`
         nodes = {id(tensor): own for tensor, own in self._operands(node)}
         if effect := hidden_effect(operations, given):
             self._keep(node, function, effect, is_barrier=True)
@@ -212,7 +233,7 @@ class _Capture:
         elif _is_worth_expanding(operations) and _can_replay(operations, set(nodes), result):
             for operation in operations:
                 self._add_operation(operation, nodes)
-            self._terms[node] = map_aggregate(result, lambda tensor: nodes[id(tensor)])
+            self._terms[node] = map_aggregate(result, lambda each: nodes.get(id(each)))
         elif any(storages_of(written_by(operation)) & given for operation in operations):
             self._keep(node, function, UPDATES, is_barrier=True)
         else:
@@ -272,7 +293,7 @@ def _is_worth_expanding(operations: Sequence[Operation]) -> bool:
 
     Views alone are not worth it, unless every operator has one.
     """
-    taken = [each for each in operations if operator_name(each).removesuffix("_") in OPERATORS]
+    taken = [each for each in operations if operator_name(each).removesuffix("_") in _EXPANDED]
     return len(taken) == len(operations) or not all(each.target.is_view for each in taken)
 
 
@@ -283,5 +304,9 @@ def _can_replay(operations: Sequence[Operation], known: set[int], result: Any) -
         if not (is_repeatable(operation) and all(id(t) in known and is_plain(t) for t in read)):
             return False
         known.update(map(id, made))
-    results = result if type(result) in (tuple, list) else [result]
+    is_several = type(result) in (
+        tuple,
+        list,
+    )  # of which some may be absent, as attention's weights
+    results = [each for each in result if each is not None] if is_several else [result]
     return all(is_plain(each) and id(each) in known for each in results)

@@ -1,5 +1,6 @@
 """Records the ATen operators that one call of a PyTorch function runs, and says what they do."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +55,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return result
 
 
+@functools.cache
 def _is_composite(target: Any) -> bool:
     """Says whether an ATen operator has no kernel of its own, and only calls other operators."""
 
@@ -71,6 +73,11 @@ def operator_name(call: Any) -> str:
     """Gives the name of a node's or an operation's operator, without its overload."""
     target = getattr(call.target, "overloadpacket", call.target)
     return str(getattr(target, "__name__", type(target).__name__))
+
+
+def is_aten(node: Any) -> bool:
+    """Says whether a node calls one of ATen's operators."""
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten"
 
 
 def arguments_of(call: Any) -> dict[str, Any]:
@@ -116,5 +123,7 @@ def is_repeatable(operation: Operation) -> bool:
     """Says whether the operations after this one are the same whatever values its tensors hold."""
     tags, name = operation.target.tags, operator_name(operation)
     reads_values = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+    if name == "index":  # its shape depends on values only if it is given a mask
+        reads_values = any(index.itemsize == 1 for index in tensors_in(operation.args[1]))
     # The arguments of `as_strided` may hold a tensor's offset, which is not the same in each call.
     return not reads_values and "as_strided" not in name

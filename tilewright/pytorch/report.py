@@ -1,5 +1,6 @@
 """Reports what was replaced, what was left and why, and the time of each."""
 
+import textwrap
 from collections import deque
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from tilewright.cli.reports import columns
 from tilewright.units import format_seconds
 
 _KEPT_REPORTS = 64
+_LONGEST_NAME = 80  # characters in the table; a row has its whole name
 
 
 class Row(NamedTuple):
@@ -14,7 +16,7 @@ class Row(NamedTuple):
 
     name: str
     reason: str | None = None  # why it is left to PyTorch; None if it is replaced
-    match: str | None = None  # how its kernel was found; None if it has no kernel
+    match: str | None = None  # how the least sure of its kernels was found; None if it has none
     eager_s: float | None = None
     kernel_s: float | None = None
 
@@ -22,7 +24,7 @@ class Row(NamedTuple):
 class GraphReport(NamedTuple):
     """A GraphReport covers one graph at one set of input shapes.
 
-    Its times are from the first call, with warm caches. Printed, rows that are alike share a line.
+    Its times are from when it was compiled. Printed, rows that are alike share a line.
     """
 
     shapes: list[tuple[int, ...]]
@@ -45,7 +47,8 @@ def _table_line(rows: list[Row]) -> list[object]:
     totals_s = sum(row.eager_s or 0 for row in rows), sum(row.kernel_s or 0 for row in rows)
     times = [format_seconds(total_s) if total_s else "" for total_s in totals_s]
     verdict = f"left: {first.reason}" if first.reason else f"replaced ({first.match})"
-    return [first.name, len(rows), *times, verdict]
+    name = textwrap.shorten(first.name.replace("+", " +"), _LONGEST_NAME, placeholder=" ...)")
+    return [name.replace(" +", "+"), len(rows), *times, verdict]
 
 
 latest: deque[GraphReport] = deque(maxlen=_KEPT_REPORTS)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tilewright_runtime.tensors import Tensor
+from tilewright_runtime.cpu.loader import Array
+from tilewright_runtime.tensors import numpy_dtype
 
 
 class Layout(NamedTuple):
@@ -26,6 +27,27 @@ class Layout(NamedTuple):
     def empty(self) -> Any:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
+    def memory_order(self) -> list[int]:
+        """Gives the dimensions from the outermost to the innermost. Those of size 1 keep their places.
+
+        For a tensor with gaps or overlaps it gives the usual order, in which a copy of it would lie.
+        """
+        usual = range(len(self.shape))
+        by_stride = iter(
+            sorted((n for n in usual if self.shape[n] > 1), key=lambda n: -self.strides[n])
+        )
+        order = [next(by_stride) if self.shape[n] > 1 else n for n in usual]
+        return order if self._has_strides(_dense_strides(self.shape, order)) else list(usual)
+
+    def dense(self) -> "Layout":
+        """Gives this layout if it has no gaps or overlaps, and else the usual one for its shape."""
+        strides = _dense_strides(self.shape, self.memory_order())
+        return self if self._has_strides(strides) else self._replace(strides=strides)
+
+    def _has_strides(self, strides: Sequence[int]) -> bool:
+        steps = zip(self.shape, self.strides, strides, strict=True)
+        return all(own == other for size, own, other in steps if size > 1)
+
     def imposed_on(self, tensor: Any) -> Any:
         """Gives the tensor's values with these strides, in a copy if its own are different."""
         if tensor.stride() == self.strides:
@@ -39,6 +61,7 @@ class Layout(NamedTuple):
     def stand_in(self) -> Any:
         """Makes up a tensor, without drawing from the caller's random numbers."""
         values = torch.randn(self.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        values = values if self.dtype.is_floating_point else values.abs().floor()  # it may index
         return self.imposed_on(values.to(self.device, self.dtype))
 
 
@@ -71,20 +94,18 @@ def memory_at(address: int, size_bytes: int) -> Any:
     return (ctypes.c_char * size_bytes).from_address(address)
 
 
-def kernel_argument(tensor: Any, declared: Tensor) -> Any:
-    """Gives a contiguous tensor's memory in the form that a kernel takes fastest.
+def as_array(tensor: Any, layout: Layout, dtype: str) -> Array:
+    """Gives the elements of a tensor with this layout in its `memory_order`, as an array of `dtype`.
 
-    On the CPU the result does not keep the tensor alive. `Tensor.numpy` would, but it also forbids
-    the caller ever to resize that tensor.
+    It copies only if it must. `Tensor.numpy` would forbid the caller ever to resize the tensor.
     """
-    if tensor.is_cpu:
-        memory = memory_at(tensor.const_data_ptr(), tensor.nbytes)
-        return np.ndarray(declared.shape, declared.array_dtype, memory)
-    tensor = tensor.view(torch.int8) if tensor.dtype is torch.bool else tensor
-    return tensor.detach().view(declared.shape)
+    on_host = layout.dense()._replace(device=torch.device("cpu")).imposed_on(tensor.cpu())
+    memory = memory_at(on_host.const_data_ptr(), on_host.nbytes)
+    memory.owner = on_host
+    return np.ndarray([layout.shape[n] for n in layout.memory_order()], numpy_dtype(dtype), memory)
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     """Gives the strides of a tensor without gaps whose dimensions lie in `order`, outermost first."""
     strides, step = [0] * len(shape), 1
     for dimension in reversed(order):

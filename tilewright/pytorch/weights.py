@@ -1,4 +1,4 @@
-"""Keeps a kernel's packed weights for each module that calls it, as long as they are up to date.
+"""Keeps a region's packed weights for each module that calls it, as long as they are up to date.
 
 A tensor's version counter cannot tell: it misses writes through `.data` or NumPy, and tensors made
 in inference mode have none. So there are three other ways to notice a change.
@@ -12,24 +12,49 @@ in inference mode have none. So there are three other ways to notice a change.
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import torch
 
-from tilewright.pytorch.mapped_files import is_unwritten_file, is_written
+from tilewright.pytorch.mapped_files import Mappings, is_written
 from tilewright.pytorch.tensors import memory_at
-from tuner.kernels import Kernel
+from tilewright_runtime.model import Model
 
-# Up to here a comparison takes about as long as the Python around a kernel's call.
-_LARGEST_COMPARED_BYTES = 256 * 1024
+# Up to here a comparison takes about as long as asking for a mark does.
+_LARGEST_COMPARED_BYTES = 16 * 1024
 _SAMPLE_BYTES = 64  # compared at the start and in the middle of a larger weight
+_MOST_PACKINGS_IN_A_ROW = 3  # packing takes longer than an eager call
 
-# Several kernels may watch one storage. Each marking has a number, so that one kernel's new mark
-# does not hide a write from the others.
-_markings: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-_numbers = itertools.count()
+_address_of, _version_of = torch.Tensor.const_data_ptr, attrgetter("_version")
+
+
+class _Markings:
+    """Numbers each marking of a storage, so that one watch's new mark hides no write from another."""
+
+    def __init__(self) -> None:
+        self.latest = 0
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def mark(self, weight: Any) -> bool:
+        """Marks a weight's storage, and says whether that mark can be relied on."""
+        storage = weight.untyped_storage()
+        if not storage.resizable():  # NumPy shares it, or it is a mapped file
+            return False
+        if not (torch._C._is_cow_tensor(weight) and storage in self._numbers):
+            self.latest += 1
+            self._numbers[storage] = self.latest
+            with suppress(RuntimeError):  # PyTorch marks only what its own allocator gave out
+                torch._lazy_clone(weight)
+        return bool(torch._C._is_cow_tensor(weight))
+
+    def numbers(self, weights: Sequence[Any]) -> list[int | None]:
+        return [self._numbers.get(weight.untyped_storage()) for weight in weights]
+
+
+_markings = _Markings()
 
 
 def is_weight(tensor: Any) -> bool:
@@ -39,110 +64,144 @@ def is_weight(tensor: Any) -> bool:
     )
 
 
-class Snapshot:
-    """A snapshot is the state of one weight when it was packed. It does not keep the weight alive."""
+class Watch:
+    """A watch is the state of some weights when they were packed. It does not keep them alive.
 
-    def __init__(self, weight: Any) -> None:
-        self._place = _place_of(weight)
-        address, steps = weight.const_data_ptr(), zip(weight.shape, weight.stride(), strict=True)
-        span_bytes = weight.itemsize * (1 + sum((size - 1) * stride for size, stride in steps))
-        self._marking: int | None = None
-        self._mapped: tuple[int, int] | None = None
-        self._gpu_copy: Any = None
-        self._copies: list[tuple[bytes, Any]] = []
-        if span_bytes > _LARGEST_COMPARED_BYTES:
-            if isinstance(weight, torch.nn.Parameter):
-                self._marking = _mark(weight)
+    A model has hundreds, and each call looks at all. So no check runs Python code for each one.
+    """
+
+    def __init__(self, weights: Sequence[Any], unmarkable: Container[int] = ()) -> None:
+        """The weights at the `unmarkable` places are compared, whatever their size."""
+        self._is_marked = [
+            place not in unmarkable and _is_worth_marking(weight) and _markings.mark(weight)
+            for place, weight in enumerate(weights)
+        ]
+        self._is_counted = [
+            is_marked and not weight.is_inference()
+            for weight, is_marked in zip(weights, self._is_marked, strict=True)
+        ]
+        self._versions = self._versions_of(weights)
+        self._latest_marking = _markings.latest
+        self._numbers = _markings.numbers(list(itertools.compress(weights, self._is_marked)))
+        self._memories: list[Any] = []  # live views of what is compared on the host
+        self._mapped: list[tuple[int, int]] = []
+        self._is_compared_on_gpu = []
+        mappings = Mappings()
+        for weight, is_marked in zip(weights, self._is_marked, strict=True):
+            self._is_compared_on_gpu.append(not (weight.is_cpu or is_marked))
             if weight.is_cpu:
+                self._watch_memory(weight, is_marked, mappings)
+        self._copies = list(map(bytes, self._memories))
+        self._gpu_copy = self._gpu_bits(weights) if any(self._is_compared_on_gpu) else None
+
+    def _watch_memory(self, weight: Any, is_marked: bool, mappings: Mappings) -> None:
+        address, size_bytes = weight.const_data_ptr(), _span_bytes(weight)
+        if size_bytes > _LARGEST_COMPARED_BYTES:
+            if not is_marked and mappings.is_unwritten_file(address, size_bytes):
+                self._mapped.append((address, size_bytes))
+                is_marked = True
+            if is_marked:
                 # These also notice a write that no mark sees, if it replaces the whole weight.
-                self._copies = [_copy(address + n, _SAMPLE_BYTES) for n in (0, span_bytes // 2)]
-                if self._marking is None and is_unwritten_file(address, span_bytes):
-                    self._mapped = address, span_bytes
-        if self._marking is None and self._mapped is None:
-            if weight.is_cpu:
-                self._copies = [_copy(address, span_bytes)]
-            else:
-                self._gpu_copy = _bits(weight).clone()
+                starts = (address, address + size_bytes // 2)
+                self._memories += [memory_at(start, _SAMPLE_BYTES) for start in starts]
+                return
+        self._memories.append(memory_at(address, size_bytes))
 
-    def matches(self, weight: Any) -> bool:
-        """Says whether the weight is still as it was when the snapshot was taken."""
-        if _place_of(weight) != self._place or (self._mapped and is_written(*self._mapped)):
+    def matches(self, weights: Sequence[Any]) -> bool:
+        """Says whether weights that are still at the same addresses also have the same elements."""
+        marked = list(itertools.compress(weights, self._is_marked))
+        if not all(map(torch._C._is_cow_tensor, marked)):
             return False
-        if self._marking is not None and not (
-            torch._C._is_cow_tensor(weight) and _markings[weight.untyped_storage()] == self._marking
-        ):
-            return False
-        if self._gpu_copy is not None:
-            return bool(torch.equal(self._gpu_copy, _bits(weight)))
-        # Of Python's comparisons, only this one runs `memcmp` on a buffer without copying it.
-        return all(copy.startswith(memory) for copy, memory in self._copies)
+        if (latest := _markings.latest) != self._latest_marking:
+            if _markings.numbers(marked) != self._numbers:
+                return False
+            self._latest_marking = latest
+        return (
+            self._versions_of(weights) == self._versions
+            # Of Python's comparisons, only this one runs `memcmp` on a buffer without copying it.
+            and all(map(bytes.startswith, self._copies, self._memories))
+            and not (self._mapped and is_written(self._mapped))
+            and (self._gpu_copy is None or torch.equal(self._gpu_copy, self._gpu_bits(weights)))
+        )
+
+    def only_unmarked(self, weights: Sequence[Any]) -> set[int]:
+        """Gives the places of the weights that have lost their marks, if no version has changed."""
+        if self._versions_of(weights) != self._versions:
+            return set()
+        marked = itertools.compress(enumerate(weights), self._is_marked)
+        return {place for place, weight in marked if not torch._C._is_cow_tensor(weight)}
+
+    def _versions_of(self, weights: Sequence[Any]) -> list[int]:
+        return list(map(_version_of, itertools.compress(weights, self._is_counted)))
+
+    def _gpu_bits(self, weights: Sequence[Any]) -> Any:
+        """Joins the compared weights, so that a call waits once. As bytes, NaN is equal to itself."""
+        compared = itertools.compress(weights, self._is_compared_on_gpu)
+        return torch.cat([w.detach().contiguous().view(-1).view(torch.uint8) for w in compared])
 
 
-def _place_of(weight: Any) -> tuple[int, int, int]:
-    """Gives a weight's address, the size of its storage, and its version if it has one."""
-    version = 0 if weight.is_inference() else weight._version
-    return weight.const_data_ptr(), weight.untyped_storage().nbytes(), version
+def _span_bytes(weight: Any) -> int:
+    """Gives the bytes from the start of a tensor's first element to the end of its last."""
+    steps = zip(weight.shape, weight.stride(), strict=True)
+    last = sum((size - 1) * stride for size, stride in steps)
+    return int(weight.itemsize * (last + 1)) if weight.numel() else 0
 
 
-def _copy(address: int, size_bytes: int) -> tuple[bytes, Any]:
-    """Gives a copy of the bytes at an address, and a live view of them to compare it with."""
-    memory = memory_at(address, size_bytes)
-    return bytes(memory), memory
+def _is_worth_marking(weight: Any) -> bool:
+    """Says whether a weight is a parameter that is large, or on a GPU, where comparing means waiting."""
+    is_cheap = weight.is_cpu and _span_bytes(weight) <= _LARGEST_COMPARED_BYTES
+    return isinstance(weight, torch.nn.Parameter) and not is_cheap
 
 
-def _bits(weight: Any) -> Any:
-    """Gives a weight as bytes, so that NaN compares equal to itself."""
-    return weight.detach().contiguous().view(-1).view(torch.uint8)
+class _Binding:
+    """A binding is a model with packed weights, and the state that those were packed from."""
 
-
-def _mark(weight: Any) -> int | None:
-    """Marks the weight's storage, and gives the marking's number, or None if no mark would do."""
-    storage = weight.untyped_storage()
-    if not storage.resizable():  # NumPy shares it, or it is a mapped file
-        return None
-    if not (torch._C._is_cow_tensor(weight) and storage in _markings):
-        _markings[storage] = next(_numbers)
-        with suppress(RuntimeError):  # PyTorch marks only what its own allocator gave out
-            torch._lazy_clone(weight)
-    return _markings[storage] if torch._C._is_cow_tensor(weight) else None
-
-
-class _Binding(NamedTuple):
-    """A binding is a kernel with packed weights, and the state that those were packed from."""
-
-    kernel: Kernel
-    snapshots: list[Snapshot]
-    owned: object  # what must live as long as the kernel
+    def __init__(
+        self, weights: Sequence[Any], changes: int, forget: Callable[[object], None]
+    ) -> None:
+        self.watch = Watch(weights)
+        self.model: Model | None = None
+        self.changes = changes  # how many calls in a row have found the weights changed
+        self._references = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
 
 
 class Bindings:
-    """Bindings keeps one kernel bound to each living set of weights that it has been called with.
+    """Bindings keeps a region's model for each living set of weights that it has been called with.
 
     Modules of one class share their graph, so each call may bring other weights.
     """
 
     def __init__(self) -> None:
-        self._bindings: dict[tuple[object, ...], _Binding] = {}
+        self._bindings: dict[tuple[int, ...], _Binding] = {}
 
-    def kernel_for(
-        self, weights: Sequence[Any], bind: Callable[[Sequence[Any]], tuple[Kernel, object]]
-    ) -> Kernel:
-        """Gives the kernel that is bound to these weights, and binds it anew if they have changed.
+    def model_for(
+        self, weights: Sequence[Any], pack: Callable[[Sequence[Any]], Model]
+    ) -> Model | None:
+        """Gives the model with these weights, which `pack` makes anew if they have changed.
 
-        `bind` packs the weights. It gives a kernel, and the copies that this kernel borrows.
+        While they change from each call to the next, it gives None.
         """
-        key = tuple([(id(weight.untyped_storage()), weight.storage_offset()) for weight in weights])
+        key = tuple(map(_address_of, weights))
         binding = self._bindings.get(key)
-        if binding and all(map(Snapshot.matches, binding.snapshots, weights)):
-            return binding.kernel
-        snapshots = list(map(Snapshot, weights))
-        kernel, copies = bind(weights)
+        if binding and binding.watch.matches(weights):
+            binding.changes = 0
+        else:
+            changes = binding.changes + 1 if binding else 0
+            # The old model is let go before the new one is made.
+            binding = self._bindings[key] = _Binding(weights, changes, self._forgetting(key))
+        if binding.model is None and binding.changes <= _MOST_PACKINGS_IN_A_ROW:
+            binding.model = pack(weights)
+            # A few of PyTorch's operators ask to write to what they only read, as weight norm does.
+            if unmarkable := binding.watch.only_unmarked(weights):
+                binding.watch = Watch(weights, unmarkable)
+        return binding.model
+
+    def _forgetting(self, key: tuple[int, ...]) -> Callable[[object], None]:
+        """Gives what drops a binding when one of its weights is freed."""
         owner = weakref.ref(self)
 
         def forget(_: object) -> None:
             if bindings := owner():
                 bindings._bindings.pop(key, None)
 
-        watches = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
-        self._bindings[key] = _Binding(kernel, snapshots, (copies, watches))
-        return kernel
+        return forget

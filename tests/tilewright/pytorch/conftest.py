@@ -1,20 +1,19 @@
-"""In these tests timing decides nothing: every right kernel is used, with the space's first schedule."""
+"""In these tests timing decides nothing: every right region is used, with the space's first schedule."""
 
 import logging
 
 import pytest
 
-from tensor_ir.task import Task
 from tests.building import require_module
 from tuner.answer import Answer
-from tuner.backends.cpu.kernel import CpuKernel
+from tuner.models import building
 from tuner.spaces import space_for
 
 
 class Counts:
-    """How often kernels have run, and how often weights have been packed for them."""
+    """How often regions have run, their weights have been packed, and kernels have been looked up."""
 
-    runs = packings = 0
+    runs = packings = lookups = 0
 
 
 @pytest.fixture
@@ -27,32 +26,34 @@ def torch(monkeypatch, counts):
     require_module("torch")
     import torch
 
-    from tilewright.pytorch import layouts, options, program, report
+    from tilewright.pytorch import judging, report
+    from tilewright.pytorch.steps import RegionStep
 
-    class CountedKernel(CpuKernel):
-        def borrow(self, /, **inputs):
-            bound = super().borrow(**inputs)
-            counts.packings += 1
+    run, packed = RegionStep.compiled_results, RegionStep._packed
 
-            def call(*arguments, out):
-                counts.runs += 1
-                bound(*arguments, out=out)
+    def counted_run(step, tensors):
+        results = run(step, tensors)
+        counts.runs += results is not None
+        return results
 
-            return call
+    def counted_packing(step, weights):
+        counts.packings += 1
+        return packed(step, weights)
 
-    def look_up(_, workloads, target):
-        schedules = (space_for(w.program, target).seeds()[0] for w in workloads)
-        pairs = zip(workloads, schedules, strict=True)
-        return [CountedKernel(Answer(Task(w, target), s, "predicted")) for w, s in pairs]
+    def first_schedule(task, _results):
+        counts.lookups += 1
+        return Answer(task, space_for(task.workload.program, task.target).seeds()[0], "predicted")
 
     def equal_latencies_s(calls):
         for call in calls:
             call()
         return [1.0] * len(calls)
 
-    monkeypatch.setattr(options.Options, "look_up", look_up)
-    monkeypatch.setattr(program, "latencies_s", equal_latencies_s)
-    monkeypatch.setattr(layouts, "latencies_s", lambda calls: [1.0, 2.0])
+    monkeypatch.setattr(RegionStep, "compiled_results", counted_run)
+    monkeypatch.setattr(RegionStep, "_packed", counted_packing)
+    monkeypatch.setattr(building, "lookup", first_schedule)
+    monkeypatch.setattr(building, "usable_cores", lambda: 1)  # a child would do a real lookup
+    monkeypatch.setattr(judging, "latencies_s", equal_latencies_s)
     # pytest adds its handlers to loggers that do not propagate. With any on this one, Dynamo
     # writes out every graph and guard, which takes longer than compiling.
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])

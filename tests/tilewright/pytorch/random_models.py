@@ -23,7 +23,8 @@ POINTWISE = [
     "F.leaky_relu({a}, 0.2)", "{a}.clamp(-1, {n})", "{a}.clamp(min={b})", "torch.maximum({a}, {b})",
     "torch.minimum({a}, {b})", "torch.where({b} > 0, {a}, {c})", "torch.where({a} < {b}, {n}, {a})",
     "{a}.masked_fill({b} > 0.5, -math.inf)", "{a}.masked_fill({b} < 0, {n})",
-    "torch.add({a}, {b}, alpha=2)", "{a} * ({b} > 0)",
+    "torch.add({a}, {b}, alpha=2)", "{a} * ({b} > 0)", "F.elu({a}, 2)", "F.selu({a})",
+    "F.glu({a}, {d})", "F.prelu({a}, {w}[:1])", "{a}.clamp_max({n})",
 ]  # fmt: skip
 REDUCTIONS = [
     *(f"{{a}}.{name}({{d}}{keep})" for name in ("sum", "mean", "amax", "amin") for keep in ("", ", True")),
@@ -31,10 +32,13 @@ REDUCTIONS = [
     "{a}.softmax({d})", "{a}.softmax(-1)", "{a}.log_softmax({d})", "(({a} + {b}) / 11.3).softmax(-1)",
     "F.layer_norm({a}, {a}.shape[-1:])", "F.layer_norm({a}, {a}.shape[-1:], {w}, {w})",
     "F.rms_norm({a}, {a}.shape[-1:], {w})", "F.normalize({a}, dim={d})",
-    "F.cosine_similarity({a}, {b}, {d})",
+    "F.cosine_similarity({a}, {b}, {d})", "{a}.norm(1, {d})", "{a}.var({d})", "{a}.std()",
+    "{a}.max({d})[0]", "{a}.min({d}, True)[1]", "{a}.max()", "{a}.min({b})", "({a} > 1).any({d})",
+    "({a} > -1).all()",
 ]  # fmt: skip
 PRODUCTS = [
     "{a} @ {b}.transpose(-1, -2)", "{a}.transpose(-1, -2) @ {b}", "{a} @ {w}",
+    "torch.baddbmm({c}[..., :1], {a}, {b}.mT, beta={n}, alpha=0.5)",
     "torch.einsum('...i,...i->...', {a}, {b})",
     "F.scaled_dot_product_attention({a}, {b}, {c})",
     "F.scaled_dot_product_attention({a}, {b}, {c}, is_causal=True)",
@@ -69,16 +73,40 @@ UPDATES = [
     "{a}[..., 0].zero_()", "{a}[1:].mul_(2)", "torch.add({a}, 1, out={b})", "({a} * 2).add_({b})",
     "({a} + 1).transpose_({d}, {e})", "{a}; {a}[0] = {n}", "{a}; {a} += {b}", "{w}.add_(1) * {a}",
 ]  # fmt: skip
+INTEGERS_AND_MOVES = [
+    "{a} > {b}", "{a} == {b}", "{a} >= {n}", "{a} != {n}", "{a} <= {b}", "{a} < {w}", "{a}.float()",
+    "{a}.half()", "{a}.bfloat16()", "{a}.bool()", "({a} > 0).long() * {n}",
+    "({a} > 0) & ({b} < 1)", "~({a} > 0) | ({b} > 1)", "({a} > 0).sum({d})", "({a} > 0).cumsum({d})",
+    "{a}.cumsum({d})", "{a}.argmax({d})", "{a}.argmin()", "{a}.ceil()", "{a}.tril()", "{a}.triu(1)",
+    "torch.cat([{a}, {b}], {d})", "torch.stack([{a}, {b}], {d})", "{a}.flip({d})", "{a}.repeat(2, 1, 1, 2)",
+    "{a}.unbind({d})[-1] * 2", "{a}.split(2, {d})[-1] + 1", "{a}.select({d}, -1) - 1",
+    "{a} * torch.arange({a}.shape[-1])", "{a} + torch.ones_like({b})", "{a} * {a}.new_full((), {n})",
+    "{a} + {w}.sort()[0]", "{a}.index_select({d}, k)", "{a}.index_select({d}, -k)",
+    "{a}[-k.sign()]", "{a}[:, k * 0]", "{a}[k * 0, -k.sign()]",
+    "{a}[torch.arange({a}.shape[0]).flip(0)]", "{a}.gather({d}, ({a} > 0).long())",
+    "F.embedding(({a} > 0).long() * k, {w}[:, None])", "F.pad({a}, (1, 1), 'replicate')",
+    "F.pad({a}, (1, 1, 1, 0), 'reflect')", "F.interpolate({a}, scale_factor=1.7)",
+    "F.interpolate({a}, (3, 5))", "({a} > 0).int() - ({b} > 0).int()", "{a}.roll(2, {d})", "{a}.roll(-1)",
+    "F.pixel_shuffle({a}, 2)", "F.pixel_unshuffle({a}, 2)", "F.channel_shuffle({a}, 2)",
+    "torch.logical_and({a} > 0, {b})", "({a} > 0).logical_not()",
+]  # fmt: skip
 LEFT_TO_PYTORCH = [
-    "{a} > {b}", "{a} == {b}", "{a} >= {n}", "{a}.int()", "({a} / {n}).long()", "{a}.to(torch.int8)",
-    "{a}.float()", "{a}.double()", "{a}.half()", "{a}.bfloat16()", "{a}.cumsum({d})", "{a}.argmax({d})",
-    "torch.cat([{a}, {b}], {d})", "{a}.sort({d})[0]", "{a}.isnan()", "{a} + torch.rand({a}.shape)",
-    "F.dropout({a})", "{a} * torch.tensor(3)", "{a} * torch.arange({a}.shape[-1])",
-    "{a}.index_select({d}, k)", "{a}; {a}.index_select({d}, k)", "{a}; torch._assert_async(k[0] < 9)",
+    "{a}.int()", "({a} / {n}).long()", "{a}.to(torch.int8)", "{a}.double()", "{a}.sort({d})[0]",
+    "{a}.isnan()", "{a} + torch.rand({a}.shape)", "F.dropout({a})", "{a} * torch.tensor(3)",
+    "{a}; {a}.index_select({d}, k)", "{a}; torch._assert_async(k[0] < 9)",
     "{a}; torch.linalg.cholesky(torch.eye(2) * (9 - k))", "{a}; torch._dynamo.graph_break()",
 ]  # fmt: skip
-KINDS = [POINTWISE, REDUCTIONS, PRODUCTS, LAYERS, VIEWS, UPDATES, LEFT_TO_PYTORCH]
-KIND_WEIGHTS = [6, 3, 3, 4, 4, 4, 3]
+KINDS = [
+    POINTWISE,
+    REDUCTIONS,
+    PRODUCTS,
+    LAYERS,
+    VIEWS,
+    UPDATES,
+    INTEGERS_AND_MOVES,
+    LEFT_TO_PYTORCH,
+]
+KIND_WEIGHTS = [6, 3, 3, 4, 4, 4, 6, 2]
 NUMBERS = [2, 3, 41, -1, 0, 0.5, 0.1, 1000.0, -2.5, 7.0, 1e-40, 1e30]
 SIZES = [1, 2, 3, 4, 5, 7, 8, 17]
 MAIN_DTYPES = [torch.float32] * 7 + [torch.float64, torch.float16, torch.bfloat16]

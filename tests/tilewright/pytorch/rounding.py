@@ -17,10 +17,10 @@ FUNCTION_ULPS = 6  # the 4 that the manual promises, and 2 for PyTorch's own
 SUM_ULPS = 16  # of the sum of the terms' sizes: the root of the most terms that a sum here has
 FUNCTIONS = {"exp", "log", "rsqrt", "tanh", "erf", "sigmoid", "sin", "cos", "hardsigmoid"}
 GATES = {"gelu", "silu", "mish", "hardswish"}  # x times a factor from 0 to 1
-SUMS = {"sum", "mean", "mm", "bmm", "addmm", "convolution", "avg_pool2d"}
+SUMS = {"sum", "mean", "mm", "bmm", "mv", "addmm", "convolution", "avg_pool2d", "cumsum"}
 # Which of 0 and -0 these give differs even between PyTorch's vector and scalar loops.
 SELECTIONS = {"relu", "maximum", "minimum", "clamp", "hardtanh", "amax", "amin"}
-SELECTIONS |= {"max_pool2d_with_indices"}
+SELECTIONS |= {"max_pool2d_with_indices", "max", "min", "clamp_max"}
 
 
 class OtherRounding(TorchDispatchMode):
@@ -92,8 +92,9 @@ def _bound(name, target, given, result):
     def unless_overflowing(bound, largest):
         return bound.where(largest < min(limits.max, torch.finfo(result.dtype).max) / 2, math.nan)
 
-    if name in ("mul", "leaky_relu"):  # a product may be fused into a sum, and so not rounded
-        other = given.get("other", given.get("negative_slope"))
+    # A product may be fused into a sum, and so not rounded.
+    if name in ("mul", "leaky_relu", "_prelu_kernel"):
+        other = list(given.values())[1]
         is_exact = (x * other == result) & (result.dtype != torch.float64)
         is_finite = x.isfinite() & torch.as_tensor(other, dtype=torch.float64).isfinite()
         return ((x != 0) & (other != 0) & is_finite & ~is_exact).double() * math.ulp(0)
@@ -105,6 +106,18 @@ def _bound(name, target, given, result):
     if name == "pow":
         growth = 1 + _size(given["exponent"] * x.abs().log())  # it may be exp(c * log(x))
         return (FUNCTION_ULPS * eps * growth * size + flushed) * (x.isfinite() & (x != 0))
+    if name == "elu":  # `exp(x) - 1` cancels
+        return FUNCTION_ULPS * eps * (size + given["alpha"] * given["scale"] * (x < 0))
+    if name == "glu":
+        return (FUNCTION_ULPS * eps * size + flushed * (1 + _size(x).max())) * result.isfinite()
+    if name in ("linalg_vector_norm", "var", "std"):
+        top = _size(x).amax(given["dim"] or [], given["keepdim"])
+        bound = sum_eps * (size + top) * (size.sqrt() if name == "var" else 1) + limits.tiny**0.5
+        return unless_overflowing(bound, 4 * top**2 * x.numel())
+    if name == "baddbmm":
+        product = _size(given["batch1"]) @ _size(given["batch2"])
+        total = product + abs(given["beta"]) * _size(x)
+        return unless_overflowing(sum_eps * total + SUM_ULPS * limits.tiny * eps, total)
     if name in GATES:
         bound = FUNCTION_ULPS * eps * _size(x) + limits.tiny * eps * (x != 0)
         return unless_overflowing(bound, 6 * x.abs().nan_to_num(0))
@@ -115,7 +128,7 @@ def _bound(name, target, given, result):
         terms = max(1, x.numel() // result.numel()) if name != "avg_pool2d" else 9
         largest = total * (terms if name in ("mean", "avg_pool2d") else 1)
         return unless_overflowing(sum_eps * total + SUM_ULPS * limits.tiny * eps, largest)
-    if name in ("_softmax", "_log_softmax"):
+    if name in ("_softmax", "_safe_softmax", "_log_softmax"):
         bound = sum_eps * (size + (name == "_log_softmax")) + flushed
         return bound * x.isfinite()
     if name == "native_layer_norm":
@@ -126,6 +139,20 @@ def _bound(name, target, given, result):
         weight, bias = (1 if given[key] is None else given[key].abs() for key in ("weight", "bias"))
         bound = sum_eps * (top / spread * weight * ~is_constant + size + bias)
         return unless_overflowing(bound, 4 * top**2 * x.shape[-1])
+    if name == "native_group_norm":
+        rows = x.reshape(x.shape[0], given["group"], -1)
+        top = _size(rows).amax(-1, True).expand_as(rows).reshape(x.shape)
+        variance = rows.nan_to_num(0, 0, 0).var(-1, correction=0, keepdim=True)
+        spread = (variance + given["eps"]).sqrt().expand_as(rows).reshape(x.shape)
+        weight, bias = (
+            given[key].abs().view(-1, *[1] * (x.dim() - 2)) for key in ("weight", "bias")
+        )
+        bound = sum_eps * (top / spread * weight + size + bias)
+        return unless_overflowing(bound, 4 * top**2 * rows.shape[-1])
+    if "batch_norm" in name and given.get("training") and given["running_mean"] is None:
+        ones = torch.ones(x.shape[1], dtype=x.dtype)
+        as_groups = given | {"group": x.shape[1], "weight": ones, "bias": 0 * ones}
+        return _bound("native_group_norm", target, as_groups, result)
     if "batch_norm" in name and not given.get("training"):
         mean, variance, weight, bias = (
             given[key].abs().view(-1, *[1] * (x.dim() - 2))

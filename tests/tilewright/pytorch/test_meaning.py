@@ -1,6 +1,7 @@
 """Aliasing, updates, promotion, errors and modes are eager's, with our kernels in use."""
 
 import math
+import re
 import threading
 
 import pytest
@@ -159,7 +160,8 @@ def test_an_operator_that_we_cannot_take_is_all_that_stays_with_pytorch(torch, c
     first, then = ((sign * torch.rand(2, 4), torch.randn(2, 3, 4, 4)) for sign in (1, -1))
     agree(torch, counts, model, *first, then=then, fullgraph=True)
     (report,) = tw.torch_reports()
-    assert sum("erf" in row.name and not row.reason for row in report.rows) == 16
+    counted = (re.search(r"erf\*?(\d*)[+)]", row.name) for row in report.rows if not row.reason)
+    assert sum(int(found[1] or 1) for found in counted if found) == 16
     assert training.num_batches_tracked == 3
 
 

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import tilewright as tw
+
 pytestmark = pytest.mark.slow
 
 SMALL, LARGE = 8, 300  # on either side of the size up to which weights are compared
@@ -72,6 +74,7 @@ def test_modules_that_share_a_graph_keep_their_own_weights_in_any_thread(torch, 
     models, x = [torch.nn.Linear(LARGE, LARGE) for _ in range(3)], torch.ones(2, LARGE)
     calls = [torch.compile(model, backend="tilewright") for model in models]
     expected = [call(x) for call in calls]
+    packings = counts.packings
 
     @torch.no_grad()
     def serve(number):
@@ -81,7 +84,51 @@ def test_modules_that_share_a_graph_keep_their_own_weights_in_any_thread(torch, 
         torch.testing.assert_close(result, model(x), rtol=1e-4, atol=1e-4)
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(serve, range(3)))
-    assert counts.packings == 3 and counts.runs > 100
+    assert counts.packings == packings and counts.runs > 100
+
+
+def test_weights_that_change_before_every_call_are_not_packed_until_they_rest(torch, counts):
+    model, x = torch.nn.Linear(SMALL, SMALL), torch.ones(2, SMALL)
+    fast = torch.compile(model, backend="tilewright")
+    fast(x)
+    packings = counts.packings
+    for _ in range(10):
+        model.bias.add_(1)
+        torch.testing.assert_close(fast(x), model(x))
+    assert counts.packings - packings == 3
+    require_fresh(torch, counts, fast, model, packings=1)
+
+
+def test_what_follows_from_weights_is_computed_once_and_again_after_a_change(torch, counts):
+    conv = torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv1d(64, 64, 3))
+    positions = torch.nn.Parameter(torch.randn(1, 64, 100))
+
+    def model(x):
+        return conv(x) + torch.nn.functional.interpolate(positions.sort()[0], 8, mode="linear")
+
+    fast, x = torch.compile(model, backend="tilewright"), torch.randn(1, 64, 10)
+    fast(x)
+    assert [row.reason for row in tw.torch_reports()[0].rows] == [None]
+    for changed in (None, positions, conv.parametrizations.weight.original1):
+        packings = counts.packings
+        if changed is not None:
+            changed.data[0, 3].add_(1)
+        for _ in range(2):
+            torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+        assert counts.packings - packings == (changed is not None)
+
+
+def test_a_weight_that_several_layers_read_is_held_once(torch, counts, monkeypatch):
+    from tuner.models.blueprint import Blueprint
+
+    sizes, make = [], Blueprint.model
+    monkeypatch.setattr(
+        Blueprint, "model", lambda b, e: sizes.append(b.weights_bytes) or make(b, e)
+    )
+    linear = torch.nn.Linear(256, 256)
+    fast = torch.compile(lambda x: linear(linear(linear(x))), backend="tilewright")
+    fast(torch.ones(64, 256))
+    assert linear.weight.nbytes < sizes[-1] < 1.2 * linear.weight.nbytes
 
 
 def test_a_replaced_weight_and_its_packed_copy_are_freed(torch):
@@ -91,7 +138,7 @@ def test_a_replaced_weight_and_its_packed_copy_are_freed(torch):
         pass
 
     bindings, weight = Bindings(), torch.nn.Parameter(torch.ones(LARGE, LARGE))
-    packed = weakref.ref(bindings.kernel_for([weight], lambda _: (Packed(), None)))
+    packed = weakref.ref(bindings.model_for([weight], lambda _: Packed()))
     assert packed()
     del weight
     assert packed() is None
