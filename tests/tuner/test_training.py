@@ -65,7 +65,7 @@ def test_a_lookup_uses_what_the_database_has_taught_and_says_so(db_path, results
     refresh_if_due(results.learning, "cpu")
     after = tw.lookup(matmul(400, 128, 96), target="cpu:neon").origin
     assert (after["model"], after["has_trials_from_hardware"]) == ("local", True)
-    assert tw.lookup(matmul(8, 8, 8), target="cuda:l4").origin["model"] == "analytical"
+    assert tw.lookup(matmul(8, 8, 8), target="cuda:l4").origin["model"] == "pretrained"
 
 
 def test_a_model_that_ranks_worse_does_not_replace_the_old_one(trained, db_path):

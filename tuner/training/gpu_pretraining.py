@@ -1,0 +1,88 @@
+"""Makes the shipped GPU model from archived trials. Run it from the root of a checkout; it needs no GPU.
+
+python -m tuner.training.gpu_pretraining build/gpu-corpus.jsonl.xz build/gpu-check/trials.jsonl.xz
+"""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from cost_model.boosting import Sample
+from cost_model.prior import ANALYTICAL
+from tensor_ir.errors import InputError, ScheduleError
+from tensor_ir.schedule import Schedule
+from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.targets.kinds import CUDA
+from tensor_ir.task import Task
+from tensor_ir.trial import Trial
+from tuner.spaces import features_of
+from tuner.training.archive import Measured, read_archive, write_archive
+from tuner.training.evaluation import evaluate
+from tuner.training.refreshing import Examples
+from tuner.training.shipping import remove_model, write_model
+
+ARCHIVE = Path("training/cuda-trials.jsonl.xz")
+_FOLDS = 5
+
+
+def merged(measured: Iterable[Measured]) -> list[Measured]:
+    """Joins the trials of each task. Of two trials of one schedule, the later is kept."""
+    tasks: dict[str, tuple[Task, dict[Schedule, Trial]]] = {}
+    for task, trials in measured:
+        _, known = tasks.setdefault(task.key, (task, {}))
+        known.update((trial.schedule, trial) for trial in trials)
+    return [(task, list(known.values())) for task, known in tasks.values()]
+
+
+def examples_of(measured: Iterable[Measured]) -> list[Examples]:
+    """Works out today's features. It leaves out schedules that are no longer legal."""
+    examples = []
+    for task, trials in measured:
+        features, latencies_s = [], []
+        for trial in trials:
+            with suppress(ScheduleError):
+                features.append(features_of(task.plan(trial.schedule)))
+                latencies_s.append(trial.latency_s)
+        if any(latencies_s):
+            examples.append(Examples(task, Sample.of(features, latencies_s), 0, 0))
+    return examples
+
+
+def train(measured: Sequence[Measured]) -> None:
+    """Prints the held-out scores, and ships a layer only if it ranks better than the estimate."""
+    examples = examples_of(measured)
+    evaluation = evaluate(examples, ANALYTICAL, _FOLDS, host_target().cores)
+    print(
+        f"{evaluation.trials:,} trials of {evaluation.workloads} workloads, {evaluation.folds} folds"
+    )
+    print("| model | rank correlation | top-1 regret | top-5 regret |\n|---|---|---|---|")
+    for name, judged in evaluation.models.items():
+        print("| {} | {:.2f} | {:.0%} | {:.0%} |".format(name, *judged.mean))
+    estimate, trained = (judged.mean for judged in evaluation.models.values())
+    if trained.rank_correlation > estimate.rank_correlation:
+        write_model(CUDA.name, examples, measured)
+    else:
+        remove_model(CUDA.name)
+        print("The layer ranks no better than the estimate, so none is shipped.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("added", nargs="*", type=Path, help=f"archives to add to {ARCHIVE} first")
+    added = parser.parse_args().added
+    for path in added:
+        if not (path.is_file() and path.suffix == ".xz"):
+            parser.error(f"{path} is no archive of trials, such as a trials.jsonl.xz")
+    found = (entry for path in (ARCHIVE, *added) for entry in read_archive(path))
+    measured = merged(entry for entry in found if entry[0].target.kind == CUDA.name)
+    if added:
+        write_archive(ARCHIVE, measured)
+    try:
+        train(measured)
+    except InputError as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
