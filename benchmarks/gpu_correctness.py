@@ -26,6 +26,7 @@ from measure.gpu.building import GpuBuildService
 from measure.gpu.running import GpuRunService
 from search_space.gpu.rules import GpuRules
 from search_space.space import ScheduleSpace
+from tensor_ir.schedule import LoopKind, Schedule
 from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.workload import Workload
 from tilewright_runtime.gpu.device import import_cupy
@@ -46,10 +47,16 @@ CHECKED: dict[str, list[Work]] = {
     ],
     "shared memory and cp.async": [_PRODUCT, _CONVOLUTION],
     "float16 tensor cores": [_HALF_PRODUCT, _HALF_PRODUCT | {"trans_a": True, "trans_b": True}],
+    "narrow convolutions": [_CONVOLUTION | {"dtype": dtype} for dtype in ("float16", "int8")],
     "shuffles and functions": [{"op": "layer_norm", "m": 11, "n": 520}, _ATTENTION],
     "bfloat16 and TF32 tensor cores": [
         _PRODUCT | {"dtype": "bfloat16"},
         _PRODUCT | {"numerics": {"tf32": True}},
+    ],
+    "attention on tensor cores": [
+        _ATTENTION | {"dtype": "float16"},
+        _ATTENTION | {"dtype": "bfloat16", "n": 211},
+        _ATTENTION | {"numerics": {"tf32": True}},
     ],
     "long sums on tensor cores": [
         {"op": "matmul", "m": 64, "n": 64, "k": 28672} | _UNROUNDED,
@@ -82,6 +89,7 @@ def check_schedules(works: list[Work], count: int) -> str:
     for work in works:
         program = Workload.parse(work).program
         seeds = ScheduleSpace(program, target, GpuRules).seeds()
+        seeds = [seed for seed in seeds if _uses_tensor_cores(seed)] or seeds
         runner.prepare(program)
         others = random.Random(0).sample(seeds[1:], min(count, len(seeds)) - 1)
         for schedule in (seeds[0], *others):
@@ -97,6 +105,12 @@ def check_schedules(works: list[Work], count: int) -> str:
     if problems:
         raise WrongAnswerError(f"{len(problems)} of {checked} kernels are wrong: {problems[0]}")
     return f"{checked} kernel(s) agree with the reference"
+
+
+def _uses_tensor_cores(schedule: Schedule) -> bool:
+    """Tells whether every reduction of a schedule runs on tensor cores."""
+    reductions = [stage for stage in schedule.stages if stage.accumulate_at or stage.packs]
+    return all(stage.loops[-1].kind is LoopKind.MATRIX for stage in reductions)
 
 
 def check_cupy_calls() -> str:

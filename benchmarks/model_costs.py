@@ -23,7 +23,8 @@ from db.results import Best, Results
 from tensor_ir.task import Task
 from tuner.collector import collector_paused
 from tuner.spaces import features_of, space_for
-from tuner.training.pretraining import ARCHIVE, read_archive
+from tuner.training.archive import read_archive
+from tuner.training.pretraining import ARCHIVE
 from tuner.training.refreshing import load_examples
 
 _TRAINING_TRIALS = 100_000

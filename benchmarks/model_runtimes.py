@@ -67,7 +67,7 @@ def _openvino(path: str, feed: Feed, threads: int, dims: Mapping[str, int]) -> C
 LOADERS = {"tilewright": _tilewright, "onnxruntime": _onnxruntime, "openvino": _openvino}
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     # `getrusage` would give the peak of the parent process, if that is higher.
     status = Path("/proc/self/status").read_text()
     return 1024 * int(status.partition("VmHWM:")[2].split()[0])
@@ -79,7 +79,7 @@ def main() -> None:
     call()
     print("answered", flush=True)
     call()  # ONNX Runtime plans its memory from the first run, and allocates that on the second
-    print(_peak_bytes())
+    print(peak_bytes())
 
 
 if __name__ == "__main__":

@@ -64,11 +64,7 @@ def export(name: str, folder: Path, exporter: str) -> Path:
     import torch
 
     recipe = RECIPES[name]
-    torch.manual_seed(0)
-    with torch.no_grad():
-        model = _build(recipe)
-        _randomize_weights(model)
-        _calibrate_batch_norms(model, _example_inputs(recipe, _CALIBRATION_BATCH))
+    model = random_model(recipe)
     if exporter == "dynamo":
         filename = f"{name}.dynamo.onnx"
         batch = torch.export.Dim("batch")
@@ -80,7 +76,7 @@ def export(name: str, folder: Path, exporter: str) -> Path:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         torch.onnx.export(
             model,
-            _example_inputs(recipe, _EXAMPLE_BATCH),
+            example_inputs(recipe, _EXAMPLE_BATCH),
             Path(scratch, filename),
             input_names=list(recipe.inputs),
             output_names=list(recipe.outputs),
@@ -91,6 +87,18 @@ def export(name: str, folder: Path, exporter: str) -> Path:
         for written in sorted(Path(scratch).iterdir(), reverse=True):
             written.replace(folder / written.name)
     return folder / filename
+
+
+def random_model(recipe: Recipe) -> Any:
+    """Builds a model with random weights, which are the same in every process."""
+    import torch
+
+    torch.manual_seed(0)
+    with torch.no_grad():
+        model = _build(recipe)
+        _randomize_weights(model)
+        _calibrate_batch_norms(model, example_inputs(recipe, _CALIBRATION_BATCH))
+    return model
 
 
 def _build(recipe: Recipe) -> Any:
@@ -117,7 +125,8 @@ def _build(recipe: Recipe) -> Any:
     return whole
 
 
-def _example_inputs(recipe: Recipe, batch: int) -> tuple[Any, ...]:
+def example_inputs(recipe: Recipe, batch: int) -> tuple[Any, ...]:
+    """Draws a model's inputs, in its order."""
     import torch
 
     def draw(name: str, shape: tuple[int, ...]) -> Any:

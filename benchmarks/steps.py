@@ -1,7 +1,8 @@
-"""Runs a list of steps before a deadline, each in a process of its own, and saves each result as it comes.
+"""Runs a list of steps before a deadline, in child processes, and saves each result as it comes.
 
 This is for a machine that is only borrowed: a step that fails, crashes or hangs costs its own time limit
-at most, and whatever ends the run, the results so far are on the disk.
+at most, and whatever ends the run, the results so far are on the disk. Steps share a process where
+they can, since importing costs seconds, and a process is replaced after any failure.
 """
 
 import faulthandler
@@ -31,6 +32,8 @@ class Step(NamedTuple):
     name: str
     action: Callable[[], str]  # it is pickled; it returns a line for the table, or raises
     limit_s: float
+    process: str = ""  # steps that name the same one run in it, one after another
+    is_background: bool = False  # then steps of other processes do not wait for it
 
 
 class Result(NamedTuple):
@@ -63,6 +66,20 @@ class StepService:
         except Exception:
             traceback.print_exc()
             raise
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
+def _outcome(child: Child, timeout_s: float) -> tuple[Status, str]:
+    try:
+        return "passed", child.receive(timeout_s)
+    except RequestFailedError as error:
+        is_skipped = error.kind == SkippedError.__name__
+        return ("skipped", error.message) if is_skipped else ("FAILED", str(error))
+    except ChildDiedError as error:
+        return "CRASHED", str(error)
+    except ChildTimeoutError as error:
+        return "HUNG", str(error)
 
 
 class Run:
@@ -71,6 +88,8 @@ class Run:
     def __init__(self, folder: Path, deadline: float) -> None:
         self._folder, self._deadline = folder, deadline
         self.results: list[Result] = []
+        self._children: dict[str, Child] = {}
+        self._begun: dict[str, tuple[Step, float]] = {}  # by process, with when each began
 
     @property
     def table(self) -> str:
@@ -79,31 +98,46 @@ class Run:
 
     def take(self, step: Step, reserved_s: float = 0) -> None:
         """Runs the step if it can end `reserved_s` before the deadline, and saves its result."""
+        self._finish(step.process)
         started = time.monotonic()
         self._append(LOG, f"\n== {step.name}")
-        status, detail = self._outcome(step, self._deadline - reserved_s - started)
-        self.results.append(result := Result(step.name, status, detail, time.monotonic() - started))
+        left_s = self._deadline - reserved_s - started
+        if left_s < _LEAST_SHARE * step.limit_s:
+            self._save(Result(step.name, "skipped", "too little time is left", 0))
+            return
+        step = step._replace(limit_s=min(step.limit_s, left_s))
+        child = self._children.setdefault(
+            step.process, Child(f"{__name__}:StepService", {"PYTHONUNBUFFERED": "1"})
+        )
+        try:
+            child.send("perform", step, (self._folder / LOG).resolve())
+        except ChildDiedError as error:
+            self._save(Result(step.name, "CRASHED", str(error), 0))
+            return
+        self._begun[step.process] = step, started
+        if not step.is_background:
+            self._finish(step.process)
+
+    def stop(self) -> None:
+        """Ends the processes, and with them any step in the background."""
+        for child in self._children.values():
+            child.stop()
+
+    def _finish(self, process: str) -> None:
+        """Waits for the step that a process has begun, if any, and saves its result."""
+        if process in self._begun:
+            (step, started), child = self._begun.pop(process), self._children[process]
+            status, detail = _outcome(child, started + step.limit_s - time.monotonic())
+            result = Result(step.name, status, detail, time.monotonic() - started)
+            if result.is_failure:
+                child.stop()  # a fault spoils its whole CUDA context
+            self._save(result)
+
+    def _save(self, result: Result) -> None:
+        self.results.append(result)
         self._append(RESULTS, json.dumps(result._asdict()))
         (self._folder / TABLE).write_text(self.table, encoding="utf-8")
         print(result.row, flush=True)
-
-    def _outcome(self, step: Step, left_s: float) -> tuple[Status, str]:
-        if left_s < _LEAST_SHARE * step.limit_s:
-            return "skipped", "too little time is left"
-        step = step._replace(limit_s=min(step.limit_s, left_s))
-        child = Child(f"{__name__}:StepService", {"PYTHONUNBUFFERED": "1"})
-        try:
-            log = (self._folder / LOG).resolve()
-            return "passed", child.request("perform", step, log, timeout_s=step.limit_s)
-        except RequestFailedError as error:
-            is_skipped = error.kind == SkippedError.__name__
-            return ("skipped", error.message) if is_skipped else ("FAILED", str(error))
-        except ChildDiedError as error:
-            return "CRASHED", str(error)
-        except ChildTimeoutError as error:
-            return "HUNG", str(error)
-        finally:
-            child.stop()
 
     def _append(self, name: str, line: str) -> None:
         with (self._folder / name).open("a", encoding="utf-8") as file:
