@@ -12,11 +12,12 @@
 | `definitions` | Which operator a node is, for the passes. |
 | `passes` | The list of rules that simplify a network. Start there. |
 | `grouping` | Which nodes share a kernel. |
-| `joins` | Which groups could share a kernel too, if that measures faster. |
+| `changes` | What tuning may do to the groups: `joins` of two, and `blocking` their images' channels. |
 | `origins` | The operators of a model file that nodes come from, and a kernel's name. |
 | `model` | `ModelGraph`, a whole model as a reader hands it to the compiler. |
 | `writing` | A group as a workload. |
 | `layouts` | Whether an image has its channels first or last. |
+| `image_layout` | Where the elements of an image lie, if its channels are last or in blocks. |
 | `memory` | Where each tensor lies in a compiled model's arena. |
 | `onnx` | The ONNX reader. PyTorch's is `tilewright.pytorch`. |
 

@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 from model_graph.builder import Network
 from model_graph.definitions import Concatenation, Slicing, Transposition
+from model_graph.image_layout import ImageLayout
 from model_graph.nodes import VIEWS, Kind, Node, Value
 
 MAX_NODES = 40  # a group with this many takes no further node
@@ -40,6 +41,8 @@ class Group:
 
     nodes: list[Node]
     outputs: list[Value] = field(default_factory=list)  # what anything outside it reads
+    # The images for which tuning has chosen another layout than the rules did.
+    layouts: dict[Value, ImageLayout] = field(default_factory=dict)
 
     @property
     def is_opaque(self) -> bool:

@@ -1,4 +1,4 @@
-"""Lists the pairs of groups that could share a kernel, and joins those that are chosen.
+"""Lists the pairs of groups that could share a kernel.
 
     a chain     [Conv, Clip] -> [Conv, Clip]         the tensor between them can stay in cache
     siblings    [MatMul] <- x -> [MatMul]            their input is read once
@@ -9,8 +9,8 @@ weights at a time. So the tuner measures it.
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
+from model_graph.changes import Change
 from model_graph.grouping import MAX_NODES, Group
 from model_graph.nodes import Kind, Node, Value, underneath
 from tilewright_runtime.tensors import DTYPE_BYTES
@@ -18,15 +18,7 @@ from tilewright_runtime.tensors import DTYPE_BYTES
 _DTYPE = "float32"  # others would change the arithmetic of a neighbour, or lose a rounding
 
 
-class Join(NamedTuple):
-    """A join is two groups of a list, by their places in it, and the one group that they can become."""
-
-    places: tuple[int, int]
-    group: Group
-    shared_bytes: int  # that pass from the first to the second, or that both read
-
-
-def possible_joins(groups: Sequence[Group], outputs: Iterable[Value]) -> list[Join]:
+def possible_joins(groups: Sequence[Group], outputs: Iterable[Value]) -> list[Change]:
     """Gives the chains and then the siblings among a model's groups, which are in running order."""
     readers: dict[Value, set[int | None]] = {underneath(value): {None} for value in outputs}
     for place, group in enumerate(groups):
@@ -36,8 +28,9 @@ def possible_joins(groups: Sequence[Group], outputs: Iterable[Value]) -> list[Jo
     return [
         join
         for join in joins
-        if len(join.group.nodes) <= MAX_NODES
-        and all(node.output.dtype == _DTYPE for node in join.group.nodes)
+        for joined in join.groups.values()
+        if len(joined.nodes) <= MAX_NODES
+        and all(node.output.dtype == _DTYPE for node in joined.nodes)
     ]
 
 
@@ -47,16 +40,16 @@ def _activations(nodes: Sequence[Node]) -> set[Value]:
     return read - {node.output for node in nodes}
 
 
-def _chains(groups: Sequence[Group], readers: dict[Value, set[int | None]]) -> Iterator[Join]:
+def _chains(groups: Sequence[Group], readers: dict[Value, set[int | None]]) -> Iterator[Change]:
     """Yields each group with its consumer, if nothing else reads it. None stands for the model's caller."""
     for place, first in enumerate(groups):
         match list({reader for value in first.outputs for reader in readers.get(value, {None})}):
             case [int(reader)]:
                 joined = Group(first.nodes + groups[reader].nodes, groups[reader].outputs)
-                yield Join((place, reader), joined, _bytes(first.outputs))
+                yield Change({(place, reader): joined}, _bytes(first.outputs))
 
 
-def _siblings(groups: Sequence[Group]) -> Iterator[Join]:
+def _siblings(groups: Sequence[Group]) -> Iterator[Change]:
     """Yields the neighbours that start with products of the same input."""
     for place, (first, second) in enumerate(itertools.pairwise(groups)):
         heads = first.nodes[0], second.nodes[0]
@@ -64,30 +57,8 @@ def _siblings(groups: Sequence[Group]) -> Iterator[Join]:
         is_independent = _activations(second.nodes).isdisjoint(first.outputs)
         if shared and is_independent and all(head.kind is Kind.PRODUCT for head in heads):
             joined = Group(first.nodes + second.nodes, first.outputs + second.outputs)
-            yield Join((place, place + 1), joined, _bytes(shared))
+            yield Change({(place, place + 1): joined}, _bytes(shared))
 
 
 def _bytes(values: Iterable[Value]) -> int:
     return sum(value.size for value in values) * DTYPE_BYTES[_DTYPE]
-
-
-def apart(joins: Iterable[Join]) -> list[Join]:
-    """Keeps each join that shares no group with an earlier one that is kept."""
-    kept, taken = [], set[int]()
-    for join in joins:
-        if taken.isdisjoint(join.places):
-            kept.append(join)
-            taken.update(join.places)
-    return kept
-
-
-def with_joins(groups: Sequence[Group], joins: Iterable[Join]) -> dict[tuple[int, ...], Group]:
-    """Makes joins that are `apart`. It gives the groups in running order, by the places that each had."""
-    joining = {place: join for join in joins for place in join.places}
-    result: dict[tuple[int, ...], Group] = {}
-    for place, group in enumerate(groups):
-        if place not in joining:
-            result[place,] = group
-        elif place == joining[place].places[-1]:
-            result[joining[place].places] = joining[place].group
-    return result

@@ -1,6 +1,7 @@
 """Chooses whether the images between neighbouring kernels have their channels first or last.
 
 No kernel is added to convert. Where two layouts meet, the kernel there reads one and writes the other.
+Tuning may go on to put channels that are last into blocks; see `blocking`.
 """
 
 from collections.abc import Container, Iterable, Sequence
@@ -33,9 +34,9 @@ def _free_images(
     The model's outputs and whatever is reshaped must keep their elements in the usual order.
     """
     reshaped = (
-        n.operands[0] for n in nodes if n.kind is Kind.RESHAPE and _unaliased(n.output) is n.output
+        n.operands[0] for n in nodes if n.kind is Kind.RESHAPE and unaliased(n.output) is n.output
     )
-    fixed = set(map(_unaliased, (*outputs, *reshaped)))
+    fixed = set(map(unaliased, (*outputs, *reshaped)))
     images: dict[Value, None] = {}
     for group in groups:
         head = group.nodes[0]
@@ -43,7 +44,7 @@ def _free_images(
         read_sizes = {x.shape[2:] for x in operands if _shows(x, images)}
         # A window over anything else may be a concatenation of tokens, which have no channels.
         reads_image = any(
-            _shows(x, images) or _is_turned_image(_unaliased(x)) for x in head.operands
+            _shows(x, images) or _is_turned_image(unaliased(x)) for x in head.operands
         )
         makes_images = isinstance(head.definition, Convolution) or (
             head.kind in (Kind.WINDOW, Kind.VIEW) and reads_image
@@ -59,7 +60,7 @@ def _free_images(
 
 def _shows(value: Value, images: Container[Value]) -> bool:
     """Says whether a value is an image, or a view of one that keeps each dimension in its place."""
-    while (value := _unaliased(value)) not in images:
+    while (value := unaliased(value)) not in images:
         node = value.producer
         is_view = node and node.kind is Kind.VIEW and node.is_unstored
         if not is_view or isinstance(value.definition, Transposition):
@@ -70,7 +71,7 @@ def _shows(value: Value, images: Container[Value]) -> bool:
     return True
 
 
-def _unaliased(value: Value) -> Value:
+def unaliased(value: Value) -> Value:
     """Looks through reshapes that change nothing, as an Identity or a Pad of no width leaves."""
     while (
         (node := value.producer)

@@ -72,7 +72,7 @@ class GroupScope(Scope, Protocol):
         """Gives a value from outside the group as an input of the workload, as a gather needs it."""
 
     def is_channels_last(self, value: Value) -> bool:
-        """Says whether the value lies in memory with its channels last."""
+        """Says whether the value lies in memory with its channels last, whole or in blocks."""
 
 
 Element: TypeAlias = Callable[[GroupScope, At], Expr]

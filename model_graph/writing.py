@@ -10,22 +10,21 @@ Inputs are called X, or W if they are constant. Outputs are called Y, and other 
 import functools
 import math
 from collections import Counter
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from model_graph.definitions import Transposition
 from model_graph.grouping import Group
+from model_graph.image_layout import ImageLayout
 from model_graph.nodes import VIEWS, Kind, Node, Value, underneath
 from tensor_ir.errors import WorkloadError
 from tensor_ir.expression import Axis, Const, Expr, extents_of
 from tensor_ir.index import Index
-from tensor_ir.ops.operands import At, Operand, channels_first, channels_last, stored_element
+from tensor_ir.ops.operands import At, Operand, stored_element
 from tensor_ir.program import Stage
 from tensor_ir.workload import Workload
 from tilewright_runtime.tensors import Tensor
-
-T = TypeVar("T")
 
 # Each reshape writes its whole index into every dimension of its source, so indices can double with
 # each one. A node that is read at indices past these sizes gets a stage, where they start afresh.
@@ -46,16 +45,19 @@ class Fused(NamedTuple):
 
 
 def write_group(
-    group: Group, name: str, with_channels_last: Container[Value] = (), may_use_tf32: bool = False
+    group: Group,
+    name: str,
+    layouts: Mapping[Value, ImageLayout] | None = None,
+    may_use_tf32: bool = False,
 ) -> Fused:
-    """Gives a group's workload. The values in `with_channels_last` lie in memory in that layout.
+    """Gives a group's workload. `layouts` has the images that do not have their channels first.
 
     Raises WorkloadError if the program is past one of the language's limits.
     """
-    writer = _Writer(group, with_channels_last)
+    writer = _Writer(group, layouts or {})
     outputs = tuple((writer.stage_name(value), value.dtype) for value in group.outputs)
     inputs = tuple(
-        Tensor(key, tuple(writer.laid_out(value, value.shape)), value.dtype, value.is_constant)
+        Tensor(key, writer.stored_shape(value), value.dtype, value.is_constant)
         for value, key in writer.inputs.items()
     )
     workload = replace(_workload(tuple(writer.stages), inputs, outputs, may_use_tf32), name=name)
@@ -89,8 +91,8 @@ def _workload(
 class _Writer:
     """Builds a group's stages by recursion from its outputs. It is the `GroupScope` of its nodes."""
 
-    def __init__(self, group: Group, with_channels_last: Container[Value]) -> None:
-        self._with_channels_last = with_channels_last
+    def __init__(self, group: Group, layouts: Mapping[Value, ImageLayout]) -> None:
+        self._layouts = layouts
         self._group, self._members = group, set(group.nodes)
         self._uses = Counter(
             underneath(operand) for node in group.nodes for operand in node.operands
@@ -106,9 +108,9 @@ class _Writer:
         if value not in self._stage_names:
             assert value.producer
             outer, self._extents = self._extents, {}
-            axes, at = self._declare("i", self.laid_out(value, value.shape))
-            if self.is_channels_last(value):
-                at = channels_first(at)
+            axes, at = self._declare("i", self.stored_shape(value))
+            if layout := self._layouts.get(value):
+                at = layout.element(at)
             body = self._element(value.producer, at)
             self._extents = outer
             prefix = "Y" if value in self._group.outputs else "T"
@@ -117,11 +119,16 @@ class _Writer:
         return self._stage_names[value]
 
     def is_channels_last(self, value: Value) -> bool:
-        return value in self._with_channels_last
+        return value in self._layouts
 
-    def laid_out(self, value: Value, items: Sequence[T]) -> Sequence[T]:
-        """Puts a value's sizes or indices into the order in which it lies in memory."""
-        return channels_last(items) if self.is_channels_last(value) else items
+    def stored_shape(self, value: Value) -> tuple[int, ...]:
+        layout = self._layouts.get(value)
+        return tuple(layout.shape(value.shape)) if layout else value.shape
+
+    def _stored_place(self, value: Value, at: At) -> At:
+        if not (layout := self._layouts.get(value)):
+            return at
+        return list(map(self.simplified, layout.place(at))) if layout.block else layout.place(at)
 
     def bind(self, extents: Sequence[int]) -> tuple[tuple[Axis, ...], list[Index]]:
         return self._declare("k", extents)
@@ -146,12 +153,12 @@ class _Writer:
             return self._read(value.source, [at[dimension] for dimension in order], fill)
         if fill is None and self._is_inlined(node) and _is_short(at):
             return self._element(node, at)
-        return stored_element(self.stage_name(value), self.laid_out(value, at), fill)
+        return stored_element(self.stage_name(value), self._stored_place(value, at), fill)
 
     def _read_input(self, value: Value, at: At, fill: float | None = None) -> Expr:
         prefix = "W" if value.is_constant else "X"
         name = self.inputs.setdefault(value, f"{prefix}{len(self.inputs)}")
-        return stored_element(name, self.laid_out(value, at), fill)
+        return stored_element(name, self._stored_place(value, at), fill)
 
     def _declare(self, letter: str, extents: Sequence[int]) -> tuple[tuple[Axis, ...], list[Index]]:
         """Gives new axes, numbered on from the stage's others with this letter, and their indices."""

@@ -8,6 +8,7 @@ import numpy as np
 from codegen.binary import build
 from model_graph.builder import Network
 from model_graph.grouping import Group, group_nodes
+from model_graph.image_layout import CHANNELS_LAST
 from model_graph.model import ModelGraph
 from model_graph.nodes import Value
 from model_graph.writing import write_group
@@ -33,7 +34,9 @@ def layer_for(workload, inputs, outputs, target, channels_last=()):
         _compiled[task.key] = schedule, build(task.plan(schedule))
     schedule, binary = _compiled[task.key]
     answer = Answer(task, schedule, "predicted")
-    return Layer(answer, binary, list(inputs), list(outputs), frozenset(channels_last))
+    return Layer(
+        answer, binary, list(inputs), list(outputs), dict.fromkeys(channels_last, CHANNELS_LAST)
+    )
 
 
 class Draft:
@@ -63,7 +66,7 @@ class Draft:
         return ModelGraph("draft", self.network, self.inputs, outputs, self.arrays.__getitem__)
 
     def layer(self, group, name, channels_last=()):
-        fused = write_group(group, name, channels_last)
+        fused = write_group(group, name, dict.fromkeys(channels_last, CHANNELS_LAST))
         return layer_for(fused.workload, fused.inputs, fused.outputs, self.target, channels_last)
 
     def layer_of(self, value, channels_last=()):

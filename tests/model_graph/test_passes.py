@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+from model_graph.image_layout import CHANNELS_LAST
 from model_graph.layouts import usual_channels_last
 from model_graph.onnx.reading import read_model
 from model_graph.origins import layer_name
@@ -40,7 +41,7 @@ def run(made, folder, **given):
     graph, target = read_model(folder / "model.onnx", {}), host_target().with_threads(1)
     simplified_groups(graph.network)  # a front end may ask twice
     groups = simplified_groups(graph.network)
-    last = usual_channels_last(graph, groups)
+    last = dict.fromkeys(usual_channels_last(graph, groups), CHANNELS_LAST)
     fused = [write_group(group, layer_name(group), last) for group in groups]
     layers = [layer_for(f.workload, f.inputs, f.outputs, target, last) for f in fused]
     inputs = enumerate(graph.inputs.items())

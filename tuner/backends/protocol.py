@@ -35,6 +35,9 @@ class Backend(Protocol[_TargetT, _PlanT]):
     races_numpy: bool  # whether its measurer can time NumPy beside a kernel
     searches_in_models: bool  # whether a model's candidates are timed inside it, and not alone
 
+    def channel_blocks(self, target: _TargetT) -> list[int]:
+        """Gives the sizes of block in which tuning tries an image's channels."""
+
     def features(self, plan: _PlanT) -> Features:
         """Gives the analytical estimate of a plan's latency, and the cost model's features."""
 

@@ -1,7 +1,8 @@
 """Compiles a whole model into one native program.
 
 - `compiling` is the list of passes; start there. `onnx_files` reads a file before them, and checks after.
-- `layering` cuts the graph into layers, and `joining` measures which of them are faster as one.
+- `layering` cuts the graph into layers, and `regrouping` measures which of them are faster as one
+  or with their channels in blocks.
 - `building` looks up and compiles the kernels, on all cores.
 - `searching` tunes a model on this machine's processor. It times candidates in `contests` inside the
   model, keeps each workload's `standings`, and ends by `storing` the leaders.

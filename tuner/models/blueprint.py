@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from model_graph.image_layout import ImageLayout
 from model_graph.nodes import Value
 from tensor_ir.errors import InputError, TuningError
-from tensor_ir.ops.operands import channels_last
 from tilewright_runtime.cpu.loader import Array, aligned_bytes
 from tilewright_runtime.model import Model
 from tilewright_runtime.model.linker import Linker
@@ -19,13 +19,15 @@ from tilewright_runtime.model.manifest import Manifest
 from tilewright_runtime.tensors import numpy_dtype
 
 Elements: TypeAlias = Callable[[Value], Array]  # as in `ModelGraph`
+# The shape in which a constant is read as an image, and that image's layout.
+Image: TypeAlias = tuple[tuple[int, ...], ImageLayout]
 
 
 class Constant(NamedTuple):
     """A constant that no layer computes, in the order in which its readers expect it."""
 
     value: Value
-    image_shape: tuple[int, ...] | None  # the shape that it is read in, if with its channels last
+    image: Image | None
 
     def read(self, elements: Elements) -> Array:
         """Gives its elements as a contiguous array."""
@@ -38,8 +40,9 @@ class Constant(NamedTuple):
                 f"the constant {value.name} should be {value.dtype} of shape {value.shape}, but "
                 f"its elements are {array.dtype} of shape {array.shape}"
             )
-        if shape := self.image_shape:
-            array = array.reshape(shape).transpose(channels_last(range(len(shape))))
+        if self.image:
+            shape, layout = self.image
+            array = layout.arranged(array.reshape(shape))
         return np.require(array, requirements=["C", "A"])
 
 

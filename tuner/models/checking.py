@@ -110,8 +110,8 @@ def _problems(
         together = [*{id(one): one for one in earlier}.values(), layer]
         found = {}
         for value, array in zip(layer.outputs, arrays, strict=True):
-            if value in layer.channels_last:
-                array = np.moveaxis(array, -1, 1)
+            if layout := layer.layouts.get(value):
+                array = layout.restored(array)
             if alias := named.get(stored_value(value)):
                 found[alias.name] = np.array(array).reshape(alias.shape)
             else:

@@ -14,13 +14,12 @@ from tuner.backends import backend_for
 from tuner.models.blueprint import Blueprint
 from tuner.models.building import Compiled, KernelBuilder
 from tuner.models.choosing import fastest_in_model
-from tuner.models.joining import JoinSearch
 from tuner.models.layering import Layering
 from tuner.models.layers import Layer
 from tuner.models.linking import blueprint, link
+from tuner.models.regrouping import Regrouping
 from tuner.models.searching import ModelSearch
 
-_JOINING_SHARE = 0.3  # of the budget at most, for finding the layers that are faster as one
 _CHOOSING_SHARE = 0.12  # of the budget, for trying the tuned kernels inside the model
 
 
@@ -50,11 +49,11 @@ def compile_graph(
     # Tuning inside the model needs this machine's own database, and a backend that can do it.
     can_search = tuning and tuning.is_replaceable and backend_for(target).searches_in_models
     searched = builder.results if can_search else None
-    seconds, joined_speedup = tuning.seconds if tuning else 0, 1.0
+    seconds, regrouped_speedup = tuning.seconds if tuning else 0, 1.0
     if searched:
         builder.look_up(workloads)  # which the budget does not pay for
-        joining = JoinSearch(graph, layering, builder, searched)
-        joined_speedup, spent_s = joining.run(_JOINING_SHARE * seconds, report)
+        regrouping = Regrouping(graph, layering, builder, searched)
+        regrouped_speedup, spent_s = regrouping.run(seconds, report)
         seconds = max(seconds - spent_s, 0)
     groups = layering.remembered(target, builder.results)
     workloads, layers_of = layering.workloads(groups), partial(layering.layers, groups)
@@ -82,7 +81,8 @@ def compile_graph(
             kernels, speedup = fastest_in_model(kernels, builder, linked, deadline)
         builder.forget()
         builder.stop_children()
-        report(f"Tuned: the whole model is {joined_speedup * speedup:.2f} times as fast as before")
+        speedup *= regrouped_speedup
+        report(f"Tuned: the whole model is {speedup:.2f} times as fast as before")
     return linked(kernels), layers_of(kernels)
 
 

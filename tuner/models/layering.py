@@ -1,15 +1,20 @@
 """Cuts a model's graph into layers, and writes each as a workload."""
 
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 from db.results import Results
+from model_graph.blocking import possible_blockings
+from model_graph.changes import Change, apart, with_changes
 from model_graph.grouping import Group
-from model_graph.joins import Join, apart, possible_joins, with_joins
+from model_graph.image_layout import CHANNELS_LAST, ImageLayout
+from model_graph.joins import possible_joins
 from model_graph.layouts import usual_channels_last
 from model_graph.model import ModelGraph
-from model_graph.nodes import Kind
+from model_graph.nodes import Kind, Value
 from model_graph.origins import layer_name
 from model_graph.passes import simplified_groups
 from model_graph.writing import Fused, check_precision, write_group
@@ -17,21 +22,56 @@ from tensor_ir.errors import WorkloadError
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.task import Task
 from tensor_ir.workload import Workload
+from tuner.backends import backend_for
 from tuner.models.building import Compiled
 from tuner.models.layers import Layer
 
-JOINING_ROUNDS = 2  # the second makes one layer of three or four
-_LEAST_SHARED_BYTES = 2**19  # less than this stays in a core's cache from one layer to the next
+_LEAST_MOVED_BYTES = 2**19  # less than this stays in a core's cache from one layer to the next
+
+Tasks: TypeAlias = tuple[Task, ...]  # those of a change's new groups
+
+
+class Round(NamedTuple):
+    """A round of tuning tries one sort of change, and makes those that win and are apart."""
+
+    possible: Callable[[Sequence[Group], BaseTarget], list[Change]]
+    done: str  # a line of progress, with fields for the `old` layers and the `new` ones in their place
+    ending_share: float  # of the tuning budget, by when it is over
+    least_saving: float  # the share of its layers' time that a change must save
+    # A change is tried if writing and reading its moved bytes would take this share of that time.
+    least_traffic_share: float = 0
 
 
 class Layering:
-    """A layering has the `groups` that the rules make of a graph, and the layout of each image."""
+    """A layering has the `groups` that the rules make of a graph, and the layout of each image.
+
+    Tuning may change the groups in `rounds`. A change is remembered by its workloads: it is made
+    whenever all of them have a schedule that was chosen inside a model.
+    """
 
     def __init__(self, graph: ModelGraph, precision: str) -> None:
         self._graph, self._precision = graph, precision
         self.groups = simplified_groups(graph.network)
-        self._channels_last = usual_channels_last(graph, self.groups)
+        self._usual_layouts = dict.fromkeys(usual_channels_last(graph, self.groups), CHANNELS_LAST)
         self._written: dict[Group, Fused] = {}
+
+    @property
+    def rounds(self) -> list[Round]:
+        """The rounds in their order. The second makes one layer of three or four."""
+        joining = Round(
+            self._joins,
+            "Joined {old} layers into {new}",
+            ending_share=0.3,
+            least_saving=0.07,  # since a joined layer is slower to tune
+            least_traffic_share=0.1,
+        )
+        blocking = Round(
+            self._blockings,
+            "Put the channels of {new} layers into blocks",
+            ending_share=0.4,
+            least_saving=0.03,
+        )
+        return [joining, joining, blocking]
 
     def workloads(self, groups: Sequence[Group]) -> list[Workload]:
         """Gives each group's workload. Raises WorkloadError with the name of one that cannot be written."""
@@ -41,38 +81,64 @@ class Layering:
         """Puts each kernel at its place. It may have been found for an equal workload with other names."""
         layers = []
         for group, (answer, binary) in zip(groups, kernels, strict=True):
-            workload, inputs, outputs, _ = self._fused(group)
+            (workload, inputs, outputs, _), layouts = self._fused(group), self._layouts(group)
             own = replace(answer, task=Task(workload, answer.task.target))
-            last = frozenset(self._channels_last.intersection(inputs + outputs))
-            layers.append(Layer(own, binary, inputs, outputs, last))
+            own_layouts = {x: layouts[x] for x in inputs + outputs if x in layouts}
+            layers.append(Layer(own, binary, inputs, outputs, own_layouts))
         return layers
 
-    def joins(self, groups: Sequence[Group], target: BaseTarget) -> list[tuple[Join, Task]]:
-        """Gives the joins that would save traffic and that the language can take, each with its task.
+    def changes(
+        self, round_: Round, groups: Sequence[Group], target: BaseTarget
+    ) -> list[tuple[Change, Tasks]]:
+        """Gives the changes that could save traffic and that the language can take, with their tasks.
 
-        Joins that compute the same get the same task.
+        Groups that compute the same get the same task.
         """
         found, tasks = [], dict[str, Task]()
-        for join in possible_joins(groups, self._graph.outputs.values()):
-            if join.shared_bytes >= _LEAST_SHARED_BYTES:
-                with suppress(WorkloadError):
-                    workload = self._fused(join.group).workload
-                    found.append((join, tasks.setdefault(workload.key, Task(workload, target))))
+        for change in _large(round_.possible(groups, target)):
+            with suppress(WorkloadError):
+                workloads = self.workloads(list(change.groups.values()))
+                own = tuple(tasks.setdefault(w.key, Task(w, target)) for w in workloads)
+                found.append((change, own))
         return found
 
-    def joined(self, groups: Sequence[Group], target: BaseTarget, results: Results) -> list[Group]:
-        """Makes one round of the joins whose workloads have been chosen inside a model."""
-        chosen = (join for join, task in self.joins(groups, target) if results.model_choice(task))
-        return list(with_joins(groups, apart(chosen)).values())
+    def chosen(
+        self, round_: Round, groups: Sequence[Group], target: BaseTarget, results: Results
+    ) -> list[Change]:
+        """Gives the changes of one round that tuning has chosen."""
+
+        def is_chosen(group: Group) -> bool:
+            with suppress(WorkloadError):
+                return bool(results.model_choice(Task(self._fused(group).workload, target)))
+            return False
+
+        possible = _large(round_.possible(groups, target))
+        return apart(change for change in possible if all(map(is_chosen, change.groups.values())))
 
     def remembered(self, target: BaseTarget, results: Results | None) -> list[Group]:
-        """Gives the groups after all the joins that tuning has chosen."""
+        """Gives the groups after all the changes that tuning has chosen."""
         groups = self.groups
-        for _ in range(JOINING_ROUNDS):
-            if not results or (joined := self.joined(groups, target, results)) == groups:
-                break
-            groups = joined
+        if not results:
+            return groups
+        for round_ in self.rounds:
+            changes = self.chosen(round_, groups, target, results)
+            groups = list(with_changes(groups, changes).values())
         return groups
+
+    def _joins(self, groups: Sequence[Group], _: BaseTarget) -> list[Change]:
+        return possible_joins(groups, self._graph.outputs.values())
+
+    def _blockings(self, groups: Sequence[Group], target: BaseTarget) -> list[Change]:
+        blocks = backend_for(target).channel_blocks(target)
+        return possible_blockings(groups, list(map(self._images, groups)), blocks)
+
+    def _images(self, group: Group) -> list[Value]:
+        """Gives the images with their channels last that a group reads or computes."""
+        values = *self._fused(group).inputs, *(node.output for node in group.nodes)
+        return [value for value in values if value in self._usual_layouts]
+
+    def _layouts(self, group: Group) -> Mapping[Value, ImageLayout]:
+        return ChainMap(group.layouts, self._usual_layouts)
 
     def _fused(self, group: Group) -> Fused:
         if group not in self._written:
@@ -80,9 +146,13 @@ class Layering:
             has_product = any(node.kind is Kind.PRODUCT for node in group.nodes)
             may_use_tf32, name = self._precision == "tf32" and has_product, layer_name(group)
             try:
-                fused = write_group(group, name, self._channels_last, may_use_tf32)
+                fused = write_group(group, name, self._layouts(group), may_use_tf32)
                 check_precision(fused)
             except WorkloadError as error:
                 raise WorkloadError(f"layer {name} cannot be compiled: {error}") from None
             self._written[group] = fused
         return self._written[group]
+
+
+def _large(changes: Sequence[Change]) -> Iterator[Change]:
+    return (change for change in changes if change.moved_bytes >= _LEAST_MOVED_BYTES)

@@ -1,8 +1,10 @@
 """One kernel of a compiled model, and the values that it reads and writes."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from measure.building import AnyBinary
+from model_graph.image_layout import ImageLayout
 from model_graph.nodes import Value
 from tuner.answer import Answer
 
@@ -16,4 +18,4 @@ class Layer(NamedTuple):
     binary: AnyBinary
     inputs: list[Value]
     outputs: list[Value]
-    channels_last: frozenset[Value]  # those of its values that lie in memory in that layout
+    layouts: Mapping[Value, ImageLayout]  # of its values that do not have their channels first

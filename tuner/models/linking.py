@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from measure.building import AnyBinary
+from model_graph.image_layout import ImageLayout
 from model_graph.memory import Lifetime, plan_arena
 from model_graph.model import ModelGraph, stored_value
 from model_graph.nodes import Kind, Value
@@ -33,7 +34,7 @@ from tilewright_runtime.model.manifest import (
 )
 from tilewright_runtime.tensors import Tensor, numpy_dtype
 from tuner.backends import backend_for
-from tuner.models.blueprint import Blueprint, Computing, Constant, Packing, Source
+from tuner.models.blueprint import Blueprint, Computing, Constant, Image, Packing, Source
 from tuner.models.layers import Layer
 from tuner.models.work import layer_work
 
@@ -129,8 +130,7 @@ class _Buffer(NamedTuple):
     """A buffer is the memory of a value, which all of its reshapes share."""
 
     value: Value
-    # Set for a constant that a layer wants with its channels last: the shape that it is read in.
-    image_shape: tuple[int, ...] | None = None
+    image: Image | None = None  # for a constant that a layer wants in another layout
 
     @property
     def size_bytes(self) -> int:
@@ -149,19 +149,19 @@ class _Owners:
         }
         arguments = self._inputs | {self.buffer(value).value for value in graph.outputs.values()}
         for layer in layers:
-            for value in layer.channels_last & arguments:
+            for value in layer.layouts.keys() & arguments:
                 if _has_two_layouts(value) and not self.is_weight(value):
                     raise TuningError(
                         f"layer {layer.answer.task.workload.name} has {value.name} with its "
                         f"channels last, but a model's inputs and outputs keep their layout"
                     )
 
-    def buffer(self, value: Value, is_channels_last: bool = False) -> _Buffer:
+    def buffer(self, value: Value, layout: ImageLayout | None = None) -> _Buffer:
         owner = value
         while owner not in self.written and (node := owner.producer) and node.kind is Kind.RESHAPE:
             owner = node.operands[0]
         if self.is_weight(owner):
-            return _Buffer(owner, value.shape if is_channels_last else None)
+            return _Buffer(owner, (value.shape, layout) if layout else None)
         if owner in self.written or owner in self._inputs:
             return _Buffer(owner)
         if owner not in self._written_as:
@@ -203,7 +203,7 @@ def _call(layer: Layer, kernel: _Kernel, owners: _Owners) -> _Call:
 
     def buffers(tensors: Sequence[Tensor]) -> list[_Buffer]:
         ordered = (values[workload.labels.tensors[tensor.name]] for tensor in tensors)
-        return [owners.buffer(value, value in layer.channels_last) for value in ordered]
+        return [owners.buffer(value, layer.layouts.get(value)) for value in ordered]
 
     return _Call(layer, kernel, buffers(workload.program.inputs), buffers(workload.program.outputs))
 
@@ -332,4 +332,4 @@ class _Weights:
 
 
 def _constant(buffer: _Buffer) -> Constant:
-    return Constant(buffer.value, buffer.image_shape)
+    return Constant(buffer.value, buffer.image)

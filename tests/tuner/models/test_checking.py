@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from model_graph.grouping import group_nodes
+from model_graph.image_layout import CHANNELS_LAST
 from model_graph.onnx.reading import read_model
 from model_graph.origins import layer_name
 from model_graph.writing import write_group
@@ -36,7 +37,8 @@ def check(tmp_path):
         onnx.save(made, path)
         graph = read_model(path, sizes)
         last = {node.output for node in graph.network.nodes if node.output.name in channels_last}
-        written = [write_group(g, layer_name(g), last) for g in group_nodes(graph.network)]
+        layouts = dict.fromkeys(last, CHANNELS_LAST)
+        written = [write_group(g, layer_name(g), layouts) for g in group_nodes(graph.network)]
         layers = [layer_for(w, i, o, target, last.intersection(i + o)) for w, i, o, _ in written]
         linked = link(graph, layers, target)
         onnx.save(against or made, path)

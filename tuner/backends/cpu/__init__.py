@@ -30,6 +30,9 @@ from tuner.backends.protocol import Backend
 if TYPE_CHECKING:
     from measure.fleet.joining import Cluster
 
+# One vector keeps a depthwise window's rows in cache, and four are as wide as a product's register tile.
+_VECTORS_PER_BLOCK = (1, 4)
+
 
 class CpuBackend(Backend[Target, Plan]):
     """Joins the CPU's planner, rules, cost model, code generator and measurer."""
@@ -39,6 +42,9 @@ class CpuBackend(Backend[Target, Plan]):
     lookup_effort = 100
     races_numpy = True
     searches_in_models = True
+
+    def channel_blocks(self, target: Target) -> list[int]:
+        return [vectors * target.lanes("float32") for vectors in _VECTORS_PER_BLOCK]
 
     def features(self, plan: Plan) -> Features:
         return extract(plan)

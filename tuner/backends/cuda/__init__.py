@@ -40,6 +40,9 @@ class CudaBackend(Backend[GpuTarget, GpuPlan]):
     races_numpy = False
     searches_in_models = False
 
+    def channel_blocks(self, target: GpuTarget) -> list[int]:
+        return []
+
     def features(self, plan: GpuPlan) -> Features:
         return extract_gpu(plan)
 

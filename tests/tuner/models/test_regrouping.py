@@ -1,13 +1,15 @@
-"""Joining a model's layers. The kernels really run, but the times that decide are made up."""
+"""Joining and blocking a model's layers. The kernels really run, but the times that decide are made up."""
 
 import pytest
 
-from model_graph.joins import apart, possible_joins, with_joins
+from model_graph.changes import apart, with_changes
+from model_graph.joins import possible_joins
 from model_graph.onnx.reading import read_model
 from model_graph.passes import simplified_groups
 from tests.tilewright.test_models import assert_right, saved
 from tilewright.models import compile_onnx
-from tuner.models import joining, layering, searching
+from tuner.backends.cpu import CpuBackend
+from tuner.models import layering, regrouping, searching
 from tuner.models.contests import Contests, Times
 
 WEIGHTS = dict.fromkeys("uvw", (32, 32))
@@ -45,15 +47,16 @@ def test_a_layer_can_join_its_only_reader_or_a_sibling(tmp_path, body, outputs, 
 
 def test_a_joined_chain_runs_where_its_consumer_did(tmp_path):
     groups, joins = joins_of(dense(tmp_path, SIBLINGS))
-    assert list(with_joins(groups, apart([joins[0], joins[-1]]))) == [(1,), (0, 2), (3,)]
+    assert list(with_changes(groups, apart([joins[0], joins[-1]]))) == [(1,), (0, 2), (3,)]
 
 
 @pytest.fixture
 def layers_of(monkeypatch):
-    """Gives a function that compiles and checks a model, in which joins take `share` of the time."""
+    """Gives a function that compiles and checks a model, in which changes take `share` of the time."""
     hold = Contests.hold
-    monkeypatch.setattr(layering, "_LEAST_SHARED_BYTES", 0)
-    monkeypatch.setattr(joining, "_LEAST_TRAFFIC_SHARE", 0)
+    monkeypatch.setattr(layering, "_LEAST_MOVED_BYTES", 0)
+    monkeypatch.setattr(regrouping, "_BYTES_PER_S", 1)
+    monkeypatch.setattr(CpuBackend, "channel_blocks", lambda *_: [])
     monkeypatch.setattr(searching.ModelSearch, "run", lambda self, _: (self._first, 1))
 
     def compiled(path, share=None):
@@ -87,3 +90,16 @@ def test_products_of_one_input_become_a_layer_with_two_outputs(tmp_path, layers_
 def test_a_join_whose_kernel_is_wrong_is_not_made(tmp_path, layers_of, faults):
     faults("wrong")
     assert len(layers_of(dense(tmp_path, CHAIN), 0.5)) == 3
+
+
+@pytest.mark.slow
+def test_blocks_are_remembered_until_they_lose(tmp_path, layers_of, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "channel_blocks", lambda *_: [8])
+    monkeypatch.setattr(layering, "possible_joins", lambda *_: [])
+    path = saved(tmp_path, BLOCK, u=(16, 8, 1, 1), v=(16, 1, 3, 3), w=(8, 16, 1, 1))
+    shapes = [
+        layers_of(path, share)[0].answer.task.workload.outputs[0].shape
+        for share in (None, 0.95, None, 0.99, None)
+    ]
+    last, blocked = (2, 9, 9, 16), (2, 2, 9, 9, 8)
+    assert shapes == [last, blocked, blocked, last, last]
