@@ -11,6 +11,7 @@
 | `builder` | `Network`, which adds the layers that take several nodes. |
 | `definitions` | Which operator a node is, for the passes. |
 | `passes` | The list of rules that simplify a network. Start there. |
+| `derivations` | The constants that a pass makes of a model's weights. |
 | `grouping` | Which nodes share a kernel. |
 | `changes` | What tuning may do to the groups: `joins` of two, and `blocking` their images' channels. |
 | `origins` | The operators of a model file that nodes come from, and a kernel's name. |

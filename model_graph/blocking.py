@@ -13,8 +13,7 @@ from dataclasses import replace
 from model_graph.changes import Change, Places
 from model_graph.grouping import Group
 from model_graph.image_layout import ImageLayout
-from model_graph.layouts import unaliased
-from model_graph.nodes import Value
+from model_graph.nodes import Value, unaliased
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 

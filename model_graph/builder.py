@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from model_graph.definitions import Softmax
+from model_graph.definitions import BatchNorm, Softmax
 from model_graph.movement import Movement
 from model_graph.nodes import Value
 from model_graph.primitives import Primitives
@@ -74,9 +74,9 @@ class Network(Movement):
     ) -> Value:
         """Adds batch norm for inference. All but `x` have one number for each channel."""
         factor, offset = rows.batch_norm_terms(self, scale, shift, mean, variance, epsilon)
-        return self.scale_and_shift(
-            x, self.along_channels(factor, x), self.along_channels(offset, x)
-        )
+        y = self.scale_and_shift(x, self.along_channels(factor, x), self.along_channels(offset, x))
+        self.nodes[-1].definition = BatchNorm(x, (scale, shift, mean, variance), epsilon)
+        return y
 
     def group_norm(
         self,

@@ -30,6 +30,14 @@ class Softmax(NamedTuple):
     dimensions: Sequence[int]  # counted from the front
 
 
+class BatchNorm(NamedTuple):
+    """The last node of a batch norm for inference."""
+
+    x: Value
+    terms: tuple[Value, Value, Value, Value]  # the scale, the shift, the mean and the variance
+    epsilon: float
+
+
 class Convolution(NamedTuple):
     """A convolution of the node's first operand by its second."""
 
@@ -69,7 +77,8 @@ class Transposition(NamedTuple):
 
 
 Definition: TypeAlias = (
-    Concatenation
+    BatchNorm
+    | Concatenation
     | Contraction
     | Convolution
     | Elementwise

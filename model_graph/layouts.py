@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Sequence
 from model_graph.definitions import Convolution, Transposition
 from model_graph.grouping import Group
 from model_graph.model import ModelGraph
-from model_graph.nodes import Kind, Node, Value
+from model_graph.nodes import Kind, Node, Value, unaliased
 from tensor_ir.ops.operands import channels_first
 
 _FEWEST_LAST_CHANNELS = 8  # fewer would leave most of a vector empty
@@ -69,17 +69,6 @@ def _shows(value: Value, images: Container[Value]) -> bool:
             return False
         value = value.source
     return True
-
-
-def unaliased(value: Value) -> Value:
-    """Looks through reshapes that change nothing, as an Identity or a Pad of no width leaves."""
-    while (
-        (node := value.producer)
-        and node.kind is Kind.RESHAPE
-        and node.operands[0].shape == value.shape
-    ):
-        value = node.operands[0]
-    return value
 
 
 def _has_pixels(value: Value) -> bool:

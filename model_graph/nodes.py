@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -34,6 +34,13 @@ class Kind(Enum):
 VIEWS = (Kind.VIEW, Kind.RESHAPE)
 
 
+class Derivation(NamedTuple):
+    """A derivation is a NumPy function of other constants, each with the shape that it is read in."""
+
+    function: Callable[..., NDArray[Any]]
+    operands: tuple[tuple[Value, tuple[int, ...]], ...]
+
+
 @dataclass(eq=False)
 class Value:
     """A value is a tensor of the network: an input, a weight, or the output of a node."""
@@ -46,6 +53,9 @@ class Value:
     producer: Node | None = field(default=None, repr=False)
     # The elements of a constant that is not in the model, but that one of its operators needs.
     table: NDArray[Any] | None = field(default=None, repr=False)
+    derivation: Derivation | None = field(
+        default=None, repr=False
+    )  # of a constant that a pass made
 
     @property
     def size(self) -> int:
@@ -103,5 +113,16 @@ def is_computed_constant(value: Value) -> bool:
 def underneath(value: Value) -> Value:
     """Gives the value that lies under any views which are not stored."""
     while (node := value.producer) and node.kind in VIEWS and node.is_unstored:
+        value = node.operands[0]
+    return value
+
+
+def unaliased(value: Value) -> Value:
+    """Looks through reshapes that change nothing, as an Identity or a Pad of no width leaves."""
+    while (
+        (node := value.producer)
+        and node.kind is Kind.RESHAPE
+        and node.operands[0].shape == value.shape
+    ):
         value = node.operands[0]
     return value

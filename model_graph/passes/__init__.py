@@ -6,15 +6,15 @@ on the graph has no rule here:
 | work | is done by |
 |---|---|
 | folding constants | The reader, for its own operators. A kernel computes the rest once, when it is packed. |
-| folding batch norms | `Network.batch_norm`, which leaves a constant factor and offset for an epilogue. |
 | fusing residuals, activations, norms and attention | `grouping`, after the rules. |
-| choosing layouts | `layouts`, after grouping. |
+| choosing layouts | `layouts`, after grouping, and `blocking` where tuning has found that faster. |
 | merging products that share an input, and chains of layers | `joins`, where tuning has found that faster. |
 """
 
 from model_graph.builder import Network
 from model_graph.grouping import Group, group_nodes
 from model_graph.passes.attention import fold_softmax_guard
+from model_graph.passes.batch_norms import fold_batch_norm
 from model_graph.passes.hoisting import hoist_above_views
 from model_graph.passes.pads import fold_pad
 from model_graph.passes.sweep import Rule, Sweep
@@ -22,6 +22,7 @@ from model_graph.passes.views import compose_transposes, split_view, transpose_b
 
 # Each rule is one pass over all nodes. Its docstring shows what it does.
 RULES: tuple[Rule, ...] = (
+    fold_batch_norm,
     fold_pad,
     split_view,
     compose_transposes,

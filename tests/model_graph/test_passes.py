@@ -118,6 +118,31 @@ def test_views_need_no_kernel_and_keep_no_epilogue_apart(name, tmp_path):
     assert [workload.name.rpartition("(")[2][:-1] for workload in workloads] == kernels
 
 
+NORM = "BatchNormalization({}, scale, b, mean, variance)"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "constants"),
+    [
+        (f"c = Conv(x, w)  y = {NORM.format('c')}", [2]),
+        (f"c = Conv(x, w, b)  y = {NORM.format('c')}", [2]),
+        (f"c = Conv(x, w, b)  n = {NORM.format('c')}  y = {NORM.format('n')}", [2]),
+        (f"t = Transpose<perm = [3,1,2,0]>(turned)  c = Conv(x, t)  y = {NORM.format('c')}", [2]),
+        (f"c = Conv(x, w)  n = {NORM.format('c')}  y = Add(n, c)", [3]),
+        (f"c = Conv(x, w, b)  n = {NORM.format('c')}  y = Add(n, c)", [4]),
+        (f"c = ConvTranspose(x, w, b)  y = {NORM.format('c')}", [4]),
+        (f"y = {NORM.format('x')}", [2]),
+    ],
+    ids=["plain", "bias", "twice", "turned", "read", "bias and read", "transposed", "alone"],
+)
+def test_a_batch_norm_leaves_at_most_a_factor_and_an_offset(nodes, constants, tmp_path):
+    scale, mean, deviation = (random_array(8, seed=seed) for seed in (5, 6, 7))
+    terms = {"scale": scale, "mean": mean, "variance": deviation**2 + 0.5}
+    made = network(IMAGE, nodes, turned=random_array(3, 8, 3, 8), **terms)
+    workloads, _ = run(made, tmp_path)
+    assert [sum(x.constant for x in workload.inputs) for workload in workloads] == constants
+
+
 def test_the_queries_are_scaled_by_their_projection_and_the_keys_are_stored_transposed():
     nodes = """p = MatMul(x, m)  r = Reshape(p, heads)
         q0 = Transpose<perm = [0,2,1,3]>(r)  k0 = Transpose<perm = [0,2,3,1]>(r)

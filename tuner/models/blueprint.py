@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from model_graph.image_layout import ImageLayout
-from model_graph.nodes import Value
+from model_graph.nodes import Derivation, Value
 from tensor_ir.errors import InputError, TuningError
 from tilewright_runtime.cpu.loader import Array, aligned_bytes
 from tilewright_runtime.model import Model
@@ -34,7 +34,11 @@ class Constant(NamedTuple):
         value, dtype = self.value, numpy_dtype(self.value.dtype)
         if _is_number(value):
             return np.full(value.shape, value.literal, dtype)
-        array = np.asarray(elements(value))
+        array = (
+            _derived(value.derivation, elements)
+            if value.derivation
+            else np.asarray(elements(value))
+        )
         if array.size != value.size or array.dtype != dtype:
             raise InputError(
                 f"the constant {value.name} should be {value.dtype} of shape {value.shape}, but "
@@ -44,6 +48,19 @@ class Constant(NamedTuple):
             shape, layout = self.image
             array = layout.arranged(array.reshape(shape))
         return np.require(array, requirements=["C", "A"])
+
+
+def _derived(derivation: Derivation, elements: Elements) -> Array:
+    arrays = [Constant(x, None).read(elements).reshape(shape) for x, shape in derivation.operands]
+    with np.errstate(all="ignore"):  # a kernel would give the same infinities and NaNs in silence
+        return derivation.function(*arrays)
+
+
+def _asked_for(value: Value) -> list[Value]:
+    """Gives the values whose elements it takes to read a constant."""
+    if value.derivation:
+        return [own for operand, _ in value.derivation.operands for own in _asked_for(operand)]
+    return [] if _is_number(value) else [value]
 
 
 def _is_number(value: Value) -> bool:
@@ -89,7 +106,7 @@ class Blueprint(NamedTuple):
         sources = [source for step in self.steps for source in step.inputs]
         sources += (constant for constant, _ in self.raw)
         values = (source.value for source in sources if isinstance(source, Constant))
-        return [value for value in dict.fromkeys(values) if not _is_number(value)]
+        return list(dict.fromkeys(own for value in values for own in _asked_for(value)))
 
     def model(self, elements: Elements) -> Model:
         """Loads the kernels and packs the weights. One layer's unpacked ones are held at a time."""

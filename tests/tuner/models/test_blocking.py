@@ -39,7 +39,6 @@ BODIES = {
     "split and join": "l, r = Split <axis = 1> (a, cut)  z = Concat <axis = 1> (r, l)",
     "padded channels": "p = Pad(a, borders)  z = Conv(p, narrow)",
     "reversed channels": "z = Slice(a, backwards, start, ones, backwards)",
-    "picked channels": "b = Conv(a, dense)  z = Gather <axis = 1> (b, order)",
     "across channels": "z = Softmax <axis = 1> (a)",
     "norm": "z = InstanceNormalization(a, scale, scale)",
     "constant image": "z = Sub(a, picture)",
@@ -86,6 +85,11 @@ def test_a_run_ends_where_the_channels_change_and_needs_whole_blocks(tmp_path):
 def test_a_run_goes_on_through_aliases_and_residuals(tmp_path):
     *_, cut = read(tmp_path, BODIES["residual"])
     assert [change.places for change in blockings(cut, cut.groups)] == [(0, 1, 2)]
+
+
+def test_channels_that_are_picked_by_data_stay_whole(tmp_path):
+    *_, cut = read(tmp_path, "z = Gather <axis = 1> (a, order)")
+    assert blockings(cut, cut.groups) == []
 
 
 @pytest.mark.slow

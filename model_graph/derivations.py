@@ -1,0 +1,37 @@
+"""The constants that NumPy works out from a model's own, each time that its weights are packed.
+
+A blueprint is pickled with these, so each function stands at the top level of this module.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model_graph.model import stored_value
+from model_graph.nodes import Derivation, Value
+
+_Floats: TypeAlias = NDArray[np.float32]
+
+
+def derived(shape: Sequence[int], function: Callable[..., _Floats], *operands: Value) -> Value:
+    """Gives the float32 constant that a function makes of stored constants, or of reshapes of such."""
+    derivation = Derivation(function, tuple((stored_value(x), x.shape) for x in operands))
+    return Value("", tuple(shape), "float32", is_constant=True, derivation=derivation)
+
+
+def channel_factor(epsilon: float, scale: _Floats, variance: _Floats) -> _Floats:
+    """Gives what a batch norm multiplies each channel by."""
+    deviation: _Floats = np.sqrt(variance.ravel() + np.float32(epsilon))
+    return scale.ravel() / deviation
+
+
+def channel_offset(factor: _Floats, shift: _Floats, mean: _Floats, bias: _Floats) -> _Floats:
+    """Gives what a batch norm then adds, if it takes over the adding of a `bias` before it."""
+    return shift.ravel() + (bias.ravel() - mean.ravel()) * factor
+
+
+def scaled_filters(axis: int, weights: _Floats, factor: _Floats) -> _Floats:
+    """Multiplies each of the filters, which lie along `axis`, by its factor."""
+    return weights * factor.reshape(-1, *[1] * (weights.ndim - 1 - axis))
