@@ -4,7 +4,7 @@ A blueprint is pickled with these, so each function stands at the top level of t
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,15 +21,35 @@ def derived(shape: Sequence[int], function: Callable[..., _Floats], *operands: V
     return Value("", tuple(shape), "float32", is_constant=True, derivation=derivation)
 
 
+def roots(value: Value) -> list[Value]:
+    """Lists the model's own constants that a value is derived from, or else the value itself."""
+    if not value.derivation:
+        return [value]
+    return [root for operand, _ in value.derivation.operands for root in roots(operand)]
+
+
+def work_out(value: Value, elements: Callable[[Value], NDArray[Any]]) -> NDArray[Any]:
+    """Gives a value's elements, from a function that gives those of its roots."""
+    if not value.derivation:
+        return elements(value)
+    function, operands = value.derivation
+    arrays = [work_out(operand, elements).reshape(shape) for operand, shape in operands]
+    with np.errstate(all="ignore"):  # a kernel would give the same infinities and NaNs in silence
+        return function(*arrays)
+
+
 def channel_factor(epsilon: float, scale: _Floats, variance: _Floats) -> _Floats:
     """Gives what a batch norm multiplies each channel by."""
     deviation: _Floats = np.sqrt(variance.ravel() + np.float32(epsilon))
     return scale.ravel() / deviation
 
 
-def channel_offset(factor: _Floats, shift: _Floats, mean: _Floats, bias: _Floats) -> _Floats:
-    """Gives what a batch norm then adds, if it takes over the adding of a `bias` before it."""
-    return shift.ravel() + (bias.ravel() - mean.ravel()) * factor
+def channel_offset(
+    factor: _Floats, shift: _Floats, mean: _Floats, bias: _Floats | None = None
+) -> _Floats:
+    """Gives what a batch norm then adds. It takes over the adding of a `bias` before it."""
+    centred = -mean.ravel() if bias is None else bias.ravel() - mean.ravel()
+    return shift.ravel() + centred * factor
 
 
 def scaled_filters(axis: int, weights: _Floats, factor: _Floats) -> _Floats:

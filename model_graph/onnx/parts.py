@@ -4,12 +4,13 @@ Most workloads are a part by themselves. But one operator may take two kernels, 
 for the squares and one for the window, and the model has no name for what passes between them.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from model_graph.derivations import roots, work_out
 from model_graph.nodes import Kind, Value
 from model_graph.onnx.importing import Import
 from model_graph.writing import Fused
@@ -33,6 +34,8 @@ class Part:
         def array_of(value: Value) -> Any:
             if value.table is not None:
                 return value.table
+            if (stored := _same_memory(value)[-1]).derivation:
+                return work_out(stored, array_of).reshape(value.shape)
             holder = next(source for source in _same_memory(value) if source in arrays)
             return np.reshape(arrays[holder], value.shape)
 
@@ -71,7 +74,7 @@ def _part(kernels: list[Fused], names: Mapping[Value, Value]) -> Part:
     """
     part, made, unread = Part(kernels), set[Value](), set[Value]()
     for fused in kernels:
-        for value in fused.inputs:
+        for value in _asked_for(fused):
             sources = _same_memory(value)
             if sources[-1] in made:
                 unread.discard(sources[-1])
@@ -88,6 +91,13 @@ def _part(kernels: list[Fused], names: Mapping[Value, Value]) -> Part:
     if unread:  # the step that would read it has no program
         part.is_whole = False
     return part
+
+
+def _asked_for(fused: Fused) -> Iterator[Value]:
+    """Gives a workload's inputs, with the roots of each derived constant in its place."""
+    for value in fused.inputs:
+        stored = _same_memory(value)[-1]
+        yield from roots(stored) if stored.derivation else [value]
 
 
 def _same_memory(value: Value) -> list[Value]:

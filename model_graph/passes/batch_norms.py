@@ -1,4 +1,4 @@
-"""The rule that takes a batch norm's arithmetic on constants out of the kernels."""
+"""The rule that folds a batch norm into the weights of the convolution before it."""
 
 import operator
 from functools import partial
@@ -14,7 +14,7 @@ _DTYPE = "float32"  # narrower weights would be rounded noticeably a second time
 
 
 def fold_batch_norm(sweep: Sweep, node: Node) -> Value | None:
-    """Makes a batch norm a part of the convolution before it, or else one factor and one offset.
+    """Makes a batch norm a part of the convolution before it, if nothing else reads that.
 
         BatchNorm(Conv(x, w) + b)   becomes   Conv(x, w * factor) + (b * factor + offset)
 
@@ -29,18 +29,11 @@ def fold_batch_norm(sweep: Sweep, node: Node) -> Value | None:
     channels = mean.size
     factor = derived([channels], partial(channel_factor, norm.epsilon), scale, variance)
     product, bias = _without_bias(sweep, x, channels)
-    convolution = sweep.is_private(product) and _scaled_convolution(net, product, factor)
-    offset = derived(
-        [channels],
-        channel_offset,
-        factor,
-        shift,
-        mean,
-        bias if convolution and bias else net.number(0),
-    )
-    if convolution:
-        return net.scale_and_shift(convolution, None, net.along_channels(offset, x))
-    return net.scale_and_shift(x, net.along_channels(factor, x), net.along_channels(offset, x))
+    if not (sweep.is_private(product) and (scaled := _scaled_convolution(net, product, factor))):
+        return None
+    net.origin = node.origin
+    offset = derived([channels], channel_offset, factor, shift, mean, *filter(None, [bias]))
+    return net.scale_and_shift(scaled, None, net.along_channels(offset, x))
 
 
 def _without_bias(sweep: Sweep, x: Value, channels: int) -> tuple[Value, Value | None]:
@@ -62,6 +55,7 @@ def _scaled_convolution(net: Network, product: Value, factor: Value) -> Value | 
     stored = weights.source if turn else weights
     if not _is_stored(stored):
         return None
+    net.origin = product.producer.origin
     scaling = partial(scaled_filters, turn.order[0] if turn else 0)
     scaled = derived(stored.shape, scaling, stored, factor)
     filters = net.transpose(scaled, turn.order) if turn else scaled

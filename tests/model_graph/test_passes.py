@@ -128,14 +128,13 @@ NORM = "BatchNormalization({}, scale, b, mean, variance)"
         (f"c = Conv(x, w, b)  y = {NORM.format('c')}", [2]),
         (f"c = Conv(x, w, b)  n = {NORM.format('c')}  y = {NORM.format('n')}", [2]),
         (f"t = Transpose<perm = [3,1,2,0]>(turned)  c = Conv(x, t)  y = {NORM.format('c')}", [2]),
-        (f"c = Conv(x, w)  n = {NORM.format('c')}  y = Add(n, c)", [3]),
-        (f"c = Conv(x, w, b)  n = {NORM.format('c')}  y = Add(n, c)", [4]),
-        (f"c = ConvTranspose(x, w, b)  y = {NORM.format('c')}", [4]),
-        (f"y = {NORM.format('x')}", [2]),
+        (f"c = Conv(x, w)  n = {NORM.format('c')}  y = Add(n, c)", [5]),
+        (f"c = Conv(x, w, b)  n = {NORM.format('c')}  y = Add(n, c)", [5]),
+        (f"c = ConvTranspose(x, w, b)  y = {NORM.format('c')}", [5]),
     ],
-    ids=["plain", "bias", "twice", "turned", "read", "bias and read", "transposed", "alone"],
+    ids=["plain", "bias", "twice", "turned", "read", "bias and read", "transposed"],
 )
-def test_a_batch_norm_leaves_at_most_a_factor_and_an_offset(nodes, constants, tmp_path):
+def test_a_batch_norm_is_folded_into_a_convolution_that_only_it_reads(nodes, constants, tmp_path):
     scale, mean, deviation = (random_array(8, seed=seed) for seed in (5, 6, 7))
     terms = {"scale": scale, "mean": mean, "variance": deviation**2 + 0.5}
     made = network(IMAGE, nodes, turned=random_array(3, 8, 3, 8), **terms)

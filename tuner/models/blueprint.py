@@ -4,19 +4,26 @@ A blueprint is plain data, and this module imports no compiler. So one can be pi
 process can make a `Model` of it with any weights of the same shapes.
 """
 
+import mmap
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from model_graph.derivations import roots, work_out
 from model_graph.image_layout import ImageLayout
-from model_graph.nodes import Derivation, Value
+from model_graph.nodes import Value
 from tensor_ir.errors import InputError, TuningError
 from tilewright_runtime.cpu.loader import Array, aligned_bytes
+from tilewright_runtime.machine import usable_cores
 from tilewright_runtime.model import Model
 from tilewright_runtime.model.linker import Linker
 from tilewright_runtime.model.manifest import Manifest
 from tilewright_runtime.tensors import numpy_dtype
+
+_BYTES_PER_TOUCH = 2**24
 
 Elements: TypeAlias = Callable[[Value], Array]  # as in `ModelGraph`
 # The shape in which a constant is read as an image, and that image's layout.
@@ -31,36 +38,25 @@ class Constant(NamedTuple):
 
     def read(self, elements: Elements) -> Array:
         """Gives its elements as a contiguous array."""
-        value, dtype = self.value, numpy_dtype(self.value.dtype)
-        if _is_number(value):
-            return np.full(value.shape, value.literal, dtype)
-        array = (
-            _derived(value.derivation, elements)
-            if value.derivation
-            else np.asarray(elements(value))
-        )
-        if array.size != value.size or array.dtype != dtype:
-            raise InputError(
-                f"the constant {value.name} should be {value.dtype} of shape {value.shape}, but "
-                f"its elements are {array.dtype} of shape {array.shape}"
-            )
+        array = work_out(self.value, partial(_stored_elements, elements))
         if self.image:
             shape, layout = self.image
             array = layout.arranged(array.reshape(shape))
         return np.require(array, requirements=["C", "A"])
 
 
-def _derived(derivation: Derivation, elements: Elements) -> Array:
-    arrays = [Constant(x, None).read(elements).reshape(shape) for x, shape in derivation.operands]
-    with np.errstate(all="ignore"):  # a kernel would give the same infinities and NaNs in silence
-        return derivation.function(*arrays)
-
-
-def _asked_for(value: Value) -> list[Value]:
-    """Gives the values whose elements it takes to read a constant."""
-    if value.derivation:
-        return [own for operand, _ in value.derivation.operands for own in _asked_for(operand)]
-    return [] if _is_number(value) else [value]
+def _stored_elements(elements: Elements, value: Value) -> Array:
+    """Gives the elements of a constant that no pass has derived."""
+    dtype = numpy_dtype(value.dtype)
+    if _is_number(value):
+        return np.full(value.shape, value.literal, dtype)
+    array = np.asarray(elements(value))
+    if array.size != value.size or array.dtype != dtype:
+        raise InputError(
+            f"the constant {value.name} should be {value.dtype} of shape {value.shape}, but "
+            f"its elements are {array.dtype} of shape {array.shape}"
+        )
+    return array
 
 
 def _is_number(value: Value) -> bool:
@@ -106,13 +102,14 @@ class Blueprint(NamedTuple):
         sources = [source for step in self.steps for source in step.inputs]
         sources += (constant for constant, _ in self.raw)
         values = (source.value for source in sources if isinstance(source, Constant))
-        return list(dict.fromkeys(own for value in values for own in _asked_for(value)))
+        stored = dict.fromkeys(root for value in values for root in roots(value))
+        return [value for value in stored if not _is_number(value)]
 
     def model(self, elements: Elements) -> Model:
         """Loads the kernels and packs the weights. One layer's unpacked ones are held at a time."""
         self._require_memory()
         kernels = list(map(self.linker.load, self.binaries))
-        weights, computed = aligned_bytes(self.weights_bytes), list[Array]()
+        weights, computed = _resident_bytes(self.weights_bytes), list[Array]()
 
         def read(source: Source) -> Array:
             return computed[source] if isinstance(source, int) else source.read(elements)
@@ -143,3 +140,16 @@ class Blueprint(NamedTuple):
                 f"the model needs {needed_bytes:,} bytes for its weights and activations, and "
                 f"{available_bytes:,} are available"
             )
+
+
+def _resident_bytes(size: int) -> Array:
+    """Allocates zeroed bytes, and has all cores touch their pages.
+
+    Getting new pages from the system takes several times as long as packing weights into them.
+    """
+    memory = aligned_bytes(size)
+    starts = range(0, size - _BYTES_PER_TOUCH, _BYTES_PER_TOUCH)
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        for start in starts:
+            threads.submit(memory[start : start + _BYTES_PER_TOUCH : mmap.PAGESIZE].fill, 0)
+    return memory
