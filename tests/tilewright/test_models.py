@@ -1,6 +1,7 @@
 """Whole models as a user compiles, saves, loads and runs them."""
 
 import json
+import signal
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from typer.testing import CliRunner
 
 import tilewright as tw
 from tests.model_graph.onnx_models import model
-from tests.processes import Daemon, run
+from tests.processes import Daemon, run, start
 from tilewright.cli.main import app
 from tuner.models import building
 
@@ -164,6 +165,17 @@ def test_tuned_layers_are_stored_and_reused(dense):
     assert [layer.step.match for layer in again.profile(assert_right(again, dense)).layers] == [
         "exact"
     ]
+
+
+@pytest.mark.slow
+def test_ctrl_c_says_how_to_get_the_model_and_leaves_an_older_file_as_it_was(dense):
+    (file := dense.with_suffix(".tw")).write_bytes(b"older")
+    with start("compile", dense, "--seconds", 600, "--output", file) as process:
+        assert any("candidates" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        stderr = process.communicate(timeout=60)[1]
+    assert process.returncode == 130 and "Traceback" not in stderr
+    assert "compile without --seconds" in stderr and file.read_bytes() == b"older"
 
 
 @pytest.mark.slow

@@ -21,6 +21,10 @@ from tilewright_runtime.model import Model, load
 from tilewright_runtime.model.feeds import plain_feed
 
 _TIMED_RUNS = 5
+_INTERRUPTED_TUNING = (
+    "Interrupted. What was tuned so far is stored; "
+    "compile without --seconds to save the model with it."
+)
 
 
 def compile_file(
@@ -33,7 +37,11 @@ def compile_file(
         raise InputError(f"cannot write {output}: its folder does not exist")
     if output.exists() and file.exists() and output.samefile(file):
         raise InputError(f"--output {output} would replace the model's own file")
-    model, size_bytes = (_write_library if is_library else _save)(file, output, options)
+    try:
+        model, size_bytes = (_write_library if is_library else _save)(file, output, options)
+    except KeyboardInterrupt:
+        print(_INTERRUPTED_TUNING if options["seconds"] else "Interrupted.", file=sys.stderr)
+        raise
     if as_json:
         place = {"folder" if is_library else "file": str(output), "bytes": size_bytes}
         print(json.dumps(place | _signature(model), indent=2))
