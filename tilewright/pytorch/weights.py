@@ -83,7 +83,8 @@ class Watch:
         self._versions = self._versions_of(weights)
         self._latest_marking = _markings.latest
         self._numbers = _markings.numbers(list(itertools.compress(weights, self._is_marked)))
-        self._memories: list[Any] = []  # live views of what is compared on the host
+        # Live views of what is compared on the host. The small ones are joined and compared at once.
+        self._small, self._large = list[Any](), list[Any]()
         self._mapped: list[tuple[int, int]] = []
         self._is_compared_on_gpu = []
         mappings = Mappings()
@@ -91,21 +92,23 @@ class Watch:
             self._is_compared_on_gpu.append(not (weight.is_cpu or is_marked))
             if weight.is_cpu:
                 self._watch_memory(weight, is_marked, mappings)
-        self._copies = list(map(bytes, self._memories))
+        self._small_copy, self._large_copies = b"".join(self._small), list(map(bytes, self._large))
         self._gpu_copy = self._gpu_bits(weights) if any(self._is_compared_on_gpu) else None
 
     def _watch_memory(self, weight: Any, is_marked: bool, mappings: Mappings) -> None:
         address, size_bytes = weight.const_data_ptr(), _span_bytes(weight)
-        if size_bytes > _LARGEST_COMPARED_BYTES:
-            if not is_marked and mappings.is_unwritten_file(address, size_bytes):
-                self._mapped.append((address, size_bytes))
-                is_marked = True
-            if is_marked:
-                # These also notice a write that no mark sees, if it replaces the whole weight.
-                starts = (address, address + size_bytes // 2)
-                self._memories += [memory_at(start, _SAMPLE_BYTES) for start in starts]
-                return
-        self._memories.append(memory_at(address, size_bytes))
+        if size_bytes <= _LARGEST_COMPARED_BYTES:
+            self._small.append(memory_at(address, size_bytes))
+            return
+        if not is_marked and mappings.is_unwritten_file(address, size_bytes):
+            self._mapped.append((address, size_bytes))
+            is_marked = True
+        if is_marked:
+            # These also notice a write that no mark sees, if it replaces the whole weight.
+            starts = (address, address + size_bytes // 2)
+            self._small += [memory_at(start, _SAMPLE_BYTES) for start in starts]
+        else:
+            self._large.append(memory_at(address, size_bytes))
 
     def matches(self, weights: Sequence[Any]) -> bool:
         """Says whether weights that are still at the same addresses also have the same elements."""
@@ -118,8 +121,9 @@ class Watch:
             self._latest_marking = latest
         return (
             self._versions_of(weights) == self._versions
+            and b"".join(self._small) == self._small_copy
             # Of Python's comparisons, only this one runs `memcmp` on a buffer without copying it.
-            and all(map(bytes.startswith, self._copies, self._memories))
+            and all(map(bytes.startswith, self._large_copies, self._large))
             and not (self._mapped and is_written(self._mapped))
             and (self._gpu_copy is None or torch.equal(self._gpu_copy, self._gpu_bits(weights)))
         )

@@ -59,6 +59,16 @@ def test_weights_in_numpys_memory_or_in_a_mapped_file_are_followed(torch, counts
             require_fresh(torch, counts, fast, model, packings=1)
 
 
+def test_weights_are_still_watched_when_pytorch_skips_its_guards_on_modules(torch, counts):
+    model = torch.nn.Linear(LARGE, LARGE)
+    options = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
+    fast = torch.compile(model, backend="tilewright", options=options)
+    fast(torch.ones(2, LARGE))
+    require_fresh(torch, counts, fast, model, packings=0)
+    model.weight.data[-1, 7] = 9
+    require_fresh(torch, counts, fast, model, packings=1)
+
+
 def test_two_graphs_both_notice_a_write_to_a_weight_that_they_share(torch, counts):
     model = torch.nn.Linear(LARGE, LARGE)
     calls = [torch.compile(f, backend="tilewright") for f in (model, lambda x: model(x) * 1)]
