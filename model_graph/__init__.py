@@ -7,11 +7,12 @@
 | `nodes` | Values, nodes and their kinds. |
 | `primitives` | The operators that are one node each: their shapes, dtypes and work. |
 | `movement` | The operators that pick, join or accumulate elements along one dimension. |
+| `ranking` | The places of a row's largest elements. |
 | `arithmetic` | Casts, and element-wise work on integers and booleans. |
 | `builder` | `Network`, which adds the layers that take several nodes. |
 | `definitions` | Which operator a node is, for the passes. |
 | `passes` | The list of rules that simplify a network. Start there. |
-| `derivations` | The constants that a pass makes of a model's weights. |
+| `derivations` | The constants that NumPy works out from a model's own, such as scaled filters. |
 | `grouping` | Which nodes share a kernel. |
 | `changes` | What tuning may do to the groups: `joins` of two, and `blocking` their images' channels. |
 | `origins` | The operators of a model file that nodes come from, and a kernel's name. |

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from model_graph.definitions import BatchNorm, Softmax
-from model_graph.movement import Movement
 from model_graph.nodes import Value
 from model_graph.primitives import Primitives
+from model_graph.ranking import Ranking
 from tensor_ir.ops import rows
 from tensor_ir.ops.activations import Activation
 from tensor_ir.ops.formulas import Formula, mask_scores
@@ -33,7 +33,7 @@ class _Rows(NamedTuple):
         return x
 
 
-class Network(Movement):
+class Network(Ranking):
     """A network is a model's nodes, each after those that it reads.
 
     Each method adds the nodes of one layer and gives its result.
@@ -53,6 +53,10 @@ class Network(Movement):
         weights = rows.softmax(_Rows(self, dimensions), x)
         self.nodes[-1].definition = Softmax(x, [n % len(x.shape) for n in dimensions])
         return weights
+
+    def log_sum_exp(self, x: Value, dimensions: Sequence[int]) -> Value:
+        """Adds `log(sum(exp(x)))`, whose `dimensions` have size 1."""
+        return rows.log_sum_exp(_Rows(self, dimensions), x)
 
     def weigh_quietly(self, scores: Value, product: Callable[[Value], Value]) -> Value:
         """Adds the `product` of a softmax along the last dimension, in which NaN counts as zero."""

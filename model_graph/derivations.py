@@ -11,14 +11,20 @@ from numpy.typing import NDArray
 
 from model_graph.model import stored_value
 from model_graph.nodes import Derivation, Value
+from tensor_ir.errors import InputError
 
 _Floats: TypeAlias = NDArray[np.float32]
 
 
-def derived(shape: Sequence[int], function: Callable[..., _Floats], *operands: Value) -> Value:
-    """Gives the float32 constant that a function makes of stored constants, or of reshapes of such."""
+def derived(
+    shape: Sequence[int],
+    function: Callable[..., NDArray[Any]],
+    *operands: Value,
+    dtype: str = "float32",
+) -> Value:
+    """Gives the constant that a function makes of stored constants, or of reshapes of such."""
     derivation = Derivation(function, tuple((stored_value(x), x.shape) for x in operands))
-    return Value("", tuple(shape), "float32", is_constant=True, derivation=derivation)
+    return Value("", tuple(shape), dtype, is_constant=True, derivation=derivation)
 
 
 def roots(value: Value) -> list[Value]:
@@ -55,3 +61,24 @@ def channel_offset(
 def scaled_filters(axis: int, weights: _Floats, factor: _Floats) -> _Floats:
     """Multiplies each of the filters, which lie along `axis`, by its factor."""
     return weights * factor.reshape(-1, *[1] * (weights.ndim - 1 - axis))
+
+
+def update_numbers(
+    shape: Sequence[int], axis: int | None, indices: NDArray[Any]
+) -> NDArray[np.int64]:
+    """Gives, for each place in `shape`, the number of the update that a scatter writes there, or -1.
+
+    With an `axis`, each index replaces that coordinate of its own place. Without one, the last
+    dimension of `indices` has all coordinates.
+    """
+    if axis is None:
+        coordinates = list(indices.reshape(-1, len(shape)).T)
+    else:
+        coordinates = list(np.indices(indices.shape).reshape(len(shape), -1))
+        coordinates[axis] = indices.ravel()
+    numbers = np.full(shape, -1, np.int64)
+    try:
+        numbers[*coordinates] = np.arange(len(coordinates[0]))
+    except IndexError as error:
+        raise InputError(f"a scatter of the model writes outside its tensor: {error}") from None
+    return numbers

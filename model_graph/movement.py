@@ -167,6 +167,16 @@ class Movement(Primitives):
         count, taps = places.shape
         return self._add_gather([x, *tables], replaced(x.shape, axis, [count]), element, 2 * taps)
 
+    def blend_rows(self, x: Value, places: Value, weights: Value) -> Value:
+        """Gives weighted sums of the rows of each matrix. The others are [matrices, sums, taps]."""
+
+        def element(scope: GroupScope, at: At) -> Expr:
+            own_places, own_weights = scope.operand(places), scope.operand(weights)
+            return sampling.row_blend(scope, scope.stored(x), own_places, own_weights, at)
+
+        *leading, taps = places.shape
+        return self._add_gather([x, places, weights], [*leading, x.shape[2]], element, 2 * taps)
+
     def _add_gather(
         self, operands: Sequence[Value], shape: Sequence[int], element: Element, work: int = 1
     ) -> Value:

@@ -53,7 +53,7 @@ class Value:
     producer: Node | None = field(default=None, repr=False)
     # The elements of a constant that is not in the model, but that one of its operators needs.
     table: NDArray[Any] | None = field(default=None, repr=False)
-    # How the elements of a constant that a pass made follow from the model's own.
+    # How the elements of a constant that is not in the model follow from the model's own.
     derivation: Derivation | None = field(default=None, repr=False)
 
     @property

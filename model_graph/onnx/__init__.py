@@ -9,11 +9,13 @@ Both take these steps:
     loading     parses the file and sorts its nodes
     inlining    expands the model's own functions, within the `limits`
     shapes      works out what is known of each tensor (`tensors`), a node at a time, with
-    inference     for types and shapes, and
-    folding       for the elements of small constants
+    inference     for types and shapes,
+    folding       for the elements of small constants, and
+    branches      for an If whose condition is one of those
     translation turns the nodes into the operator graph, a node at a time, with
-    operators     the table of them, whose functions are in `elementwise`, `moves`, `resizing` and
-                  `layers`, and use `calls`, `attributes`, `windows` and `equations`
+    operators     the table of them, whose functions are in `elementwise`, `moves`, `layers`,
+                  `resizing`, `grid_sampling` and `recurrent`, and use `calls`, `attributes`,
+                  `windows` and `equations`
 
 For a whole model, `weights` reads the stored tensors, and `constants` computes what follows from them.
 

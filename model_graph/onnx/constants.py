@@ -26,6 +26,7 @@ from tensor_ir.errors import InputError, shown
 # The operators whose work is bounded by the sizes of their tensors, or is counted by `_terms`.
 _COMPUTED = FOLDED | {
     "Attention",
+    "Einsum",
     "InstanceNormalization",
     "LayerNormalization",
     "RMSNormalization",
@@ -127,6 +128,8 @@ class Constants:
 
     def _terms(self, node: Any) -> int:
         """Gives a bound on the number of terms that a product sums, and 0 for any other node."""
+        if node.op_type == "Einsum":
+            return math.prod(map(self._size, node.input))
         if node.op_type not in ("MatMul", "Gemm", "Attention"):
             return 0
         # A product of m x k and k x n elements has m x n results, and so m x k x n terms.

@@ -87,14 +87,22 @@ def einsum(c: Call) -> Value:
 
 def reduction(before: Formula | None, reducer: str, after: Formula | None, c: Call) -> Value:
     """Adds `after(reducer(before(x)))`, without a formula that is None."""
-    everything = [] if c.attributes.flag("noop_with_empty_axes") else range(len(c.x.shape))
-    axes = c.dimensions("axes", c.numbers("axes", 1) or everything)
-    keeps = c.attributes.flag("keepdims", True)
+    axes, keeps = _reduced_axes(c), c.attributes.flag("keepdims", True)
     if c.integer_dtype and not (before or after or reducer == "mean"):
         return c.net.reduce(reducer, c.x, axes, keeps, c.integer_dtype)
     x = c.net.map(before, c.x) if before else c.x
     y = c.net.reduce(reducer, x, axes, keeps)
     return c.net.map(after, y) if after else y
+
+
+def log_sum_exp(c: Call) -> Value:
+    c.attributes.flag("keepdims", True)
+    return c.net.reshape(c.net.log_sum_exp(c.x, _reduced_axes(c)), c.shapes[0])
+
+
+def _reduced_axes(c: Call) -> list[int]:
+    everything = [] if c.attributes.flag("noop_with_empty_axes") else range(len(c.x.shape))
+    return c.dimensions("axes", c.numbers("axes", 1) or everything)
 
 
 def place_of_extreme(reducer: str, c: Call) -> Value:

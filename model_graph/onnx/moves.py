@@ -1,17 +1,20 @@
-"""Translates the ONNX operators that only move elements. They work on every dtype."""
+"""Translates the ONNX operators that only move or pick elements. All but TopK take every dtype."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from model_graph.arithmetic import EXACT_WHOLE_NUMBERS
+from model_graph.arithmetic import EXACT_WHOLE_NUMBERS, exact
+from model_graph.derivations import derived, update_numbers
 from model_graph.movement import replaced
 from model_graph.nodes import UnsupportedError, Value
 from model_graph.onnx.calls import Call
 from model_graph.onnx.failures import MalformedError
+from tensor_ir.ops.formulas import less, where
 
 
 def reshape(c: Call) -> Value:
@@ -190,6 +193,45 @@ def gather_points(c: Call) -> Value:
     batch = np.indices(points.shape[:-1])[:batch_rank]
     places = np.asarray(np.ravel_multi_index((*batch, *coordinates), shape[:end]), np.int64)
     return c.net.take(c.net.reshape(c.x, [math.prod(shape[:end]), *shape[end:]]), places, 0)
+
+
+def scatter_points(c: Call) -> Value:
+    """Adds ScatterND, which is how an exporter writes an assignment to a slice."""
+    *points, rank = c.input(1).shape or [0]
+    if not 0 < rank <= len(c.x.shape) or c.input(2).shape != (*points, *c.x.shape[rank:]):
+        raise MalformedError("its indices and its updates do not fit its input")
+    return _scattered(c, rank, None)
+
+
+def scatter_elements(c: Call) -> Value:
+    if c.input(1).shape != c.input(2).shape or len(c.input(1).shape) != len(c.x.shape):
+        raise MalformedError("its indices and its updates must have one shape, of its input's rank")
+    return _scattered(c, len(c.x.shape), c.axis(0))
+
+
+def _scattered(c: Call, rank: int, axis: int | None) -> Value:
+    """Writes a scatter into the first `rank` dimensions as a gather, from a table of its inverse."""
+    c.attributes.choice("reduction", "none")
+    if not c.input(1).is_constant:
+        raise UnsupportedError("its indices are not known in advance")
+    net, places, rest, updates = c.net, c.x.shape[:rank], c.x.shape[rank:], c.input(2)
+    numbers = derived(places, partial(update_numbers, places, axis), c.input(1), dtype="int64")
+    # The -1 of a place that keeps its element reads the last update, which is then not chosen.
+    new = net.gather(net.reshape(updates, [updates.size // math.prod(rest), *rest]), numbers, 0)
+    spread = net.reshape(numbers, [*places, *[1] * len(rest)])
+    return exact(
+        net, c.output_dtype, lambda n, old, new: where(less(n, 0), old, new), spread, c.x, new
+    )
+
+
+def top(c: Call) -> list[Value]:
+    """Adds TopK. Its results are sorted even if the node does not ask for that."""
+    axis, counts = c.axis(-1), c.numbers("k", 1) or []
+    if len(counts) != 1 or not 0 < counts[0] <= c.x.shape[axis]:
+        raise MalformedError("its k is not one number that lies within its axis")
+    c.attributes.flag("sorted")
+    places = c.net.top_places(c.x, counts[0], axis, c.attributes.flag("largest", True))
+    return [c.net.gather_elements(c.x, places, axis), places]
 
 
 def _inside(places: NDArray[Any], sizes: int | Sequence[int]) -> NDArray[np.int64]:

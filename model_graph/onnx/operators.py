@@ -1,7 +1,7 @@
 """The table of ONNX's operators, each with the function that adds its node to a network.
 
-The functions are in `elementwise`, in `moves` for those that only move elements, in `resizing`, and in
-`layers` for those that sum.
+The functions are in `elementwise`, in `moves` for those that only move elements, in `layers` for those
+that sum, and in `resizing`, `grid_sampling` and `recurrent`.
 """
 
 import operator
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from model_graph.nodes import Value
-from model_graph.onnx import elementwise, layers, moves, resizing
+from model_graph.onnx import elementwise, grid_sampling, layers, moves, recurrent, resizing
 from model_graph.onnx.calls import Call
 from tensor_ir.ops import formulas
 from tensor_ir.ops.activations import ACTIVATIONS
@@ -116,6 +116,10 @@ OPERATORS: dict[str, Callable[[Call], Value | list[Value]]] = {
     "BatchNormalization": layers.batch_norm,
     "Attention": layers.attention,
     "GroupNormalization": layers.group_norm,
+    "LSTM": recurrent.lstm,
+    "GRU": recurrent.gru,
+    "RNN": recurrent.rnn,
+    "ReduceLogSumExp": layers.log_sum_exp,
     "ArgMax": partial(layers.place_of_extreme, "argmax"),
     "ArgMin": partial(layers.place_of_extreme, "argmin"),
     "CumSum": layers.prefix_sum,
@@ -132,5 +136,9 @@ OPERATORS: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Gather": moves.gather,
     "GatherElements": moves.gather_elements,
     "GatherND": moves.gather_points,
+    "ScatterND": moves.scatter_points,
+    "ScatterElements": moves.scatter_elements,
+    "TopK": moves.top,
     "Resize": resizing.resize,
+    "GridSample": grid_sampling.grid_sample,
 }

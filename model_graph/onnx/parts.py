@@ -30,6 +30,7 @@ class Part:
     ) -> dict[str, Any]:
         """Runs a compiled kernel for each workload, and gives the outputs by their names."""
         arrays = {value: feeds[name] for name, value in self.inputs.items()}
+        arrays = {_same_memory(value)[-1]: array for value, array in arrays.items()} | arrays
 
         def array_of(value: Value) -> Any:
             if value.table is not None:
@@ -78,7 +79,7 @@ def _part(kernels: list[Fused], names: Mapping[Value, Value]) -> Part:
             sources = _same_memory(value)
             if sources[-1] in made:
                 unread.discard(sources[-1])
-            elif named := next((source for source in sources if source.name), None):
+            elif named := next((x for x in sources if x.name), names.get(sources[-1])):
                 part.inputs[named.name] = named
             elif value.table is None:
                 part.is_whole = False

@@ -34,9 +34,9 @@ def read_model(path: Path, dimensions: Mapping[str, int]) -> ModelGraph:
     what = str(path)
     with owning_bugs(f"reading {what}"):
         model = load_model(_read_file(path), what)
-        weights = Weights(model.graph, path.parent, what)
-        weights.embed_small()
+        Weights(model.graph, path.parent, what).embed_small()
         shapes = Shapes(model, dimensions, what)
+        weights = Weights(model.graph, path.parent, what)  # now with those of the taken branches
         translation = Translation(model.graph, shapes, is_for_cpus=True)
         positions, names = _needed(translation, shapes, what)
         constants = Constants(translation, shapes, weights, names, what)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from model_graph.onnx.branches import with_branches_taken
 from model_graph.onnx.folding import Folding
 from model_graph.onnx.graphs import is_standard, subgraphs
 from model_graph.onnx.inference import Inference, Tensors
@@ -31,8 +32,9 @@ _SHOWN_SYMBOLS, _SHOWN_SYMBOL_CHARACTERS = 9, 60  # in the message about sizes t
 class Shapes:
     """Holds what is known about each tensor of a model, by its name.
 
-    Making one goes through the nodes once, in order. `dimensions` must have a number for each
-    symbolic size of the model's inputs, and for nothing else.
+    Making one goes through the nodes once, in order, and replaces each If whose condition it finds by
+    its branch. `dimensions` must have a number for each symbolic size of the model's inputs, and for
+    nothing else.
     """
 
     def __init__(self, model: Any, dimensions: Mapping[str, int], what: str) -> None:
@@ -52,7 +54,7 @@ class Shapes:
         self._stale: set[str] = set()  # tensors from which on the file's shapes are out of date
         self._take_initializers(graph)
         self._take_inputs([info for info in graph.input if info.name not in self.constants])
-        for number, node in enumerate(graph.node):
+        for number, node in enumerate(with_branches_taken(graph, self.values)):
             with self._naming(next(filter(None, node.output), "")):
                 self._take_node(number, node)
 

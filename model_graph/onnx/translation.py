@@ -87,8 +87,8 @@ class Translation:
             self.reasons[number] = str(error)
             self._add_opaque(node)
             return
-        _widen_steps(self.network.nodes[kept:], made)
-        for name, value in zip(node.output, made, strict=False):
+        _widen_steps(self.network.nodes[kept:], list(made.values()))
+        for name, value in made.items():
             # A node that does nothing may give its input back, which keeps its own name.
             value.name, self.values[name] = value.name or name, value
 
@@ -102,16 +102,17 @@ class Translation:
         for name in filter(None, node.output):
             self.network.opaque(operands, self._value(name))
 
-    def _outputs_of(self, number: int, node: Any) -> list[Value]:
-        """Translates a node and gives its results, or raises UnsupportedError with the reason."""
+    def _outputs_of(self, number: int, node: Any) -> dict[str, Value]:
+        """Translates a node and gives its results by name, or raises UnsupportedError with the reason."""
         if node.op_type not in OPERATORS or not is_standard(node.domain):
             raise UnsupportedError("there is no program for it")
         values = translate(node.op_type, self.call(number))
         if self._read.intersection(filter(None, node.output[len(values) :])):
             raise UnsupportedError("its further outputs are used")
-        for name, value in zip(node.output, values, strict=False):
+        named = {name: value for name, value in zip(node.output, values, strict=False) if name}
+        for name, value in named.items():
             self._conform(value, name)
-        return values
+        return named
 
     def call(self, number: int) -> Call:
         """Collects what is known about the node at a position, or raises UnsupportedError."""

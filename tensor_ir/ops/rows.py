@@ -5,12 +5,13 @@ expression, and makes a stage of each one that is `named` here. A model takes a 
 its grouping decides where the stages end.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from tensor_ir.expression import Expr
-from tensor_ir.ops.formulas import Formula, exp, log, maximum, rsqrt, square, where
+from tensor_ir.ops.formulas import Formula, exp, less, log, maximum, rsqrt, square, where
 from tensor_ir.ops.integers import differs
 
 T = TypeVar("T")
@@ -46,6 +47,14 @@ def log_softmax(rows: Rows[T], x: T) -> T:
     """Gives `x - log(sum(exp(x)))` along each row."""
     top, _, total = _exponentials(rows, x)
     return rows.map(lambda x, top, total: x - top - log(total), x, top, total)
+
+
+def log_sum_exp(rows: Rows[T], x: T) -> T:
+    """Gives `log(sum(exp(x)))` for each row, without overflow."""
+    # Taking an infinite maximum off would give NaN, where the result is that infinity.
+    top = rows.map(lambda top: where(less(abs(top), math.inf), top, 0.0), rows.reduce("max", x))
+    total = rows.reduce("sum", rows.map(lambda x, top: exp(x - top), x, top))
+    return rows.map(lambda top, total: top + log(total), top, total)
 
 
 def attention(rows: Rows[T], scores: T, weigh: Callable[[T], T], lowest: float | None = None) -> T:

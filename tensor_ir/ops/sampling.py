@@ -2,6 +2,7 @@
 
 from tensor_ir.expression import Expr, Gather, Reduce
 from tensor_ir.index import Index
+from tensor_ir.ops.formulas import select
 from tensor_ir.ops.indexing import gather
 from tensor_ir.ops.operands import At, Operand, Scope
 
@@ -38,6 +39,14 @@ def interpolation(
     axes, (tap,) = scope.bind(places.shape[1:])
     pixel = gather(scope, x, places, axis, [*at[: axis + 1], tap, *at[axis + 1 :]])
     return Reduce("sum", axes, pixel * weights.read([at[axis], tap]))
+
+
+def row_blend(scope: Scope, x: Operand, places: Operand, weights: Operand, at: At) -> Expr:
+    """Builds `sum[k](X[b, places[b,i,k], j] * weights[b,i,k])`. A weight of zero hides even NaN."""
+    (batch, point, column), (axes, (tap,)) = at, scope.bind(places.shape[2:])
+    element = gather(scope, x, _one_element(places, [batch, point, tap]), 1, [batch, column])
+    weight = weights.read([batch, point, tap])
+    return Reduce("sum", axes, select(weight, element * weight, 0.0))
 
 
 def _one_element(x: Operand, at: At) -> Operand:

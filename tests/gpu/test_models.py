@@ -240,3 +240,18 @@ def test_tuned_layers_are_tried_in_the_model_and_stored(cupy, tmp_path):
     again = tw.compile_model(dense, target="cuda")
     (layer,) = again.profile(assert_right(again, dense)).layers
     assert layer.step.match == "exact"
+
+
+@pytest.mark.slow
+def test_operators_of_many_nodes_run_on_a_gpu(cupy, tmp_path):
+    text = """g (float[1,3,4,4] x, float[1,3,2,2] grid) => (float[1,1,2] last, float[2] y, int64[2] top) {
+        sampled = GridSample(x, grid)
+        steps = Reshape(sampled, step_sizes)
+        all, last = LSTM<hidden_size = 2>(steps, w, r)
+        flat = Reshape(all, flat_size)
+        y, top = TopK(flat, k)
+    }"""
+    weights = {"w": random_array(1, 8, 6), "r": random_array(1, 8, 2, seed=1)}
+    made = model_from_text(text, 20, step_sizes=[3, 1, 6], flat_size=[6], k=[2], **weights)
+    onnx.save(made, path := tmp_path / "many.onnx")
+    assert_right(tw.compile_model(path, target="cuda"), path)

@@ -21,6 +21,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from model_graph.onnx.graphs import all_nodes
 from model_graph.onnx.reading import read_model
 from tensor_ir.errors import InputError
 from tests.model_graph.onnx_models import read_for_cpus, run_kernels
@@ -89,7 +90,9 @@ def outcome(case, made, inputs, expected, must_run):
             return f"wrong: {name} has type {shapes.dtype(name)}, not {array.dtype}"
         if name in shapes.values and not is_close(shapes.values[name], array, case):
             return f"wrong: {name} is folded to other values"
-    operators = {node.op_type for node in made.graph.node}
+    operators = {node.op_type for node in all_nodes(made.graph.node)}
+    if "If" in operators:
+        operators.add("Identity")  # which hands on the results of a branch that is taken
     for entry in skipped:
         if entry["name"].rpartition(".")[2] not in operators or "malformed" in entry["reason"]:
             return f"wrong: {entry['name']} is skipped since {entry['reason']}"
@@ -104,7 +107,7 @@ def outcome(case, made, inputs, expected, must_run):
     def by_reference():
         """Every tensor of the model, for those that a refused node makes."""
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            return ReferenceEvaluator(made).run(None, inputs, intermediate=True)
+            return ReferenceEvaluator(imported.model).run(None, inputs, intermediate=True)
 
     def of_refused_node(name):
         """The case's own results come first, since ONNX's evaluator stacks a Loop's scalars wrongly."""

@@ -1,7 +1,7 @@
 """ONNX operators in NumPy, in place of those that ONNX's reference evaluator does slowly or wrongly.
 
-Its pools, transposed convolution and Erf loop over elements in Python. Its batch norm trains in
-opsets 9 to 13, its softmax ignores that opsets before 13 flatten the input, and its backward slice
+Its pools, transposed convolution, GridSample and Erf loop over elements in Python. Its batch norm
+trains in opsets 9 to 13, its softmax ignores that opsets before 13 flatten the input, and its backward slice
 loses a start that lies before the input. These versions are written from the specification and
 share no code with the reader, which they are there to check.
 
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
+from scipy import ndimage, special
 
 Array: TypeAlias = NDArray[Any]
 
@@ -214,6 +214,28 @@ def _slice(
     return x[tuple(places)]
 
 
+def _grid_sample(
+    x: Array,
+    grid: Array,
+    *,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    align_corners: int = 0,
+    **_: Any,
+) -> Array:
+    """Samples linearly or at the nearest pixel, with zeros or the border's pixels outside the image."""
+    if "cubic" in mode:
+        raise ValueError("it is cubic")
+    sizes, shares = np.array(x.shape[2:], grid.dtype), grid[..., ::-1] + 1
+    pixels = shares / 2 * (sizes - 1) if align_corners else (shares * sizes - 1) / 2
+    pixels = np.moveaxis(np.rint(pixels) if mode == "nearest" else pixels, -1, 1)
+    outside = {"zeros": "grid-constant", "border": "nearest"}[padding_mode]
+    sample = functools.partial(ndimage.map_coordinates, order=1, mode=outside)
+    return np.array(
+        [[sample(channel, own) for channel in image] for image, own in zip(x, pixels, strict=True)]
+    )
+
+
 # Each gives its operator's first output, which has the dtype of its first input.
 OPERATORS: dict[str, Callable[..., Any]] = {
     "AveragePool": _average_pool,
@@ -221,6 +243,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
     "Erf": lambda x, **_: special.erf(x),
+    "GridSample": _grid_sample,
     "LogSoftmax": functools.partial(_softmax, special.log_softmax),
     "LpPool": _lp_pool,
     "MaxPool": _max_pool,
