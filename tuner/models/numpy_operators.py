@@ -1,9 +1,9 @@
 """ONNX operators in NumPy, in place of those that ONNX's reference evaluator does slowly or wrongly.
 
 Its pools, transposed convolution, GridSample and Erf loop over elements in Python. Its batch norm
-trains in opsets 9 to 13, its softmax ignores that opsets before 13 flatten the input, and its backward slice
-loses a start that lies before the input. These versions are written from the specification and
-share no code with the reader, which they are there to check.
+trains in opsets 9 to 13, its softmax ignores that opsets before 13 flatten the input, and its backward
+slice loses a start that lies before the input. These versions are written from the specification
+and share no code with the reader, which they are there to check.
 
 Each takes the node's inputs by position, and its attributes and `opset` by keyword.
 """
