@@ -199,9 +199,7 @@ def test_weights_that_a_kernel_derives_are_packed_once(cupy):
     for group in group_nodes(draft.network):
         workload, inputs, outputs, _ = write_group(group, "layer")
         answer = plain_answer(Task(workload, target))
-        layers.append(
-            Layer(answer, backend_for(target).binary(answer.plan), inputs, outputs, frozenset())
-        )
+        layers.append(Layer(answer, backend_for(target).binary(answer.plan), inputs, outputs, {}))
     assert any(layer.binary.bind for layer in layers)
     w, feed = draft.arrays[weight], {"x": random_array(4, 8)}
     (y,) = link(graph, layers, target).run(feed)

@@ -12,9 +12,7 @@ from tuner.answer import Answer
 class Layer(NamedTuple):
     """A compiled workload at its place in a model. Layers that compute the same share a `binary`."""
 
-    answer: (
-        Answer  # its workload has this layer's name, and its tensors in the order of these lists
-    )
+    answer: Answer  # its workload has this layer's name, and tensors in the order of these lists
     binary: AnyBinary
     inputs: list[Value]
     outputs: list[Value]
