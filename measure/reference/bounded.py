@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from measure.reference.functions import FUNCTIONS
@@ -21,6 +20,8 @@ _FUNCTION_ULPS = 4  # that a math function such as exp may be off by
 _UNDERFLOW_TINIES = 4  # the absolute error of any rounded result, in smallest normal numbers
 _SHORT_SUM_TERMS = 512  # a sum of up to this many is allowed the worst case of rounding
 _TF32_EPS = 2.0**-10
+_HALF_EPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
+_HALF_SMALLEST_SUBNORMAL = {"float16": 2.0**-24, "bfloat16": 2.0**-133}
 WINOGRAD_ULPS = 16  # of the largest sum of magnitudes
 # A tensor core cuts each product off one or two bits below the running sum's last place, and cuts the
 # new sum off too. On average a term loses a third of that place at most, which Expectation's slack covers.
@@ -64,7 +65,7 @@ class Arithmetic:
         tensor_cores: bool = False,
         weights_dtype: str | None = None,
     ) -> None:
-        self._weights = weights_dtype and ml_dtypes.finfo(weights_dtype)  # type: ignore[no-untyped-call]
+        self._weights_dtype = weights_dtype
         self._may_use_winograd, self._may_use_tensor_cores = winograd, tensor_cores
         self._may_use_tf32 = tf32 and dtype == "float32"
         info = np.finfo(dtype)
@@ -208,16 +209,15 @@ class Arithmetic:
         Equal weights round alike, which scales the sum. The other roundings are independent, and add
         up as a random walk. The worst case would hide whole missing terms.
         """
-        if not self._weights:
+        if not self._weights_dtype:
             return EXACT
         walk = np.sqrt(contract([size * size for size in sizes], rank, kept))
-        relative = float(self._weights.eps) / 2 * (np.abs(value) + _WALK_DEVIATIONS * walk)
+        relative = _HALF_EPS[self._weights_dtype] / 2 * (np.abs(value) + _WALK_DEVIATIONS * walk)
         # A weight far below its row's largest is subnormal, and loses a part of that one's size.
         shape = np.broadcast_shapes((1,) * rank, *(size.shape for size in sizes))
         largest = math.prod(float(np.nan_to_num(size, posinf=0).max()) for size in sizes)
-        lost = (
-            float(self._weights.smallest_subnormal) * math.sqrt(math.prod(shape[kept:])) * largest
-        )
+        subnormal = _HALF_SMALLEST_SUBNORMAL[self._weights_dtype]
+        lost = subnormal * math.sqrt(math.prod(shape[kept:])) * largest
         return np.asarray(np.nan_to_num(relative, nan=0) + lost)
 
     def finished(self, sums: Sums, count: int, is_of_products: bool = False) -> Bounded:

@@ -149,6 +149,14 @@ def test_help_loads_nothing_heavy():
     } & set(loaded)
 
 
+def test_the_commands_and_measuring_children_leave_slow_imports_until_they_are_needed():
+    loaded = python(
+        "import sys, tilewright.cli.commands, measure.building, measure.running; print(*sys.modules)"
+    ).stdout.split()
+    assert "measure.reference.bounded" in loaded
+    assert not {"ml_dtypes", "onnx", "scipy", "torch", "xgboost"} & set(loaded)
+
+
 def test_a_users_own_db_py_is_named_and_does_not_reach_the_children(tmp_path):
     (tmp_path / "db.py").write_text("raise SystemExit('this must not run')")
     (tmp_path / "measure.py").write_text("raise SystemExit('this must not run')")
