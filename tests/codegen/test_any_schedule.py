@@ -13,6 +13,7 @@ from tensor_ir.plan.printer import format_plan
 from tensor_ir.targets.cpu import PRESETS
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.workload import Workload
+from tests.marks import slow_after
 from tests.random_programs import random_workload, schedule_from_space, wild_schedule
 from tuner.spaces import space_for
 
@@ -102,7 +103,7 @@ def check_schedules(workload, seed, count):
             pytest.fail(f"{error}\n{workload.to_json()}\n{format_plan(plan, workload.labels)}")
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", slow_after(20, SEEDS))
 def test_random_program(seed):
     check_schedules(random_workload(seed), seed, 4)
 
@@ -112,6 +113,7 @@ def test_layer(seed):
     check_schedules(Workload.parse(LAYERS[seed]), seed + SEEDS.start, 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", select_cases([]), ids=lambda case: case.name)
 def test_suite_program_at_full_size(case):
     space = space_for(case.workload.program, host_target())

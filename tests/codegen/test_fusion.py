@@ -151,6 +151,7 @@ def textbook_attention(q, k, v, causal):
     return weights @ v / weights.sum(-1, keepdims=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rewrite", [None, "online_softmax"])
 @pytest.mark.parametrize("name", ATTENTION)
 def test_attention_in_both_forms(name, rewrite):

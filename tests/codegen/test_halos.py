@@ -12,6 +12,7 @@ from tensor_ir.schedule import MemoryChoices, Schedule
 from tensor_ir.targets.host_cpu import host_target
 from tests.building import at, program, stage
 from tests.codegen.test_any_schedule import check_schedules
+from tests.marks import slow_after
 from tuner.spaces import space_for
 
 # For a longer hunt: SEEDS=100:1000 pytest tests/codegen/test_halos.py
@@ -88,6 +89,6 @@ def random_chain(seed):
     return program(*lines, X=[29, 41])
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", slow_after(3, SEEDS))
 def test_random_chain(seed):
     check_schedules(random_chain(seed), seed, 6)

@@ -14,6 +14,7 @@ from tensor_ir.rewrites import WINOGRAD, rewrite_choices
 from tensor_ir.task import Task
 from tensor_ir.workload import Workload
 from tests.codegen.test_any_schedule import RUNNABLE
+from tests.marks import slow_after
 from tests.random_programs import schedule_from_space
 from tuner.answer import Answer
 from tuner.backends.cpu.kernel import CpuKernel
@@ -63,7 +64,7 @@ def test_it_is_not_offered_where_it_is_forbidden_or_cannot_pay(change):
     assert offered(conv(**change)) == []
 
 
-@pytest.mark.parametrize("seed", range(2 * len(WORKS)))
+@pytest.mark.parametrize("seed", slow_after(len(WORKS), range(2 * len(WORKS))))
 def test_any_schedule_is_right(seed):
     program, rng = Workload.parse(WORKS[seed // 2]).program, random.Random(seed)
     space = space_for(program, rng.choice(RUNNABLE).with_threads(2))

@@ -224,6 +224,7 @@ def test_many_lookups_etags_and_a_cache_that_follows_the_database(client, served
     assert client.get(listing.url, headers=known).json()["items"] == []
 
 
+@pytest.mark.slow
 def test_the_python_client(url):
     work = matmul(21, 32, 16)
     with tw.Client(url) as client:

@@ -32,6 +32,7 @@ from tensor_ir.schedule import Schedule
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.workload import Workload
 from tests.building import program
+from tests.marks import slow_after
 from tests.random_programs import random_workload, schedule_from_space, wild_schedule
 
 # For a longer hunt: SEEDS=1000:2000 pytest tests/tensor_ir/test_rewrites.py
@@ -292,7 +293,7 @@ def check_rewrites(workload, rewrites, rng):
         )
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", slow_after(8, SEEDS))
 def test_any_list_of_rewrites_is_right(seed):
     rng = random.Random(seed)
     for workload in (REWRITABLE[seed % len(REWRITABLE)], random_workload(seed)):

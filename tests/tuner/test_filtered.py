@@ -23,6 +23,7 @@ from tuner.search import Search
 LONG_SUM = matmul(4, 4, 40000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["tune", "batch"])
 def test_the_json_of_a_run_counts_what_each_filter_left_out(command, tmp_path):
     (path := tmp_path / "workload.json").write_text(json.dumps(LONG_SUM))

@@ -90,6 +90,7 @@ def test_a_refresh_waits_for_enough_new_trials_and_for_time(trained):
     assert trained.learning.model("cpu").tried_to > tried_to
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [

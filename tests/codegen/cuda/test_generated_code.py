@@ -58,6 +58,7 @@ def test_the_suite_is_predicted_for_an_h100_without_spills_and_is_right_at_a_sma
     check(smaller, Task.parse(smaller, "cuda:h100").plan(plan.schedule))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("more", "wanted", "unwanted"),
     [
