@@ -233,12 +233,16 @@ class Builder:
         return results
 
     def parallel(
-        self, iterations: int, threads: int, body: Callable[[Value], Sequence[Value]]
+        self, iterations: int | Block, threads: int, body: Callable[[Value], Sequence[Value]]
     ) -> None:
         """Emits a parallel loop around `body(counter)`."""
         counter = self._var(INDEX, 0)
         block = self._closed(lambda: body(counter))
         self._blocks[-1].statements.append(Parallel(counter, iterations, threads, block))
+
+    def function(self, body: Callable[[], Value]) -> Block:
+        """Builds a block that uses no value from outside, and yields the integer that `body` gives."""
+        return self._closed(lambda: [body()])
 
     def kernel(self, body: Callable[[Value, Value], Sequence[Value]]) -> tuple[Var, Var, Block]:
         """Builds `body(block, thread)` for a `Grid`, and gives those two variables and the body."""
@@ -250,7 +254,7 @@ class Builder:
         outer = self._blocks
         self._blocks, self._known = [Block([])], [{}]
         block = self._nested(body)
-        block = Block(self._blocks[0].statements + block.statements)
+        block = Block(self._blocks[0].statements + block.statements, block.yields)
         self._blocks, self._known = outer, [{}]
         return block
 

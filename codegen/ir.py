@@ -187,11 +187,12 @@ class If(NamedTuple):
 class Parallel(NamedTuple):
     """A parallel loop shares the `iterations` of its body among at most `threads` threads.
 
-    It stands at the top level of a module, and its body uses no value from outside.
+    It stands at the top level of a module, and its body uses no value from outside. If the number of
+    iterations depends on run-time sizes, a block of its own yields it, and it may be 0.
     """
 
     counter: Var
-    iterations: int
+    iterations: int | Block
     threads: int
     body: Block
 
@@ -249,9 +250,12 @@ class Module:
     """A module is the code of one plan. `bind` runs once for each set of constants, and `run` on each
     call.
 
-    Both take a table with a slot for each input, each output, the packed constants and the scratch.
+    Both take a table with a slot for each input, each output, each dim, the packed constants and the
+    scratch. A dim's slot points to an int64.
     """
 
     buffers: tuple[BufferRef, ...]
     bind: Block
     run: Block
+    # Each has a block that yields 1 if it fits the call's sizes. The first that does replaces `run`.
+    pieces: tuple[tuple[Block, Block], ...] = ()

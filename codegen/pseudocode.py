@@ -8,7 +8,10 @@ from codegen import ir
 def format_module(module: ir.Module) -> str:
     """Gives the module's `bind` and `run` blocks as indented text. An empty one is left out."""
     lines = []
-    for title, block in (("bind", module.bind), ("run", module.run)):
+    blocks = [("bind", module.bind)]
+    for test, own in module.pieces:
+        blocks += [("if", test), ("then run", own)]
+    for title, block in (*blocks, ("run", module.run)):
         if block.statements:
             lines += [f"{title}:", *_block(block)]
     return "\n".join(lines)
@@ -66,7 +69,10 @@ def _statement(statement: ir.Statement) -> Iterator[str]:
                 yield "else:"
                 yield from _block(otherwise)
         case ir.Parallel(counter, iterations, threads, body):
-            yield f"parallel({threads}) {counter.name} in range({iterations}):"
+            if isinstance(iterations, ir.Block):
+                yield from ("count:", *_block(iterations))
+            count = "count" if isinstance(iterations, ir.Block) else iterations
+            yield f"parallel({threads}) {counter.name} in range({count}):"
             yield from _block(body)
         case ir.Grid(block, thread, blocks, threads, _, body):
             yield f"block {block.name} in range({blocks}), thread {thread.name} in range({threads}):"

@@ -76,7 +76,7 @@ class Listed(NamedTuple):
 
     id: str
     name: str
-    input_shapes: list[list[int]]
+    input_shapes: list[list[int | str]]  # a run-time size is its formula
     target: BaseTarget
     latency_s: float
     generator_version: int

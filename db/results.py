@@ -178,6 +178,21 @@ class Results:
                 found += select_whole(connection, closest, Winner, "result", limit=_RELATIVES)
         return found
 
+    def ranges_around(self, task: Task) -> list[Winner]:
+        """Gives the winners on the task's target whose ranges might hold its sizes, the widest first."""
+        workloads, tasks = tables.workloads, tables.tasks
+        query = (
+            stored_tasks()
+            .join(tables.best_schedules)
+            .add_columns(tables.best_schedules.c.schedule)
+            .where(workloads.c.range_key == task.workload.range_key)
+            .where(tasks.c.target_key == task.target.key, tasks.c.threads == task.target.threads)
+            .order_by(workloads.c.size.desc(), tables.best_schedules.c.measured_at.desc())
+        )
+        with passing_over_damaged_pages(), self._database.reading() as connection:
+            return select_whole(connection, query, Winner, "result", limit=_RELATIVES)
+        return []
+
     def publish(self, task: Task, winner: Best, beaten: Best | None) -> Best:
         """Stores the winner in place of `beaten`, and gives the best that now stands.
 

@@ -46,6 +46,7 @@ def task_rows(task: Task) -> dict[sa.Table, dict[str, Any]]:
     """Gives the row that a task needs in each of `workloads`, `targets` and `tasks`."""
     workload, target, definition = task.workload, task.target, describe(task.workload.program)
     described = {"name": workload.name, "definition": definition, "size": size_of(definition)}
+    described["range_key"] = workload.range_key if workload.sizing else None
     keys = {"workload_key": workload.key, "target_key": target.key, "threads": target.threads}
     return {
         tables.workloads: {"key": workload.key, "family_key": workload.family_key} | described,
@@ -139,6 +140,9 @@ def tuned_description(row: Row) -> dict[str, Any] | None:
     """Gives the workload with the names and order that it was tuned with, if they were kept."""
     with suppress(*MALFORMED):
         description: dict[str, Any] = json.loads(row.tuned_as)
+        if "dims" in description:
+            require(Workload.parse(description).key == row.workload_key, "differs")
+            return description
         shapes = sorted(tensor["shape"] for tensor in description["inputs"].values())
         require(shapes == sorted(shape for _, shape, *_ in row.definition["inputs"]), "differs")
         return description

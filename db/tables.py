@@ -18,7 +18,7 @@ from sqlalchemy import (
     false,
 )
 
-REVISION = "0004"
+REVISION = "0005"
 VERSION_TABLE = "tilewright_version"
 
 metadata = MetaData()
@@ -33,7 +33,9 @@ workloads = Table(
     Column("name", Text, nullable=False),
     Column("definition", JSON, nullable=False),
     Column("size", Double),  # narrows a large family down before its nearest are sought
+    Column("range_key", _Key),  # only if some size is a range
     Index("ix_workloads_family", "family_key", "size"),
+    Index("ix_workloads_range", "range_key"),
 )
 
 targets = Table(

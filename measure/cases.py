@@ -128,8 +128,14 @@ class Case:
         return None
 
 
+def at_largest(program: Program) -> Program:
+    """Gives the program with fixed sizes as which one with ranges is timed."""
+    return program.at(program.sizing.largest)
+
+
 def memory_needed_bytes(program: Program) -> int:
     """Estimates the memory for checking: tensors, reference and an unfused kernel's scratch."""
+    program = at_largest(program)
     inputs = sum(tensor.size_bytes * (2 if tensor.constant else 1) for tensor in program.inputs)
     outputs = sum(tensor.size_bytes for tensor in program.outputs)
     reference = min(sum(26 * math.prod(stage.shape) for stage in program.stages), 2**30)
@@ -138,6 +144,7 @@ def memory_needed_bytes(program: Program) -> int:
 
 def reference_estimate_s(program: Program) -> float:
     """Estimates how long `draw_cases` takes. `MAX_COST` is about a second's work."""
+    program = at_largest(program)
     cost = total_cost(program, choose_grids(program, np.random.default_rng(0)))
     drawing_s = 3 * sum(tensor.size_bytes for tensor in program.inputs) / _CHECKED_BYTES_PER_S
     return _count_cases(program) * (cost / MAX_COST + drawing_s)
@@ -145,6 +152,7 @@ def reference_estimate_s(program: Program) -> float:
 
 def check_estimate_s(program: Program, latency_s: float, scratch_bytes: int) -> float:
     """Estimates how long it takes to check a candidate on every case."""
+    program = at_largest(program)
     touched = scratch_bytes + sum(t.size_bytes for t in (*program.inputs, *program.outputs))
     return _count_cases(program) * (latency_s + touched / _CHECKED_BYTES_PER_S)
 

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from tensor_ir.expression import Call, Expr, Gather, Read
 from tensor_ir.gathers import gathers_in
 from tensor_ir.program import Program
+from tensor_ir.updates import room_conditions
+from tilewright_runtime.sizes import dims_of
+from tilewright_runtime.sizing import Sizing
 from tilewright_runtime.tensors import INTEGER_RANGES
 
 
@@ -27,6 +30,13 @@ def index_ranges(program: Program) -> dict[str, tuple[int, int]]:
                 elif name in ranges:
                     least, most = found.get(name, ranges[name])
                     found[name] = max(least, -taken.extent), min(most, taken.extent - 1)
+    for condition in room_conditions(program):  # a position keeps its region inside the tensor
+        for dim in dims_of(*condition[:2]):
+            first, last = found.get(dim.name, ranges[dim.name])
+            sizing = Sizing((dim._replace(least=first, most=last),), (condition,))
+            if len(dims_of(*condition[:2])) == 1 and (high := sizing.nearest({})):
+                low = sizing.nearest({dim.name: first}) or high
+                found[dim.name] = low[dim.name], high[dim.name]
     return found
 
 

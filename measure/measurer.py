@@ -20,7 +20,7 @@ from measure.cases import (
 )
 from measure.child import Child, ChildDiedError, ChildTimeoutError, RequestFailedError
 from measure.lock import KeepWaiting, machine_lock
-from measure.measuring import Measuring
+from measure.measuring import Latencies, Measuring, Stop
 from tensor_ir.disturbance import is_disturbed
 from tensor_ir.errors import TuningError, WorkloadError
 from tensor_ir.program import Program
@@ -225,6 +225,26 @@ class Measurer(Measuring):
         binaries = [self._binaries[schedule] for schedule in ready]
         rounds = self._optional("race", binaries, seconds, deadline=deadline) if ready else None
         return dict(zip(ready, rounds, strict=True)) if rounds else {}
+
+    def sweep(self, stops: Sequence[Stop], seconds: float, deadline: float) -> list[Latencies]:
+        wanted = list(dict.fromkeys(schedule for _, own in stops for schedule in own))
+        binaries = {s: self._binaries[s] for s in wanted if s in self._binaries}
+        unbuilt = [schedule for schedule in wanted if schedule not in binaries]
+        for schedule, built in self._builders.build(unbuilt, set(), deadline):
+            if isinstance(built, Built) and built.binary and not self._refusal(built.binary):
+                binaries[schedule] = built.binary
+        results: list[Latencies] = []
+        for point, own in stops:
+            ready = {schedule: binaries[schedule] for schedule in own if schedule in binaries}
+            with doing("time" if seconds else "check"):
+                found = self._optional(
+                    "sweep", list(ready.values()), point, seconds, deadline=deadline
+                )
+            if found is None and time.monotonic() >= deadline:
+                break
+            crashed = [f"it crashed at {point}, or another candidate did"] * len(ready)
+            results.append(dict(zip(ready, crashed if found is None else found, strict=True)))
+        return results
 
     def beside_numpy(
         self, schedule: Schedule, seconds: float, deadline: float

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeAlias
 
 from measure.lock import KeepWaiting
 from tensor_ir.program import Program
@@ -12,6 +12,10 @@ from tensor_ir.schedule import Schedule
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.task import Task
 from tensor_ir.trial import Comparison, Roofline, Trial
+from tilewright_runtime.sizes import Point
+
+Stop: TypeAlias = tuple[Point, Sequence[Schedule]]  # of a sweep: sizes, and what is to run at them
+Latencies: TypeAlias = dict[Schedule, float | str]  # seconds, or else what a schedule did wrong
 
 
 class Measuring(ABC):
@@ -93,6 +97,13 @@ class Measuring(ABC):
         self, schedules: Sequence[Schedule], seconds: float, deadline: float
     ) -> dict[Schedule, list[float]]:
         """Gives fresh latencies from alternating rounds, for those schedules that still pass the check."""
+
+    @abstractmethod
+    def sweep(self, stops: Sequence[Stop], seconds: float, deadline: float) -> list[Latencies]:
+        """Checks schedules at points of the program's ranges, and races them for so long at each.
+
+        It gives a result for each stop that the deadline allows, in their order.
+        """
 
     @abstractmethod
     def roofline(self, deadline: float) -> Roofline | None:

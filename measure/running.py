@@ -3,17 +3,20 @@
 import statistics
 from functools import partial
 
+from measure.cases import WrongAnswerError
 from measure.contention import Period
 from measure.numpy_form import run_in_numpy
 from measure.roofline import measure_roofline
-from measure.testbench import Testbench
+from measure.testbench import Instance, Testbench
 from measure.timing import race, seconds_for
 from measure.timing_batches import TimingBatches
 from tensor_ir.program import Program
 from tensor_ir.targets.cpu import Target
 from tensor_ir.trial import Comparison, Roofline
 from tilewright_runtime.cpu.binary import Binary
+from tilewright_runtime.cpu.loader import Executable
 from tilewright_runtime.cpu.native import runtime
+from tilewright_runtime.sizes import Point
 
 _THREADS_SETTLE_S = 0.012  # how long idle OpenMP and BLAS threads keep spinning
 _HOPELESS = 3.0  # a candidate so many times slower than the best so far is not timed again
@@ -58,9 +61,29 @@ class RunService:
         """Checks the candidates again, and gives each one's latency in each round of a race."""
         return race([self._testbench.check(binary)[0] for binary in binaries], seconds)
 
+    def sweep(self, binaries: list[Binary], point: Point, seconds: float) -> list[float | str]:
+        """Checks the candidates at one point of the program's ranges, and races them there.
+
+        It gives each one's median latency, or what it did wrong. With no seconds, it times one call.
+        """
+        timed = self._testbench.timed
+        instance = timed if point == timed.point else Instance.of(self._program, point)
+        found: list[float | str] = []
+        calls = {}
+        for number, binary in enumerate(binaries):
+            try:
+                calls[number], cold_s = instance.check(Executable(self._program, binary))
+                found.append(cold_s)
+            except WrongAnswerError as error:
+                found.append(str(error))
+        rounds = race(list(calls.values()), seconds) if seconds and calls else []
+        for number, own in zip(calls, rounds, strict=False):
+            found[number] = statistics.median(own)
+        return found
+
     def beside_numpy(self, binary: Binary, seconds: float) -> Comparison:
         """Races a candidate against the same program in NumPy."""
-        in_numpy = partial(run_in_numpy, self._program, self._testbench.inputs)
+        in_numpy = partial(run_in_numpy, self._testbench.timed.program, self._testbench.inputs)
         ours, theirs = race(
             [self._testbench.check(binary)[0], in_numpy], seconds, _THREADS_SETTLE_S
         )

@@ -1,7 +1,8 @@
 """The canonical form of a program, in which names, spacing and declaration order do not matter.
 
 Inputs become `in0, in1, ...` and stages `s0, s1, ...` in the order in which the outputs need them.
-A stage's axes become `a0, a1, ...`, and the axes of its reductions `r0, r1, ...`:
+A stage's axes become `a0, a1, ...`, and the axes of its reductions `r0, r1, ...`. Dims become
+`n0, n1, ...`:
 
     C[i,j] = sum[k](A[i,k] * B[k,j])   becomes   s0[a0:3,a1:4] = sum[r0:5](in0[a0,r0] * in1[r0,a1])
 """
@@ -26,13 +27,15 @@ from tensor_ir.expression import (
 )
 from tensor_ir.index import Index
 from tensor_ir.program import Program, Stage
+from tilewright_runtime.sizes import Size, capacities, dims_of
+from tilewright_runtime.sizing import Sizing
 
 
 @dataclass(frozen=True)
 class Labels:
     """Labels are the caller's names for canonical ids, and for ids that rewrites derive from them."""
 
-    tensors: Mapping[str, str]
+    tensors: Mapping[str, str]  # and dims
     axes: Mapping[str, Mapping[str, str]]  # for each stage
 
     def tensor(self, name: str) -> str:
@@ -64,9 +67,34 @@ def canonicalize(program: Program) -> tuple[Program, Labels]:
         tuple(renamer.stage for renamer in renamed.values()),
         tuple(replace(tensor, name=ids[tensor.name]) for tensor in program.outputs),
         program.numerics,
+        program.sizing,
+        tuple(sorted((ids[output], ids[source]) for output, source in program.updates)),
     )
+    if program.sizing:
+        canonical, dim_ids = _with_numbered_dims(canonical)
+        ids |= dim_ids
     axis_labels = {name: renamer.labels for name, renamer in renamed.items()}
     return canonical, Labels({new: old for old, new in ids.items()}, axis_labels)
+
+
+def _with_numbered_dims(program: Program) -> tuple[Program, dict[str, str]]:
+    """Renames the dims in the order in which they are used, and gives their ids."""
+    sizes = (size for tensor in program.inputs for size in tensor.shape)
+    used = [*dims_of(*sizes), *(dim for stage in program.stages for dim in stage.dims())]
+    numbered = {
+        dim.name: dim._replace(name=f"n{number}")
+        for number, dim in enumerate(dict.fromkeys([*used, *program.sizing.dims]))
+    }
+    program = program.resized({name: dim.size for name, dim in numbered.items()})
+    # A reason would bring the caller's names along.
+    conditions = {condition._replace(reason="") for condition in program.sizing.conditions}
+    sizing = Sizing(tuple(numbered.values()), tuple(sorted(conditions, key=str)))
+    return replace(program, sizing=sizing), {name: dim.name for name, dim in numbered.items()}
+
+
+def written_shape(shape: tuple[int, ...]) -> list[int | str]:
+    """Gives a shape as JSON, in which a run-time size is its formula."""
+    return [str(size) if isinstance(size, Size) else size for size in shape]
 
 
 def needed_order(outputs: list[str], sources: Mapping[str, list[str]]) -> list[str]:
@@ -128,26 +156,44 @@ def _reduction_order(reduction: Reduce) -> tuple[Axis, ...]:
 
 
 def describe(program: Program) -> dict[str, Any]:
-    """Gives a canonical program as JSON. Keys are digests of this, so its form must never change."""
+    """Gives a canonical program as JSON. Keys are digests of this, so its form must never change.
+
+    `inputs` has each shape at its capacity, and `shapes` has those with run-time sizes again.
+    """
     lines = []
     for stage in program.stages:
-        axes = ",".join(f"{axis.name}:{axis.extent}" for axis in stage.axes)
+        axes = ",".join(axis.text() for axis in stage.axes)
         lines.append(f"{stage.name}{f'[{axes}]' if axes else ''} = {text(stage.body)}")
-    return {
+    description = {
         "program": lines,
-        "inputs": [[t.name, list(t.shape), t.dtype, t.constant] for t in program.inputs],
+        "inputs": [
+            [t.name, list(capacities(t.shape)), t.dtype, t.constant] for t in program.inputs
+        ],
         "outputs": [[tensor.name, tensor.dtype] for tensor in program.outputs],
         "numerics": dict(vars(program.numerics)),
     }
+    later = {
+        "dims": {name: [first, last] for name, first, last in program.sizing.dims},
+        "shapes": {t.name: written_shape(t.shape) for t in program.inputs if dims_of(*t.shape)},
+        "requires": list(map(str, program.sizing.conditions)),
+        "updates": dict(program.updates),
+    }
+    return description | {key: value for key, value in later.items() if value}
 
 
 def describe_family(program: Program) -> dict[str, Any]:
     """Gives the description without its sizes and numbers, which programs of other shapes share."""
-    description = describe(program)
+    description = describe(program.at({dim.name: dim.most for dim in program.sizing.dims}))
     number = r"(?<![\w.])\d[\d.]*(e[-+]?\d+)?"
     description["program"] = [re.sub(number, "#", line) for line in description["program"]]
     description["inputs"] = [[len(t.shape), t.dtype, t.constant] for t in program.inputs]
     return description
+
+
+def describe_outline(program: Program) -> list[object]:
+    """Gives what a program with ranges has in common with each of its instances, at any sizes."""
+    inputs = [[t.shape if t.constant else len(t.shape), t.dtype] for t in program.inputs]
+    return [inputs, [len(stage.axes) for stage in program.stages], len(program.outputs)]
 
 
 def digest(value: object) -> str:

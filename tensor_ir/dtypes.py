@@ -18,6 +18,7 @@ from tensor_ir.expression import (
     Read,
     Reduce,
     count_of,
+    float_number,
 )
 from tensor_ir.gathers import displaced_read
 from tilewright_runtime.tensors import INTEGERS
@@ -105,7 +106,7 @@ def with_conversions(
                 return _filled(node, shapes[node.tensor], float_dtype), _FLOAT
             case Reduce("mean", axes):
                 total = as_float(*typed(replace(node, kind="sum")))
-                return Call("div", (total, Const(float(count_of(axes))))), _FLOAT
+                return Call("div", (total, float_number(count_of(axes)))), _FLOAT
             case Reduce():
                 body, kind = typed(node.body)
                 kind = "int64" if node.kind in ARG_REDUCTIONS else _joint_kind({kind})

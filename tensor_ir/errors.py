@@ -6,6 +6,7 @@ from tilewright_runtime.errors import (
     TargetError,
     TilewrightError,
     TuningError,
+    VariableSizeError,
     alternatives,
     shown,
 )
@@ -13,7 +14,7 @@ from tilewright_runtime.errors import (
 __all__ = [
     "ArgumentError", "DatabaseError", "DatabaseUnavailableError", "FrozenError", "InputError",
     "NoWorkerError", "ScheduleError", "ServerError", "TargetError", "TilewrightError", "TuningError",
-    "WorkloadError", "alternatives", "shown",
+    "VariableSizeError", "WorkloadError", "alternatives", "shown",
 ]  # fmt: skip
 
 

@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple, TypeAlias, cast
 
 from tensor_ir.index import Index
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.sizes import Point, Size, most, value_at
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 UNARY_FUNCTIONS = (
@@ -75,10 +76,20 @@ class _Arithmetic:
 
 @dataclass(frozen=True, slots=True)
 class Axis:
-    """An axis is a named variable of a stage or a reduction, which runs from 0 to `extent - 1`."""
+    """An axis is a named variable of a stage or a reduction, which runs from 0 to `extent - 1`.
+
+    The extent may be a run-time `Size`.
+    """
 
     name: str
     extent: int
+
+    def resized(self, values: Point) -> Axis:
+        return Axis(self.name, value_at(self.extent, values))
+
+    def text(self, label: Callable[[str], str] = str) -> str:
+        """Writes the axis with its extent, like `k:64`."""
+        return f"{label(self.name)}:{Index.of_size(self.extent).text(label)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,7 +208,7 @@ class Gather(NamedTuple):
         if not (isinstance(expr, Call) and expr.function == GATHER):
             return None
         table, *rest = expr.arguments
-        dimensions, extents = ([int(cast("Const", c).value) for c in rest[n::3]] for n in (0, 1))
+        dimensions, extents = (map(size_of, rest[n::3]) for n in (0, 1))
         return Gather(cast("Read", table), tuple(map(DataIndex, dimensions, extents, rest[2::3])))
 
     def as_call(self) -> Call:
@@ -206,12 +217,34 @@ class Gather(NamedTuple):
 
 def call(function: str, *arguments: Expr | float) -> Call:
     """Builds a `Call`, in which each plain number becomes a `Const`."""
-    parts = [Const(part) if isinstance(part, int | float) else part for part in arguments]
+    parts = [number(part) if isinstance(part, int | float | Size) else part for part in arguments]
     return Call(function, tuple(parts))
+
+
+def number(value: float) -> Expr:
+    """Gives a number or a run-time size as an expression."""
+    return IndexValue(Index.of_size(value)) if isinstance(value, Size) else Const(value)
+
+
+def float_number(value: int) -> Expr:
+    """Does what `number` does, but holds a constant as a float, as a checked program does."""
+    return number(value if isinstance(value, Size) else float(value))
+
+
+def size_of(expr: Expr) -> int:
+    """Gives back the whole number or the size that `number` was given."""
+    size = int(expr.value) if isinstance(expr, Const) else cast("IndexValue", expr).index.as_size
+    assert size is not None
+    return size
 
 
 def extents_of(axes: tuple[Axis, ...]) -> dict[str, int]:
     return {axis.name: axis.extent for axis in axes}
+
+
+def capacities_of(axes: tuple[Axis, ...]) -> dict[str, int]:
+    """Gives the most that each axis's extent can be."""
+    return {axis.name: most(axis.extent) for axis in axes}
 
 
 def count_of(axes: tuple[Axis, ...]) -> int:
@@ -250,6 +283,15 @@ def variables(expr: Expr) -> list[str]:
     """Gives every axis that appears, each once, in order of appearance."""
     indices = (index for node in walk(expr) for index in indices_of(node))
     return list(dict.fromkeys(name for index in indices for name in index.variables()))
+
+
+def sizes_in(expr: Expr) -> Iterator[Size]:
+    """Gives the run-time sizes in the expression's indices and reductions. One may come twice."""
+    for node in walk(expr):
+        if isinstance(node, Reduce):
+            yield from (axis.extent for axis in node.axes if isinstance(axis.extent, Size))
+        for index in indices_of(node):
+            yield from index.sizes()
 
 
 def transform(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
@@ -302,7 +344,7 @@ def text(expr: Expr, label: Callable[[str], str] = str, nested: bool = False) ->
                 return f"pad({element}, {text(Const(fill))})"
             return f"clamp({element})" if border else element
         case Reduce(kind, axes, body):
-            bound = ",".join(f"{label(axis.name)}:{axis.extent}" for axis in axes)
+            bound = ",".join(axis.text(label) for axis in axes)
             return f"{kind}[{bound}]({text(body, label)})"
         case Call() if gather := Gather.of(expr):
             places = [index.text(label) for index in gather.table.indices]

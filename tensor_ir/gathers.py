@@ -17,7 +17,18 @@ is displaced must stay a read of the table, and so it is never packed.
 from collections.abc import Iterator
 
 from tensor_ir.errors import WorkloadError
-from tensor_ir.expression import DISPLACED, POSITION, Call, Const, Expr, Gather, Read, walk
+from tensor_ir.expression import (
+    DISPLACED,
+    POSITION,
+    Call,
+    Const,
+    Expr,
+    Gather,
+    Read,
+    float_number,
+    size_of,
+    walk,
+)
 from tensor_ir.program import Program
 
 
@@ -40,7 +51,7 @@ def require_inputs_as_tables(program: Program) -> None:
 def displaced_read(table: Read, moves: list[tuple[Expr, int, int]]) -> Expr:
     """Gives a gather as a graph has it. Each move is an int64 index, an extent and a stride."""
     offset, *others = (
-        Call("mul", (Call(POSITION, (index, Const(float(extent)))), _int64(stride)))
+        Call("mul", (Call(POSITION, (index, float_number(extent))), _int64(stride)))
         for index, extent, stride in moves
     )
     for other in others:
@@ -51,12 +62,11 @@ def displaced_read(table: Read, moves: list[tuple[Expr, int, int]]) -> Expr:
 def is_out_of_range(position: Call) -> Expr:
     """Gives an int32 that is 1 where the index of a `position` lies outside its dimension, or else 0."""
     index, extent = position.arguments
-    assert isinstance(extent, Const)
-    before = Call("lt", (index, _int64(-extent.value)))
-    after = Call("le", (_int64(extent.value), index))
+    before = Call("lt", (index, _int64(-size_of(extent))))
+    after = Call("le", (_int64(size_of(extent)), index))
     one, zero = (Call("int32", (Const(number),)) for number in (1.0, 0.0))
     return Call("where", (Call("or", (before, after)), one, zero))
 
 
-def _int64(number: float) -> Expr:
-    return Call("int64", (Const(float(number)),))
+def _int64(number: int) -> Expr:
+    return Call("int64", (float_number(number),))

@@ -14,6 +14,7 @@ from functools import lru_cache
 from tensor_ir.canonical import needed_order
 from tensor_ir.dependence import Dependence, dependences
 from tensor_ir.dtypes import computed_dtype, is_integer, with_conversions
+from tensor_ir.errors import WorkloadError
 from tensor_ir.expression import (
     ARG_REDUCTIONS,
     CASTS,
@@ -22,13 +23,14 @@ from tensor_ir.expression import (
     POSITION,
     Axis,
     Call,
-    Const,
     Expr,
     IndexTest,
     IndexValue,
     Read,
     Reduce,
+    capacities_of,
     extents_of,
+    float_number,
     indices_of,
     map_indices,
     map_reads,
@@ -42,7 +44,9 @@ from tensor_ir.expression import (
 from tensor_ir.gathers import is_out_of_range
 from tensor_ir.index import Index
 from tensor_ir.program import Program, Stage
+from tensor_ir.updates import Interval, changed_region
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.sizes import Dim, capacities, is_ranged, most
 from tilewright_runtime.tensors import DTYPE_BYTES, INTEGER_RANGES, INTEGERS, Tensor
 
 _MOST_CASES = 8  # along one axis that chooses between expressions; see `FlatStage.cases`
@@ -61,11 +65,25 @@ class FlatStage:
     stored_as: str | None = (
         None  # a dtype that is narrower than its arithmetic, yet holds it exactly
     )
+    region: tuple[
+        Interval, ...
+    ] = ()  # of an update: all that it may change; see `tensor_ir.updates`
 
     @cached_property
     def extents(self) -> dict[str, int]:
-        """The extent of each axis, the reduced ones last."""
+        """The extent of each axis, the reduced ones last. For a run-time size it is the capacity."""
+        return capacities_of(self.axes + self.reduced)
+
+    @cached_property
+    def lengths(self) -> dict[str, int]:
+        """The same with the run-time sizes themselves, for whatever must hold in every call."""
         return extents_of(self.axes + self.reduced)
+
+    @cached_property
+    def is_ranged(self) -> bool:
+        """Whether any of its extents or indices depends on a run-time size."""
+        indices = (index for node in self.nodes for index in indices_of(node))
+        return is_ranged(self.lengths.values()) or any(index.sizes() for index in indices)
 
     @cached_property
     def reads(self) -> list[Read]:
@@ -145,7 +163,7 @@ class FlatStage:
             for index in indices_of(node):
                 found = tested if is_equality and len(index.terms) == 1 else used_otherwise
                 found.update(index.variables())
-        choosing = tested - used_otherwise
+        choosing = {a for a in tested - used_otherwise if not is_ranged([self.lengths[a]])}
         cases = {
             a.name: a.extent for a in self.axes if a.name in choosing and a.extent <= _MOST_CASES
         }
@@ -153,17 +171,20 @@ class FlatStage:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(axis.extent for axis in self.axes)
+        return tuple(self.extents[axis.name] for axis in self.axes)
 
     @property
     def points(self) -> int:
         """The number of times that the body is evaluated."""
-        return math.prod(self.extents.values())
+        written = {
+            axis: min(most(stop - start), self.extents[axis]) for axis, start, stop in self.region
+        }
+        return max(math.prod((self.extents | written).values()), 1)
 
     @cached_property
     def is_simplified(self) -> bool:
         indices = (index for node in self.nodes for index in indices_of(node))
-        return all(index.simplified(self.extents) == index for index in indices)
+        return all(index.simplified(self.lengths) == index for index in indices)
 
     def with_reads(self, change: Callable[[Read], Expr]) -> FlatStage:
         """Gives the stage with each read changed and its indices simplified; itself if none changes."""
@@ -173,7 +194,7 @@ class FlatStage:
 
     def simplified(self) -> FlatStage:
         """Gives the stage without the parts of indices that do nothing over its extents."""
-        body = map_indices(self.body, lambda index: index.simplified(self.extents))
+        body = map_indices(self.body, lambda index: index.simplified(self.lengths))
         return replace(self, body=body)
 
 
@@ -192,6 +213,8 @@ class Graph:
     may_round: bool  # `numerics.rewrites`: whether a rewrite may change how results round
     may_use_tf32: bool  # `numerics.tf32`
     fault: str | None = None  # the scalar stage that is 1 if an index from data is out of range
+    dims: tuple[Dim, ...] = ()  # each call gives their values
+    updates: tuple[tuple[str, str], ...] = ()  # as in `Program`
 
     @cached_property
     def stage(self) -> dict[str, FlatStage]:
@@ -199,8 +222,14 @@ class Graph:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each tensor at its capacity."""
+        return {name: capacities(shape) for name, shape in self.sized_shapes.items()}
+
+    @cached_property
+    def sized_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each tensor, with its run-time sizes."""
         shapes = {tensor.name: tensor.shape for tensor in self.inputs}
-        return shapes | {stage.name: stage.shape for stage in self.stages}
+        return shapes | {s.name: tuple(axis.extent for axis in s.axes) for s in self.stages}
 
     @cached_property
     def dtypes(self) -> dict[str, str]:
@@ -233,7 +262,8 @@ class Graph:
         fixed = {tensor.name for tensor in self.inputs if tensor.constant}
         for stage in self.stages:
             sources = {read.tensor for read in stage.reads} - {stage.name}
-            if stage.name not in self.output_names and sources <= fixed:
+            is_sized = bool(self.dims) and (stage.is_ranged)
+            if stage.name not in self.output_names and sources <= fixed and not is_sized:
                 fixed.add(stage.name)
         return frozenset(fixed)
 
@@ -268,6 +298,8 @@ class Graph:
     def with_stages(self, stages: Mapping[str, FlatStage]) -> Graph:
         """Gives the graph of those `stages` that the outputs need, each after all that it reads."""
         sources = {name: [read.tensor for read in stage.reads] for name, stage in stages.items()}
+        for output, source in self.updates:  # it follows all else that needs the old elements
+            sources[output] += [name for name in stages if source in sources[name]]
         order = needed_order(self._results, sources)
         return replace(self, stages=tuple(stages[name] for name in order if name in stages))
 
@@ -304,6 +336,8 @@ def build_graph(program: Program) -> Graph:
     Y[i] = relu(mean[k](X[i,k]))   becomes   Y.sum0[i] = sum over k of X[i,k]
                                              Y[i] = relu(Y.sum0[i] / K)
     """
+    if fixed := {name: first for name, first, last in program.sizing.dims if first == last}:
+        program = program.resized(fixed)
     dtypes = {tensor.name: tensor.dtype for tensor in program.inputs}
     declared = {tensor.name: tensor.dtype for tensor in program.outputs}
     wide: dict[str, str] = {}
@@ -325,8 +359,42 @@ def build_graph(program: Program) -> Graph:
     graph = Graph(
         program.inputs, (*stages, *checks), program.outputs, program.dtype,
         numerics.rewrites, numerics.tf32, checks[-1].name if checks else None,
+        program.sizing.dims, program.updates,
     )  # fmt: skip
-    return _without_unit_axes(graph)
+    graph = _without_unit_axes(graph)
+    return _with_regions(graph, program) if program.updates else graph
+
+
+def _with_regions(graph: Graph, program: Program) -> Graph:
+    """Gives each update its region and its place in the order, or raises WorkloadError if it has none."""
+    stages = dict(graph.stage)
+    for stage in program.stages:
+        own = [stage.name]
+        readers = [
+            s.name for s in graph.stages for r in s.reads if r.tensor == f"{stage.name}.wide"
+        ]
+        own += [f"{stage.name}.wide"] if readers == own else []
+        for name in own:
+            stages[name] = replace(stages[name], region=changed_region(program, stage))
+    for output, source in graph.updates:
+        later = {output}
+        for flat in graph.stages:
+            later |= {flat.name} if any(read.tensor in later for read in flat.reads) else set()
+        for name in later | {other for other, _ in graph.updates if _is_swap(graph, output, other)}:
+            own_element = replace(stages[name].write, tensor=source) if name == output else None
+            if any(read.tensor == source and read != own_element for read in stages[name].reads):
+                raise WorkloadError(
+                    f"{name} needs elements of {source} that {output} may have overwritten by then; "
+                    f"copy those into a stage of their own, or leave out updates"
+                )
+    return graph.with_stages(stages)
+
+
+def _is_swap(graph: Graph, output: str, other: str) -> bool:
+    """Tells whether `other` is an update that must come after `output`, since that reads its input."""
+    return other != output and any(
+        read.tensor == dict(graph.updates)[other] for read in graph.stage[output].reads
+    )
 
 
 def _fault_stages(stages: Sequence[FlatStage]) -> list[FlatStage]:
@@ -443,8 +511,8 @@ class _Hoister:
         is_found = Call("eq", (term, best.write))
         if not is_integer(reduction.body, self._dtypes):  # a NaN is the best, and equals nothing
             is_found = Call("or", (is_found, Call("ne", (term, term))))
-        dtype = "int32" if along.extent <= INTEGER_RANGES["int32"][1] else "int64"
-        places = IndexValue(Index.of(along.name)), Const(float(along.extent - 1))
+        dtype = "int32" if most(along.extent) <= INTEGER_RANGES["int32"][1] else "int64"
+        places = IndexValue(Index.of(along.name)), float_number(along.extent - 1)
         place = Call("where", (is_found, *(Call(dtype, (each,)) for each in places)))
         first = FlatStage(name, axes, place, "min", (along,))
         self._stages += [best, first]
@@ -463,8 +531,8 @@ def _without_unit_axes(graph: Graph) -> Graph:
         if read.border == "pad" and (index.terms or index.offset)
     }
     kept = {
-        name: [d for d, extent in enumerate(shape) if extent > 1 or (name, d) in padded]
-        for name, shape in graph.shapes.items()
+        name: [d for d, extent in enumerate(shape) if extent != 1 or (name, d) in padded]
+        for name, shape in graph.sized_shapes.items()
     }
     inputs = (replace(t, shape=tuple(t.shape[d] for d in kept[t.name])) for t in graph.inputs)
     graph = graph.with_reads(
@@ -473,7 +541,7 @@ def _without_unit_axes(graph: Graph) -> Graph:
     stages = []
     for stage in graph.stages:
         axes = tuple(stage.axes[d] for d in kept[stage.name])
-        reduced = tuple(axis for axis in stage.reduced if axis.extent > 1)
+        reduced = tuple(axis for axis in stage.reduced if axis.extent != 1)
         stages.append(
             FlatStage(stage.name, axes, stage.body, stage.reducer if reduced else None, reduced)
         )

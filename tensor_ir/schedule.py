@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tensor_ir import limits
 from tensor_ir.canonical import digest
@@ -22,6 +22,9 @@ from tilewright_runtime.caching import cached_property
 SCHEDULE_VERSION = 1
 MAX_BUFFERS = 8  # of one pack
 MAX_LOOPS = 256  # of one stage
+MAX_PIECES = 8  # of one schedule
+
+UpTo: TypeAlias = tuple[tuple[str, int], ...]  # the most that some dims may be, sorted by their ids
 
 
 class LoopKind(StrEnum):
@@ -163,18 +166,43 @@ class StageSchedule:
         )
 
 
+class Piece(NamedTuple):
+    """A piece is a schedule for the calls whose sizes are all within the limits `up_to`."""
+
+    up_to: UpTo
+    schedule: Schedule
+
+    def to_json(self) -> dict[str, Any]:
+        return {"up_to": dict(self.up_to), "schedule": self.schedule.to_json()}
+
+    @staticmethod
+    def from_json(value: object) -> Piece:
+        fields = _record("a piece", value, ["up_to", "schedule"])
+        up_to, own = fields["up_to"], fields["schedule"]
+        if not (up_to and isinstance(up_to, Mapping)):
+            raise ScheduleError(f"a piece's up_to maps sizes to numbers, not {shown(up_to)}")
+        if isinstance(own, Mapping) and own.get("pieces"):
+            raise ScheduleError("a piece has no pieces of its own; list them all side by side")
+        ends = ((_name("a size", name), _count(up_to, name)) for name in up_to)
+        return Piece(tuple(sorted(ends)), Schedule.from_json(own))
+
+
 @dataclass(frozen=True)
 class Schedule:
     """The choices for a whole workload: its rewrites, and a `StageSchedule` for each stage after them.
 
     `rewrites` holds spellings such as `"pad_stages"` or `"winograd_6@s1"`. They are made canonical
     here, and `tensor_ir.rewrites.Rewrite.parse` gives the record for one.
+
+    If the workload has ranges, a call takes the first of the `pieces` that fits its sizes, and this
+    schedule's own stages if none does.
     """
 
     rewrites: tuple[str, ...]
     stages: tuple[StageSchedule, ...]
     threads: int
     version: int = SCHEDULE_VERSION
+    pieces: tuple[Piece, ...] = ()
 
     def __post_init__(self) -> None:
         # The search makes many schedules, and its spellings are canonical already.
@@ -194,12 +222,15 @@ class Schedule:
             "rewrites": list(self.rewrites),
             "threads": self.threads,
             "stages": [stage.to_json() for stage in self.stages],
+            **({"pieces": [piece.to_json() for piece in self.pieces]} if self.pieces else {}),
         }
 
     @staticmethod
     def from_json(value: object) -> Schedule:
         """Reads what `to_json` gives. Raises ScheduleError if it is malformed or from a later version."""
-        fields = _record("a schedule", value, ["version", "stages", "threads"], ["rewrites"])
+        fields = _record(
+            "a schedule", value, ["version", "stages", "threads"], ["rewrites", "pieces"]
+        )
         if fields["version"] != SCHEDULE_VERSION:
             raise ScheduleError(
                 f"the schedule has version {shown(fields['version'])}, and this release reads "
@@ -209,6 +240,7 @@ class Schedule:
             tuple(_name("a rewrite", name) for name in _list(fields, "rewrites", MAX_REWRITES)),
             tuple(StageSchedule.from_json(stage) for stage in _list(fields, "stages")),
             whole_number("threads", fields["threads"], 1, limits.THREADS, ScheduleError),
+            pieces=tuple(map(Piece.from_json, _list(fields, "pieces", MAX_PIECES))),
         )
 
 

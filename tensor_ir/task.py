@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensor_ir.canonical import digest
+from tensor_ir.errors import TargetError
 from tensor_ir.plan.nest import BasePlan
+from tensor_ir.plan.pieces import plan_with_pieces
 from tensor_ir.plan.planner import graph_for
+from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.kinds import KINDS, resolve_target
@@ -21,6 +24,12 @@ class Task:
     workload: Workload
     target: BaseTarget
 
+    def __post_init__(self) -> None:
+        program = self.workload.program
+        if (program.sizing or program.updates) and not KINDS[self.target.kind].takes_sizes:
+            what = "a size that is a range" if program.sizing else "updates"
+            raise TargetError(f"only a CPU's kernels take {what}, and {self.target.name} is no CPU")
+
     @staticmethod
     def parse(workload: object, target: object = "cpu", threads: object = None) -> Task:
         """Checks a caller's descriptions of a workload and a target."""
@@ -33,5 +42,8 @@ class Task:
 
     def plan(self, schedule: Schedule) -> BasePlan:
         """Plans a schedule, and raises ScheduleError if it is illegal for the workload or the target."""
-        graph = graph_for(self.workload.program, schedule.rewrites)
+        return plan_with_pieces(self.workload.program, schedule, self._plan_one)
+
+    def _plan_one(self, program: Program, schedule: Schedule) -> BasePlan:
+        graph = graph_for(program, schedule.rewrites)
         return KINDS[self.target.kind].plan(graph, schedule, self.target)

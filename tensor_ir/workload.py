@@ -2,37 +2,65 @@
 
 from __future__ import annotations
 
-import keyword
 import math
-import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from tensor_ir import limits
-from tensor_ir.canonical import Labels, canonicalize, describe, describe_family, digest
-from tensor_ir.errors import WorkloadError, shown
+from tensor_ir.canonical import (
+    Labels,
+    canonicalize,
+    describe,
+    describe_family,
+    describe_outline,
+    digest,
+    written_shape,
+)
+from tensor_ir.errors import VariableSizeError, WorkloadError, shown
 from tensor_ir.expression import reads
-from tensor_ir.fields import choice, flag, listed, record, whole_number
+from tensor_ir.fields import choice, flag, listed, record
 from tensor_ir.gathers import gathers_in, require_inputs_as_tables
 from tensor_ir.graph import build_graph
 from tensor_ir.language.admission import admit_stages
+from tensor_ir.language.dims import (
+    Dims,
+    Expected,
+    is_identifier,
+    parse_conditions,
+    parse_dims,
+    parse_expected,
+    parse_size,
+)
 from tensor_ir.language.indices import Shapes
 from tensor_ir.language.parser import Listing, parse_program
 from tensor_ir.language.source import STORED, TYPED
 from tensor_ir.ops import OPS, build_op
 from tensor_ir.program import Numerics, Program, Stage
+from tensor_ir.updates import check_updates, room_conditions
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.sizes import MOST_DIMS, Dim, Point, Size, dims_of
+from tilewright_runtime.sizing import Condition, Sizing
 from tilewright_runtime.tensors import DTYPE_BYTES, Tensor
 
 # The fields that a description may have in either form.
-_SHARED_FIELDS = ("name", "dtype", "constants", "outputs", "numerics")
+_SHARED_FIELDS = (
+    "name",
+    "dtype",
+    "constants",
+    "outputs",
+    "numerics",
+    "dims",
+    "requires",
+    "expected",
+    "updates",
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """A workload is a computation at fixed shapes and dtypes. Make one with `Workload.parse`.
+    """A workload is a computation whose sizes are numbers or ranges. Make one with `Workload.parse`.
 
     Two that differ only in names, spacing or the order of declarations have the same `key`.
     """
@@ -43,6 +71,14 @@ class Workload:
     lines: tuple[str, ...]  # the program's text, with the caller's names
     program: Program = field(repr=False)  # canonical
     labels: Labels = field(repr=False)  # the caller's names for the canonical ones
+    sizing: Sizing = field(
+        default_factory=Sizing, repr=False
+    )  # with the caller's names, as is the rest
+    updates: Mapping[str, str] = field(default_factory=dict, repr=False)
+    expected: Expected = field(
+        default_factory=dict, repr=False
+    )  # it steers tuning, and is in no key
+    fixed_dims: Point = field(default_factory=dict, repr=False)  # the lines may use these too
 
     @staticmethod
     def parse(description: object) -> Workload:
@@ -53,7 +89,7 @@ class Workload:
         if "op" in fields:
             return Workload._from_op(fields)
         record("a workload", fields, ["program"], ["inputs", *_SHARED_FIELDS])
-        return Workload._checked(fields, partial(parse_program, fields["program"], most=TYPED))
+        return Workload._checked(fields, partial(parse_program, fields["program"], bounds=TYPED))
 
     @staticmethod
     def from_stages(stages: Sequence[Stage], fields: Mapping[str, Any]) -> Workload:
@@ -68,17 +104,41 @@ class Workload:
         """Builds a named op. A shared field that is given replaces the op's own."""
         shared = {key: value for key, value in fields.items() if key in _SHARED_FIELDS}
         parameters = {k: v for k, v in fields.items() if k != "op" and k not in shared}
-        built = build_op(fields["op"], parameters)
-        defaults = {"name": fields["op"], "inputs": built.inputs, "constants": built.constants}
         given = {key: value for key, value in shared.items() if value is not None}
-        return Workload.from_stages(built.stages, defaults | given)
+        dims = _dims(given.pop("dims", {}))
+        try:
+            built = build_op(fields["op"], parameters, dims)
+        except VariableSizeError as error:
+            raise WorkloadError(f"{fields['op']} cannot take these ranges: {error}") from None
+        for dim in (dim for stage in built.stages for dim in stage.dims()):
+            if dims.setdefault(dim.name, dim.size) != dim.size:
+                raise WorkloadError(f"{dim.name} is a range of its own, and also one of the dims")
+        requires = [*built.requires, *listed("requires", given.pop("requires", []))]
+        defaults = {"name": fields["op"], "inputs": built.inputs, "constants": built.constants}
+        return Workload.from_stages(
+            built.stages, defaults | given | {"dims": dims, "requires": requires}
+        )
 
     @staticmethod
-    def _checked(fields: Mapping[str, Any], listing_for: Callable[[Shapes], Listing]) -> Workload:
+    def _checked(
+        fields: Mapping[str, Any], listing_for: Callable[[Shapes, Dims], Listing]
+    ) -> Workload:
         """Checks the fields, and the program that `listing_for` gives for the inputs' shapes."""
+        try:
+            return Workload._assembled(fields, listing_for)
+        except VariableSizeError as error:
+            raise WorkloadError(f"the program cannot take these ranges: {error}") from None
+
+    @staticmethod
+    def _assembled(
+        fields: Mapping[str, Any], listing_for: Callable[[Shapes, Dims], Listing]
+    ) -> Workload:
+        dims = _dims(fields.get("dims") or {})
         dtype = _dtype(fields.get("dtype") or "float32")
-        inputs = _inputs(fields.get("inputs", {}), dtype, fields.get("constants") or [])
-        lines, stages = listing_for({tensor.name: tensor.shape for tensor in inputs})
+        inputs = _inputs(fields.get("inputs", {}), dtype, fields.get("constants") or [], dims)
+        lines, stages, conditions = listing_for(
+            {tensor.name: tensor.shape for tensor in inputs}, dims
+        )
         read = {
             element.tensor
             for stage in stages
@@ -90,28 +150,52 @@ class Workload:
         chosen = fields.get("outputs")
         if chosen is None:
             chosen = [stage.name for stage in stages if stage.name not in read]
-        outputs = _outputs(chosen, stages, dtype)
+            chosen += [name for name in _updates(fields) if name in read - set(chosen)]
+        updated = {y: t.dtype for y, x in _updates(fields).items() for t in inputs if t.name == x}
+        outputs = _outputs(chosen, stages, dtype, updated)
         program = Program(inputs, tuple(stages), outputs, _numerics(fields.get("numerics") or {}))
         for tensor in (*outputs, *(Tensor(s.name, s.shape, program.dtype) for s in stages)):
             _check_size(tensor)
+        program = _with_updates(program, _updates(fields))
+        conditions = [*conditions, *room_conditions(program)]
+        sizing = _sizing(
+            program, dims, conditions + parse_conditions(fields.get("requires") or [], dims)
+        )
+        program = replace(program, sizing=sizing)
+        if program.updates:
+            build_graph(program)  # this refuses a program that needs what it overwrites
         if any(gathers_in(program)):
             require_inputs_as_tables(program)
             build_graph(program)  # this finds the dtypes, and refuses an index that is no integer
         name = _name(fields.get("name") or outputs[-1].name)
-        return Workload(name, inputs, outputs, lines, *canonicalize(program))
+        expected = parse_expected(fields.get("expected") or {}, sizing.dims)
+        fixed = {name: size for name, size in dims.items() if not isinstance(size, Size)}
+        return Workload(
+            name,
+            inputs,
+            outputs,
+            lines,
+            *canonicalize(program),
+            sizing,
+            dict(program.updates),
+            expected,
+            fixed,
+        )
 
     @staticmethod
     def from_definition(name: str, definition: Mapping[str, Any]) -> Workload:
         """Reads back what `describe` wrote. The names are then the canonical ones."""
-        inputs = definition["inputs"]
+        inputs, ranged = definition["inputs"], definition.get("shapes", {})
         fields = {
             "name": name,
-            "inputs": {key: {"shape": shape, "dtype": dtype} for key, shape, dtype, _ in inputs},
+            "inputs": {x: {"shape": ranged.get(x, shape), "dtype": kind} for x, shape, kind, _ in inputs},
             "constants": [key for key, *_, is_constant in inputs if is_constant],
             "outputs": dict(definition["outputs"]),
-            "numerics": definition["numerics"],
+            **{key: definition.get(key) for key in ("numerics", "dims", "requires", "updates")},
         }  # fmt: skip
-        return Workload._checked(fields, partial(parse_program, definition["program"], most=STORED))
+        return Workload._checked(
+            fields, partial(parse_program, definition["program"], bounds=STORED)
+        )
 
     @cached_property
     def key(self) -> str:
@@ -123,16 +207,48 @@ class Workload:
         """Gives a key that is the same for this computation at every size."""
         return digest(describe_family(self.program))
 
+    @cached_property
+    def range_key(self) -> str:
+        """Gives a key that a workload with ranges shares with all that have fixed sizes inside them."""
+        return digest(describe_outline(self.program))
+
+    @cached_property
+    def dim_ids(self) -> dict[str, str]:
+        """Gives the canonical id of each dim by the caller's name, in the canonical order."""
+        return {self.labels.tensors[dim.name]: dim.name for dim in self.program.sizing.dims}
+
+    def narrowed(self, dims: Iterable[Dim]) -> Workload:
+        """Gives the workload with narrower ranges for these dims, which have their canonical ids."""
+        canonical = list(dims)
+        named = {(name := self.labels.tensors[d.name]): d._replace(name=name) for d in canonical}
+        values = {name: dim.size for name, dim in named.items()}
+        return replace(
+            self,
+            inputs=tuple(tensor.resized(values) for tensor in self.inputs),
+            outputs=tuple(tensor.resized(values) for tensor in self.outputs),
+            program=self.program.narrowed(canonical),
+            sizing=self.sizing.narrowed(named.values()),
+            expected={},
+        )
+
     def to_json(self) -> dict[str, Any]:
         """Gives the workload in program form, with the caller's names. `parse` reads it back."""
+        optional = {
+            "dims": {**self.fixed_dims, **{name: [a, b] for name, a, b in self.sizing.dims}},
+            "requires": list(map(str, self.sizing.conditions)),
+            "expected": {name: list(values) for name, values in self.expected.items()},
+            "updates": dict(self.updates),
+        }
         return {
             "name": self.name,
             "program": list(self.lines),
-            "inputs": {t.name: {"shape": list(t.shape), "dtype": t.dtype} for t in self.inputs},
+            "inputs": {
+                t.name: {"shape": written_shape(t.shape), "dtype": t.dtype} for t in self.inputs
+            },
             "constants": [tensor.name for tensor in self.inputs if tensor.constant],
             "outputs": {tensor.name: tensor.dtype for tensor in self.outputs},
             "numerics": asdict(self.program.numerics),
-        }
+        } | {key: value for key, value in optional.items() if value}
 
 
 def _in_one_form(description: object) -> Mapping[str, Any]:
@@ -163,51 +279,101 @@ def _dtype(value: object) -> str:
     return choice("dtype", name, DTYPE_BYTES)
 
 
-def _inputs(declared: object, dtype: str, constants: object) -> tuple[Tensor, ...]:
+def _inputs(declared: object, dtype: str, constants: object, dims: Dims) -> tuple[Tensor, ...]:
     """Checks the fields `inputs` and `constants`. `dtype` is for an input that states none."""
     if not isinstance(declared, Mapping):
         raise WorkloadError(f"inputs must map each name to a shape, not {shown(declared)}")
     if len(declared) > limits.INPUTS:
         raise WorkloadError(f"there are {len(declared)} inputs; the limit is {limits.INPUTS}")
-    tensors = [_input(name, value, dtype) for name, value in declared.items()]
+    tensors = [_input(name, value, dtype, dims) for name, value in declared.items()]
     names = [constants] if isinstance(constants, str) else listed("constants", constants)
     fixed = {choice("constant", name, declared) for name in names}
+    if ranged := [t.name for t in tensors if t.name in fixed and dims_of(*t.shape)]:
+        raise WorkloadError(f"{ranged[0]} is a constant, so none of its sizes can be a range")
     return tuple(replace(tensor, constant=tensor.name in fixed) for tensor in tensors)
 
 
-def _input(name: object, value: object, dtype: str) -> Tensor:
+def _input(name: object, value: object, dtype: str, dims: Dims) -> Tensor:
     """Checks one input, whose `value` is a shape or an object with a shape and a dtype."""
-    if not (
-        isinstance(name, str)
-        and name.isidentifier()
-        and unicodedata.is_normalized("NFKC", name)  # as Python's parser spells it
-        and not keyword.iskeyword(name)
-    ):
+    if not (isinstance(name, str) and is_identifier(name)):
         raise WorkloadError(f"input name {shown(name)} must be an identifier, like X or bias")
     if name == "out":
         raise WorkloadError("an input cannot be called out, which is a kernel's output argument")
+    if name in dims:
+        raise WorkloadError(f"{name} is both an input and one of the dims; rename one")
     if isinstance(value, Mapping):
         fields = record(f"input {name}", value, ["shape"], ["dtype"])
         value, dtype = fields["shape"], _dtype(fields.get("dtype") or dtype)
     sizes = listed(f"the shape of {name}", value)
     if len(sizes) > limits.RANK:
         raise WorkloadError(f"{name} has rank {len(sizes)}; the limit is {limits.RANK}")
-    tensor = Tensor(name, tuple(whole_number(f"each size of {name}", n) for n in sizes), dtype)
+    tensor = Tensor(name, tuple(parse_size(f"each size of {name}", n, dims) for n in sizes), dtype)
     _check_size(tensor)
     return tensor
 
 
-def _outputs(chosen: object, stages: list[Stage], dtype: str) -> tuple[Tensor, ...]:
-    """Checks the field `outputs`, which lists stages or maps each to its dtype."""
+def _outputs(
+    chosen: object, stages: list[Stage], dtype: str, updated: Mapping[str, str]
+) -> tuple[Tensor, ...]:
+    """Checks the field `outputs`, which lists stages or maps each to its dtype.
+
+    One that is only listed has `dtype`, unless `updated` has that of the input which it updates.
+    """
     shapes = {stage.name: stage.shape for stage in stages}
     if isinstance(chosen, Mapping):
         pairs = list(chosen.items())
     else:
-        pairs = [(name, dtype) for name in listed("outputs", chosen)]
+        pairs = [(name, updated.get(str(name), dtype)) for name in listed("outputs", chosen)]
     names = [choice("output", name, shapes) for name, _ in pairs]
     if not names or len(set(names)) < len(names):
         raise WorkloadError("outputs must list at least one stage, and each only once")
     return tuple(Tensor(name, shapes[name], _dtype(kind)) for name, kind in pairs)
+
+
+def _dims(declared: object) -> dict[str, int]:
+    dims = parse_dims(declared)
+    for name in dims:
+        if not is_identifier(name) or name == "out":
+            raise WorkloadError(
+                f"the size {shown(name)} must be an identifier, like t, and not out"
+            )
+    return dims
+
+
+def _updates(fields: Mapping[str, Any]) -> Mapping[str, str]:
+    updates = fields.get("updates") or {}
+    if not (isinstance(updates, Mapping) and all(isinstance(x, str) for x in updates.values())):
+        raise WorkloadError(f"updates must map outputs to inputs, not {shown(updates)}")
+    return updates
+
+
+def _with_updates(program: Program, updates: Mapping[str, str]) -> Program:
+    outputs, inputs = ([t.name for t in own] for own in (program.outputs, program.inputs))
+    pairs = ((choice("output", y, outputs), choice("input", x, inputs)) for y, x in updates.items())
+    program = replace(program, updates=tuple(pairs))
+    check_updates(program)
+    return program
+
+
+def _sizing(program: Program, dims: Dims, conditions: Sequence[Condition]) -> Sizing:
+    """Checks that each range is used, and that some call can meet all the conditions on them."""
+    declared = dims_of(*dims.values())
+    used = dims_of(*(size for tensor in program.inputs for size in tensor.shape))
+    used += (dim for stage in program.stages for dim in stage.dims()) if declared else ()
+    if unused := [dim.name for dim in declared if dim not in used]:
+        raise WorkloadError(f"the size {unused[0]} is never used; use it or remove it from dims")
+    if len(declared) > MOST_DIMS:
+        raise WorkloadError(f"{len(declared)} sizes are ranges; the limit is {MOST_DIMS}")
+    # A position that is an input is checked by each call, and is no part of the sizing.
+    own = [c for c in conditions if set(dims_of(c.lesser, c.greater)) <= set(declared)]
+    sizing = Sizing.of(declared, own)
+    if len(sizing.conditions) > limits.CONDITIONS:
+        raise WorkloadError(f"its reads put more than {limits.CONDITIONS} conditions on the sizes")
+    if sizing.nearest({}) is None:
+        raise WorkloadError(
+            f"no sizes were found that meet {' and '.join(map(str, sizing.conditions))}"
+        )
+    return sizing
 
 
 def _numerics(value: object) -> Numerics:

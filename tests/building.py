@@ -24,7 +24,7 @@ from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.task import Task
 from tensor_ir.workload import Workload
 from tuner.answer import Answer
-from tuner.backends.cpu.kernel import CpuKernel
+from tuner.backends.cpu.sized_kernel import cpu_kernel
 from tuner.spaces import space_for
 
 _KINDS = {kind[0]: kind for kind in LoopKind} | {"": "serial"}
@@ -77,7 +77,7 @@ def kernel_for(workload, *stages):
     task = Task.parse(workload, threads=2)
     space = space_for(task.workload.program, task.target)
     chosen = schedule(workload, *stages) if stages else space.seeds()[0]
-    return CpuKernel(Answer(task, chosen, "predicted"))
+    return cpu_kernel(Answer(task, chosen, "predicted"))
 
 
 def random_inputs(workload, seed=0):

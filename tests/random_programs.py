@@ -1,6 +1,9 @@
 """Seeded random programs on awkward sizes, and random legal schedules for them."""
 
+import math
 import random
+import re
+from contextlib import suppress
 from dataclasses import replace
 
 from search_space.fusion import possible_epilogues
@@ -8,6 +11,7 @@ from tensor_ir.errors import ScheduleError, WorkloadError
 from tensor_ir.plan.fusion import can_inline, fuse
 from tensor_ir.schedule import INLINE, Loop, LoopKind, Pack, Place, PlaceKind, StageSchedule
 from tensor_ir.workload import Workload
+from tilewright_runtime.sizes import Dim, dims_of, least, most
 
 COMMON_DTYPES = ("float32", "float64", "float16", "bfloat16", "int8", "int32")
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 15, 16, 17, 23, 31, 32, 33)
@@ -23,17 +27,19 @@ _BINARY = (
 
 
 class _Writer:
+    sizes = SIZES
+
     def __init__(self, rng):
         self.rng, self.inputs, self.stages, self.count = rng, {}, {}, 0
 
     def stage(self, name):
         rng = self.rng
-        sizes = rng.choices(SIZES, k=rng.choice([0, 1, 2, 2, 2, 3]))
+        sizes = rng.choices(self.sizes, k=rng.choice([0, 1, 2, 2, 2, 3]))
         if (
             self.stages and rng.random() < 0.7
         ):  # like an earlier stage, so that it can read that one
             earlier = rng.choice(list(self.stages.values()))
-            sizes = [max(1, size - rng.choice([0, 0, 0, 1, 2])) for size in earlier]
+            sizes = [size - min(least(size) - 1, rng.choice([0, 0, 0, 1, 2])) for size in earlier]
         axes = dict(zip("ijk", sizes, strict=False))
         body = self.expression(axes, rng.randint(1, 3))
         if axes and rng.random() < 0.2:
@@ -68,7 +74,7 @@ class _Writer:
             return self.read(axes) if luck < 0.93 else repr(round(rng.uniform(-2, 2), 2))
         if luck < 0.35 and len(axes) < 4:
             bound = {
-                f"r{self.count + n}": rng.choice(SIZES[: 18 - 10 * n])
+                f"r{self.count + n}": rng.choice(self.sizes[: 18 - 10 * n])
                 for n in range(rng.choice([1, 1, 2]))
             }
             self.count += 2
@@ -117,7 +123,7 @@ class _Writer:
                     else ("0", 1)
                 )
                 indices.append(index)
-                fits = fits and needed <= extent
+                fits = fits and most(needed - extent) <= 0
         else:
             used = [axis for axis in names if rng.random() < 0.75]
             if rng.random() < 0.3:
@@ -199,6 +205,60 @@ def random_workload(seed, dtypes=COMMON_DTYPES, indexing=False):
             return Workload.parse(description)
         except WorkloadError as error:
             assert "inputs; the limit" in str(error)
+
+
+class _RangedWriter(_IndexingWriter):
+    """Draws about half of its sizes from two dims, and also writes those into indices and values."""
+
+    def __init__(self, rng):
+        super().__init__(rng)
+        t, u = (Dim(name, rng.choice([1, 1, 3]), rng.choice([4, 19, 40])).size for name in "tu")
+        self.dims = t, u
+        ranged = [t, u, t, u, t, t + u, 2 * t, t + 1, (u + 1) // 2]
+        self.sizes = [size for pair in zip(ranged, SIZES[::2], strict=True) for size in pair]
+
+    def index(self, axes, axis):
+        luck, dim, size = self.rng.random(), self.rng.choice(self.dims), axes[axis]
+        return (
+            (f"{axis} + {dim}", size + dim) if luck < 0.05
+            else (f"{axis} % {dim}", dim) if luck < 0.08
+            else (f"{axis} // {dim}", size) if luck < 0.1
+            else (f"{axis} * {dim}", size * dim) if luck < 0.12
+            else super().index(axes, axis)
+        )  # fmt: skip
+
+    def expression(self, axes, depth):
+        if not depth and self.rng.random() < 0.05:
+            return str(self.rng.choice(self.dims))
+        return super().expression(axes, depth)
+
+    def read(self, axes):
+        return (_IndexingWriter if self.rng.random() < 0.2 else _Writer).read(self, axes)
+
+
+def random_ranged_workload(seed):
+    """A random program in which some sizes are ranges."""
+    rng = random.Random(seed)
+    while True:
+        writer = _RangedWriter(rng)
+        lines = [writer.stage(f"S{number}") for number in range(rng.choice([1, 1, 2, 3]))]
+        inputs = {
+            name: {
+                "shape": [size if isinstance(size, int) else str(size) for size in shape],
+                "dtype": "int32" if name in writer.index_inputs else "float32",
+            }
+            for name, shape in writer.inputs.items()
+        }
+        constants = [
+            x for x, shape in writer.inputs.items() if not dims_of(*shape) and rng.random() < 0.5
+        ]
+        words = set(re.findall(r"\w+", " ".join([*lines, *map(str, writer.inputs.values())])))
+        dims = {name: [first, last] for name, first, last in dims_of(*writer.dims) if name in words}
+        if dims and all(math.prod(map(most, shape)) < 10**6 for shape in writer.inputs.values()):
+            with suppress(WorkloadError):  # a dim may cancel out, or be in no stage that is read
+                return Workload.parse(
+                    {"program": lines, "inputs": inputs, "constants": constants, "dims": dims}
+                )
 
 
 def schedule_from_space(space, rng):

@@ -50,30 +50,43 @@ def as_input(tensor: Tensor, value: Any) -> Array:
             value = integer_in_range(f"input {tensor.name}", value, least, most, ArgumentError)
         return np.array(value, tensor.array_dtype)
     array = _checked_view(f"input {tensor.name}", tensor, value)
+    if not array.size:  # it may have no address, and a masked read still touches a first element
+        return np.empty(tensor.shape, tensor.array_dtype)
     return np.require(array, requirements=["C", "A"]).view(tensor.array_dtype)
 
 
-def as_output(tensor: Tensor, value: Any) -> Array:
+def shape_of(tensor: Tensor, value: Any) -> tuple[int, ...]:
+    """Gives the shape of what a caller passed for an input, which may be a plain number."""
+    if isinstance(value, numbers.Real | np.bool_):
+        return ()
+    return tuple(_viewed(f"input {tensor.name}", value).shape)
+
+
+def as_output(tensor: Tensor, value: Any, what: str | None = None) -> Array:
     """Gives a writeable view of the caller's memory, in whatever layout it has."""
-    array = _checked_view(f"out for {tensor.name}", tensor, value)
+    what = what or f"out for {tensor.name}"
+    array = _checked_view(what, tensor, value)
     if not array.flags.writeable:
-        raise ArgumentError(f"out for {tensor.name} is read-only")
+        raise ArgumentError(f"{what} is read-only")
     return array.view(tensor.array_dtype)
 
 
 def _checked_view(what: str, tensor: Tensor, value: Any) -> Array:
     """Views `value` as a NumPy array without copying it, and checks its shape and dtype."""
-    if isinstance(value, np.ndarray):
-        array = np.asarray(value)
-    elif hasattr(value, "__dlpack__"):
-        array = _from_dlpack(what, value)
-    else:
-        raise ArgumentError(
-            f"{what} must be a NumPy array or a DLPack tensor, not a {type(value).__name__}"
-        )
+    array = _viewed(what, value)
     is_same = array.dtype == tensor.array_dtype
     require_match(what, tensor, array.shape, tensor.dtype if is_same else str(array.dtype))
     return array
+
+
+def _viewed(what: str, value: Any) -> Array:
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        return _from_dlpack(what, value)
+    raise ArgumentError(
+        f"{what} must be a NumPy array or a DLPack tensor, not a {type(value).__name__}"
+    )
 
 
 def _from_dlpack(what: str, value: Any) -> Array:

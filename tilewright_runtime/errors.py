@@ -26,6 +26,10 @@ class ArgumentError(InputError, TypeError):
     """A kernel was called with the wrong tensors."""
 
 
+class VariableSizeError(InputError):
+    """Something that takes only fixed sizes was given one that changes at run time."""
+
+
 class TuningError(TilewrightError):
     """A valid request could not be carried out: exit status 1."""
 

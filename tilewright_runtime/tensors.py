@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.sizes import Point, capacities, shape_at
 
 if TYPE_CHECKING:
     import numpy as np
@@ -42,7 +43,8 @@ def numpy_dtype(dtype: str) -> "np.dtype[Any]":
 class Tensor:
     """A tensor describes a named row-major array, and holds no data.
 
-    A constant one, such as a weight, may be packed ahead of the calls.
+    A constant one, such as a weight, may be packed ahead of the calls. The shape may hold a `Size`
+    that each call chooses.
     """
 
     name: str
@@ -52,7 +54,12 @@ class Tensor:
 
     @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
+        """The bytes that it takes at its largest."""
+        return math.prod(capacities(self.shape)) * DTYPE_BYTES[self.dtype]
+
+    def resized(self, values: Point) -> "Tensor":
+        """Gives the tensor with these values for its dims."""
+        return Tensor(self.name, shape_at(self.shape, values), self.dtype, self.constant)
 
     @cached_property
     def array_dtype(self) -> "np.dtype[Any]":

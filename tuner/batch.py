@@ -19,6 +19,7 @@ from tuner.conclusion import StoppedError
 from tuner.driver import Driver
 from tuner.lookup import lookup, stored_answer
 from tuner.outcome import Account, Ending, Outcome, Progress
+from tuner.ranges.driver import RangeDriver, driver_for
 from tuner.sharing import STORED_TRIAL_S, Share, Sharing, Slice
 from tuner.signals import ending_in_order
 from tuner.tuning import disturbance_warning
@@ -58,7 +59,7 @@ class Batch:
         self._target, self._results, self._watcher, self._seed = target, results, watcher, seed
         self._new_measurer, self._stack = new_measurer, ExitStack()
         self._measurer: Measuring | None = None
-        self._drivers: dict[Share, Driver] = {}  # the most recently used comes last
+        self._drivers: dict[Share, Driver | RangeDriver] = {}  # the most recently used comes last
         self._answers: dict[Share, Answer] = {}
         self._accounts = {share: Account() for share in self._shares}
         self._trials, self._turns = 0, turns or Turns()
@@ -140,12 +141,12 @@ class Batch:
         self._accounts[share] = self._accounts[share].plus(outcome)
         self._report(share, outcome.answer)
 
-    def _driver(self, share: Share) -> Driver:
+    def _driver(self, share: Share) -> Driver | RangeDriver:
         """Gives the workload's driver, which is new unless it has had a slice recently."""
         if self._measurer is None:
             self._measurer = self._stack.enter_context(self._new_measurer(share.task))
         known = self._drivers.pop(share, None)
-        self._drivers[share] = known or Driver(
+        self._drivers[share] = known or driver_for(share.task)(
             share.task, self._results, self._measurer, self._seed,
             partial(self._on_progress, share), self._watcher.must_stop, self._turns,
         )  # fmt: skip

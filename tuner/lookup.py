@@ -1,6 +1,7 @@
 """Finds a schedule without measuring: the stored one, else the best that the cost model can see."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from cost_model.prior import Prior
@@ -9,11 +10,15 @@ from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.task import Task
+from tilewright_runtime.sizes import capacities
 from tuner.answer import Answer
 from tuner.backends import backend_for
 from tuner.collector import collector_paused
 from tuner.exemplars import exemplars
 from tuner.nearest import adapted_winners
+from tuner.ranges.instances import from_tuned_range
+from tuner.ranges.joining import part_task, with_pieces
+from tuner.ranges.parts import PREDICTED_ENDS, parts_of
 from tuner.spaces import schedule_search, space_for
 from tuner.training.refreshing import current_prior
 
@@ -36,6 +41,20 @@ def lookup(task: Task, results: Results | None, may_predict: bool = True) -> Ans
     """
     if answer := stored_answer(task, results):
         return answer
+    answer = _unmeasured(task, results, may_predict)
+    if not task.workload.sizing:
+        return answer
+    parts = (part.dim for part in parts_of(task.workload, PREDICTED_ENDS)[:-1])
+    smaller = [(dim, _of_part(part_task(task, dim), results).schedule) for dim in parts]
+    return replace(answer, schedule=with_pieces(task, answer.schedule, smaller))
+
+
+def _of_part(task: Task, results: Results | None) -> Answer:
+    return stored_answer(task, results) or _unmeasured(task, results, may_predict=True)
+
+
+def _unmeasured(task: Task, results: Results | None, may_predict: bool) -> Answer:
+    """Gives one schedule without pieces for a task that has no result."""
     program, target = task.workload.program, task.target
     prior = current_prior(results.learning if results else None, target.kind)
     origin: dict[str, Any] = {
@@ -43,6 +62,8 @@ def lookup(task: Task, results: Results | None, may_predict: bool = True) -> Ans
         "model_id": prior.id,
         "has_trials_from_hardware": prior.knows(target.key),
     }
+    if found := from_tuned_range(task, results):
+        return Answer(task, found[0], "nearest", origin=origin | {"adapted_from": _named(found[1])})
     space = space_for(program, target)
     adapted = adapted_winners(task, space, results)
     schedule, predicted_s = _predicted(program, target, prior, bool(adapted))
@@ -57,12 +78,13 @@ def lookup(task: Task, results: Results | None, may_predict: bool = True) -> Ans
 
 
 def _named(task: Task) -> dict[str, Any]:
+    ranges = {name: [first, last] for name, first, last in task.workload.program.sizing.dims}
     return {
         "id": task.key,
         "name": task.workload.name,
-        "input_shapes": [list(tensor.shape) for tensor in task.workload.program.inputs],
+        "input_shapes": [list(capacities(tensor.shape)) for tensor in task.workload.program.inputs],
         "target": str(task.target),
-    }
+    } | ({"dims": ranges} if ranges else {})
 
 
 @functools.lru_cache(maxsize=256)

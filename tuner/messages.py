@@ -185,7 +185,7 @@ class TrialRecord(BaseModel):
 class ScheduleSummary(BaseModel):
     id: str
     name: str
-    input_shapes: list[list[int]]
+    input_shapes: list[list[int | str]]
     target: dict[str, Any]
     latency_s: float | None
     disturbed: Disturbance = False

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from db.results import Results, Winner
 from search_space.space import ScheduleSpace
@@ -9,6 +10,7 @@ from tensor_ir.errors import ScheduleError
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.task import Task
+from tilewright_runtime.sizes import capacities
 
 _NEIGHBOURS = 4
 _OTHER_HARDWARE = 1.0  # it counts as much as one size that differs by a factor of two
@@ -39,14 +41,14 @@ def _nearest(task: Task, family: Sequence[Winner]) -> Sequence[Winner]:
 
     index = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(family)), algorithm="kd_tree")
     index.fit([point(winner.input_shapes, winner.target) for winner in family])
-    own = point([tensor.shape for tensor in task.workload.program.inputs], task.target)
+    own = point([capacities(tensor.shape) for tensor in task.workload.program.inputs], task.target)
     return [family[number] for number in index.kneighbors([own], return_distance=False)[0]]
 
 
 def adapted(space: ScheduleSpace, source: Task, schedule: Schedule) -> Iterator[Schedule]:
     """Gives what the schedule of another task becomes in this space."""
     try:
-        plan = source.plan(schedule)
+        plan = source.plan(replace(schedule, pieces=()))
     except ScheduleError:  # one that an older generator stored may no longer be legal
         return iter(())
     return space.adapted(plan)

@@ -11,8 +11,8 @@ from tensor_ir.targets.base import BaseTarget
 from tensor_ir.task import Task
 from tuner.backends import backend_for
 from tuner.budget import Budget
-from tuner.driver import Driver
 from tuner.outcome import Outcome, Progress
+from tuner.ranges.driver import driver_for
 from tuner.signals import ending_in_order
 from tuner.training.refreshing import refresh_if_due
 from tuner.turns import Turns
@@ -59,7 +59,7 @@ def tune_task(
         ending_in_order(),
         measurer or backend.measurer(task.workload.program, task.target) as measuring,
     ):
-        driver = Driver(task, results, measuring, seed, progress, turns=turns)
+        driver = driver_for(task)(task, results, measuring, seed, progress, turns=turns)
         outcome = driver.run(budget, started, compare_numpy=compare_numpy)
     if outcome.ending != "interrupted":
         if outcome.answer.is_disturbed:

@@ -37,7 +37,7 @@ def print_c(module: ir.Module, target: Target, has_int64_data: bool = False) -> 
     """
     support, functions = Support(target), list[str]()
     printer = _Printer(module, has_int64_data, support, functions)
-    bind, run = list(printer.calls(module.bind)), list(printer.calls(module.run))
+    bind, run = list(printer.calls(module.bind)), printer.run(module)
     return CSource("\n\n".join([support.text(), *functions]), bind, run)
 
 
@@ -50,7 +50,7 @@ def print_runs(
     """
     support, functions = Support(target), list[str]()
     runs = [
-        list(_Printer(module, has_int64_data, support, functions).calls(module.run))
+        _Printer(module, has_int64_data, support, functions).run(module)
         for module, has_int64_data in modules
     ]
     return "\n\n".join([support.text(), *functions]), runs
@@ -71,6 +71,17 @@ class _Printer:
         # For each product with a constant, this has its other factor.
         self._scaled: dict[ir.Value, ir.Value] = {}
 
+    def run(self, module: ir.Module) -> list[str]:
+        """Gives the statements of a run, which take the first piece that fits the call's sizes."""
+        lines: list[str] = []
+        for test, own in module.pieces:
+            lines.append(
+                f"{'} else ' if lines else ''}if ({self._integer_function(test)}(table)) {{"
+            )
+            lines += (f"  {call}" for call in self.calls(own))
+        calls = list(self.calls(module.run))
+        return [*lines, "} else {", *(f"  {call}" for call in calls), "}"] if lines else calls
+
     def calls(self, block: ir.Block) -> Iterator[str]:
         """Prints a function for each parallel loop and each run of serial code, and yields their calls."""
         for is_parallel, run in itertools.groupby(
@@ -81,7 +92,24 @@ class _Printer:
                 yield f"{self._function(ir.Block(statements), 'task')}(table, 0, 0, 1);"
             for loop in (s for s in statements if isinstance(s, ir.Parallel)):
                 function = self._function(loop.body, loop.counter.name)
-                yield f"spread({function}, table, {loop.iterations}, {loop.threads});"
+                count = loop.iterations
+                tasks = (
+                    f"{self._integer_function(count)}(table)"
+                    if isinstance(count, ir.Block)
+                    else count
+                )
+                yield f"spread({function}, table, {tasks}, {loop.threads});"
+
+    def _integer_function(self, body: ir.Block) -> str:
+        """Prints a function of the table that gives what the block yields, and gives its name."""
+        name, self._used = f"integer{len(self.functions)}", {}
+        lines = [line for statement in body.statements for line in self._statement(statement)]
+        head, end = (
+            f"static int64_t {name}(char *const *table) {{",
+            f"return {self._name(body.yields[0])};",
+        )
+        self.functions.append("\n  ".join([head, *self._buffer_pointers(), *lines, end]) + "\n}")
+        return name
 
     def _function(self, body: ir.Block, counter: str) -> str:
         """Prints a function that runs the body for a range of iterations, and gives its name."""
@@ -91,7 +119,17 @@ class _Printer:
             *self._block(body),
             "}",
         ]
-        pointers = []
+        if self._has_streamed:  # such stores are not ordered with the signal that a thread is done
+            lines.append("__atomic_thread_fence(__ATOMIC_SEQ_CST);")
+        head = (
+            f"TW_TASKS void {name}(char *const *table, "
+            f"int64_t thread, int64_t first, int64_t end) {{"
+        )
+        self.functions.append("\n  ".join([head, *self._buffer_pointers(), *lines]) + "\n}")
+        return name
+
+    def _buffer_pointers(self) -> Iterator[str]:
+        """Yields the declarations of the buffers that the function used."""
         for buffer in self._used:
             kind = self.support.loose(ir.Type(buffer.dtype))
             start = f"table[{buffer.slot}]"
@@ -99,17 +137,7 @@ class _Printer:
                 start += f" + {buffer.offset_bytes}"
             if buffer.thread_bytes:
                 start += f" + thread * {buffer.thread_bytes}"
-            pointers.append(
-                f"{kind} *const {self._buffers[buffer]} = ({kind} *)({start});  // {buffer.name}"
-            )
-        if self._has_streamed:  # such stores are not ordered with the signal that a thread is done
-            lines.append("__atomic_thread_fence(__ATOMIC_SEQ_CST);")
-        head = (
-            f"TW_TASKS void {name}(char *const *table, "
-            f"int64_t thread, int64_t first, int64_t end) {{"
-        )
-        self.functions.append("\n  ".join([head, *pointers, *lines]) + "\n}")
-        return name
+            yield f"{kind} *const {self._buffers[buffer]} = ({kind} *)({start});  // {buffer.name}"
 
     def _block(self, block: ir.Block, results: Sequence[ir.Var] = ()) -> list[str]:
         """Gives a block's indented lines. The last of them assign what it yields to `results`."""

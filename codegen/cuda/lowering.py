@@ -106,5 +106,5 @@ def _magnitude(expression: Index, trips: Mapping[str, int]) -> int:
             reach = max(map(abs, atom.bounds(trips)))
             total += abs(scale) * reach + 2 * _magnitude(atom.inner, trips) + 2 * atom.by
         else:
-            total += abs(scale) * trips[atom]
+            total += abs(scale) * trips[str(atom)]
     return total

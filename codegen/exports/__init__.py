@@ -4,7 +4,8 @@
 folder.
 
 - `plain`, `c`, `cuda` and `numba` hold the kernel that Tilewright itself runs, or its schedule as JSON.
-  `interface` writes the C declarations, and `c_main` a program that tests the C export.
+  `interface` writes the C declarations, `c_sizes` the run-time sizes, and `c_main` a
+  program that tests the C export.
   `c_library` joins the C of many kernels into a whole model.
 - `tvm`, `halide` and `mlir` restate the plan's nests and leave lowering to that compiler. They build on
   `definitions` and `formulas`. `integers` serves TVM and Halide, `even_tiling` TVM, and `linalg` MLIR.
@@ -30,13 +31,14 @@ class Format(NamedTuple):
     suffix: str
     kinds: Collection[str]  # of hardware, whose plans `write` takes
     obstacle: Callable[[BasePlan], str | None] = lambda plan: None
+    takes_sizes: bool = False  # whether it can express run-time sizes and updates
 
 
 FORMATS = {
-    "json": Format(plain.as_json, ".json", KINDS),
-    "c": Format(c.as_one_file, ".c", ("cpu",)),
+    "json": Format(plain.as_json, ".json", KINDS, takes_sizes=True),
+    "c": Format(c.as_one_file, ".c", ("cpu",), takes_sizes=True),
     "cuda": Format(cuda.as_one_file, ".cu", ("cuda",)),
-    "llvm": Format(plain.as_llvm, ".ll", ("cpu",)),
+    "llvm": Format(plain.as_llvm, ".ll", ("cpu",), takes_sizes=True),
     "numba": Format(numba.as_module, ".py", ("cpu",)),
     "tvm": Format(tvm.as_module, ".py", ("cpu",), typed_obstacle),
     "halide": Format(halide.as_module, ".py", ("cpu",), typed_obstacle),
@@ -72,6 +74,11 @@ def require_kind(name: str, kind: str) -> None:
 def obstacle(name: str, plan: BasePlan) -> str | None:
     """Gives the reason why the format cannot express this plan at all, or None if it can."""
     require_kind(name, plan.target.kind)
+    if (plan.graph.dims or plan.graph.updates) and not FORMATS[name].takes_sizes:
+        others = ", ".join(other for other, format in FORMATS.items() if format.takes_sizes)
+        return (
+            f"it has {'a range' if plan.graph.dims else 'updates'}, which only these take: {others}"
+        )
     return FORMATS[name].obstacle(plan)
 
 

@@ -1,7 +1,7 @@
 """Exports self-contained C: the kernel, its interface, and a `main` that checks and times it."""
 
 from codegen.c.printer import print_c
-from codegen.exports import interface
+from codegen.exports import c_sizes, interface
 from codegen.exports.c_main import main_text
 from codegen.exports.subject import Subject, filled
 from codegen.lowering.nests import lower
@@ -21,6 +21,9 @@ _USAGE = """
 - It is safe inside a parallel region. There, and without -fopenmp, it uses the calling thread alone.
 - {prefix}_supported tells whether this processor has the instructions. With -DTW_PORTABLE, any will do.
 """
+_SIZES_USAGE = (
+    "- A run returns 0. It returns 1 and writes nothing unless its sizes meet all of these:\n"
+)
 _FAULT_USAGE = """\
 - After a run, {prefix}_faulted(scratch) is 1 if an index was out of range. The outputs are then wrong.
 """
@@ -57,7 +60,7 @@ def _header(subject: Subject[Plan]) -> str:
     scratch_bytes = with_slack(subject.plan.scratch_bytes)
     functions = [
         f"int {subject.prefix}_supported(void)",
-        *(interface.signature(subject, f) for f in ("pack", "run")),
+        *(_signature(subject, function) for function in ("pack", "run")),
     ]
     has_faults = subject.plan.fault_offset is not None
     if has_faults:
@@ -68,8 +71,16 @@ def _header(subject: Subject[Plan]) -> str:
         calls=interface.calls(subject),
         threads=subject.plan.schedule.threads,
     )
+    if tests := c_sizes.requirements(subject.workload.program.sizing, subject.sizes):
+        usage += _SIZES_USAGE + "".join(f"    {test}\n" for test in tests)
     declarations = interface.header(subject, packed_bytes, scratch_bytes, functions)
     return f"{subject.heading('//', usage)}\n{declarations}"
+
+
+def _signature(subject: Subject[Plan], function: str) -> str:
+    return interface.signature(
+        subject, function, "int" if subject.sizes and function == "run" else "void"
+    )
 
 
 def _fault_signature(subject: Subject[Plan]) -> str:
@@ -115,9 +126,14 @@ def _source(subject: Subject[Plan]) -> str:
     parts.append(supported_function(subject.prefix, target))
     for function, calls in (("pack", printed.bind), ("run", printed.run)):
         table = interface.table(subject, function, "aligned(packed)", "aligned(scratch)")
-        parts.append(
-            "\n  ".join([f"{interface.signature(subject, function)} {{", table, *calls]) + "\n}"
-        )
+        body = [table, *calls]
+        if subject.sizes and function == "run":
+            body = [
+                *c_sizes.refusal(subject.workload.program.sizing, subject.sizes, 1),
+                *body,
+                "return 0;",
+            ]
+        parts.append("\n  ".join([f"{_signature(subject, function)} {{", *body]) + "\n}")
     if plan.fault_offset is not None:
         parts.append(
             f"{_fault_signature(subject)} {{\n  int32_t fault;\n"

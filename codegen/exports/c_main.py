@@ -1,10 +1,12 @@
 """Writes the `main` of a C export, which checks the kernel and times it.
 
-Its reference is the program in plain loops, before any rewrite, in double.
+Its reference is the program in plain loops, before any rewrite, in double. A kernel with ranges is
+checked and timed at its largest sizes.
 """
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from codegen.exports.formulas import INFIX, Dialect, identifier, result_of
 from codegen.exports.interface import ELEMENTS
@@ -43,7 +45,9 @@ _COMBINED = {"sum": "{0} + {1}", "max": _C.functions["maximum"], "min": _C.funct
 
 def main_text(subject: Subject[BasePlan]) -> str:
     """Fills in `main.c.txt` with the code that allocates, draws, computes and compares each tensor."""
-    graph = graph_for(subject.workload.program, ())
+    program, point = subject.workload.program, subject.workload.program.sizing.largest
+    graph = graph_for(replace(program.at(point), updates=()), ())
+    updates = {subject.parameter_of[y]: subject.parameter_of[x] for y, x in program.updates}
     sizes = {name: math.prod(shape) for name, shape in graph.shapes.items()}
     setup = [
         f"double *{identifier(name)} = room({size}ull * sizeof(double));"
@@ -51,7 +55,9 @@ def main_text(subject: Subject[BasePlan]) -> str:
     ]
     drawn, compared = [], []
     for name, tensor in subject.parameters.items():
-        setup.append(f"void *{name} = room({sizes[tensor.name]}ull * {DTYPE_BYTES[tensor.dtype]});")
+        tensor = tensor.resized(point)
+        memory = f"room({sizes[tensor.name]}ull * {DTYPE_BYTES[tensor.dtype]})"
+        setup.append(f"void *{name} = {updates.get(name, memory)};")
         if name.startswith("in"):
             drawn.append(_drawn(name, tensor))
         else:
@@ -66,7 +72,7 @@ def main_text(subject: Subject[BasePlan]) -> str:
         computed="\n    ".join(computed),
         compared="\n    ".join(compared),
         constants="".join(f"{name}, " for name in subject.packed_from),
-        parameters=", ".join(subject.parameters),
+        parameters=", ".join([*subject.passed, *(str(point[dim]) for dim in subject.sizes)]),
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from tensor_ir.expression import DISPLACED, Const, IndexTest, IndexValue, Read
-from tensor_ir.index import Index, Wrapped
+from tensor_ir.index import Atom, Index, Wrapped
 from tensor_ir.plan.formula import Apply, Formula, Step
 
 INFIX = {
@@ -46,12 +46,12 @@ class Dialect(NamedTuple):
     def position(self, index: Index) -> str:
         """Spells an index."""
 
-        def term(atom: str | Wrapped, factor: int) -> str:
+        def term(atom: Atom, factor: int) -> str:
             if isinstance(atom, Wrapped):
                 pattern = self.functions[f"index_{atom.op}"]
                 text = pattern.format(self.position(atom.inner), atom.by, atom.by - 1)
             else:
-                text = identifier(atom)
+                text = identifier(str(atom))
             return text if factor == 1 else f"{text} * {factor}"
 
         parts = [term(*pair) for pair in index.terms]

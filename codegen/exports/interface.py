@@ -19,11 +19,13 @@ def signature(
     subject: Subject[BasePlan], function: str, returned: str = "void", more: Sequence[str] = ()
 ) -> str:
     """Gives the signature of "pack" or of "run", with `more` as its last parameters."""
-    names = subject.packed_from if function == "pack" else list(subject.parameters)
-    tensors = []
+    names = subject.packed_from if function == "pack" else subject.passed
+    tensors, written = [], {source for _, source in subject.workload.program.updates}
     for name in names:
         pointer = f"{ELEMENTS[subject.parameters[name].dtype]} *{name}"
-        tensors.append(f"const {pointer}" if name.startswith("in") else pointer)
+        is_read_only = name.startswith("in") and subject.parameters[name].name not in written
+        tensors.append(f"const {pointer}" if is_read_only else pointer)
+    tensors += [f"int64_t {size}" for size in subject.sizes.values()] if function == "run" else []
     memory = ["const void *packed" if function == "run" else "void *packed", "void *scratch"]
     return f"{returned} {subject.prefix}_{function}({', '.join([*tensors, *memory, *more])})"
 
@@ -32,7 +34,7 @@ def calls(subject: Subject[BasePlan], more: Sequence[str] = ()) -> str:
     """Shows both calls with their arguments, for the comment that heads an export."""
     pack, run = (
         ", ".join([*names, "packed", "scratch", *more])
-        for names in (subject.packed_from, subject.parameters)
+        for names in (subject.packed_from, [*subject.passed, *subject.sizes.values()])
     )
     return (
         f"  {subject.prefix}_pack({pack});    once for each set of constants\n"
@@ -42,8 +44,9 @@ def calls(subject: Subject[BasePlan], more: Sequence[str] = ()) -> str:
 
 def table(subject: Subject[BasePlan], function: str, packed: str, scratch: str) -> str:
     """Declares the kernel's table inside "pack" or "run". A tensor that it is not given is null there."""
-    given = subject.packed_from if function == "pack" else subject.parameters
+    given = subject.packed_from if function == "pack" else subject.passed
     slots = [f"(char *){name}" if name in given else "0" for name in subject.parameters]
+    slots += [f"(char *)&{size}" if function == "run" else "0" for size in subject.sizes.values()]
     return f"char *const table[] = {{{', '.join([*slots, packed, scratch])}}};"
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from codegen.exports.formulas import identifier
 from tensor_ir.expression import Const, IndexTest, IndexValue, Read
-from tensor_ir.index import Index, Wrapped
+from tensor_ir.index import Atom, Index, Wrapped
 from tensor_ir.plan.formula import Apply, Formula
 
 _UNARY = {
@@ -134,7 +134,7 @@ class Function:
         )
 
     def _map(self, indices: Sequence[Index]) -> str:
-        def term(atom: str | Wrapped, factor: int) -> str:
+        def term(atom: Atom, factor: int) -> str:
             axis = identifier(str(atom))
             return axis if factor == 1 else f"{axis} * {factor}"
 
@@ -161,6 +161,8 @@ class Function:
         for atom, factor in index.terms:
             if isinstance(atom, str):
                 value = self._emit(f"linalg.index {self._axes.index(atom)} : index")
+            elif not isinstance(atom, Wrapped):
+                raise ValueError("this format takes no run-time sizes")
             elif atom.op == "clamp":
                 value = self._on_indices(
                     "maxsi", self._on_indices("minsi", self._index(atom.inner), atom.by - 1), 0

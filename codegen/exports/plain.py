@@ -37,6 +37,9 @@ def as_json(subject: Subject[BasePlan]) -> str:
 def table_text(subject: Subject[BasePlan], bind: str = "tw_bind", run: str = "tw_run") -> str:
     """Says what each slot of the kernel's table holds, for a heading that names these two functions."""
     plan, slots = subject.plan, list(subject.parameters)
+    slots += [
+        f"the address of the int64 {size}, which nothing checks" for size in subject.sizes.values()
+    ]
     slots.append(f"{plan.memory.packed_bytes} bytes that {bind} fills and {run} reads")
     slots.append(f"{plan.scratch_bytes} bytes of scratch, for one call at a time")
     if plan.fault_offset is not None:

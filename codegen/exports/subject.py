@@ -13,17 +13,20 @@ from functools import partial
 from importlib import resources
 from typing import Generic, TypeVar
 
+from codegen.exports.c_sizes import size_parameters
 from tensor_ir.errors import InputError, shown
 from tensor_ir.expression import text
 from tensor_ir.plan.nest import BasePlan
 from tensor_ir.program import Stage
 from tensor_ir.workload import Workload
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.sizes import Size
 from tilewright_runtime.tensors import Tensor
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_]\w{0,59}", re.ASCII)  # every export's language can spell it
 _DEFAULT_PREFIX_LENGTH = 48  # at most
 _HEADING_COLUMNS = 105
+_AnyPlanT = TypeVar("_AnyPlanT", bound=BasePlan)
 _PlanT = TypeVar("_PlanT", bound=BasePlan, covariant=True)
 
 
@@ -86,6 +89,18 @@ class Subject(Generic[_PlanT]):
                 found[parameter_name(role, number, tensor.name)] = canonical[tensor.name]
         return found
 
+    @cached_property
+    def sizes(self) -> dict[str, str]:
+        """The parameter for each dim by its canonical id, in the order in which the caller declared them."""
+        ids = self.workload.dim_ids
+        return size_parameters({ids[dim.name]: dim.name for dim in self.workload.sizing.dims})
+
+    @cached_property
+    def passed(self) -> list[str]:
+        """The parameters of a C call. An update is not among them, since its input stands for it."""
+        updates = dict(self.workload.program.updates)
+        return [name for name, tensor in self.parameters.items() if tensor.name not in updates]
+
     def names(self, role: str) -> list[str]:
         """Gives the names of the parameters whose role is "in", or of those whose role is "out"."""
         return [name for name in self.parameters if name.startswith(role)]
@@ -106,14 +121,22 @@ class Subject(Generic[_PlanT]):
 
         The tuner's own plan has them in the order in which the program first reads them.
         """
-        planned = {tensor.name: tensor for tensor in self.plan.graph.inputs}
+        return self._ordered(self.plan)
+
+    def _ordered(self, plan: _AnyPlanT) -> _AnyPlanT:
+        planned = {tensor.name: tensor for tensor in plan.graph.inputs}
         inputs = tuple(planned[self.parameters[name].name] for name in self.names("in"))
-        return replace(self.plan, graph=replace(self.plan.graph, inputs=inputs))
+        dims = tuple(next(d for d in plan.graph.dims if d.name == name) for name in self.sizes)
+        pieces = tuple(piece._replace(plan=self._ordered(piece.plan)) for piece in plan.pieces)
+        return replace(plan, graph=replace(plan.graph, inputs=inputs, dims=dims), pieces=pieces)
 
     def described(self, name: str) -> str:
         """Describes a parameter, as in `in_W: float32[40, 32], constant`."""
         tensor = self.parameters[name]
-        description = f"{name}: {tensor.dtype}{list(tensor.shape)}"
+        sizes = (n.text(self.sizes.__getitem__) if isinstance(n, Size) else n for n in tensor.shape)
+        description = f"{name}: {tensor.dtype}[{', '.join(map(str, sizes))}]"
+        if source := dict(self.workload.program.updates).get(tensor.name):
+            return f"{description}, written into {self.parameter_of[source]}"
         return f"{description}, constant" if tensor.constant else description
 
     def heading(self, comment: str, usage: str, lost: Iterable[str] = ()) -> str:
@@ -164,6 +187,8 @@ class Subject(Generic[_PlanT]):
 
     def _label(self, stage: str, canonical: str) -> str:
         """Gives the heading's name for a tensor or an axis that appears in `stage`."""
+        if canonical in self.sizes:
+            return self.sizes[canonical]
         if canonical in self.parameter_of:
             return self.parameter_of[canonical]
         declared = self.workload.labels.within(stage, canonical)

@@ -13,7 +13,7 @@ A `tasks` function runs the iterations of one parallel loop from `first` up to `
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from codegen import ir
 from codegen.llvm.syntax import (
@@ -38,7 +38,7 @@ def print_module(module: ir.Module, target: Target) -> str:
     """Gives the text of an LLVM module for the target's architecture and features."""
     printer = _Printer(module, target)
     printer.entry_point(BIND_SYMBOL, module.bind)
-    printer.entry_point(RUN_SYMBOL, module.run)
+    printer.entry_point(RUN_SYMBOL, module.run, module.pieces)
     features = ",".join(f"+{feature}" for feature in target.features)
     attributes = (
         f'attributes #0 = {{ nounwind "target-cpu"="{BASE_CPUS[target.architecture]}" '
@@ -66,26 +66,57 @@ class _Printer:
         self._used: dict[ir.BufferRef, None] = {}
         self._pointers: dict[tuple[ir.BufferRef, ir.Value], str] = {}
 
-    def entry_point(self, symbol: str, block: ir.Block) -> None:
-        """Prints an entry point. It calls a function for each parallel loop and each run of serial code."""
-        calls = []
+    def entry_point(
+        self, symbol: str, block: ir.Block, pieces: Sequence[tuple[ir.Block, ir.Block]] = ()
+    ) -> None:
+        """Prints an entry point. It runs the first of the `pieces` that fits, or else `block`."""
+        lines = []
+        for number, (test, own) in enumerate(pieces):
+            lines += [
+                f"%fits{number} = call i64 {self._integer_function(test)}(ptr %table)",
+                f"%take{number} = icmp ne i64 %fits{number}, 0",
+                f"br i1 %take{number}, label %piece{number}, label %next{number}",
+                f"piece{number}:",
+                *self._calls(own),
+                "ret void",
+                f"next{number}:",
+            ]
+        body = "".join(f"  {line}\n" for line in (*lines, *self._calls(block)))
+        self.functions.append(
+            f"define void @{symbol}(ptr %table, ptr %run_tasks) #0 {{\n{body}  ret void\n}}"
+        )
+
+    def _calls(self, block: ir.Block) -> Iterator[str]:
+        """Prints a function for each parallel loop and each run of serial code, and yields their calls."""
         for is_parallel, run in itertools.groupby(
             block.statements, lambda s: isinstance(s, ir.Parallel)
         ):
             statements = list(run)
             if not is_parallel:
                 function = self._function(ir.Block(statements))
-                calls.append(f"call void {function}(ptr %table, i64 0, i64 0, i64 1)")
+                yield f"call void {function}(ptr %table, i64 0, i64 0, i64 1)"
             for loop in (s for s in statements if isinstance(s, ir.Parallel)):
-                function = self._function(loop.body, loop.counter)
-                calls.append(
-                    f"call void %run_tasks(ptr {function}, ptr %table, "
-                    f"i64 {loop.iterations}, i64 {loop.threads})"
-                )
-        body = "".join(f"  {call}\n" for call in calls)
-        self.functions.append(
-            f"define void @{symbol}(ptr %table, ptr %run_tasks) #0 {{\n{body}  ret void\n}}"
-        )
+                function, count = self._function(loop.body, loop.counter), loop.iterations
+                tasks = f"%count{len(self.functions)}" if isinstance(count, ir.Block) else count
+                if isinstance(count, ir.Block):
+                    yield f"{tasks} = call i64 {self._integer_function(count)}(ptr %table)"
+                yield f"call void %run_tasks(ptr {function}, ptr %table, i64 {tasks}, i64 {loop.threads})"
+
+    def _integer_function(self, body: ir.Block) -> str:
+        """Prints a function of the table that gives what the block yields, and gives its symbol."""
+        symbol = f"@integer{len(self.functions)}"
+        self._lines, self._label, self._used, self._pointers = [], "entry", {}, {}
+        self._block(body)
+        header = f"define internal i64 {symbol}(ptr %table) #0 {{\nentry:\n  %thread = add i64 0, 0"
+        lines = [
+            header,
+            *self._buffer_pointers(),
+            *self._lines,
+            f"  ret {typed(body.yields[0])}",
+            "}",
+        ]
+        self.functions.append("\n".join(lines))
+        return symbol
 
     def _function(self, body: ir.Block, counter: ir.Var | None = None) -> str:
         """Prints a `tasks` function and gives its symbol. Without a counter, the body runs once."""

@@ -6,7 +6,7 @@ Only a CPU uses these:
 
 - `nests` emits the loops and the register tile. Its `lower` is the entry point.
 - `formulas` finds the value of each read, `access` loads and stores it, and `shuffles` moves its lanes.
-- `next_panels` says which constants to prefetch.
+- `next_panels` says which constants to prefetch, and `sizes` loads the run-time sizes.
 
 The GPU's lowering, in `codegen.cuda`, shares the rest:
 

@@ -9,7 +9,8 @@ The instructions depend on the *slope*, which is how far the address moves from 
       walks along memory
     anything else                   a gather or a scatter
 
-A vector that may reach into a tensor's padding is always a masked load or a gather.
+A vector that may reach into a tensor's padding is always a masked load or a gather. So is the last
+vector of a tile whose length is known only at run time.
 """
 
 from collections.abc import Callable, Mapping
@@ -44,6 +45,7 @@ class Access(NamedTuple):
     stream: bool = False
     is_ordered: bool = False  # each store must land before the next point is computed
     is_padded: bool = False  # some points of a tile may lie outside the buffer
+    has_spare_lanes: bool = False  # what lies past a run-time length may be overwritten
 
 
 @dataclass
@@ -54,6 +56,9 @@ class TileMemory:
     space: Loops
     sizes: Mapping[str, int]
     float_dtype: str
+    tail: Value | None = (
+        None  # the mask of the last vector, if its length is known only at run time
+    )
     _columns: dict[tuple[Access, tuple[int, ...]], list[Value]] = field(default_factory=dict)
     _prefetched: set[tuple[BufferRef, Value, int]] = field(default_factory=set)
 
@@ -71,6 +76,17 @@ class TileMemory:
         """Gives how many lanes of the vector at this point lie inside the tile."""
         vector = self.space.vector
         return self.elements_along(vector.axis, point)[1] if vector else 1
+
+    def mask(self, point: Point) -> Value | None:
+        """Gives the mask of the lanes at this point that lie inside the tile, or None if all do."""
+        if self._is_tail(point):
+            return self.tail
+        return lane_mask(self.integers.lanes, self.active_lanes(point))
+
+    def _is_tail(self, point: Point) -> bool:
+        if self.tail is None or (vector := self.space.vector) is None:
+            return False
+        return sum(self.elements_along(vector.axis, point)) == self.sizes[vector.axis]
 
     def elements_along(self, axis: str, point: Point) -> tuple[int, int]:
         """Gives where in the tile a point starts along an axis, and how many elements it has there."""
@@ -104,17 +120,18 @@ class TileMemory:
             return self._load(access, address, 1)
         active = self.active_lanes(point)
         self._prefetch(access, parts, for_write=False)
-        if parts.irregular is None and inside is None:
-            if parts.slope == 1:
-                return self._load(
-                    access, address, lanes, None if access.has_slack else lane_mask(lanes, active)
-                )
+        is_regular = parts.irregular is None and inside is None
+        if is_regular and parts.slope == 1:
+            return self._load(
+                access, address, lanes, None if access.has_slack else self.mask(point)
+            )
+        if is_regular and not self._is_tail(point):
             if 1 < parts.slope <= MAX_SHUFFLED_STRIDE:
                 return self._load_strided(access, address, parts.slope, active)
             may_transpose = offset is None and not access.is_padded
             if may_transpose and (counter := self._contiguous_counter(access)):
                 return self._load_transposed(access, point, counter)
-        mask = b.all_of([lane_mask(lanes, active), inside])
+        mask = b.all_of([self.mask(point), inside])
         address = self._lanes_address(access, parts)
         return self._load(access, address, lanes, mask and b.splat(mask, lanes))
 
@@ -136,8 +153,9 @@ class TileMemory:
 
         for point in points:
             parts, active = self.integers.parts(access.address, point), self.active_lanes(point)
-            if counter is None:
-                mask = None if slope == 0 else lane_mask(lanes, active)
+            if counter is None or self._is_tail(point):
+                is_whole = slope == 1 and access.has_spare_lanes and self._is_tail(point)
+                mask = None if slope == 0 or is_whole else self.mask(point)
                 self._prefetch(access, parts, for_write=True)
                 self._store(access, self._lanes_address(access, parts), vector_at(point), mask)
             elif point[counter] % lanes == 0:

@@ -14,7 +14,7 @@ from codegen.lowering.functions import apply_function
 from codegen.lowering.integers import Integers
 from codegen.lowering.multiply_adds import FusedSum, find_fusions
 from tensor_ir.constants import Divisor
-from tensor_ir.expression import CASTS, DISPLACED, Const, IndexTest, IndexValue, Read
+from tensor_ir.expression import CASTS, DISPLACED, POSITION, Const, IndexTest, IndexValue, Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Apply, Formula, Step
 from tensor_ir.plan.nest import Nest
@@ -132,6 +132,10 @@ class Evaluator(ABC):
                 read = self._formula.steps[table]
                 assert isinstance(read, Read)
                 return self._displaced_read(read, point, earlier[offset])
+            case Apply(function, (place, extent)) if function == POSITION and isinstance(
+                size := self._formula.steps[extent], IndexValue
+            ):
+                return self._apply(function, [earlier[place], self._integer(size.index, point)])
             case Apply(function, arguments):
                 return self._apply(function, [earlier[number] for number in arguments])
             case Const(value):

@@ -36,6 +36,9 @@ class Operands:
             for dependence in own
             if dependence.is_uniform and dependence.distances.get(vector, (0, 0)) == (0, 0)
         }
+        is_whole = bool(nest.space.vector and nest.space.vector.lengths == (nest.space.lanes,))
+        is_region = not nest.is_pack and bool(plan.graph.stage[nest.name].region)
+        may_overrun = is_whole and not (own or is_region)
         is_ordered = len(self.forwarded) < len(own)
         for read in (*nest.reads, nest.write):
             buffer = plan.buffers[read.tensor]
@@ -48,11 +51,11 @@ class Operands:
                 ahead = nest.memory.prefetch_bytes // DTYPE_BYTES[buffer.dtype]
             self.accesses[read] = Access(
                 references[read.tensor], buffer.dtype, address, has_slack, ahead, stream, is_ordered,
-                is_padded=bool(read.border),
+                is_padded=bool(read.border), has_spare_lanes=has_slack and may_overrun,
             )  # fmt: skip
             if read.border:
                 self.borders[read] = border_tests(
-                    read, plan.graph.shapes[read.tensor], nest.extents
+                    read, plan.graph.sized_shapes[read.tensor], nest.lengths
                 )
 
     def in_counters(self, index: Index) -> Index:
@@ -111,7 +114,10 @@ class TileEvaluator(Evaluator):
         for axis, size in self._memory.sizes.items():
             first, count = self._memory.elements_along(axis, point)
             places[axis] = Index.of(axis) + first
-            extents[axis] += count - size
+            # A masked vector may end before the size that the tile was emitted for.
+            extents[axis] += (
+                count - size + (self._memory.integers.lanes if self._memory.tail else 0)
+            )
         highest = test.index.substitute(places).bounds(extents)[1]
         return highest > 0 if test.comparison == "le" else highest >= 0
 

@@ -7,10 +7,10 @@ reduce the argument to a small range, evaluate a polynomial there, and undo the 
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from codegen.builder import Builder
-from codegen.ir import Literal, Value
+from codegen.ir import INDEX, Literal, Value
 
 _LN2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800094933936")
 _HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539082")
@@ -267,10 +267,9 @@ def _power(b: Builder, x: Value, exponent: Value) -> Value:
 
 def _position(b: Builder, index: Value, extent: Value) -> Value:
     """Counts a negative index from the end of its dimension, and clamps one that is out of range."""
-    assert isinstance(extent, Literal) and isinstance(extent.value, float)
-    size = int(extent.value)
+    size = Literal(INDEX, int(cast(float, extent.value))) if isinstance(extent, Literal) else extent
     forwards = b.op("select", b.op("lt", index, 0), b.op("add", index, size), index)
-    return b.op("min", b.op("max", forwards, 0), size - 1)
+    return b.op("min", b.op("max", forwards, 0), b.op("sub", size, 1))
 
 
 _COMPOSED: dict[str, Callable[..., Value]] = {

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from codegen.builder import Builder, index
 from codegen.ir import Literal, Type, Value, Var
-from tensor_ir.index import Index, Wrapped
+from tensor_ir.index import Given, Index, Wrapped
+from tilewright_runtime.sizes import Dim, Size
 
 _INT32_SAFE = 2**30  # a vector of indices that all stay below this is computed in int32
 
@@ -33,7 +34,7 @@ class Integers:
 
     builder: Builder
     trips: Mapping[str, int]  # of every counter
-    counters: Mapping[str, Value]  # of the loops that really run
+    counters: Mapping[str, Value]  # of the loops that really run, and the values of the dims
     lane_counter: str = ""
     lanes: int = 1
     _bases: dict[tuple[tuple[Var, int], ...], Value] = field(default_factory=dict)
@@ -46,6 +47,8 @@ class Integers:
         for atom, coefficient in expression.terms:
             if isinstance(atom, Wrapped):
                 value = self._wrapped(atom, point)
+            elif isinstance(atom, Given):
+                value = self.size(atom.value)
             elif atom == self.lane_counter:
                 slope = coefficient
                 continue
@@ -94,8 +97,40 @@ class Integers:
             return regular
         return self.builder.op("add", self.builder.convert(parts.irregular, scalar), regular)
 
+    def size(self, size: int) -> Value:
+        """Gives the value that a run-time size has in this call."""
+        if not isinstance(size, Size):
+            return index(size)
+        b = self.builder
+        total: Value = index(0)
+        for factors, coefficient in size.terms:
+            term: Value = index(coefficient)
+            for factor in factors:
+                if isinstance(factor, Dim):
+                    term = b.op("mul", self.counters[factor.name], term)
+                else:
+                    quotient = Wrapped("div", Index.of_size(factor.dividend), factor.by)
+                    term = b.op("mul", self._wrapped(quotient, {}), term)
+            total = b.op("add", total, term)
+        return total
+
+    def _wrapped_by_size(self, atom: Wrapped, point: Mapping[str, int]) -> Value:
+        """Emits a product with a run-time size, or what `_wrapped` does with one."""
+        b, by = self.builder, self.size(atom.by)
+        inner = b.convert(self.value(atom.inner, point), "int64")
+        if atom.op == "mul":
+            return b.op("mul", inner, by)
+        if atom.op == "clamp":
+            return b.op("max", b.op("min", inner, b.op("sub", by, 1)), 0)
+        by = b.op("max", by, 1)  # this may be hoisted out of a loop that has no trips
+        lift = max(0, -atom.inner.bounds(self.trips)[0])
+        result = b.op(atom.op, b.op("add", inner, b.op("mul", by, lift)), by)
+        return b.op("sub", result, lift) if atom.op == "div" else result
+
     def _wrapped(self, atom: Wrapped, point: Mapping[str, int]) -> Value:
         """Emits a division, a remainder or a clamp of an index."""
+        if isinstance(atom.by, Size):
+            return self._wrapped_by_size(atom, point)
         b = self.builder
         # The IR divides only non-negative numbers, so whole multiples are added and taken off.
         lift = 0 if atom.op == "clamp" else max(0, -(atom.inner.bounds(self.trips)[0] // atom.by))

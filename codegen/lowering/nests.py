@@ -7,6 +7,9 @@ Only the tile is emitted more than once, for each size that it can have. With 20
       vector i over 8:              length = min(20 - n * 8, 8)
         Y[i] = X[i]                 if length == 8: copy a whole vector
                                     else: copy the first 4 lanes
+
+If the length is known only at run time, the edge is emitted once for each number of vectors, and a mask
+cuts the last of them.
 """
 
 from __future__ import annotations
@@ -16,10 +19,10 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
-from codegen.builder import Builder, Hardware, index, lane_mask
-from codegen.ir import Address, Block, BufferRef, Module, Type, Value
+from codegen.builder import Builder, Hardware, index
+from codegen.ir import Address, Block, BufferRef, Literal, Module, Type, Value
 from codegen.lowering.access import TileMemory
 from codegen.lowering.buffers import buffer_references
 from codegen.lowering.evaluator import Point, identity, points_of
@@ -29,6 +32,7 @@ from codegen.lowering.integers import Integers
 from codegen.lowering.multiply_adds import fused_factors
 from codegen.lowering.next_panels import next_panel_prefetches
 from codegen.lowering.shuffles import across_lanes
+from codegen.lowering.sizes import fits, load_sizes
 from tensor_ir.expression import COMBINERS
 from tensor_ir.plan.nest import Nest, Plan, PlannedLoop
 from tensor_ir.rounding import ceil_div
@@ -40,17 +44,24 @@ _Values: TypeAlias = Sequence[Value]
 
 def lower(plan: Plan) -> Module:
     """Gives the loop IR of a CPU plan."""
-    references = buffer_references(plan, plan.buffers)
-    nests = [nest for launch in plan.bind + plan.run for nest in launch.walk()]
-    trips = {loop.counter: loop.trips for nest in nests for loop in nest.space.loops}
+    plans, hardware = cast("list[Plan]", plan.with_pieces), _hardware(plan.target)
+    references = {own: buffer_references(own, own.buffers) for own in plans}
 
-    def lowered(launches: Sequence[Nest]) -> Block:
-        builder = Builder(_hardware(plan.target))
-        for launch in launches:
-            _NestLowering(plan, launch, builder, references, trips).emit({})
+    def lowered(owners: Sequence[Plan], is_bind: bool) -> Block:
+        builder = Builder(hardware)
+        for own in owners:
+            nests = [nest for launch in own.bind + own.run for nest in launch.walk()]
+            trips = {loop.counter: loop.trips for nest in nests for loop in nest.space.loops}
+            for launch in own.bind if is_bind else own.run:
+                _NestLowering(own, launch, builder, references[own], trips).launch(is_bind)
         return builder.finish()
 
-    return Module(tuple(references.values()), lowered(plan.bind), lowered(plan.run))
+    buffers = dict.fromkeys(ref for own in references.values() for ref in own.values())
+    pieces = (
+        (fits(up_to, references[plan]), lowered([own], is_bind=False))
+        for (up_to, _), own in zip(plan.pieces, plans[1:], strict=True)
+    )
+    return Module(tuple(buffers), lowered(plans, True), lowered([plan], False), tuple(pieces))
 
 
 def _hardware(target: Target) -> Hardware:
@@ -76,6 +87,7 @@ class _Position:
     sizes: Mapping[str, int] = field(default_factory=dict)  # of the register tile, once decided
     first_pass: tuple[Value, ...] = ()
     last_pass: tuple[Value, ...] = ()
+    tail: Value | None = None  # as in `TileMemory`
 
     def sized(self, axis: str, size: int) -> _Position:
         return replace(self, sizes={**self.sizes, axis: size})
@@ -86,7 +98,7 @@ class _NestLowering:
 
     The methods call each other from the outside in:
 
-        emit               the parallel loops, as one
+        launch, emit       the parallel loops, as one; a placed nest has none
           _outer           the serial loops outside the tile, and the nests placed at each
             _dispatch      a branch for each size of the tile, and in it one of:
               _map_tile        a tile that does not reduce
@@ -106,7 +118,7 @@ class _NestLowering:
         trips: Mapping[str, int],
     ) -> None:
         self._plan, self._nest, self._space, self._b = plan, nest, nest.space, builder
-        self._trips = trips
+        self._trips, self._references = trips, references
         self._operands = Operands(plan, nest, references)
         self._prefetches = list(next_panel_prefetches(plan, nest, self._operands))
         self._children = [
@@ -126,43 +138,71 @@ class _NestLowering:
             if not loop.reduces or loop.axis == self._lane_reduction
         ]
 
-    def emit(self, counters: Mapping[str, Value]) -> None:
-        """Emits the whole nest. `counters` are those of the loops around it."""
-        b, integers = self._b, Integers(self._b, self._trips, counters)
-        lengths: dict[str, Value] = {}
-        for axis, covered in self._space.ranges.items():
-            ends = (integers.value(end, {}) for end in covered.ends)
-            size: Value = index(covered.size)
-            lengths[axis] = functools.reduce(functools.partial(b.op, "min"), ends, size)
-        start, parallel = _Position(counters, lengths), self._space.parallel
-        iterations = math.prod(loop.trips for loop in parallel)
-        threads = min(iterations, self._plan.schedule.threads)
+    def launch(self, is_bind: bool) -> None:
+        """Emits a nest that no other encloses. Each function of it loads the call's sizes anew."""
+        b, parallel = self._b, self._space.parallel
+
+        def sizes() -> dict[str, Value]:
+            return {} if is_bind else load_sizes(b, self._plan.graph, self._references)
+
+        most_iterations = math.prod(loop.trips for loop in parallel)
+        threads = min(most_iterations, self._plan.schedule.threads)
         if threads == 1:
-            # A rolling buffer, or a window that lies in the padding, may have nothing to compute.
-            not_empty = [
-                b.op("lt", 0, lengths[axis])
-                for axis, covered in self._space.ranges.items()
-                if any(end.bounds(self._trips)[0] <= 0 for end in covered.ends)
-            ]
-            b.branch(b.all_of(not_empty), lambda: self._outer(0, start))
+            self.emit(sizes())
             return
+
+        def count() -> Value:
+            start = self._start(sizes())
+            total = functools.reduce(self._times, (self._loop_trips(start, o) for o in parallel))
+            has_work = self._has_work(start)
+            return b.op("select", has_work, total, index(0)) if has_work else total
 
         def run_iteration(iteration: Value) -> _Values:
             # The counters are the digits of the iteration's number, and the last changes fastest.
-            position, stride = start, iterations
-            for loop in parallel:
-                stride //= loop.trips
+            position = self._start(sizes())
+            trips = [self._loop_trips(position, loop) for loop in parallel]
+            for number, loop in enumerate(parallel):
                 counter: Value = index(0)
                 if loop.trips > 1:
-                    counter = b.op("mod", b.op("div", iteration, stride), loop.trips)
+                    stride = functools.reduce(self._times, [index(1), *trips[number + 1 :]])
+                    counter = b.op("mod", b.op("div", iteration, stride), trips[number])
                 position = self._enter(position, loop, counter)
             return self._outer(len(parallel), position)
 
-        b.parallel(iterations, threads, run_iteration)
+        is_fixed = not any(covered.limits for covered in self._space.ranges.values())
+        b.parallel(most_iterations if is_fixed else b.function(count), threads, run_iteration)
+
+    def emit(self, counters: Mapping[str, Value]) -> None:
+        """Emits the whole nest for one thread. `counters` are those of the loops around it."""
+        start = self._start(counters)
+        self._b.branch(self._has_work(start), lambda: self._outer(0, start))
+
+    def _start(self, counters: Mapping[str, Value]) -> _Position:
+        """Gives the position outside all of the nest's loops."""
+        integers = Integers(self._b, self._trips, counters)
+        lengths: dict[str, Value] = {}
+        for axis, covered in self._space.ranges.items():
+            ends = (integers.value(end, {}) for end in (*covered.ends, *covered.limits))
+            size: Value = index(covered.size)
+            lengths[axis] = functools.reduce(functools.partial(self._b.op, "min"), ends, size)
+        return _Position(counters, lengths)
+
+    def _has_work(self, start: _Position) -> Value | None:
+        """Tests for a nest with nothing to compute, as in the padding or past a run-time length."""
+        not_empty = [
+            self._b.op("lt", 0, start.lengths[axis])
+            for axis, covered in self._space.ranges.items()
+            if any(end.bounds(self._trips)[0] <= 0 for end in (*covered.ends, *covered.limits))
+        ]
+        return self._b.all_of(not_empty)
+
+    def _times(self, left: Value, right: Value) -> Value:
+        return self._b.op("mul", left, right)
 
     def _loop_trips(self, position: _Position, loop: PlannedLoop) -> Value:
         """Gives a loop's trips here. They are a constant unless the loop is shorter at an edge."""
-        if ceil_div(loop.lengths[-1], loop.step) == loop.trips:
+        shortest = 1 if loop.axis in self._space.ranged else loop.lengths[-1]
+        if ceil_div(shortest, loop.step) == loop.trips:
             return index(loop.trips)
         return self._b.op(
             "div", self._b.op("add", position.lengths[loop.axis], loop.step - 1), loop.step
@@ -172,7 +212,8 @@ class _NestLowering:
         """Gives the position inside a loop, where the length along its axis is one step or what is left."""
         b = self._b
         length: Value = index(loop.step)
-        if any(covered % loop.step for covered in loop.lengths):
+        is_ranged = loop.axis in self._space.ranged and loop.step > 1
+        if is_ranged or any(covered % loop.step for covered in loop.lengths):
             left = b.op("sub", position.lengths[loop.axis], b.op("mul", counter, loop.step))
             length = b.op("min", left, loop.step)
         counters = {**position.counters, loop.counter: counter}
@@ -184,6 +225,13 @@ class _NestLowering:
         for child_depth, child in self._children:
             if child_depth == depth:
                 child.emit(position.counters)
+        if (horizon := self._space.horizon) and depth < len(horizon[1]):
+            axis, end = (
+                horizon[0],
+                Integers(b, self._trips, position.counters).value(horizon[1][depth], {}),
+            )
+            length = b.op("min", position.lengths[axis], end)
+            position = replace(position, lengths={**position.lengths, axis: length})
         if depth == self._space.tile_depth:
             peeled = {loop.axis for loop in self._reducing}
             return self._dispatch(
@@ -208,10 +256,39 @@ class _NestLowering:
         if not axes:
             return self._reduce_tile(position) if self._nest.reducer else self._map_tile(position)
 
-        def variant(size: int) -> _Values:
-            return self._dispatch(axes[1:], position.sized(axes[0], size))
+        axis, rest = axes[0], functools.partial(self._dispatch, axes[1:])
+        length, sizes = position.lengths[axis], self._space.tile_lengths[axis]
+        if axis not in self._space.ranged:
+            return self._switch(length, sizes, lambda size: rest(position.sized(axis, size)))
+        return self._b.branch(
+            self._b.op("eq", length, sizes[0]) if sizes[0] > 1 else None,
+            lambda: rest(position.sized(axis, sizes[0])),
+            lambda: self._any_edge(axis, length, sizes[0] - 1, position, rest),
+        )
 
-        return self._switch(position.lengths[axes[0]], self._space.tile_lengths[axes[0]], variant)
+    def _any_edge(
+        self,
+        axis: str,
+        length: Value,
+        longest: int,
+        position: _Position,
+        emit: Callable[[_Position], _Values],
+    ) -> _Values:
+        """Branches to the variant of the tile for a `length` that may be anything from 1 to `longest`."""
+        b, vector = self._b, self._space.vector
+        if not (vector and vector.axis == axis):
+            sizes = range(longest, 0, -1)
+            return self._switch(length, sizes, lambda size: emit(position.sized(axis, size)))
+        width, lanes = vector.trips, self._space.lanes
+
+        def with_vectors(count: int) -> _Values:
+            active = b.convert(b.op("sub", length, (count - 1) * width), "int32")
+            tail = b.op("lt", Literal(Type("int32", lanes), tuple(range(lanes))), active)
+            size = min(count * width, self._space.tile_lengths[axis][0])
+            return emit(replace(position.sized(axis, size), tail=tail))
+
+        vectors = b.op("div", b.op("add", length, width - 1), width)
+        return self._switch(vectors, range(ceil_div(longest, width), 0, -1), with_vectors)
 
     def _switch(
         self, value: Value, cases: Sequence[int], emit: Callable[[int], _Values]
@@ -232,7 +309,8 @@ class _NestLowering:
             self._b, self._trips, position.counters, lane_counter, self._space.lanes
         )
         whole = {axis: lengths[0] for axis, lengths in self._space.tile_lengths.items()}
-        return TileMemory(integers, self._space, whole | dict(position.sizes), self._operands.dtype)
+        sizes = whole | dict(position.sizes)
+        return TileMemory(integers, self._space, sizes, self._operands.dtype, position.tail)
 
     def _map_tile(self, position: _Position) -> _Values:
         """Computes and stores the tile of a nest that does not reduce."""
@@ -314,17 +392,27 @@ class _NestLowering:
 
         if sizes is None or any(other.axis == loop.axis for other in self._reducing[depth + 1 :]):
             return b.loop(self._loop_trips(position, loop), values, functools.partial(run, None))
-        length = position.lengths[loop.axis] if len(loop.lengths) > 1 else index(loop.lengths[0])
+        is_ranged = loop.axis in self._space.ranged
+        is_fixed = len(loop.lengths) == 1 and not is_ranged
+        length = index(loop.lengths[0]) if is_fixed else position.lengths[loop.axis]
         whole, start = b.op("div", length, loop.step), values
         if sizes[0] == loop.step:
-            has_whole = b.op("lt", 0, whole) if loop.lengths[-1] < loop.step else None
+            has_whole = b.op("lt", 0, whole) if is_ranged or loop.lengths[-1] < loop.step else None
             values = b.branch(
                 has_whole,
                 lambda: b.loop(whole, start, functools.partial(run, loop.step)),
                 lambda: start,
             )
-        rests = sorted({covered % loop.step for covered in loop.lengths})
         rest = b.op("mod", length, loop.step)
+        if is_ranged and loop.step > 1:
+
+            def last_step(inner: _Position) -> _Values:
+                return self._reduce(depth + 1, self._enter(inner, loop, whole), slots, values)
+
+            longest = min(sizes[0], loop.step - 1)
+            edge = functools.partial(self._any_edge, loop.axis, rest, longest, position, last_step)
+            return b.branch(b.op("lt", 0, rest), edge, lambda: values)
+        rests = sorted({covered % loop.step for covered in loop.lengths})
         return self._switch(rest, rests, lambda size: run(size, whole, values) if size else values)
 
     def _accumulate(
@@ -359,9 +447,7 @@ class _NestLowering:
             else:
                 updated = self._combine(accumulators[slot], evaluator.result(point))
             # Padding with zeros would be wrong for max and for sum(exp), so idle lanes are skipped.
-            if self._lane_reduction and (
-                mask := lane_mask(self._space.lanes, memory.active_lanes(point))
-            ):
+            if self._lane_reduction and (mask := memory.mask(point)):
                 updated = b.op("select", mask, updated, accumulators[slot])
             accumulators[slot] = updated
         return list(accumulators.values())

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from cost_model.gpu import machine
-from tensor_ir.index import Index
+from tensor_ir.index import Index, Wrapped
 from tensor_ir.plan.gpu.access import Access
 from tensor_ir.plan.gpu.tile import Tile
 from tensor_ir.plan.nest import Storage
@@ -33,8 +33,8 @@ def slopes_of(address: Index) -> dict[str, float]:
     """Gives an address's average slope for each counter. Clamps and remainders are ignored."""
     slopes: dict[str, float] = {}
     for atom, scale in address.terms:
-        inner = {atom: 1.0} if isinstance(atom, str) else slopes_of(atom.inner)
-        by = 1 if isinstance(atom, str) or atom.op != "div" else atom.by
+        inner = slopes_of(atom.inner) if isinstance(atom, Wrapped) else {str(atom): 1.0}
+        by = atom.by if isinstance(atom, Wrapped) and atom.op == "div" else 1
         for counter, slope in inner.items():
             slopes[counter] = slopes.get(counter, 0) + slope * scale / by
     return slopes

@@ -14,7 +14,7 @@ from distributed import KilledWorker
 
 from measure.breakdown import doing
 from measure.fleet.station import Brief
-from measure.measuring import Measuring
+from measure.measuring import Latencies, Measuring, Stop
 from tensor_ir.errors import NoWorkerError, TilewrightError, TuningError
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
@@ -127,6 +127,11 @@ class FleetMeasurer(Measuring):
         return dict(
             self._ask_finals_worker(deadline + _TRAVEL_S, "race", list(schedules), seconds) or {}
         )
+
+    def sweep(self, stops: Sequence[Stop], seconds: float, deadline: float) -> list[Latencies]:
+        left_s = deadline - time.monotonic()
+        found = self._ask_finals_worker(deadline + _TRAVEL_S, "sweep", list(stops), seconds, left_s)
+        return list(found or [])
 
     def roofline(self, deadline: float) -> Roofline | None:
         roofline: Roofline | None = self._ask_finals_worker(deadline, "roofline")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from distributed import get_worker
 
 from measure.measurer import Measurer
+from measure.measuring import Latencies, Stop
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.base import BaseTarget
@@ -52,6 +53,12 @@ class Station:
     ) -> dict[Schedule, list[float]]:
         with self._briefed(brief) as measurer:
             return measurer.race(schedules, seconds, math.inf)
+
+    def sweep(
+        self, brief: Brief, stops: Sequence[Stop], seconds: float, left_s: float
+    ) -> list[Latencies]:
+        with self._briefed(brief) as measurer:
+            return measurer.sweep(stops, seconds, time.monotonic() + left_s)
 
     def roofline(self, brief: Brief) -> Roofline | None:
         with self._briefed(brief) as measurer:

@@ -66,6 +66,8 @@ def read_on(
     `data` has the elements at the positions `held` of a tensor of this `shape`. Outside that shape,
     a padded read gives `fill` and any other the nearest element.
     """
+    if not data.size:  # as a cache is before its first token
+        return np.full([1] * len(grid), fill, np.float64)
     if (window := _window(data, held, shape, read, grid, fill)) is not None:
         return window
     places, inside = [], np.ones([1] * len(grid), bool)

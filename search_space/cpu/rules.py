@@ -17,6 +17,7 @@ from search_space.cpu.placing import (
     tiled_for_cache,
     with_producer,
 )
+from search_space.cpu.ranges import fitted_to_range
 from search_space.cpu.sampling import sample_draft
 from search_space.rules import Draw, NestRules
 from search_space.sketch import Epilogues
@@ -96,7 +97,12 @@ class CpuRules(NestRules[Target, Plan, CpuSketch, NestContext]):
         return CpuSketch(frozenset(), frozenset(), drafts, self.target.threads)
 
     def to_schedule(self, sketch: CpuSketch) -> Schedule:
-        schedule = to_schedule(self._with_panel_widths(sketch), self.graph, self.rewrites)
+        fitted = (
+            fitted_to_range(sketch, self.graph)
+            if self.graph.dims
+            else self._with_panel_widths(sketch)
+        )
+        schedule = to_schedule(fitted, self.graph, self.rewrites)
         return self._without_idle_rolling(schedule)
 
     def opened(self, plan: Plan) -> tuple[CpuSketch, dict[str, NestContext]]:

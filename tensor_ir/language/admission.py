@@ -24,12 +24,13 @@ from tensor_ir.expression import (
     extents_of,
     walk,
 )
-from tensor_ir.index import Index
+from tensor_ir.index import Index, Wrapped
 from tensor_ir.language.folding import canonical_number, folded_call, is_finite_constant
 from tensor_ir.language.indices import Shapes
 from tensor_ir.language.parser import Listing, parse_program
 from tensor_ir.language.printer import print_stage
 from tensor_ir.program import Stage
+from tilewright_runtime.sizes import is_ranged
 
 # The parser limits the depth of Python's syntax tree. These bound that depth from above.
 _LEVELS_PER_CALL = 3  # for `a and b`, which it counts with its operands; other calls take fewer
@@ -41,20 +42,23 @@ class _DoubtError(Exception):
     """The program may break a rule."""
 
 
-def admit_stages(stages: Sequence[Stage], input_shapes: Shapes) -> Listing:
+def admit_stages(
+    stages: Sequence[Stage], input_shapes: Shapes, dims: Mapping[str, int] | None = None
+) -> Listing:
     """Gives the stages as the parser would give them, and their text. Raises WorkloadError as it would."""
     shapes, lines = dict(input_shapes), []
     for stage in stages:
         lines.append(print_stage(stage, shapes))
         shapes[stage.name] = stage.shape
     try:
+        _require(not is_ranged((dims or {}).values()))
         # This also bounds the operations, each of which takes a character at least.
         _require(len("\n".join(lines)) <= limits.PROGRAM_CHARACTERS)
         screen = _Screen(input_shapes)
         return Listing(tuple(lines), [screen.stage(stage) for stage in stages])
     except _DoubtError:
         _require_whole_dimensions(stages, shapes)
-        return parse_program(lines, input_shapes)
+        return parse_program(lines, input_shapes, dims)
 
 
 def _require_whole_dimensions(stages: Sequence[Stage], shapes: Shapes) -> None:
@@ -139,6 +143,7 @@ def _largest_part(index: Index, scope: Mapping[str, int]) -> int:
             _require(atom in scope)
             total += abs(coefficient) * scope[atom]
         else:
+            assert isinstance(atom, Wrapped)
             _require(atom.op != "clamp")  # only the planner's indices have these
             total += abs(coefficient) * (_largest_part(atom.inner, scope) + atom.by)
     return total

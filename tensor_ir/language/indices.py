@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from tensor_ir import limits
 from tensor_ir.errors import alternatives
 from tensor_ir.expression import Axis
-from tensor_ir.index import Index
+from tensor_ir.index import Index, Wrapped
 from tensor_ir.language.expansion import Expansion
 from tensor_ir.language.source import Line
+from tilewright_runtime.sizes import Size, capacities, least, most
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
@@ -31,7 +32,7 @@ def parse_index(line: Line, node: ast.expr, scope: Mapping[str, int]) -> Index:
     if index is not None:
         return index
     for part in ast.walk(node):
-        if isinstance(part, ast.Name) and part.id not in scope:
+        if isinstance(part, ast.Name) and part.id not in scope and part.id not in line.dims:
             raise line.error(
                 part,
                 f"{part.id} is not an axis here; put it on the left or reduce over it, "
@@ -56,6 +57,8 @@ def _as_any_index(line: Line, node: ast.expr, scope: Mapping[str, int]) -> Index
         index = Index((), node.value)
     elif isinstance(node, ast.Name) and node.id in scope:
         index = Index.of(node.id)
+    elif isinstance(node, ast.Name) and node.id in line.dims:
+        index = Index.of_size(line.dims[node.id])
     elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub | ast.UAdd):
         index = as_index(line, node.operand, scope)
         if index is not None and isinstance(node.op, ast.USub):
@@ -76,7 +79,8 @@ def _is_small(line: Line, node: ast.expr, index: Index, scope: Mapping[str, int]
             f"the limit for one index is {limits.INDEX_TERMS} terms, with // and % nested "
             f"{limits.INDEX_NESTING} deep; read through a stage in between",
         )
-    return index.magnitude(scope) <= limits.INDEX_MAGNITUDE
+    extents = {name: most(scope[name]) for name in index.variables()}
+    return index.magnitude(extents) <= limits.INDEX_MAGNITUDE
 
 
 def _combine(line: Line, node: ast.BinOp, left: Index, right: Index) -> Index | None:
@@ -85,12 +89,16 @@ def _combine(line: Line, node: ast.BinOp, left: Index, right: Index) -> Index | 
         return left + right
     if isinstance(node.op, ast.Sub):
         return left - right
-    if isinstance(node.op, ast.Mult) and not (left.terms and right.terms):
-        return right * left.offset if right.terms else left * right.offset
-    if isinstance(node.op, ast.FloorDiv | ast.Mod) and not right.terms:
-        if right.offset == 0:
+    if isinstance(node.op, ast.Mult) and right.as_size is None:
+        left, right = right, left
+    if (by := right.as_size) is None:
+        return None
+    if isinstance(node.op, ast.Mult):
+        return left * by
+    if isinstance(node.op, ast.FloorDiv | ast.Mod):
+        if by == 0 or (isinstance(by, Size) and by.least < 0):
             raise line.error(node.right, "an index is divided by zero")
-        return left // right.offset if isinstance(node.op, ast.FloorDiv) else left % right.offset
+        return left // by if isinstance(node.op, ast.FloorDiv) else left % by
     return None
 
 
@@ -115,13 +123,14 @@ def bind_axes(
         if stated is None:
             axes.append(Axis(name.id, _inferred_extent(line, name, elements, shapes)))
             continue
-        extent = as_index(line, stated, {})
-        if extent is None or extent.offset < 1:
+        index = as_index(line, stated, {})
+        extent = None if index is None else index.as_size
+        if extent is None or least(extent) < 0 or most(extent) < 1:
             raise line.error(
                 stated, f"the extent of {name.id} must be a whole number from 1 to 2**48"
             )
-        axes.append(Axis(name.id, extent.offset))
-    points = math.prod(scope.values()) * math.prod(axis.extent for axis in axes)
+        axes.append(Axis(name.id, extent))
+    points = math.prod(capacities([*scope.values(), *(axis.extent for axis in axes)]))
     if points > limits.POINTS:
         raise line.error(binder, f"this takes {points:.2e} steps; the limit is {limits.POINTS:.2e}")
     return tuple(axes)
@@ -154,7 +163,7 @@ def _inferred_extent(
                 raise line.error(
                     index,
                     f"axis {axis.id} has extent {found[0]} in {found[1]} but {extent} in {tensor}; "
-                    f"fix the shapes, or state it as {axis.id}:{min(extent, found[0])}",
+                    f"fix the shapes, or state it as {axis.id}:{min(extent, found[0], key=most)}",
                 )
             found = extent, tensor
     if found is None:
@@ -173,6 +182,8 @@ def reach(
     """
     names = list(dict.fromkeys(index.variables()))
     points = math.prod(scope[name] for name in names)
+    if isinstance(points, Size) or index.sizes():
+        return index.reach(scope)
     if index.is_affine or points > _ENUMERATED_POINTS:
         return index.bounds(scope)
     expansion.list_values(line, node, points * index.size)
@@ -187,6 +198,8 @@ def index_values(index: Index, grid: Mapping[str, NDArray[np.int64]]) -> NDArray
     for atom, coefficient in index.terms:
         if isinstance(atom, str):
             values = grid[atom]
+        elif not isinstance(atom, Wrapped):
+            raise ValueError(f"{atom} has no value yet")
         elif atom.op == "div":
             values = index_values(atom.inner, grid) // atom.by
         elif atom.op == "mod":

@@ -3,7 +3,7 @@
 import ast
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -43,6 +43,8 @@ from tensor_ir.language.indices import (
 )
 from tensor_ir.language.source import TYPED, Line, TextLimits, split_lines
 from tensor_ir.program import Stage
+from tilewright_runtime.sizes import capacities, is_ranged, least, most
+from tilewright_runtime.sizing import Condition
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
 _COMPARISONS = {
@@ -59,26 +61,39 @@ class Listing(NamedTuple):
 
     lines: tuple[str, ...]
     stages: list[Stage]
+    conditions: Sequence[Condition] = ()  # on the dims, under which all reads stay in their tensors
 
 
-def parse_program(program: object, input_shapes: Shapes, most: TextLimits = TYPED) -> Listing:
+def parse_program(
+    program: object,
+    input_shapes: Shapes,
+    dims: Mapping[str, int] | None = None,
+    bounds: TextLimits = TYPED,
+) -> Listing:
     """Parses a string or a list of lines. Raises WorkloadError, which points at the fault."""
-    shapes, expansion = dict(input_shapes), Expansion(most.operations)
-    lines, stages = split_lines(program, most.characters), []
+    shapes, expansion = dict(input_shapes), Expansion(bounds.operations)
+    lines, stages = split_lines(program, bounds.characters, dims or {}), []
+    conditions: list[Condition] = []
     for line in lines:
-        stage = _parse_stage(line, line.assignment(most.nesting), shapes, expansion)
+        stage = _parse_stage(line, line.assignment(bounds.nesting), shapes, expansion, conditions)
         shapes[stage.name] = stage.shape
         stages.append(stage)
-    return Listing(tuple(line.text for line in lines), stages)
+    return Listing(tuple(line.text for line in lines), stages, conditions)
 
 
-def _parse_stage(line: Line, assignment: ast.Assign, shapes: Shapes, expansion: Expansion) -> Stage:
+def _parse_stage(
+    line: Line,
+    assignment: ast.Assign,
+    shapes: Shapes,
+    expansion: Expansion,
+    conditions: list[Condition],
+) -> Stage:
     """Parses `name[axes] = body`. `shapes` has the inputs and the earlier stages."""
     left, right = assignment.targets[0], assignment.value
     name = left.value if isinstance(left, ast.Subscript) else left
     if not isinstance(name, ast.Name):
         raise line.error(left, "the left side is a name with its axes, like C[i,j]")
-    if name.id in shapes:
+    if name.id in shapes or name.id in line.dims:
         raise line.error(name, f"{name.id} is already defined; give this stage a new name")
     rank = len(subscripts(left)) if isinstance(left, ast.Subscript) else 0
     _check_tensors(line, name.id, rank, right, shapes)
@@ -89,7 +104,8 @@ def _parse_stage(line: Line, assignment: ast.Assign, shapes: Shapes, expansion: 
     if not (isinstance(right, ast.Call) and isinstance(right.func, ast.Subscript)):
         expansion.add(line, left, stages=1)  # a stage that is one reduction is counted as that
     return replace(
-        stage, body=_Scope(line, stage, shapes, extents_of(axes), expansion).value(right)
+        stage,
+        body=_Scope(line, stage, shapes, extents_of(axes), expansion, conditions).value(right),
     )
 
 
@@ -124,6 +140,7 @@ class _Scope:
     shapes: Shapes
     axes: Mapping[str, int]
     expansion: Expansion
+    conditions: list[Condition]  # the program's so far
 
     def value(self, node: ast.expr) -> Expr:
         """Parses an expression that stands for a number."""
@@ -179,7 +196,7 @@ class _Scope:
         if name in self.shapes:
             shape = list(self.shapes[name])
             raise self.line.error(node, f"{name} has shape {shape}; index it, like {name}[i]")
-        known = [*self.axes, *self.shapes, *_NAMED_NUMBERS]
+        known = [*self.axes, *self.shapes, *self.line.dims, *_NAMED_NUMBERS]
         raise self.line.error(node, f"unknown name {name}; {alternatives(name, known)}")
 
     def _element(self, node: ast.Subscript) -> Expr:
@@ -230,7 +247,11 @@ class _Scope:
             self.expansion.add(self.line, part, max(index.size, 1))
             if not bordered and not index.within(extent, self.axes):
                 low, high = reach(self.line, part, index, self.axes, self.expansion)
-                if low < 0 or high >= extent:
+                if least(low) < 0 <= most(low):
+                    self.conditions.append(Condition(0, low, f"{name} is read before its start"))
+                if least(high - extent) < 0 <= most(high - extent):
+                    self.conditions.append(Condition(high + 1, extent, f"{name} is too short"))
+                if most(low) < 0 or least(high - extent) >= 0:
                     raise self.line.error(
                         part,
                         f"this index runs from {low} to {high}, but {name} has 0 to {extent - 1} "
@@ -238,7 +259,8 @@ class _Scope:
                     )
             indices.append(index)
         read = Read(name, tuple(indices))
-        for dependence in dependences(self.stage.name, self.stage.axes, [read], self.axes):
+        extents = dict(zip(self.axes, capacities(self.axes.values()), strict=True))
+        for dependence in dependences(self.stage.name, self.stage.axes, [read], extents):
             if dependence.carrier is None:
                 raise self.line.error(
                     node,
@@ -257,6 +279,8 @@ class _Scope:
         if len(node.args) != 1 or node.keywords or not subscripts(binder):
             raise self.line.error(node, f"{kind} takes axes and one expression: {kind}[k](A[k])")
         axes = bind_axes(self.line, binder, node.args[0], self.shapes, self.axes)
+        if empty := [axis.name for axis in axes if least(axis.extent) < 1]:
+            raise self.line.error(binder, f"{empty[0]} may have no elements; start its range at 1")
         inner = replace(self, axes={**self.axes, **extents_of(axes)})
         self.expansion.add(self.line, node, stages=1)
         before = self.expansion.size
@@ -273,6 +297,8 @@ class _Scope:
     def _count_written_out(self, node: ast.Call, count: int, term: Size) -> None:
         """Counts the other terms of a reduction that reads its own stage, and what joins them."""
         terms = count * math.prod(list(self.axes.values())[len(self.stage.axes) :])
+        if is_ranged([terms]):
+            raise self.line.error(node, "a reduction that reads its own stage needs a fixed extent")
         if terms > limits.RECURRENT_TERMS:
             raise self.line.error(
                 node,

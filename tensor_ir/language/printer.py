@@ -29,6 +29,7 @@ from tensor_ir.index import Index
 from tensor_ir.language.indices import Shapes
 from tensor_ir.language.spelled import spelling_of
 from tensor_ir.program import Stage
+from tilewright_runtime.sizes import Size
 
 
 class _Binding(IntEnum):
@@ -83,7 +84,7 @@ class _Printer:
         declared = []
         for axis in axes:
             is_inferred = self._sizes.pop(axis.name, None) == {axis.extent}
-            declared.append(axis.name if is_inferred else f"{axis.name}:{axis.extent}")
+            declared.append(axis.name if is_inferred else axis.text())
         return ",".join(declared), text
 
     def _value(self, expr: Expr) -> _Text:
@@ -141,6 +142,8 @@ def _infix(left: _Text, operator: str, right: _Text) -> _Text:
 
 
 def _index(index: Index | int) -> _Text:
+    if isinstance(index, Size):
+        return _Text(index.text(), _Binding.ATOM if index.dim else _Binding.SUM)
     if isinstance(index, int):
         return _number(index)
     if (spelling := spelling_of(index)) is None:

@@ -2,6 +2,7 @@
 
 import ast
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ class Line:
 
     number: int
     text: str
+    dims: Mapping[str, int] = field(default_factory=dict)  # the sizes that it may use, by name
     # What each node is as an index. Every node above it asks again, so the answer is kept.
     indices: dict[ast.expr, Index | None] = field(default_factory=dict, compare=False, repr=False)
 
@@ -78,7 +80,7 @@ class Line:
         return first
 
 
-def split_lines(program: object, most_characters: int) -> list[Line]:
+def split_lines(program: object, most_characters: int, dims: Mapping[str, int]) -> list[Line]:
     """Gives the lines that hold a stage, numbered as the user counts them."""
     if isinstance(program, list | tuple) and all(isinstance(line, str) for line in program):
         program = "\n".join(program)
@@ -90,7 +92,9 @@ def split_lines(program: object, most_characters: int) -> list[Line]:
         )
     numbered = enumerate(program.removeprefix("\ufeff").splitlines(), start=1)
     stripped = ((number, text.strip()) for number, text in numbered)
-    lines = [Line(number, text) for number, text in stripped if text and not text.startswith("#")]
+    lines = [
+        Line(number, text, dims) for number, text in stripped if text and not text.startswith("#")
+    ]
     if not lines:
         raise WorkloadError("the program has no stage; write one like C[i] = A[i] + 1")
     if len(lines) > limits.STAGES:

@@ -36,7 +36,7 @@ class SpelledIndex(Index):
         return _spelled(_plain(self) + other, self, "+", other)
 
     def __sub__(self, other: Index | int) -> Index:
-        subtracted = other if isinstance(other, int) else _plain(other)
+        subtracted = _plain(other) if isinstance(other, Index) else other
         return _spelled(_plain(self) - subtracted, self, "-", other)
 
     def __mul__(self, factor: int) -> Index:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import Graph
-from tensor_ir.index import Index
 from tensor_ir.plan.fusion import Group, fuse, inlined_into
 from tensor_ir.plan.loops import Rules, check_loops
 from tensor_ir.plan.nest import Buffer, Loops, Nest, Storage
@@ -32,12 +31,7 @@ class Assembler(ABC):
         )
         self._placement = Placement(graph, rules)
         self._placed = self._placement.placed
-        self._buffers = {
-            t.name: Buffer.box(
-                t.name, Storage.ARGUMENT, t.dtype, (Index(),) * len(t.shape), t.shape
-            )
-            for t in graph.inputs
-        }
+        self._buffers = {t.name: Buffer.argument(t.name, t.dtype, t.shape) for t in graph.inputs}
 
     @abstractmethod
     def _check_tile(self, group: Group, space: Loops) -> None:
@@ -46,6 +40,9 @@ class Assembler(ABC):
     @abstractmethod
     def _plan_pack(self, stage: str, pack: Pack, inlined: frozenset[str]) -> tuple[Nest, Buffer]:
         """Gives the nest that copies a packed read, and the panel that it fills."""
+
+    def _finish_loops(self) -> None:  # noqa: B027 (most hardware has nothing to do here)
+        """May change the placed nests' loops, once all are known and before any pack is planned."""
 
     def _launches(self) -> tuple[tuple[Nest, ...], tuple[Nest, ...]]:
         """Plans every stage, and gives the launches that run in bind and those that run on each call."""
@@ -63,6 +60,7 @@ class Assembler(ABC):
             placed = self._placement.place(group, schedule)
             self._check_tile(group, placed.space)
             self._buffers[placed.buffer.name] = placed.buffer
+        self._finish_loops()
         launches = self._assemble(groups)
         storage = {nest: self._buffers[nest.write.tensor].storage for nest in launches}
         bind = tuple(nest for nest in launches if storage[nest] is Storage.PACKED)
@@ -90,7 +88,7 @@ class Assembler(ABC):
                     self._graph, stage.name, tuple(p.read for p in packs), inlined
                 )
             nest = Nest(
-                stage.name, space, stage.extents, formula, group.write,
+                stage.name, space, stage.lengths, formula, group.write,
                 stage.reducer, group.epilogue, tuple(children),
                 memory=self._stage_schedules[stage.name].memory, fresh_share=placed.fresh_share,
             )  # fmt: skip

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tensor_ir.expression import Read
 from tensor_ir.index import Atom, Index, Wrapped
 from tensor_ir.plan.nest import Loops, Range
+from tilewright_runtime.sizes import is_ranged
 
 
 class Box(NamedTuple):
@@ -144,7 +145,9 @@ def _window(index: Index, spread: int, reader: Reader, trips: Mapping[str, int])
     if axis := index.variable:
         return Box(reader.boxes[axis].origin, reader.boxes[axis].size + spread)
     match index:
-        case Index(((Wrapped("clamp", inner, extent), 1),), 0) if not spread:
+        case Index(((Wrapped("clamp", inner, extent), 1),), 0) if not (
+            spread or is_ranged([extent])
+        ):
             return _clamped_window(inner, extent, reader, trips)
     # Under // and %, there is a window only if the boxes move by whole multiples.
     used = {axis: reader.boxes[axis] for axis in index.variables()}
@@ -174,6 +177,6 @@ def _split(index: Index, is_chosen: Callable[[Sequence[str]], bool]) -> tuple[In
     chosen: list[tuple[Atom, int]] = []
     others: list[tuple[Atom, int]] = []
     for term in index.terms:
-        variables = [term[0]] if isinstance(term[0], str) else term[0].inner.variables()
+        variables = Index((term,)).variables()
         (chosen if is_chosen(variables) else others).append(term)
     return Index(tuple(chosen), index.offset), Index(tuple(others))

@@ -27,6 +27,7 @@ from tensor_ir.expression import (
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.sizes import least, most
 from tilewright_runtime.tensors import INTEGERS
 
 # Limits on what inlining may build. A stage's own body is bounded by the language, and always fits.
@@ -157,7 +158,7 @@ class _Builder:
             self._count_substitution(index, values)
         index = index.substitute(values)
         if not index.is_affine:
-            index = index.simplified(self._stage.extents)
+            index = index.simplified(self._stage.lengths)
             if values:
                 self.work += index.size
         elif not guarded:  # it stays within the values that the language has checked
@@ -191,7 +192,7 @@ class _Builder:
         indices = tuple(self._at(index, values, guarded) for index in read.indices)
         if not read.border and not guarded:
             return Read(read.tensor, indices)
-        extents, shape = self._stage.extents, self._graph.shapes[read.tensor]
+        extents, shape = self._stage.lengths, self._graph.sized_shapes[read.tensor]
         pairs = list(zip(indices, shape, strict=True))
         if read.border == "clamp":
             indices = tuple(i if i.within(n, extents) else i.clamped(n) for i, n in pairs)
@@ -215,7 +216,7 @@ class _Builder:
         if read.border != "pad":
             return result
         inside = None
-        for test in border_tests(read, producer.shape, self._stage.extents):
+        for test in border_tests(read, self._graph.sized_shapes[read.tensor], self._stage.lengths):
             position = self._step(test)
             inside = position if inside is None else self._step(Apply("and", (inside, position)))
         assert inside is not None
@@ -233,9 +234,9 @@ def border_tests(read: Read, shape: tuple[int, ...], extents: Mapping[str, int])
     """Gives the tests that all hold where a padded read lies inside its tensor."""
     tests = []
     for index, extent in zip(read.indices, shape, strict=True) if read.border else ():
-        low, high = index.bounds(extents)
-        if low < 0:
+        low, high = index.reach(extents)
+        if least(low) < 0:
             tests.append(IndexTest("le", index * -1))
-        if high >= extent:
+        if most(high - extent) >= 0:
             tests.append(IndexTest("lt", index - extent))
     return tests

@@ -18,6 +18,7 @@ from tensor_ir.index import Index, Wrapped
 from tensor_ir.plan.bounds import Extremes
 from tensor_ir.plan.formula import MAX_WORK, Formula, build_formula
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.sizes import most
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Group:
         """
         atoms = (atom for read in self.reads for index in read.indices for atom, _ in index.terms)
         divided = (atom for atom in atoms if isinstance(atom, Wrapped) and atom.op == "div")
-        return {atom.inner.variable: atom.by for atom in divided if atom.inner.variable}
+        return {atom.inner.variable: most(atom.by) for atom in divided if atom.inner.variable}
 
 
 def can_inline(graph: Graph, stage: FlatStage) -> bool:
@@ -157,7 +158,8 @@ def _with_epilogue(
         last.reducer
         or last.dependences
         or sorted(used) != sorted(last.extents)
-        or tuple(last.extents[axis] for axis in used) != stage.shape
+        or tuple(last.lengths[axis] for axis in used) != graph.sized_shapes[stage.name]
+        or last.region
     ):
         raise ScheduleError(
             f"{last.name}: an epilogue must use each element of {stage.name} exactly once, "

@@ -43,8 +43,7 @@ def lay_out(
         local_end = 0
         for nest in launch.walk():
             buffer = buffers[nest.write.tensor]
-            # One spare line lets the last, partly used vector of a panel be loaded whole.
-            size = round_up(buffer.size_bytes, CACHE_LINE_BYTES) + CACHE_LINE_BYTES
+            size = with_slack(buffer)
             if buffer.storage is Storage.LOCAL:
                 offsets[buffer.name], local_end = local_end, local_end + size
             elif buffer.storage is Storage.PACKED:
@@ -60,6 +59,11 @@ def lay_out(
         round_up(shared_bytes, _PAGE_BYTES),
         round_up(local_bytes, _PAGE_BYTES),
     )
+
+
+def with_slack(buffer: Buffer) -> int:
+    """Gives a buffer's bytes with a spare line, so that a last, partly used vector can be loaded whole."""
+    return round_up(buffer.size_bytes, CACHE_LINE_BYTES) + CACHE_LINE_BYTES
 
 
 def _first_gap(live: list[_Slot], size: int) -> int:

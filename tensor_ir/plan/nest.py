@@ -6,9 +6,10 @@ evaluates inside them, and child nests: the producers and packs that run between
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -16,11 +17,12 @@ from tensor_ir.expression import Read
 from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Formula
-from tensor_ir.rounding import round_up
-from tensor_ir.schedule import PLAIN_MEMORY, LoopKind, MemoryChoices, Schedule
+from tensor_ir.rounding import ceil_div, round_up
+from tensor_ir.schedule import PLAIN_MEMORY, LoopKind, MemoryChoices, Schedule, UpTo
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.cpu import Target
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.sizes import capacities, is_ranged, most
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 MAX_SHUFFLED_STRIDE = 4  # up to here a strided vector is loaded whole and shuffled, not gathered
@@ -68,6 +70,7 @@ class Buffer:
     streams: int = 1  # how many places of a narrow panel a register tile reads side by side
     copies: int = 1  # of a GPU panel; one is in use while the others are fetched
     swizzle: int = 0  # elements: the n-th run of this many has its 16-byte pieces XORed with n % 8
+    sized_shape: tuple[int, ...] = ()  # of a caller's tensor whose strides depend on run-time sizes
 
     @staticmethod
     def box(
@@ -76,6 +79,12 @@ class Buffer:
         """Gives a plain row-major buffer, with one level for each dimension."""
         levels = tuple(Level(dimension, 1, size) for dimension, size in enumerate(shape))
         return Buffer(name, storage, dtype, origin, levels)
+
+    @staticmethod
+    def argument(name: str, dtype: str, shape: tuple[int, ...]) -> Buffer:
+        """Gives the buffer of a caller's tensor, which has no gaps at any of its sizes."""
+        box = Buffer.box(name, Storage.ARGUMENT, dtype, (Index(),) * len(shape), capacities(shape))
+        return replace(box, sized_shape=shape) if is_ranged(shape[1:]) else box
 
     @cached_property
     def size_bytes(self) -> int:
@@ -114,6 +123,10 @@ class Buffer:
         levels, so each counter moves within one level and no division is needed.
         """
         address = Index()
+        if self.sized_shape:
+            for index, size in zip(indices, self.sized_shape, strict=True):
+                address = address * size + index
+            return address.rejoined()
         for dimension, (index, strides) in enumerate(zip(indices, self.strides, strict=True)):
             local = index - self.origin[dimension]
             if dimension == self.ring:
@@ -128,15 +141,22 @@ class Buffer:
 
 
 class Range(NamedTuple):
-    """The part of an axis that a nest covers: `min(size, *ends)` elements from `origin`.
+    """The part of an axis that a nest covers: `min(size, *ends, *limits)` elements from `origin`.
 
     The origin and the ends are in the counters of the loops around the nest. An end is how many
-    elements are left before some edge.
+    elements are left before some edge. A limit is the same for an edge that may lie anywhere, as a
+    run-time size does. The `lengths` leave limits out, so they describe a call at full capacity.
     """
 
     origin: Index
     lengths: tuple[int, ...]  # every value that the length can take, largest first
     ends: tuple[Index, ...] = ()
+    limits: tuple[Index, ...] = ()
+
+    def up_to(self, stop: Index) -> Range:
+        """Gives the range without the elements from the place `stop` on."""
+        limit = stop - self.origin
+        return self if limit in self.limits else self._replace(limits=(*self.limits, limit))
 
     @property
     def size(self) -> int:
@@ -165,6 +185,14 @@ class Loops:
     ranges: Mapping[str, Range]
     loops: tuple[PlannedLoop, ...]
     tile_depth: int  # loops outside the register tile
+    # A reduced axis that a mask cuts short, and where that ends at each depth before its first loop.
+    horizon: tuple[str, tuple[Index, ...]] | None = None
+
+    @cached_property
+    def ranged(self) -> frozenset[str]:
+        """The axes along which a tile may have any length."""
+        limited = [axis for axis, covered in self.ranges.items() if covered.limits]
+        return frozenset([*limited, *(self.horizon[:1] if self.horizon else ())])
 
     @cached_property
     def spans(self) -> tuple[dict[str, int], ...]:
@@ -189,8 +217,11 @@ class Loops:
         """Gives the part of an axis that one pass through the loops from `depth` on covers."""
         lengths = next((loop.lengths for loop in self.loops[depth:] if loop.axis == axis), (1,))
         whole, offset = self.ranges[axis], self.offset(axis, depth)
+        if self.horizon and self.horizon[0] == axis:
+            whole = functools.reduce(Range.up_to, self.horizon[1][: depth + 1], whole)
         ends = (Index((), whole.size), *whole.ends) if len(lengths) > 1 else ()
-        return Range(whole.origin + offset, lengths, tuple(end - offset for end in ends))
+        left = (tuple(end - offset for end in own) for own in (ends, whole.limits))
+        return Range(whole.origin + offset, lengths, *left)
 
     @cached_property
     def passes(self) -> int:
@@ -229,6 +260,22 @@ class Loops:
                 lengths.setdefault(loop.axis, loop.lengths)
         return lengths
 
+    @cached_property
+    def tile_variants(self) -> int:
+        """How many times the register tile is emitted: once for each size that it has at an edge.
+
+        Along a ranged axis that is every size, but a mask stands for all lengths of the last vector.
+        """
+        count = 1
+        for axis, lengths in self.tile_lengths.items():
+            if axis not in self.ranged:
+                count *= len(lengths)
+            elif self.vector and self.vector.axis == axis:
+                count *= 1 + ceil_div(lengths[0], self.vector.trips)
+            else:
+                count *= lengths[0]
+        return count
+
 
 @dataclass(frozen=True, eq=False)
 class Nest:
@@ -236,7 +283,7 @@ class Nest:
 
     name: str  # of the stage that owns the loops, or of the pack
     space: Loops
-    extents: Mapping[str, int]  # of the whole axes, of which `space` may cover a part
+    lengths: Mapping[str, int]  # of the whole axes, of which `space` may cover a part
     formula: Formula
     write: Read
     reducer: str | None = None
@@ -245,6 +292,11 @@ class Nest:
     is_pack: bool = False
     memory: MemoryChoices = PLAIN_MEMORY
     fresh_share: float = 1.0  # of `space` that an average run covers; under 1 if its buffer rolls
+
+    @cached_property
+    def extents(self) -> Mapping[str, int]:
+        """The capacities of the whole axes."""
+        return {axis: most(length) for axis, length in self.lengths.items()}
 
     @cached_property
     def reads(self) -> tuple[Read, ...]:
@@ -272,6 +324,13 @@ class Memory(NamedTuple):
     local_bytes: int
 
 
+class PlannedPiece(NamedTuple):
+    """The plan for a schedule's `Piece`. Its `bind` has only what no earlier plan fills."""
+
+    up_to: UpTo
+    plan: BasePlan
+
+
 @dataclass(frozen=True, eq=False)
 class BasePlan:
     """A legal schedule worked out in full: its nests in the order in which they run, and its buffers."""
@@ -283,6 +342,12 @@ class BasePlan:
     run: tuple[Nest, ...]
     memory: Memory
     target: BaseTarget
+    pieces: tuple[PlannedPiece, ...] = field(default=(), kw_only=True)
+
+    @property
+    def with_pieces(self) -> list[BasePlan]:
+        """This plan, and then those of its pieces."""
+        return [self, *(piece.plan for piece in self.pieces)]
 
     def launch_note(self, launch: Nest) -> str | None:
         """Says how a launch is started, for the printed loop nest, if its loops do not show that."""
@@ -299,7 +364,8 @@ class BasePlan:
 
     @property
     def scratch_bytes(self) -> int:
-        return self.memory.shared_bytes + self.schedule.threads * self.memory.local_bytes
+        own = self.memory.shared_bytes + self.schedule.threads * self.memory.local_bytes
+        return max([own, *(piece.plan.scratch_bytes for piece in self.pieces)])
 
     @property
     def fault_offset(self) -> int | None:
@@ -312,7 +378,9 @@ class BasePlan:
     @property
     def bind_inputs(self) -> frozenset[str]:
         """The inputs that the bind launches read."""
-        nests = (nest for launch in self.bind for nest in launch.walk())
+        nests = (
+            nest for plan in self.with_pieces for launch in plan.bind for nest in launch.walk()
+        )
         read = {read.tensor for nest in nests for read in nest.reads}
         return frozenset(tensor.name for tensor in self.graph.inputs if tensor.name in read)
 

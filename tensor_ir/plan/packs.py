@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from tensor_ir.dtypes import arithmetic_dtype
 from tensor_ir.errors import ScheduleError
-from tensor_ir.expression import Expr, Read, map_reads
+from tensor_ir.expression import Expr, Read, indices_of, map_reads
 from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Formula, build_formula
@@ -79,11 +79,15 @@ def plan_pack(
     ranges = {axis: consumer.covered(axis, depth) for axis in axes}
     sources = [buffers[read.tensor] for read in formula.reads]
     storage = _storage(graph, depth, ranges, sources)
+    if storage is Storage.PACKED and _needs_sizes(formula, ranges):
+        storage = Storage.SHARED
+    is_for_all_pieces = storage is Storage.PACKED and bool(graph.dims)
     origin = tuple(covered.origin for covered in ranges.values())
     dtype = graph.dtypes[graph.stage[stage].reads[number].tensor]
     reuse = math.prod(size for axis, size in consumer.spans[0].items() if axis not in axes)
     # A panel keeps a narrow dtype only for a plain copy, whose elements are seldom reused.
-    if reuse >= _WIDENING_REUSE or formula.reads != formula.steps or formula.reads[0].fill:
+    widens = reuse >= _WIDENING_REUSE and not is_for_all_pieces
+    if widens or formula.reads != formula.steps or formula.reads[0].fill:
         dtype = arithmetic_dtype(dtype, graph.dtype)
     order, streams = consumer.loops[depth:], 1
     if (
@@ -93,7 +97,10 @@ def plan_pack(
         and consumer.vector.axis in axes
     ):
         order, streams = _with_vectors_apart(order, axes)
-    panel = Buffer(write.tensor, storage, dtype, origin, _levels(order, axes), streams=streams)
+    layout = _levels(order, axes)
+    if is_for_all_pieces:
+        layout, streams = _levels_for_any_tile(consumer, axes)
+    panel = Buffer(write.tensor, storage, dtype, origin, layout, streams=streams)
 
     slopes = {axis: sources[0].slope(formula.reads[0], axis) if sources else None for axis in axes}
     cases = _whole_cases(graph, graph.stage[stage].reads[number], inlined, axes, panel.levels)
@@ -102,7 +109,7 @@ def plan_pack(
     if storage is not Storage.LOCAL and threads > 1 and panel.size_bytes >= _PARALLEL_BYTES:
         loops = _in_parallel(loops, ranges, threads)
     space = count_loops(write.tensor, ranges, loops)
-    nest = Nest(write.tensor, space, graph.stage[stage].extents, formula, write, is_pack=True)
+    nest = Nest(write.tensor, space, graph.stage[stage].lengths, formula, write, is_pack=True)
     return nest, panel
 
 
@@ -115,6 +122,32 @@ def _storage(
         return Storage.LOCAL
     is_constant = all(source.name in graph.constants for source in sources)
     return Storage.PACKED if is_constant else Storage.SHARED
+
+
+def _needs_sizes(formula: Formula, ranges: Mapping[str, Range]) -> bool:
+    """Tells whether a copy depends on a run-time size, which bind is not told."""
+    indices = (index for step in formula.steps for index in indices_of(step))
+    return any(covered.limits for covered in ranges.values()) or any(i.sizes() for i in indices)
+
+
+def _levels_for_any_tile(consumer: Loops, axes: list[str]) -> tuple[tuple[Level, ...], int]:
+    """Gives a layout that depends only on the vector's axis, and how many streams a tile reads of it.
+
+    Its panels are one vector wide and as long as the constant, so all the pieces of a range can share it.
+    """
+    vector, spans = consumer.vector, consumer.spans[0]
+    across = vector.axis if vector and not vector.reduces and vector.axis in axes else None
+    levels = [Level(n, 1, spans[axis]) for n, axis in enumerate(axes) if axis != across]
+    streams = 1
+    if vector and across:
+        dimension, width = axes.index(across), vector.trips
+        levels = [
+            Level(dimension, width, ceil_div(spans[across], width)),
+            *levels,
+            Level(dimension, 1, width),
+        ]
+        streams = math.prod(loop.trips for loop in consumer.unrolled if loop.axis == across)
+    return tuple(level for level in levels if level.tiles > 1), streams
 
 
 def _with_vectors_apart(

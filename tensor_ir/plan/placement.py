@@ -27,6 +27,7 @@ from tensor_ir.plan.loops import Rules, count_loops
 from tensor_ir.plan.nest import Buffer, Loops, Range, Storage
 from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import LoopKind, PlaceKind, StageSchedule
+from tilewright_runtime.sizes import is_ranged, most
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 # The loops around a nest, outermost first, as `(stage, depth)`.
@@ -68,6 +69,8 @@ class Placement:
             else:
                 covered = self._sibling_tile(group, site)
             windows |= zip(written, covered, strict=True)
+        else:
+            windows |= _region_ranges(stage)
         buffer, ranges, fresh_share = self._buffer(group, schedule, held), windows, 1.0
         if schedule.memory.rolling and (rolling := self._rolling(stage.name, schedule, held)):
             ring, fresh, fresh_share = rolling
@@ -76,6 +79,9 @@ class Placement:
             buffer = self._folded(stage, schedule, buffer)
         if kind is PlaceKind.AT:
             ranges = {a: cut_at_start(ranges[a], windows[a], self._trips) for a in ranges}
+        for axis, length in stage.lengths.items():
+            if is_ranged([length]):
+                ranges = ranges | {axis: ranges[axis].up_to(Index.of_size(length))}
         reduced = {axis.name for axis in stage.reduced}
         space = count_loops(stage.name, ranges, schedule.loops, reduced, schedule.accumulate_at)
         self._trips |= {loop.counter: loop.trips for loop in space.loops}
@@ -154,7 +160,8 @@ class Placement:
         other = owner.group.write.tensor
         if (
             owner.site
-            or graph.shapes[other] != graph.shapes[result]
+            or graph.sized_shapes[other] != graph.sized_shapes[result]
+            or owner.group.stage.region
             or any(loop.reduces for loop in owner.space.loops[:depth])
             or (other in graph.constants) != (result in graph.constants)
             or group.stage.carried_axes
@@ -188,6 +195,8 @@ class Placement:
         shape = [covered.size for covered in held]
         if schedule.memory.pad_rows and storage is Storage.ARGUMENT:
             raise ScheduleError(f"{schedule.stage}: an output is row-major; leave out pad_rows")
+        if storage is Storage.ARGUMENT and graph.dims:
+            return Buffer.argument(tensor, graph.dtypes[tensor], graph.sized_shapes[tensor])
         # Threads write partial results side by side, so those always get lines of their own.
         if shape and (schedule.memory.pad_rows or graph.stage[tensor].is_partial):
             per_line = self._rules.row_bytes // DTYPE_BYTES[graph.dtypes[tensor]]
@@ -241,3 +250,19 @@ class Placement:
         advance = window.origin.slope(loop.counter) or 0
         computed = window.size + advance * (loop.trips - 1)  # the whole window, then only its front
         return dimension, fresh, computed / (window.size * loop.trips)
+
+
+def _region_ranges(stage: FlatStage) -> dict[str, Range]:
+    """Gives the ranges of an update's region, kept inside its tensor wherever the region lies."""
+    ranges = {}
+    for axis, start, stop in stage.region:
+        extent = stage.extents[axis]
+        origin = Index.of_size(start).clamped(extent)
+        if origin.terms or is_ranged([stop]):
+            size = min(max(most(stop - start), 1), extent)
+            ranges[axis] = (
+                Range(origin, (size,)).up_to(Index.of_size(stop)).up_to(Index((), extent))
+            )
+        else:
+            ranges[axis] = Range(origin, (max(min(stop, extent) - origin.offset, 1),))
+    return ranges

@@ -7,10 +7,13 @@ from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import Graph, build_graph
 from tensor_ir.plan.assembly import Assembler
 from tensor_ir.plan.fusion import Group
+from tensor_ir.plan.in_place import check_in_place
 from tensor_ir.plan.loops import CPU_RULES
+from tensor_ir.plan.masked_blocks import skipping_masked_blocks
 from tensor_ir.plan.memory import lay_out
 from tensor_ir.plan.nest import Buffer, Loops, Nest, Plan
 from tensor_ir.plan.packs import plan_pack
+from tensor_ir.plan.pieces import plan_with_pieces
 from tensor_ir.program import Program
 from tensor_ir.rewrites import apply_rewrites
 from tensor_ir.schedule import Pack, Schedule
@@ -28,7 +31,11 @@ def graph_for(program: Program, rewrites: tuple[str, ...]) -> Graph:
 
 def plan(program: Program, schedule: Schedule, target: Target) -> Plan:
     """Gives the plan of a schedule. Raises ScheduleError if it is illegal for the program or target."""
-    return plan_graph(graph_for(program, schedule.rewrites), schedule, target)
+    return plan_with_pieces(
+        program,
+        schedule,
+        lambda own, piece: plan_graph(graph_for(own, piece.rewrites), piece, target),
+    )
 
 
 def plan_graph(graph: Graph, schedule: Schedule, target: Target) -> Plan:
@@ -49,8 +56,15 @@ class _Planner(Assembler):
 
     def plan(self) -> Plan:
         bind, run = self._launches()
+        check_in_place(self._graph, run, self._buffers)
         memory = lay_out(bind + run, self._buffers, kept=self._graph.fault)
         return Plan(self._graph, self._schedule, self._buffers, bind, run, memory, self._target)
+
+    def _finish_loops(self) -> None:
+        for name, space in skipping_masked_blocks(
+            self._graph, self._schedule, self._placed
+        ).items():
+            self._placed[name] = self._placed[name]._replace(space=space)
 
     def _check_tile(self, group: Group, space: Loops) -> None:
         name, lanes = group.stage.name, self._target.lanes(self._graph.dtype)
@@ -61,9 +75,7 @@ class _Planner(Assembler):
                 f"{name}: the vector loop covers {space.loops[-1].trips} elements, but the target "
                 f"has {lanes} lanes; put a loop with step {lanes} around it"
             )
-        # The register tile is emitted once more for each size that it has at an edge.
-        copies = math.prod(loop.trips for loop in space.unrolled)
-        copies *= math.prod(len(lengths) for lengths in space.tile_lengths.values())
+        copies = space.tile_variants * math.prod(loop.trips for loop in space.unrolled)
         steps = len(group.formula.steps) + (len(group.epilogue.steps) if group.epilogue else 0)
         if copies * steps > MAX_EMITTED_STEPS:
             raise ScheduleError(

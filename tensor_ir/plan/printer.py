@@ -9,7 +9,7 @@ from tensor_ir.canonical import Labels
 from tensor_ir.expression import Call, Expr, Read, Reduce, text
 from tensor_ir.graph import Graph
 from tensor_ir.plan.formula import Apply, Formula
-from tensor_ir.plan.nest import BasePlan, Buffer, Nest, PlannedLoop, Storage
+from tensor_ir.plan.nest import BasePlan, Buffer, Loops, Nest, Storage
 from tensor_ir.schedule import LoopKind
 from tensor_ir.softmax import SOFTMAX_REDUCERS
 
@@ -20,20 +20,33 @@ _MAX_PRINTED_STEPS = 40  # a longer formula is only summarised
 
 def format_plan(plan: BasePlan, labels: Labels) -> str:
     """Writes the loop nest that `Kernel.loop_nest` and `tilewright explain` show."""
+    if not plan.pieces:
+        return "\n".join(_plan_lines(plan, labels))
+    lines = []
+    for number, (up_to, own) in enumerate(plan.pieces):
+        tests = " and ".join(f"{labels.tensor(name)} <= {limit}" for name, limit in up_to)
+        lines += [
+            f"{'elif' if number else 'if'} {tests}:",
+            *_indented(iter(_plan_lines(own, labels)), 1),
+        ]
+    return "\n".join([*lines, "else:", *_indented(iter(_plan_lines(plan, labels)), 1)])
+
+
+def _plan_lines(plan: BasePlan, labels: Labels) -> list[str]:
     lines = []
     for title, launches in (("once, in bind:", plan.bind), ("on each call:", plan.run)):
         if launches and plan.bind:
             lines.append(title)
         for launch in launches:
             lines += _indented(_launch_lines(plan, launch, labels), 1 if plan.bind else 0)
-    return "\n".join(lines)
+    return lines
 
 
 def format_graph(graph: Graph) -> str:
     """Writes the stages after rewriting, with the ids that a schedule uses."""
     lines = []
     for stage in graph.stages:
-        axes = ",".join(f"{axis.name}:{axis.extent}" for axis in stage.axes)
+        axes = ",".join(axis.text() for axis in stage.axes)
         body = Reduce(stage.reducer, stage.reduced, stage.body) if stage.reducer else stage.body
         lines.append(f"{stage.name}[{axes}] = {text(body)}")
     return "\n".join(lines)
@@ -71,7 +84,7 @@ def _nest_lines(plan: BasePlan, nest: Nest, labels: Labels) -> Iterator[str]:
             tile_indent = indent
             yield "  " * indent + f"acc = {plan.accumulator_note(nest, written)}"
         if depth < len(space.loops) and space.loops[depth].trips > 1:
-            yield "  " * indent + _loop_line(space.loops[depth], label, plan.schedule.threads)
+            yield "  " * indent + _loop_line(space, depth, label, plan.schedule.threads)
             indent += 1
     target = f"acc {_UPDATES[nest.reducer]}" if nest.reducer else f"{written} ="
     yield from _indented(_assignment(target, nest.formula, label), indent)
@@ -91,11 +104,14 @@ def _memory_notes(nest: Nest) -> Iterator[str]:
         yield f"prefetch {nest.memory.prefetch_bytes} bytes ahead"
 
 
-def _loop_line(loop: PlannedLoop, label: Callable[[str], str], threads: int) -> str:
+def _loop_line(space: Loops, depth: int, label: Callable[[str], str], threads: int) -> str:
+    loop = space.loops[depth]
     kind = {LoopKind.SERIAL: "for", LoopKind.PARALLEL: f"parallel({threads})"}.get(
         loop.kind, loop.kind
     )
     step = f" by {loop.step}" if loop.step > 1 else ""
+    if loop.axis in space.ranged:
+        return f"{kind} {label(loop.axis)} over at most {loop.lengths[0]}{step}:"
     edges = f"  # {' or '.join(map(str, loop.lengths[1:]))} at the edge" if loop.lengths[1:] else ""
     return f"{kind} {label(loop.axis)} over {loop.lengths[0]}{step}:{edges}"
 

@@ -102,7 +102,8 @@ def _paired_dimensions(graph: Graph, pair: _AxisPair) -> set[_DimensionPair] | N
         if (
             len(using) != 2
             or tuple(index.variable for index in access.indices[side_by_side]) != names
-            or graph.shapes[access.tensor][side_by_side] != tuple(stage.extents[n] for n in names)
+            or graph.sized_shapes[access.tensor][side_by_side]
+            != tuple(stage.lengths[n] for n in names)
         ):
             return None
         found.add((access.tensor, using[0]))
@@ -122,7 +123,7 @@ def _merge(graph: Graph, pairs: set[_AxisPair], dimensions: set[_DimensionPair])
     def merged_axes(stage: FlatStage, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
         inner_of = {outer: inner for name, outer, inner in pairs if name == stage.name}
         return tuple(
-            Axis(f"{axis.name}_{inner}", axis.extent * stage.extents[inner])
+            Axis(f"{axis.name}_{inner}", axis.extent * stage.lengths[inner])
             if (inner := inner_of.get(axis.name))
             else axis
             for axis in axes

@@ -10,9 +10,11 @@ import math
 from collections.abc import Set
 from dataclasses import replace
 
+from tensor_ir.errors import VariableSizeError
 from tensor_ir.expression import Axis, Expr, Read, map_reads
 from tensor_ir.graph import FlatStage, Graph, unused_id
 from tensor_ir.index import Index
+from tilewright_runtime.sizes import capacities, least, most
 
 # A copy is not worth offering if it is this many times the size of its tensor, beyond a few
 # elements that cost nothing.
@@ -50,18 +52,24 @@ def _padded_copy(
     There is no copy if it would be too large, or if the reads never leave their tensor. In the
     second case they only lose their border.
     """
-    shape = graph.shapes[group[0].tensor]
-    ranges = [[read.indices[d].bounds(stage.extents) for read in group] for d in range(len(shape))]
-    lows = [min(low for low, _ in bounds) for bounds in ranges]
-    highs = [max(high for _, high in bounds) for bounds in ranges]
-    if all(low >= 0 and high < n for low, high, n in zip(lows, highs, shape, strict=True)):
+    shape = graph.sized_shapes[group[0].tensor]
+    ranges = [[read.indices[d].reach(stage.lengths) for read in group] for d in range(len(shape))]
+    try:
+        lows = [min(low for low, _ in bounds) for bounds in ranges]
+        highs = [max(high for _, high in bounds) for bounds in ranges]
+    except VariableSizeError:  # which read goes furthest depends on the call
+        return [], {}
+    ends = zip(lows, highs, shape, strict=True)
+    if all(least(low) >= 0 and most(high - n) < 0 for low, high, n in ends):
         return [], {read: Read(read.tensor, read.indices) for read in group}
     sizes = [high - low + 1 for low, high in zip(lows, highs, strict=True)]
-    if math.prod(sizes) > _MAX_GROWTH * math.prod(shape) + _FREE_ELEMENTS:
+    if stage.region or any(least(size) < 0 for size in sizes):
         return [], {}
-    kept = [d for d, size in enumerate(sizes) if size > 1]
+    if math.prod(capacities(sizes)) > _MAX_GROWTH * math.prod(capacities(shape)) + _FREE_ELEMENTS:
+        return [], {}
+    kept = [d for d, size in enumerate(sizes) if size != 1]
     source = [
-        Index.of(f"d{d}") + low if d in kept else Index((), low) for d, low in enumerate(lows)
+        Index.of(f"d{d}") + low if d in kept else Index.of_size(low) for d, low in enumerate(lows)
     ]
     axes = tuple(Axis(f"d{d}", sizes[d]) for d in kept)
     copy = FlatStage(name, axes, replace(group[0], indices=tuple(source)))

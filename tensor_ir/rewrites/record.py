@@ -92,6 +92,8 @@ class Rewrite:
                 f"{self}: there is no stage {self.stage} at this point in the list of rewrites; "
                 f"{alternatives(self.stage, graph.stage)}"
             )
+        if (graph.dims or graph.updates) and not DEFINITIONS[self.name].takes_sizes:
+            return graph
         chosen = frozenset(graph.stage if self.stage is None else [self.stage])
         return DEFINITIONS[self.name].function(graph, chosen, **self.parameters)
 

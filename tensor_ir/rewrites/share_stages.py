@@ -28,8 +28,9 @@ def share_stages(graph: Graph, chosen: Set[str]) -> Graph:
         stage = replace(original, body=map_reads(original.body, redirected))
         numbered = {axis: Index.of(str(number)) for number, axis in enumerate(stage.extents)}
         meaning = (
-            stage.shape,
-            tuple(stage.extents.values()),
+            len(stage.axes),
+            stage.region,
+            tuple(stage.lengths.values()),
             stage.reducer,
             substitute(stage.body, numbered),
         )

@@ -9,6 +9,7 @@ from dataclasses import replace
 from tensor_ir.expression import Axis, Expr, Read, indices_of, substitute, walk
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index, Wrapped
+from tilewright_runtime.sizes import is_ranged
 
 
 def split_axes(graph: Graph, chosen: Set[str]) -> Graph:
@@ -27,10 +28,16 @@ def _divided_axis(graph: Graph, stage: FlatStage) -> tuple[str, int] | None:
     bordered = any(r.border and r.tensor == stage.name for s in graph.stages for r in s.reads)
     indices = (index for node in walk(stage.body) for index in indices_of(node))
     for atom in (atom for index in indices for atom, _ in index.terms):
-        if not isinstance(atom, Wrapped) or atom.op == "clamp":
+        if not isinstance(atom, Wrapped) or atom.op not in ("div", "mod"):
             continue
         axis = Index(atom.inner.terms).variable  # with any offset
         if axis is None or (bordered and any(axis == own.name for own in stage.axes)):
+            continue
+        if (
+            is_ranged([stage.lengths[axis], atom.by])
+            or stage.region
+            or stage.name in dict(graph.updates)
+        ):
             continue
         if stage.extents[axis] % atom.by == 0 and stage.extents[axis] > atom.by:
             return axis, atom.by

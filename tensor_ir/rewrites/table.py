@@ -46,6 +46,7 @@ class Definition:
     parameters: tuple[Parameter, ...] = ()
     always_pays: bool = False  # so every tuned schedule lists it, if it changes the graph
     also_listed_if: Callable[[Graph], bool] | None = None  # even if it then changes nothing
+    takes_sizes: bool = False  # if not, it leaves a graph with run-time sizes or updates alone
     is_last: bool = False  # whether it makes stages that no other rewrite understands
     # The parameters with which the search tries it, one mapping for each variant.
     searched_on_cpu: Sequence[Mapping[str, int]] = ()
@@ -54,11 +55,13 @@ class Definition:
 
 # The order matters: the tuner applies those that always pay, and tries the others, in this order.
 DEFINITIONS: Mapping[str, Definition] = {
-    "reciprocals": Definition(reciprocals, always_pays=True, also_listed_if=has_shared_divisions),
-    "share_stages": Definition(share_stages, always_pays=True),
-    "pad_stages": Definition(pad_stages, always_pays=True),
-    "split_axes": Definition(split_axes, always_pays=True),
-    "merge_axes": Definition(merge_axes, always_pays=True),
+    "reciprocals": Definition(
+        reciprocals, always_pays=True, takes_sizes=True, also_listed_if=has_shared_divisions
+    ),
+    "share_stages": Definition(share_stages, always_pays=True, takes_sizes=True),
+    "pad_stages": Definition(pad_stages, always_pays=True, takes_sizes=True),
+    "split_axes": Definition(split_axes, always_pays=True, takes_sizes=True),
+    "merge_axes": Definition(merge_axes, always_pays=True, takes_sizes=True),
     "split_reductions": Definition(split_reductions, searched_on_cpu=[{}]),
     "split_in": Definition(
         split_for_blocks,

@@ -30,13 +30,14 @@ class TargetKind(NamedTuple):
     presets: Mapping[str, BaseTarget]  # by name; there is at least one
     host: Callable[[], BaseTarget]  # this machine's own; it raises TargetError if there is none
     plan: Callable[[Graph, Schedule, Any], BasePlan]  # it raises ScheduleError if that is illegal
+    takes_sizes: bool = False  # whether its kernels may have run-time sizes and updates
 
     @property
     def name(self) -> str:
         return self.target_type.kind
 
 
-CPU = TargetKind(Target, "CPU", PRESETS, host_target, plan_graph)
+CPU = TargetKind(Target, "CPU", PRESETS, host_target, plan_graph, takes_sizes=True)
 CUDA = TargetKind(GpuTarget, "NVIDIA GPU", GPU_PRESETS, host_gpu, plan_gpu)
 
 # By name. `tuner.backends` adds the kind of any further backend that it lists.

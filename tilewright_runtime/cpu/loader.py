@@ -7,7 +7,7 @@
 
 A kernel has two entry points. `tw_bind` fills the packed data from the constants, and `tw_run`
 computes the outputs. Both take the function that runs parallel loops, and a table with the address
-of each input, each output, the packed data and the scratch, in that order.
+of each input, each output, each dim's value, the packed data and the scratch, in that order.
 
 The native call only checks the arrays. `tilewright_runtime.arguments` converts those that it
 declines.
@@ -22,6 +22,8 @@ from numpy.typing import NDArray
 
 from tilewright_runtime.cpu.binary import BIND_SYMBOL, RUN_SYMBOL, Binary
 from tilewright_runtime.cpu.native import LoadedObject, runtime
+from tilewright_runtime.sizes import Point
+from tilewright_runtime.sizing import Sizing
 from tilewright_runtime.tensors import MAX_RANK, Tensor
 
 Array: TypeAlias = NDArray[Any]
@@ -30,6 +32,7 @@ _ALIGNMENT_BYTES = 4096
 _C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400  # NumPy's flags of an array
 _INPUT_FLAGS = _C_CONTIGUOUS | _ALIGNED
 _OUTPUT_FLAGS = _INPUT_FLAGS | _WRITEABLE
+_LAST_SLOTS = 2  # of a table: the packed data and the scratch
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -42,12 +45,22 @@ class Signature(Protocol):
     @property
     def outputs(self) -> tuple[Tensor, ...]: ...
 
+    @property
+    def sizing(self) -> Sizing: ...
+
+    @property
+    def updates(self) -> tuple[tuple[str, str], ...]: ...
+
 
 class Tensors(NamedTuple):
     """A `Signature` as plain data, for a process that has a `Binary` but not its program."""
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    sizing: Sizing = Sizing()
+    updates: tuple[
+        tuple[str, str], ...
+    ] = ()  # outputs, each with the input that it is written into
 
 
 def aligned_bytes(size: int) -> Array:
@@ -66,6 +79,12 @@ class Frame(np.ndarray[Any, Any]):
 
     owned: tuple[object, ...]  # keeps alive everything that the fields point to
     scratch: Array
+    slots: Array  # what each argument must look like, and then the value of each dim
+    source: Array  # what `slots` is a copy of
+
+    def turn_to(self, slots: Array) -> None:
+        """Turns to other run-time sizes, for which `Caller.slots_at` has given these slots."""
+        self.slots[...] = self.source = slots
 
 
 class Executable:
@@ -81,6 +100,7 @@ class Caller:
 
     `call` returns False, having run nothing, unless every tensor is a contiguous ndarray (not a
     subclass) of the right shape and dtype, and no output overlaps another of the call's tensors.
+    An input that is updated is passed only as its output. A new frame is for the largest sizes.
     """
 
     def __init__(
@@ -90,11 +110,14 @@ class Caller:
 
         Those arrays must be contiguous and stay unchanged. `free` orders the other inputs.
         """
-        self._executable, self._fixed, self._free = executable, fixed, free
+        updates = dict(executable.signature.updates)
+        self._executable, self._fixed = executable, fixed
+        self._free = tuple(tensor for tensor in free if tensor.name not in updates.values())
         self.call = runtime().call
         signature, binary = executable.signature, executable.binary
         tensors = signature.inputs + signature.outputs
         self._places = {tensor.name: place for place, tensor in enumerate(tensors)}
+        self._places |= {output: self._places[source] for output, source in updates.items()}
         self._packed: Array | None = None
         if binary.bind_inputs <= fixed.keys():
             self._packed = aligned_bytes(binary.packed_bytes)
@@ -105,7 +128,7 @@ class Caller:
 
     def new_frame(self, scratch: Array | None = None) -> Frame:
         """Builds a frame for `call`, with scratch of its own unless some is given."""
-        executable, outputs = self._executable, self._executable.signature.outputs
+        executable, signature = self._executable, self._executable.signature
         if scratch is None:
             scratch = aligned_bytes(executable.binary.scratch_bytes)
         packed, bind_address = self._packed, 0
@@ -113,29 +136,38 @@ class Caller:
             packed = aligned_bytes(executable.binary.packed_bytes)
             bind_address = executable.code.address(BIND_SYMBOL)
         table = self._table(packed, scratch)
-        slots = [self._slot(tensor, _INPUT_FLAGS) for tensor in self._free]
-        slots += [self._slot(tensor, _OUTPUT_FLAGS) for tensor in outputs]
-        slot_array = np.array(slots, np.uint64)
+        slot_array = self.slots_at(signature.sizing.largest)
+        for back in range(1, len(signature.sizing.dims) + 1):
+            table[-_LAST_SLOTS - back] = slot_array[-back:].ctypes.data
         fields = [
             id(np.ndarray),  # the type that every tensor must have
             bind_address,
             executable.code.address(RUN_SYMBOL),
             table.ctypes.data,
-            len(slots),
+            len(self._free) + len(signature.outputs),
             len(self._free),  # the number of the first output's slot
             slot_array.ctypes.data,
         ]
         frame = np.array(fields, np.uint64).view(Frame)
         frame.owned = (executable, self._fixed, table, slot_array, packed, scratch)
-        frame.scratch = scratch
+        frame.scratch, frame.slots, frame.source = scratch, slot_array, slot_array
         return frame
+
+    def slots_at(self, point: Point) -> Array:
+        """Gives what a frame must be turned to for a call with these run-time sizes."""
+        signature = self._executable.signature
+        slots = [self._slot(tensor.resized(point), _INPUT_FLAGS) for tensor in self._free]
+        slots += [self._slot(tensor.resized(point), _OUTPUT_FLAGS) for tensor in signature.outputs]
+        slots.append([point[dim.name] for dim in signature.sizing.dims])
+        return np.array([field for slot in slots for field in slot], np.uint64)
 
     def _table(self, packed: Array, scratch: Array) -> Array:
         """Builds a table of addresses. Each call fills in those of its free inputs and outputs."""
         fixed = (
             self._fixed[name].ctypes.data if name in self._fixed else 0 for name in self._places
         )
-        return np.array([*fixed, packed.ctypes.data, scratch.ctypes.data], np.uint64)
+        dims = [0] * len(self._executable.signature.sizing.dims)
+        return np.array([*fixed, *dims, packed.ctypes.data, scratch.ctypes.data], np.uint64)
 
     def _slot(self, tensor: Tensor, flags: int) -> list[int]:
         """Gives the fields of a `%Slot` in call.ll, which says what one argument must look like."""

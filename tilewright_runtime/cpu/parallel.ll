@@ -24,6 +24,9 @@ declare i64 @llvm.smax.i64(i64, i64)
 define void @tw_parallel_for(ptr %body, ptr %table, i64 %tasks, i64 %threads) nounwind {
 entry:
   %job = alloca %Job
+  switch i64 %tasks, label %several [i64 0, label %done  i64 1, label %serial] ; at a small run-time size
+
+several:
   %start_team = load ptr, ptr @tw_start_team
   %no_threads = icmp eq ptr %start_team, null
   br i1 %no_threads, label %serial, label %choose

@@ -13,9 +13,11 @@ tensors and axes are public.
 """
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 
 from tensor_ir.fields import choice, record
+from tensor_ir.language.dims import Dims, parse_size
 from tensor_ir.ops.named import images, products, rows
 from tensor_ir.ops.named.builder import ProgramBuilder
 
@@ -26,13 +28,26 @@ _FUNCTIONS: tuple[Callable[..., ProgramBuilder], ...] = (
     rows.softmax, rows.layer_norm, rows.rms_norm, rows.attention,
 )  # fmt: skip
 OPS = {op.__name__: op for op in _FUNCTIONS}
+_WORDS = ("equation", "activation", "layout")  # the parameters whose text is no size
 _SIGNATURES = {op: inspect.signature(op).parameters.values() for op in _FUNCTIONS}
 
 
-def build_op(name: object, parameters: Mapping[str, object]) -> ProgramBuilder:
+def build_op(name: object, parameters: Mapping[str, object], dims: Dims) -> ProgramBuilder:
     """Builds the inputs and stages of a named op. Raises WorkloadError for a wrong parameter."""
     op = OPS[choice("op", name, OPS)]
     signature = _SIGNATURES[op]
     required = [p.name for p in signature if p.default is p.empty]
     optional = [p.name for p in signature if p.default is not p.empty]
-    return op(**record(op.__name__, parameters, required, optional))
+    given = record(op.__name__, parameters, required, optional)
+    return op(**{k: v if k in _WORDS else _with_sizes(k, v, dims) for k, v in given.items()})
+
+
+def _with_sizes(name: str, value: object, dims: Dims, depth: int = 1) -> object:
+    """Turns each formula of the dims in a parameter, such as "p + t", into the size that it is."""
+    if isinstance(value, str) and dims and re.search(r"[^\W\d]", value):
+        return parse_size(name, value, dims)
+    if depth and isinstance(value, Mapping):
+        return {key: _with_sizes(name, item, dims, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_with_sizes(name, item, dims, depth - 1) for item in value]
+    return value

@@ -39,6 +39,7 @@ class ProgramBuilder:
         self.inputs: dict[str, tuple[int, ...]] = {}  # their shapes, in the order of a call
         self.constants: list[str] = []
         self.stages: list[Stage] = []
+        self.requires: list[str] = []  # of the sizes that are ranges, as in a workload
 
     def input(self, name: str, shape: Sequence[int], is_constant: bool = False) -> Operand:
         self.inputs[name] = tuple(shape)

@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 from tensor_ir.errors import WorkloadError, shown
 from tensor_ir.expression import Axis, Expr
 from tensor_ir.fields import choice, flag, whole_number
+from tensor_ir.language.dims import size_or_range
 from tensor_ir.ops import windows
 from tensor_ir.ops.named.builder import NamedScope, ProgramBuilder, place_of
 from tensor_ir.ops.operands import Operand, channels_last
 from tensor_ir.ops.windows import Side, TransposedConvolution, Windows
+from tilewright_runtime.sizes import least
 
 T = TypeVar("T")
 
@@ -31,7 +33,7 @@ class _Layer:
             "layout", layout.lower() if isinstance(layout, str) else layout, [first, last]
         )
         self.is_channels_last = layout == last
-        self.batch, self.channels = whole_number("n", given["n"]), whole_number("c", given["c"])
+        self.batch, self.channels = size_or_range("n", given["n"]), whole_number("c", given["c"])
         strides = _repeated("stride", given["stride"], rank, rank, 1)
         dilations = _repeated("dilation", given.get("dilation", 1), rank, rank, 1)
         pads = _repeated("pad", given["pad"], rank, 2 * rank, 0)  # all befores, then all afters
@@ -39,7 +41,7 @@ class _Layer:
         self.tap_names = [_AXES[name][1] for name in dimensions]
         self.sizes, self.window = list[int](), list[int]()
         for name, tap in zip(dimensions, self.tap_names, strict=True):
-            self.sizes.append(whole_number(name, given[name]))
+            self.sizes.append(size_or_range(name, given[name]))
             self.window.append(whole_number(tap, given[tap]))
         self.sides = list(map(Side, self.window, strides, dilations, pads[:rank], pads[rank:]))
         self.program, self._given = ProgramBuilder(), given
@@ -55,10 +57,10 @@ class _Layer:
         """Gives all whole windows. Raises WorkloadError if not even one fits."""
         counts = list(map(Side.count_in, self.sides, self.sizes))
         for n, side in enumerate(self.sides):
-            if counts[n] < 1:
+            if least(counts[n]) < 1:
                 raise WorkloadError(
                     f"the filter covers {side.span} along {self.pixel_names[n]}, but the padded "
-                    f"image has only {side.before + self.sizes[n] + side.after}; "
+                    f"image has only {least(side.before + self.sizes[n] + side.after)}; "
                     f"use a smaller {self.tap_names[n]} or more pad"
                 )
         return Windows(self.sides, counts, any(side.before or side.after for side in self.sides))
@@ -129,7 +131,7 @@ def conv_transpose2d(
         layer.sides, layer.sizes, extras, layer.pixel_names, strict=True
     ):
         counts.append(side.reach(size) + extra - side.before - side.after)
-        if counts[-1] < 1:
+        if least(counts[-1]) < 1:
             raise WorkloadError(f"pad leaves no output along {name}; use less")
     weights = layer.program.input("W", [layer.channels, filters, *layer.window], is_constant=True)
     axes = layer.output_axes(Axis("f", filters), counts)

@@ -7,6 +7,7 @@ from tensor_ir import limits
 from tensor_ir.errors import WorkloadError, shown
 from tensor_ir.expression import Axis
 from tensor_ir.fields import flag, listed, record, whole_number
+from tensor_ir.language.dims import size_or_range
 from tensor_ir.ops import contractions, views
 from tensor_ir.ops.contractions import Contraction
 from tensor_ir.ops.named.builder import NamedScope, ProgramBuilder, place_of
@@ -20,10 +21,10 @@ def matmul(
     batch: object = None, trans_a: object = False, trans_b: object = False,
 ) -> ProgramBuilder:  # fmt: skip
     """Builds `C[i,j] = sum[k](A[i,k] * B[k,j])`, with a leading axis `b` if there is a batch."""
-    sizes = {"i": whole_number("m", m), "j": whole_number("n", n), "k": whole_number("k", k)}
+    sizes = {"i": size_or_range("m", m), "j": size_or_range("n", n), "k": size_or_range("k", k)}
     lead = ""
     if batch is not None:
-        lead, sizes["b"] = "b", whole_number("batch", batch)
+        lead, sizes["b"] = "b", size_or_range("batch", batch)
     left = "ki" if flag("trans_a", trans_a) else "ik"
     right = "jk" if flag("trans_b", trans_b) else "kj"
     return einsum(f"{lead}{left},{lead}{right}->{lead}ij", sizes)
@@ -31,7 +32,7 @@ def matmul(
 
 def dense(m: object, n: object, k: object, activation: object = None) -> ProgramBuilder:
     """Builds `Y = activation(X @ W + bias)`, with constant weights and bias."""
-    rows, columns, depth = whole_number("m", m), whole_number("n", n), whole_number("k", k)
+    rows, columns, depth = size_or_range("m", m), whole_number("n", n), whole_number("k", k)
     program = ProgramBuilder()
     x = program.input("X", [rows, depth])
     weights = program.input("W", [depth, columns], is_constant=True)
@@ -70,7 +71,9 @@ def transpose(shape: object, perm: object = None) -> ProgramBuilder:
     if sorted(order) != own:
         raise WorkloadError(f"perm must list each of {own} once, not {shown(perm)}")
     program = ProgramBuilder()
-    x = program.input("A", [whole_number("each size of A", size) for size in given])
+    x = program.input(
+        "A", [size_or_range(f"n{d}", n, "each size of A") for d, n in enumerate(given)]
+    )
     axes = [Axis(f"i{dimension}", x.shape[dimension]) for dimension in order]
     program.stage("T", axes, views.transpose(x, order, place_of(axes)))
     return program
@@ -99,7 +102,9 @@ def _contraction(equation: object, sizes: object) -> Contraction:
         )
     given = record("sizes", sizes, letters)
     return Contraction(
-        terms, result, {x: whole_number(f"the size of {x}", given[x]) for x in letters}
+        terms,
+        result,
+        {x: size_or_range(_axis_name(x), given[x], f"the size of {x}") for x in letters},
     )
 
 

@@ -6,9 +6,11 @@ from typing import NamedTuple
 from tensor_ir.errors import WorkloadError, shown
 from tensor_ir.expression import Axis, Expr, Reduce
 from tensor_ir.fields import flag, whole_number
+from tensor_ir.language.dims import size_or_range
 from tensor_ir.ops import rows
 from tensor_ir.ops.formulas import Formula, mask_later_keys, sqrt
 from tensor_ir.ops.named.builder import ProgramBuilder, place_of
+from tilewright_runtime.sizes import is_ranged, least
 
 _EPSILON_BOUND = 1e30
 
@@ -57,25 +59,32 @@ def rms_norm(m: object, n: object, eps: object = 1e-6) -> ProgramBuilder:
 
 def attention(
     heads: object, m: object, d: object,
-    n: object = None, kv_heads: object = None, causal: object = False,
+    n: object = None, kv_heads: object = None, causal: object = False, capacity: object = None,
 ) -> ProgramBuilder:  # fmt: skip
     """Builds the attention of `m` queries to `n` keys.
 
     With `causal`, the queries are the last `m` of those tokens. With fewer `kv_heads`, neighbouring
-    heads share their keys and values.
+    heads share their keys and values. With a `capacity`, K and V are a cache of so many tokens, of
+    which the first `n` are read.
     """
-    count, queries, width = whole_number("heads", heads), whole_number("m", m), whole_number("d", d)
-    keys = queries if n is None else whole_number("n", n)
+    count, queries, width = (
+        size_or_range("heads", heads),
+        size_or_range("m", m),
+        whole_number("d", d),
+    )
+    keys = queries if n is None else size_or_range("n", n)
     shared = count if kv_heads is None else whole_number("kv_heads", kv_heads)
-    if count % shared:
+    if count != shared and (is_ranged([count]) or count % shared):
         raise WorkloadError(f"kv_heads={shared} must divide heads={count}")
     is_causal = flag("causal", causal)
-    if is_causal and queries > keys:
+    if is_causal and least(queries - keys) > 0:
         raise WorkloadError(f"causal attention needs n={keys} to be at least m={queries}")
 
     program = ProgramBuilder()
+    program.requires += [f"{queries} <= {keys}"] if is_causal else []
+    held = keys if capacity is None else whole_number("capacity", capacity)
     q = program.input("Q", [count, queries, width])
-    k, v = (program.input(name, [shared, keys, width]) for name in "KV")
+    k, v = (program.input(name, [shared, held, width]) for name in "KV")
     head_axis, query_axis = Axis("h", count), Axis("i", queries)
     key_axis, width_axis = Axis("j", keys), Axis("d", width)
     head, query, key, column = place_of([head_axis, query_axis, key_axis, width_axis])
@@ -97,7 +106,7 @@ def attention(
 
 def _matrix(m: object, n: object) -> tuple[_Rows, Expr]:
     """Starts a program with the input X, and gives its rows and the element `X[i,j]`."""
-    axes = Axis("i", whole_number("m", m)), Axis("j", whole_number("n", n))
+    axes = Axis("i", size_or_range("m", m)), Axis("j", size_or_range("n", n))
     program = ProgramBuilder()
     x = program.input("X", [axis.extent for axis in axes])
     return _Rows(program, axes), x.read(place_of(axes))

@@ -24,8 +24,9 @@ from tilewright_runtime.model.cpu_linker import CpuLinker
 from tilewright_runtime.model.manifest import Processor
 from tuner.answer import Answer
 from tuner.backends.cpu import reports
-from tuner.backends.cpu.kernel import CpuKernel
+from tuner.backends.cpu.sized_kernel import cpu_kernel
 from tuner.backends.protocol import Backend
+from tuner.kernels import Kernel
 
 if TYPE_CHECKING:
     from measure.fleet.joining import Cluster
@@ -67,8 +68,8 @@ class CpuBackend(Backend[Target, Plan]):
             "assembly": lambda: compile_assembly(llvm_text(plan), plan.target.architecture),
         }
 
-    def kernel(self, answer: Answer) -> CpuKernel:
-        return CpuKernel(answer)
+    def kernel(self, answer: Answer) -> Kernel:
+        return cpu_kernel(answer)
 
     def binary(self, plan: Plan) -> Binary:
         return build(plan)

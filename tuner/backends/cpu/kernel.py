@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -19,6 +18,7 @@ from tilewright_runtime.caching import cached_property
 from tilewright_runtime.cpu.loader import Array, Caller, Executable, Frame, aligned_bytes
 from tilewright_runtime.forks import postponing_forks
 from tilewright_runtime.machine import available_memory_bytes
+from tilewright_runtime.tensors import Tensor
 from tuner.answer import Answer
 from tuner.backends.faults import fault_message
 from tuner.kernels import Kernel
@@ -77,7 +77,7 @@ class CpuKernel(Kernel):
     def bind(self, /, **inputs: Any) -> Kernel:
         copies = {}
         for name, value in inputs.items():
-            tensor = self._unbound(name)
+            tensor = self._to_bind(name, value)
             given = as_input(tensor, value)
             copies[name] = (
                 aligned_bytes(tensor.size_bytes).view(tensor.array_dtype).reshape(tensor.shape)
@@ -86,11 +86,15 @@ class CpuKernel(Kernel):
         return self.borrow(**copies)
 
     def borrow(self, /, **inputs: Any) -> Kernel:
-        arrays = {name: as_input(self._unbound(name), value) for name, value in inputs.items()}
-        bound = CpuKernel(self._answer, self._fixed | arrays)
+        arrays = {name: as_input(self._to_bind(name, x), x) for name, x in inputs.items()}
+        bound = type(self)(self._answer, self._fixed | arrays)
         bound._executable = self._executable
         bound._idle_frames.append(bound._caller.new_frame())
         return bound
+
+    def _to_bind(self, name: str, value: Any) -> Tensor:
+        """Gives the tensor that a value must be in order to be bound to this name."""
+        return self._unbound(name)
 
     @cached_property
     @postponing_forks()
@@ -107,7 +111,8 @@ class CpuKernel(Kernel):
     @cached_property
     def _caller(self) -> Caller:
         ids = {label: name for name, label in self.workload.labels.tensors.items()}
-        free = tuple(replace(tensor, name=ids[tensor.name]) for tensor in self._inputs)
+        canonical = {tensor.name: tensor for tensor in self.workload.program.inputs}
+        free = tuple(canonical[ids[tensor.name]] for tensor in self._inputs)
         return Caller(self._executable, {ids[name]: a for name, a in self._fixed.items()}, free)
 
     @cached_property

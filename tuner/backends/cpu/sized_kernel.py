@@ -1,0 +1,172 @@
+"""Kernels on a CPU whose calls choose their sizes, or update an input in place."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensor_ir.errors import ArgumentError, TuningError
+from tensor_ir.updates import room_conditions
+from tilewright_runtime.arguments import as_input, as_output, in_order, shape_of
+from tilewright_runtime.caching import cached_property
+from tilewright_runtime.cpu.loader import Array
+from tilewright_runtime.sizes import dims_of
+from tilewright_runtime.sizing import Condition
+from tilewright_runtime.tensors import Tensor
+from tuner.answer import Answer
+from tuner.backends.cpu.kernel import CpuKernel
+from tuner.kernels import Kernel
+
+_MOST_KNOWN_CALLS = 1024  # about 1 KiB each; working one out again takes some tens of microseconds
+
+
+class _Call(NamedTuple):
+    """All that follows from the shapes of a call's arguments."""
+
+    point: Mapping[str, int]  # by the canonical ids
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    slots: Array  # as `Caller.slots_at` gives them
+
+
+class SizedKernel(CpuKernel):
+    """A kernel that reads its sizes from its arguments' shapes. One that no shape tells is a keyword.
+
+    An output that updates an input is that very input.
+    """
+
+    def __init__(self, answer: Answer, fixed: Mapping[str, Array] | None = None) -> None:
+        super().__init__(answer, fixed)
+        updates = self.workload.updates
+        self._dims = self.workload.dim_ids
+        # For each output, the place among the inputs of the one that it updates.
+        self._sources = [
+            self._names.index(updates[y.name]) if y.name in updates else None for y in self._outputs
+        ]
+        self._only_read = [n for n in range(len(self._names)) if n not in self._sources]
+        self._known: dict[Hashable, _Call] = {}
+
+    def __call__(self, /, *inputs: Any, out: Any = None, **named: Any) -> Any:
+        sizes = {name: named.pop(name) for name in self._dims if name in named} if named else named
+        if named or len(inputs) != len(self._names):
+            inputs = tuple(in_order(self._inputs, inputs, named))
+        try:
+            call = self._known[(*[x.shape for x in inputs], *sizes.items())]
+        except (KeyError, AttributeError, TypeError):
+            call = self._call_for(inputs, sizes)
+        read: Sequence[Any] = inputs
+        outputs: Sequence[Any]
+        if self.workload.updates:
+            self._require_room(call, inputs)
+            read, outputs = [inputs[n] for n in self._only_read], self._in_place(call, inputs, out)
+        elif out is None:
+            outputs = [np.empty(tensor.shape, tensor.array_dtype) for tensor in call.outputs]
+        else:
+            outputs = out if isinstance(out, tuple | list) else [out]
+        try:
+            frame = self._idle_frames.pop()
+        except IndexError:
+            frame = self._caller.new_frame()
+        try:
+            if frame.source is not call.slots:
+                frame.turn_to(call.slots)
+            if not self._run(frame, *read, *outputs):
+                self._call_with_copies(frame, call, read, outputs)
+        finally:
+            self._idle_frames.append(frame)
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _call_for(self, inputs: Sequence[Any], sizes: Mapping[str, Any]) -> _Call:
+        """Checks the shapes and sizes of a call, and remembers what follows from them."""
+        shapes = list(map(shape_of, self._inputs, inputs))
+        given = dict(zip(self._names, shapes, strict=True))
+        given |= {name: array.shape for name, array in self._fixed.items()}
+        tensors = self.workload.inputs
+        named = self.workload.sizing.point_of(tensors, [given[t.name] for t in tensors], sizes)
+        key = (*shapes, *((name, named[name]) for name in sizes))
+        if (call := self._known.get(key)) is None:
+            point = {self._dims[name]: value for name, value in named.items()}
+            own = (tuple(t.resized(named) for t in side) for side in (self._inputs, self._outputs))
+            call = _Call(point, next(own), next(own), self._caller.slots_at(point))
+            if len(self._known) >= _MOST_KNOWN_CALLS:
+                self._known.clear()
+            self._known[key] = call
+        return call
+
+    def _in_place(self, call: _Call, inputs: Sequence[Any], out: Any) -> list[Any]:
+        """Gives the array for each output, which is the input itself for an update."""
+        given = [None] * len(self._outputs) if out is None else out
+        given = given if isinstance(given, tuple | list) else [given]
+        self._require_all_outputs(given)
+        outputs = []
+        for tensor, source, own in zip(call.outputs, self._sources, given, strict=True):
+            if source is None:
+                outputs.append(np.empty(tensor.shape, tensor.array_dtype) if own is None else own)
+            elif own is None or own is inputs[source]:
+                outputs.append(inputs[source])
+            else:
+                raise ArgumentError(
+                    f"{tensor.name} is written into {self._names[source]}, so out cannot give "
+                    f"another array for it"
+                )
+        return outputs
+
+    @cached_property
+    def _position_conditions(self) -> list[Condition]:
+        """The conditions on the inputs that say where an update lies, in the canonical ids."""
+        ids = set(self._dims.values())
+        conditions = room_conditions(self.workload.program)
+        return [c for c in conditions if not ids.issuperset(d.name for d in dims_of(*c[:2]))]
+
+    def _require_room(self, call: _Call, inputs: Sequence[Any]) -> None:
+        """Raises ArgumentError if an input puts the region of an update outside its tensor."""
+        label = self.workload.labels.tensor
+        for condition in self._position_conditions:
+            point = dict(call.point)
+            for name in (dim.name for dim in dims_of(*condition[:2]) if dim.name not in point):
+                if (value := self._fixed.get(label(name))) is None:
+                    place = self._names.index(label(name))
+                    value = as_input(call.inputs[place], inputs[place])
+                point[name] = int(value.item())
+            if not condition.holds_at(point):
+                raise ArgumentError(condition.failure(point, label))
+
+    def _call_with_copies(
+        self, frame: Any, call: _Call, read: Sequence[Any], outputs: Sequence[Any]
+    ) -> None:
+        """Makes a call that the native check declined: it converts the tensors, or says what is wrong."""
+        arrays = [as_input(call.inputs[n], x) for n, x in zip(self._only_read, read, strict=True)]
+        self._require_all_outputs(outputs)
+        wanted = [
+            as_output(tensor, y, None if source is None else f"input {self._names[source]}")
+            for tensor, y, source in zip(call.outputs, outputs, self._sources, strict=True)
+        ]
+        if self._run(frame, *arrays, *wanted):
+            return
+        if any(np.shares_memory(a, b) for n, a in enumerate(wanted) for b in wanted[:n]):
+            raise ArgumentError("two outputs overlap; give each its own array")
+        # An output is strided, or overlaps an input: compute beside it, then copy.
+        copies = [np.array(array, order="C") for array in wanted]
+        if not self._run(frame, *arrays, *copies):
+            raise TuningError(
+                "this NumPy lays out its arrays in a way that Tilewright does not know"
+            )
+        for destination, result in zip(wanted, copies, strict=True):
+            destination[...] = result
+
+    def _to_bind(self, name: str, value: Any) -> Tensor:
+        tensor = self._unbound(name)
+        if name in self.workload.updates.values():
+            raise ArgumentError(f"{name} is updated in place, so it comes with each call")
+        shape = shape_of(tensor, value)
+        if len(shape) != len(tensor.shape):
+            return tensor
+        sizes = (n if dims_of(size) else size for size, n in zip(tensor.shape, shape, strict=True))
+        return Tensor(name, tuple(sizes), tensor.dtype)  # each call checks its run-time sizes
+
+
+def cpu_kernel(answer: Answer) -> Kernel:
+    workload = answer.task.workload
+    return SizedKernel(answer) if workload.sizing or workload.updates else CpuKernel(answer)
