@@ -7,6 +7,7 @@
 | `nodes` | Values, nodes and their kinds. |
 | `primitives` | The operators that are one node each: their shapes, dtypes and work. |
 | `movement` | The operators that pick, join or accumulate elements along one dimension. |
+| `slices` | The places that a slice takes, also where its ends are run-time sizes. |
 | `ranking` | The places of a row's largest elements. |
 | `arithmetic` | Casts, and element-wise work on integers and booleans. |
 | `builder` | `Network`, which adds the layers that take several nodes. |

@@ -108,7 +108,7 @@ class Network(Ranking):
         Keys and values may have fewer heads than the queries. A mask of floats is added to the
         scores, and any other hides those where it is zero.
         """
-        if len(q.shape) > 2 and k.shape[-3] < q.shape[-3]:
+        if len(q.shape) > 2 and k.shape[-3] != q.shape[-3] != 1:
             k, v = (self.repeat(x, (*x.shape[:-3], q.shape[-3], *x.shape[-2:])) for x in (k, v))
         keys = self.transpose(k, [*range(len(k.shape) - 2), -1, -2])
         scores = self.map(lambda product: product * scale, self.matmul(q, keys))

@@ -14,6 +14,7 @@ from tensor_ir.ops.windows import Side
 
 if TYPE_CHECKING:
     from model_graph.nodes import Value
+    from model_graph.slices import Run
 
 
 class Elementwise(NamedTuple):
@@ -62,7 +63,7 @@ class Concatenation(NamedTuple):
 class Slicing(NamedTuple):
     """The elements of the operand that `ranges` list for each dimension."""
 
-    ranges: Sequence[range]
+    ranges: Sequence[Run]
 
 
 class Transposition(NamedTuple):

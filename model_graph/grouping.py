@@ -235,7 +235,7 @@ class _Grouping:
     def _is_in_order(self, value: Value) -> bool:
         """Says whether a value differs from what is stored by dimensions of size 1 at most."""
         stored, _, is_reshaped_only = self._source(value)
-        same = [n for n in value.shape if n > 1] == [n for n in stored.shape if n > 1]
+        same = [n for n in value.shape if n != 1] == [n for n in stored.shape if n != 1]
         return same and is_reshaped_only
 
     def _merge_around(self, rows: Group) -> None:

@@ -11,6 +11,7 @@ from model_graph.grouping import Group
 from model_graph.model import ModelGraph
 from model_graph.nodes import Kind, Node, Value, unaliased
 from tensor_ir.ops.operands import channels_first
+from tilewright_runtime.sizes import most
 
 _FEWEST_LAST_CHANNELS = 8  # fewer would leave most of a vector empty
 _LEAST_IMAGE_RANK = 3  # a batch, channels, and at least one dimension to slide along
@@ -22,7 +23,7 @@ def usual_channels_last(graph: ModelGraph, groups: Sequence[Group]) -> set[Value
     The rule needs no timing, so every compile of a model asks for the same workloads.
     """
     images = _free_images(groups, graph.network.nodes, graph.outputs.values())
-    return {image for image in images if image.shape[1] >= _FEWEST_LAST_CHANNELS}
+    return {image for image in images if most(image.shape[1]) >= _FEWEST_LAST_CHANNELS}
 
 
 def _free_images(
@@ -73,7 +74,7 @@ def _shows(value: Value, images: Container[Value]) -> bool:
 
 def _has_pixels(value: Value) -> bool:
     """Says whether a value has several places for each channel, so that its layout matters."""
-    return len(value.shape) >= _LEAST_IMAGE_RANK and value.size > value.shape[0] * value.shape[1]
+    return len(value.shape) >= _LEAST_IMAGE_RANK and value.size != value.shape[0] * value.shape[1]
 
 
 def _is_turned_image(value: Value) -> bool:

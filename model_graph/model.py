@@ -1,13 +1,16 @@
 """A whole model, as a reader hands it to the compiler."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
 
 from model_graph.builder import Network
 from model_graph.nodes import Kind, Value
+from tensor_ir.language.dims import Expected
+from tilewright_runtime.sizes import Dim
+from tilewright_runtime.sizing import Sizing
 
 PRECISIONS = ("float32", "tf32")  # what a model may be compiled in
 
@@ -22,6 +25,12 @@ class ModelGraph:
     outputs: Mapping[str, Value]
     # Gives the elements of a constant that has no producer. They may be read from a file each time.
     elements: Callable[[Value], NDArray[Any]]
+    sizing: Sizing = field(default_factory=Sizing)
+    expected: Expected = field(default_factory=dict)  # as in a workload
+
+    def main_dim(self) -> Dim:
+        """Gives the range that changes the model's work the most."""
+        return self.sizing.main_dim(sum(node.flops for node in self.network.nodes))
 
 
 def stored_value(value: Value) -> Value:

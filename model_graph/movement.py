@@ -18,11 +18,13 @@ from model_graph.nodes import (
     is_computed_constant,
 )
 from model_graph.primitives import Primitives
+from model_graph.slices import Run, whole_runs
 from tensor_ir.expression import Expr
 from tensor_ir.ops import contractions, indexing, sampling, views
 from tensor_ir.ops.formulas import keep_triangle
 from tensor_ir.ops.operands import At, Operand
 from tensor_ir.rounding import ceil_div
+from tilewright_runtime.sizes import is_ranged, most
 
 # Each element of a concatenation tries every part, so more parts than this are joined in rounds.
 _MAX_PARTS = 8
@@ -57,7 +59,10 @@ class Movement(Primitives):
             parts = [self.concatenate(parts[n : n + _MAX_PARTS], axis) for n in starts]
             return self.concatenate(parts, axis)
         sizes = [part.shape[axis] for part in parts]
-        shape, block = replaced(parts[0].shape, axis, [sum(sizes)]), math.gcd(*sizes)
+        shape, block = (
+            replaced(parts[0].shape, axis, [sum(sizes)]),
+            1 if is_ranged(sizes) else math.gcd(*sizes),
+        )
         is_in_blocks = block >= _LEAST_BLOCK and shape[axis] <= block * _MAX_PARTS
 
         def element(scope: GroupScope, at: At) -> Expr:
@@ -71,9 +76,9 @@ class Movement(Primitives):
         )
 
     def flip(self, x: Value, axis: int) -> Value:
-        ranges = list(map(range, x.shape))
-        ranges[axis] = ranges[axis][::-1]
-        return self.slice(x, ranges)
+        runs = whole_runs(x.shape)
+        runs[axis] = Run(x.shape[axis] - 1, x.shape[axis], -1)
+        return self.slice(x, runs)
 
     def tile(self, x: Value, shape: Sequence[int]) -> Value:
         """Fills `shape` with copies of `x`."""
@@ -89,7 +94,9 @@ class Movement(Primitives):
         def element(scope: GroupScope, at: At) -> Expr:
             return keep_triangle(scope.operand(x).read(at), at[-2] + diagonal, at[-1], is_upper)
 
-        return self._add(Kind.MAP, [x], x.shape, element, 1, x.dtype)
+        kept = self._add(Kind.MAP, [x], x.shape, element, 1, x.dtype)
+        kept.is_constant &= not is_ranged([diagonal])
+        return kept
 
     def take(self, x: Value, places: NDArray[np.int64], axis: int) -> Value:
         """Adds NumPy's `take`, for places that are known and lie from 0 up inside `x`.
@@ -97,7 +104,7 @@ class Movement(Primitives):
         It is a view if they are evenly spaced or repeat each element equally often.
         """
         shape, size = replaced(x.shape, axis, places.shape), x.shape[axis]
-        if places.size % size == 0:
+        if not is_ranged([size]) and places.size % size == 0:
             copies = places.size // size
             if np.array_equal(places.ravel(), np.arange(places.size) // copies):
                 if copies == 1:
@@ -118,7 +125,7 @@ class Movement(Primitives):
     ) -> Value:
         """Pads `x` to `shape` with its own elements, in NumPy's mode "edge", "reflect" or "wrap"."""
         for axis, (size, count) in enumerate(zip(x.shape, shape, strict=True)):
-            if count > size:
+            if count != size:
                 ends = (before[axis], count - size - before[axis])
                 x = self.take(x, np.pad(self.places(count)[:size], ends, mode), axis)
         return x
@@ -189,7 +196,7 @@ class Movement(Primitives):
 
     def prefix_sum(self, x: Value, axis: int, is_exclusive: bool = False) -> Value:
         """Adds to each element those before it. An exclusive sum leaves the element itself out."""
-        if x.shape[axis] > _MAX_SUMMED_ROW:
+        if most(x.shape[axis]) > _MAX_SUMMED_ROW:
             return self._prefix_sum_in_blocks(x, axis, is_exclusive)
 
         def element(scope: GroupScope, at: At) -> Expr:
@@ -211,7 +218,7 @@ class Movement(Primitives):
             self.prefix_sum(totals, axis, is_exclusive=True),
             dtype=x.dtype,
         )
-        return self.slice(self.reshape(sums, whole), list(map(range, x.shape)))
+        return self.slice(self.reshape(sums, whole), whole_runs(x.shape))
 
 
 def replaced(shape: Sequence[int], axis: int, sizes: Sequence[int]) -> tuple[int, ...]:

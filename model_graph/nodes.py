@@ -95,7 +95,7 @@ class Node:
     operands: tuple[Value, ...]  # one that an element reads twice is listed twice
     output: Value
     element: Element | None  # None if the node is opaque
-    flops: int
+    flops: int  # it may be a run-time size, as may those of a value's shape
     origin: Hashable  # the framework's operator that it is, or is a part of
     definition: Definition | None = None
     reduced: tuple[int, ...] = ()  # a REDUCE's dimensions

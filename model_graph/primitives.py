@@ -5,7 +5,7 @@ definition in `tensor_ir.ops`. Shapes follow NumPy's rules, and images have thei
 """
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -19,14 +19,17 @@ from model_graph.definitions import (
     Transposition,
 )
 from model_graph.nodes import VIEWS, Element, GroupScope, Kind, Node, UnsupportedError, Value
+from model_graph.slices import Run, run_of
 from tensor_ir import limits
-from tensor_ir.expression import Expr
+from tensor_ir.expression import Expr, IndexValue, call
 from tensor_ir.index import Index
 from tensor_ir.ops import contractions, views, windows
 from tensor_ir.ops.contractions import Contraction
 from tensor_ir.ops.formulas import Formula, casts_of, mask_later_keys, operand_uses, operation_count
 from tensor_ir.ops.operands import At, Operand, broadcast
 from tensor_ir.ops.windows import Side, TransposedConvolution, Windows
+from tilewright_runtime.sizes import is_ranged
+from tilewright_runtime.sizing import Condition
 from tilewright_runtime.tensors import DTYPE_BYTES, INTEGERS
 
 # A longer run of reshapes is cut short, since the last one alone says the same.
@@ -46,6 +49,7 @@ class Primitives:
         self.nodes: list[Node] = []
         self.outputs: list[Value] = []
         self.origin: Hashable = None
+        self.conditions: list[Condition] = []  # under which its nodes mean what the model's do
 
     def needed_nodes(self) -> list[Node]:
         """Gives the nodes that the outputs depend on, in their order."""
@@ -78,7 +82,7 @@ class Primitives:
         self._require_dtypes(x.dtype for x in operands if x.literal is None)
         self._require_dtypes([dtype] if dtype else [])
         _check_sizes(operands, shape)
-        is_constant = all(operand.is_constant for operand in operands)
+        is_constant = all(operand.is_constant for operand in operands) and not is_ranged(shape)
         output = Value("", tuple(shape), dtype or _result_dtype(kind, operands), is_constant)
         output.producer = Node(
             kind, tuple(operands), output, element, work * output.size, self.origin, definition
@@ -99,11 +103,32 @@ class Primitives:
         """Gives a constant that is no part of the model, for kernels to read. It adds no node."""
         return Value("", elements.shape, str(elements.dtype), True, table=elements)
 
+    def counted(self, shape: Sequence[int], dtype: str, place: Callable[[At], Index]) -> Value:
+        """Gives the whole numbers that `place` gives for each element, which may hold run-time sizes.
+
+        As a view of nothing, it is written into each kernel that reads it.
+        """
+        self._require_dtypes([dtype])
+        value = self._add(
+            Kind.VIEW,
+            [self.number(0)],
+            shape,
+            lambda _, at: call(dtype, IndexValue(place(at))),
+            0,
+            dtype,
+        )
+        value.is_constant = False
+        return value
+
+    def size(self, size: int, dtype: str) -> Value:
+        """Gives a run-time size as a scalar."""
+        return self.counted((), dtype, lambda _: Index.of_size(size))
+
     def map(self, formula: Formula, *operands: Value, dtype: str | None = None) -> Value:
         """Applies a formula element by element, with broadcasting."""
         self._require_dtypes(casts_of(formula, len(operands)))
         uses = [operands[number] for number in operand_uses(formula, len(operands))]
-        shape = _joint_shape([operand.shape for operand in operands])
+        shape = joint_shape([operand.shape for operand in operands])
 
         def element(scope: GroupScope, at: At) -> Expr:
             return formula(
@@ -269,12 +294,16 @@ class Primitives:
         shape = [x.shape[dimension] for dimension in order]
         return self._add(Kind.VIEW, [x], shape, element, 0, definition=Transposition(order))
 
-    def slice(self, x: Value, ranges: Sequence[range]) -> Value:
-        def element(scope: GroupScope, at: At) -> Expr:
-            return views.strided_slice(scope.operand(x), ranges, at)
+    def slice(self, x: Value, ranges: Sequence[range | Run]) -> Value:
+        runs = list(map(run_of, ranges))
 
-        shape = list(map(len, ranges))
-        return self._add(Kind.VIEW, [x], shape, element, 0, definition=Slicing(ranges))
+        def element(scope: GroupScope, at: At) -> Expr:
+            return views.strided_slice(scope.operand(x), runs, at)
+
+        shape = [run.length for run in runs]
+        part = self._add(Kind.VIEW, [x], shape, element, 0, definition=Slicing(runs))
+        part.is_constant &= not is_ranged(run.start for run in runs)
+        return part
 
     def repeat(self, x: Value, shape: Sequence[int]) -> Value:
         """Repeats each element a whole number of times in a row, which includes broadcasting."""
@@ -325,7 +354,7 @@ def _result_dtype(kind: Kind, operands: Sequence[Value]) -> str:
     return max(deciding, key=lambda operand: DTYPE_BYTES[operand.dtype]).dtype
 
 
-def _joint_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+def joint_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
     """Gives the shape that all of these broadcast to."""
     rank = max(map(len, shapes))
     padded = ((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes)
@@ -334,8 +363,10 @@ def _joint_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
 
 def _joint_size(*sizes: int) -> int:
     if len(set(sizes) - {1}) > 1:
-        raise UnsupportedError("its shapes do not broadcast")
-    return max(sizes)
+        raise UnsupportedError(
+            "its shapes do not broadcast" + (f": {sizes}" if is_ranged(sizes) else "")
+        )
+    return next((size for size in sizes if size != 1), 1)
 
 
 def _shortened(x: Value) -> Value:

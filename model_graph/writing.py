@@ -4,7 +4,7 @@ A node becomes a stage, or a part of the one expression that reads it:
 
     MatMul, Add, Relu   becomes   Y0[i0,i1] = relu(sum[k0](X0[i0,k0] * W1[k0,i1]) + W2[i1])
 
-Inputs are called X, or W if they are constant. Outputs are called Y, and other stages T.
+Inputs are called X, or W if they are constant. Outputs are called Y, other stages T, and dims n.
 """
 
 import functools
@@ -18,12 +18,13 @@ from model_graph.definitions import Transposition
 from model_graph.grouping import Group
 from model_graph.image_layout import ImageLayout
 from model_graph.nodes import VIEWS, Kind, Node, Value, underneath
-from tensor_ir.errors import WorkloadError
+from tensor_ir.errors import VariableSizeError, WorkloadError
 from tensor_ir.expression import Axis, Const, Expr, extents_of
 from tensor_ir.index import Index
 from tensor_ir.ops.operands import At, Operand, stored_element
 from tensor_ir.program import Stage
 from tensor_ir.workload import Workload
+from tilewright_runtime.sizes import Dim, dims_of
 from tilewright_runtime.tensors import Tensor
 
 # Each reshape writes its whole index into every dimension of its source, so indices can double with
@@ -42,6 +43,7 @@ class Fused(NamedTuple):
     inputs: list[Value]  # in the workload's order
     outputs: list[Value]
     origins: list[Hashable]  # the framework's operators that it does the work of
+    dims: Mapping[str, str]  # the model's name for each of the workload's dims
 
 
 def write_group(
@@ -55,14 +57,27 @@ def write_group(
     Raises WorkloadError if the program is past one of the language's limits.
     """
     writer = _Writer(group, layouts or {})
-    outputs = tuple((writer.stage_name(value), value.dtype) for value in group.outputs)
+    try:
+        outputs = tuple((writer.stage_name(value), value.dtype) for value in group.outputs)
+    except VariableSizeError as error:
+        raise WorkloadError(str(error)) from None
     inputs = tuple(
         Tensor(key, writer.stored_shape(value), value.dtype, value.is_constant)
         for value, key in writer.inputs.items()
     )
-    workload = replace(_workload(tuple(writer.stages), inputs, outputs, may_use_tf32), name=name)
+    stages = tuple(writer.stages)
+    used = [*dims_of(*(n for t in inputs for n in t.shape)), *(d for s in stages for d in s.dims())]
+    dims = {dim.name: dim._replace(name=f"n{n}") for n, dim in enumerate(dict.fromkeys(used))}
+    if renamed := {name: dim.size for name, dim in dims.items()}:
+        stages = tuple(stage.resized(renamed) for stage in stages)
+        inputs = tuple(tensor.resized(renamed) for tensor in inputs)
+    workload = replace(
+        _workload(stages, inputs, outputs, tuple(dims.values()), may_use_tf32), name=name
+    )
     origins = list(dict.fromkeys(node.origin for node in group.nodes))
-    return Fused(workload, list(writer.inputs), group.outputs, origins)
+    return Fused(
+        workload, list(writer.inputs), group.outputs, origins, {d.name: n for n, d in dims.items()}
+    )
 
 
 def check_precision(fused: Fused) -> None:
@@ -77,6 +92,7 @@ def _workload(
     stages: tuple[Stage, ...],
     inputs: tuple[Tensor, ...],
     outputs: tuple[tuple[str, str], ...],
+    dims: tuple[Dim, ...],
     may_use_tf32: bool,
 ) -> Workload:
     """Checks a program. A model repeats the same few in each layer, so the results are kept."""
@@ -84,6 +100,7 @@ def _workload(
         "inputs": {tensor.name: {"shape": tensor.shape, "dtype": tensor.dtype} for tensor in inputs},
         "constants": [tensor.name for tensor in inputs if tensor.constant],
         "outputs": dict(outputs),
+        "dims": {dim.name: dim.size for dim in dims},
         "numerics": {"tf32": may_use_tf32},
     })  # fmt: skip
 
@@ -223,4 +240,4 @@ def _is_short(at: At) -> bool:
 
 
 def _squeezed(value: Value) -> list[int]:
-    return [size for size in value.shape if size > 1]
+    return [size for size in value.shape if size != 1]

@@ -27,7 +27,7 @@ from tensor_ir.expression import (
 )
 from tensor_ir.index import Index
 from tensor_ir.program import Program, Stage
-from tilewright_runtime.sizes import Size, capacities, dims_of
+from tilewright_runtime.sizes import capacities, dims_of, written_shape
 from tilewright_runtime.sizing import Sizing
 
 
@@ -90,11 +90,6 @@ def _with_numbered_dims(program: Program) -> tuple[Program, dict[str, str]]:
     conditions = {condition._replace(reason="") for condition in program.sizing.conditions}
     sizing = Sizing(tuple(numbered.values()), tuple(sorted(conditions, key=str)))
     return replace(program, sizing=sizing), {name: dim.name for name, dim in numbered.items()}
-
-
-def written_shape(shape: tuple[int, ...]) -> list[int | str]:
-    """Gives a shape as JSON, in which a run-time size is its formula."""
-    return [str(size) if isinstance(size, Size) else size for size in shape]
 
 
 def needed_order(outputs: list[str], sources: Mapping[str, list[str]]) -> list[str]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -270,16 +270,24 @@ class Graph:
     @cached_property
     def flops(self) -> int:
         """The number of operations in one call with constants bound. A function like exp counts as one."""
-        total = 0
+        return sum(stage.points // cases * count for stage, cases, count in self._operations())
+
+    @cached_property
+    def sized_flops(self) -> int:
+        """The same in terms of the run-time sizes. Copying an element counts as one, too."""
+        return sum(
+            math.prod(stage.lengths.values()) // cases * max(count, 1)
+            for stage, cases, count in self._operations()
+        )
+
+    def _operations(self) -> Iterator[tuple[FlatStage, int, int]]:
+        """Yields each stage of a call, how many points share their operations, and the count of those."""
         for stage in self.stages:
             if stage.name not in self.constants:
                 calls = {node for node in stage.nodes if isinstance(node, Call)}
                 if stage.cases:  # unrolled, the choice between them costs nothing
                     calls = {call for call in calls if call.function != "where"}
-                shared = stage.points // math.prod(stage.cases.values())
-                operations = len(calls) + 1 if stage.reducer else len(calls)
-                total += shared * operations
-        return total
+                yield stage, math.prod(stage.cases.values()), len(calls) + bool(stage.reducer)
 
     def slope(self, read: Read, axis: str) -> int | None:
         """Gives how many elements a row-major read moves for one step of `axis`; None if that varies."""

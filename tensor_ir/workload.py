@@ -16,7 +16,6 @@ from tensor_ir.canonical import (
     describe_family,
     describe_outline,
     digest,
-    written_shape,
 )
 from tensor_ir.errors import VariableSizeError, WorkloadError, shown
 from tensor_ir.expression import reads
@@ -40,7 +39,7 @@ from tensor_ir.ops import OPS, build_op
 from tensor_ir.program import Numerics, Program, Stage
 from tensor_ir.updates import check_updates, room_conditions
 from tilewright_runtime.caching import cached_property
-from tilewright_runtime.sizes import MOST_DIMS, Dim, Point, Size, dims_of
+from tilewright_runtime.sizes import MOST_DIMS, Dim, Point, Size, dims_of, written_shape
 from tilewright_runtime.sizing import Condition, Sizing
 from tilewright_runtime.tensors import DTYPE_BYTES, Tensor
 

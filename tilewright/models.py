@@ -3,19 +3,22 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from model_graph.model import PRECISIONS
-from tensor_ir.errors import InputError, shown
-from tensor_ir.fields import choice, whole_number
+from tensor_ir.errors import InputError, TargetError, shown
+from tensor_ir.fields import choice
+from tensor_ir.language.dims import model_dims, parse_expected
 from tensor_ir.targets.base import BaseTarget
+from tensor_ir.targets.kinds import KINDS
 from tilewright.progress import result_line
 from tilewright.sources import Source, Unwatched
 from tilewright.storage import Location, find_target
 from tilewright_runtime.model import Model
+from tilewright_runtime.sizes import dims_of
 from tuner.budget import Budget
 from tuner.models.compiling import Tuning
 from tuner.outcome import Progress
@@ -27,7 +30,8 @@ if TYPE_CHECKING:
 def compile_model(
     path: str | os.PathLike[str],
     *,
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[str, int | str | Sequence[int]] | None = None,
+    expected: Mapping[str, Sequence[int]] | None = None,
     seconds: float | None = None,
     precision: str = "float32",
     target: BaseTarget | Mapping[str, Any] | str = "cpu",
@@ -39,20 +43,22 @@ def compile_model(
 ) -> Model:
     """Compiles an ONNX file into a model that runs in one native call or one CUDA graph, and checks it.
 
-    `dims` has a number for each symbolic size. Without `seconds` nothing is tuned, and each layer gets
-    what a lookup gives. With them, the layers are tuned for so long and stored in `db` or on `server`,
+    `dims` has a number, a range like `(1, 512)` or a formula like `"past + tokens"` for each symbolic
+    size, and `expected` may list usual values of the ranges. Without `seconds` nothing is tuned, and
+    each layer gets what a lookup gives.
+    With them, the layers are tuned for so long and stored in `db` or on `server`,
     so a second compile reuses them, also after Ctrl-C. `progress` is True for lines on stderr, or a
     function that is given each line. With `precision="tf32"`, a GPU may round the factors of float32
     products to use its tensor cores.
     """
     return compile_onnx(
-        path, dims, seconds, precision, target, threads, db, server, token, progress
+        path, dims, seconds, precision, target, threads, db, server, token, progress, expected
     ).model
 
 
 def compile_onnx(
     path: str | os.PathLike[str],
-    dims: Mapping[str, int] | None,
+    dims: Mapping[str, int | str | Sequence[int]] | None,
     seconds: float | None,
     precision: str,
     target: BaseTarget | Mapping[str, Any] | str,
@@ -61,6 +67,7 @@ def compile_onnx(
     server: str | None,
     token: str | None,
     progress: Callable[[str], object] | bool | None,
+    expected: Mapping[str, Sequence[int]] | None = None,
 ) -> "CompiledFile":
     """Does the work of `compile_model`, and also gives what an export of the model needs."""
     from tuner.models.onnx_files import compile_file  # here, since ONNX is optional
@@ -70,25 +77,21 @@ def compile_onnx(
     choice("precision", precision, PRECISIONS, InputError)
     if server is not None and db is not None:
         raise InputError("server and db exclude each other: the server has its own database")
-    sizes, report = _sizes(dims), _reporter(progress)
+    sizes, report = model_dims(dims), _reporter(progress)
+    usual = parse_expected(expected or {}, dims_of(*sizes.values()), InputError)
     hardware, source = find_target(target, threads, db), Source(db, server, token)
+    if dims_of(*sizes.values()) and not KINDS[hardware.kind].takes_sizes:
+        raise TargetError(
+            f"only a CPU's models take a size that is a range, and {hardware.name} is no CPU"
+        )
     tuning = None
     if seconds is not None:
         tune = partial(source.tune, target=hardware, watcher=_Reporting(report))
         tuning = Tuning(cast(float, Budget.parse(seconds).seconds), tune, not server)
     with source.builder(hardware, will_tune=tuning is not None) as builder:
-        return compile_file(Path(path).expanduser(), sizes, builder, tuning, report, precision)
-
-
-def _sizes(dims: object) -> dict[str, int]:
-    if dims is None:
-        return {}
-    if not isinstance(dims, Mapping):
-        raise InputError(f"dims must map each symbolic size to a number, not {shown(dims)}")
-    return {
-        name: whole_number(f"the size {shown(name)}", n, error=InputError)
-        for name, n in dims.items()
-    }
+        return compile_file(
+            Path(path).expanduser(), sizes, builder, tuning, report, precision, usual
+        )
 
 
 def _reporter(progress: object) -> Callable[[str], object]:

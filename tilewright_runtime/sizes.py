@@ -279,6 +279,11 @@ def _ends(factor: Dim | Quotient) -> tuple[int, int]:
     return factor.dividend.least // factor.by, factor.dividend.most // factor.by
 
 
+def written_shape(shape: Iterable[int]) -> list[int | str]:
+    """Gives a shape for people and for descriptions, in which a run-time size is its formula."""
+    return [str(size) if isinstance(size, Size) else size for size in shape]
+
+
 def size_to_json(size: int) -> Any:
     """Gives an int as it is, and a size as its terms. Each is a coefficient and then its factors."""
     if not isinstance(size, Size):

@@ -3,11 +3,21 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright_runtime.errors import ArgumentError, alternatives, shown
 from tilewright_runtime.integers import integer_in_range
-from tilewright_runtime.sizes import Dim, Point, Size, dims_of, least, shape_at, value_at
+from tilewright_runtime.sizes import (
+    Dim,
+    Point,
+    Size,
+    dims_of,
+    least,
+    shape_at,
+    size_from_json,
+    size_to_json,
+    value_at,
+)
 from tilewright_runtime.tensors import Tensor
 
 
@@ -128,6 +138,25 @@ class Sizing:
         point = self.nearest({})
         assert point is not None, "a workload or a model that no call could satisfy is refused"
         return point
+
+    def main_dim(self, work: int) -> Dim:
+        """Gives the dim whose range changes some amount of work by the largest factor."""
+        ends = {dim.name: dim.most for dim in self.dims}
+        varying = [dim for dim in self.dims if dim.least < dim.most] or self.dims
+        return min(varying, key=lambda dim: value_at(work, ends | {dim.name: max(dim.least, 1)}))
+
+    def to_json(self) -> dict[str, Any]:
+        conditions = [[*map(size_to_json, own[:2]), own.reason] for own in self.conditions]
+        return {"dims": [list(dim) for dim in self.dims], "conditions": conditions}
+
+    @staticmethod
+    def from_json(document: Mapping[str, Any]) -> "Sizing":
+        dims = {name: Dim(name, first, last) for name, first, last in document["dims"]}
+        conditions = (
+            Condition(size_from_json(lesser, dims), size_from_json(greater, dims), reason)
+            for lesser, greater, reason in document["conditions"]
+        )
+        return Sizing(tuple(dims.values()), tuple(conditions))
 
     def valid(self, wanted: Iterable[Point]) -> Iterator[dict[str, int]]:
         """Gives the distinct valid points that are nearest to the wanted ones."""

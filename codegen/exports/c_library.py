@@ -7,12 +7,12 @@ packing code.
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from codegen.c.printer import print_runs
-from codegen.exports import c
+from codegen.exports import c, c_sizes
 from codegen.exports.interface import ELEMENTS, header_of
 from codegen.exports.subject import filled, parameter_name
 from codegen.lowering.nests import lower
@@ -20,7 +20,8 @@ from tensor_ir.plan.nest import Plan
 from tensor_ir.targets.cpu import Target
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.model.manifest import FIRST_ARGUMENT, Manifest, Step
-from tilewright_runtime.tensors import INTEGERS, Tensor
+from tilewright_runtime.sizes import Point, Size
+from tilewright_runtime.tensors import DTYPE_BYTES, INTEGERS, Tensor
 
 _HEADING = """\
 The model {name}, compiled by Tilewright for {target}.
@@ -44,7 +45,8 @@ The model {name}, compiled by Tilewright for {target}.
 The tensors, in the model's order:
 {tensors}
 """
-_NO_FAULT_FLAG = -1
+_SIZES_HEADING = "\nIt returns -1 and writes nothing unless its sizes meet all of these:\n"
+_NO_FAULT_FLAG, _INVALID_SIZES = -1, -1
 
 
 class _Parameter(NamedTuple):
@@ -64,6 +66,7 @@ class CLibrary:
     plans: Sequence[Plan]  # by the numbers that steps use
     target: Target
     weights_bytes: int
+    example_sizes: Point  # of the input in the example file
 
     def header(self) -> str:
         """Writes the comment that says how to call the library, and its declarations."""
@@ -72,13 +75,15 @@ class CLibrary:
             target=json.dumps(str(self.target)),
             prefix=self.prefix,
             macro=self.prefix.upper(),
-            arguments=self._arguments,
+            arguments=self._arguments(self._sizes.values()),
             threads=self.target.threads,
             tensors="\n".join(
-                f"  {name}: {tensor.dtype}{list(tensor.shape)}, {json.dumps(tensor.name)}"
+                f"  {name}: {tensor.dtype}{self._shape(tensor)}, {json.dumps(tensor.name)}"
                 for name, tensor, _ in self._parameters
             ),
         )
+        if tests := c_sizes.requirements(self.manifest.sizing, self._sizes):
+            heading += _SIZES_HEADING + "".join(f"  {test}\n" for test in tests)
         comment = "".join(f"// {line}".rstrip() + "\n" for line in heading.splitlines())
         sizes = {
             "WEIGHTS_BYTES": self.weights_bytes,
@@ -96,12 +101,17 @@ class CLibrary:
             for number, calls in enumerate(runs)
         )
         steps = self.manifest.steps
+        regions = [
+            *(parameter.name for parameter in self._parameters),
+            *["sizes"] * bool(self._sizes),
+        ]
         running = filled(
             "library.c.txt",
             longest_table=max((len(step.table) for step in steps), default=1),
             steps="".join(_row(number, step) for number, step in enumerate(steps, 1)),
             signature=self._signature,
-            arguments=", ".join(f"(char *){parameter.name}" for parameter in self._parameters),
+            checks="".join(f"  {line}\n" for line in self._size_checks()),
+            arguments=", ".join(f"(char *){name}" for name in regions),
             copies="".join(self._copies()),
         )
         parts = [
@@ -117,6 +127,7 @@ class CLibrary:
         """Writes the example program. It reads each input and then each output from one file."""
         read, compared = [], []
         for name, tensor, is_input in self._parameters:
+            tensor = tensor.resized(self.example_sizes)
             size = f"{tensor.size_bytes}ull"
             if is_input:
                 read.append(f"void *{name} = next(example, {size});")
@@ -137,7 +148,7 @@ class CLibrary:
             checking=filled("checking.c.txt"),
             read="\n  ".join(read),
             compared="\n  ".join(compared),
-            arguments=self._arguments,
+            arguments=self._arguments(map(str, self.example_sizes.values())),
         ).lstrip()
 
     @cached_property
@@ -149,9 +160,25 @@ class CLibrary:
             for number, tensor in enumerate(tensors)
         ]
 
-    @property
-    def _arguments(self) -> str:
-        return ", ".join(parameter.name for parameter in self._parameters)
+    @cached_property
+    def _sizes(self) -> dict[str, str]:
+        return c_sizes.size_parameters({dim.name: dim.name for dim in self.manifest.sizing.dims})
+
+    def _shape(self, tensor: Tensor) -> str:
+        sizes = (
+            n.text(self._sizes.__getitem__) if isinstance(n, Size) else n for n in tensor.shape
+        )
+        return f"[{', '.join(map(str, sizes))}]"
+
+    def _size_checks(self) -> list[str]:
+        """Gives the statements that refuse invalid sizes, and put the others where kernels read them."""
+        listed = [f"const int64_t sizes[] = {{{', '.join(self._sizes.values())}}};"] * bool(
+            self._sizes
+        )
+        return c_sizes.refusal(self.manifest.sizing, self._sizes, _INVALID_SIZES) + listed
+
+    def _arguments(self, sizes: Iterable[str]) -> str:
+        return ", ".join([*(parameter.name for parameter in self._parameters), *sizes])
 
     @property
     def _signature(self) -> str:
@@ -159,14 +186,18 @@ class CLibrary:
             f"{'const ' if is_input else ''}{ELEMENTS[tensor.dtype]} *{name}, "
             for name, tensor, is_input in self._parameters
         )
+        tensors += "".join(f"int64_t {size}, " for size in self._sizes.values())
         return f"int {self.prefix}_run({tensors}const void *weights, void *arena)"
+
+    def _size_bytes(self, tensor: Tensor) -> str:
+        return c_sizes.formula(math.prod(tensor.shape) * DTYPE_BYTES[tensor.dtype], self._sizes)
 
     def _copies(self) -> list[str]:
         """Gives the statements that copy the outputs which no layer writes in their own place."""
         first = FIRST_ARGUMENT + len(self.manifest.inputs)
         return [
             f"  __builtin_memcpy(regions[{region}], regions[{output.address.region}] + "
-            f"{output.address.offset_bytes}, {output.tensor.size_bytes}ull);\n"
+            f"{output.address.offset_bytes}, {self._size_bytes(output.tensor)});\n"
             for region, output in enumerate(self.manifest.outputs, first)
             if output.address.region != region
         ]

@@ -10,7 +10,9 @@ Both take these steps:
     inlining    expands the model's own functions, within the `limits`
     shapes      works out what is known of each tensor (`tensors`), a node at a time, with
     inference     for types and shapes,
-    folding       for the elements of small constants, and
+    folding       for the elements of small constants,
+    ranged        for shapes where a size is a range,
+    size_folding  for the small tensors that hold such sizes, and
     branches      for an If whose condition is one of those
     translation turns the nodes into the operator graph, a node at a time, with
     operators     the table of them, whose functions are in `elementwise`, `moves`, `layers`,

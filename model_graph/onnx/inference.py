@@ -16,7 +16,11 @@ from model_graph.onnx import limits, windows
 from model_graph.onnx.attributes import Attributes
 from model_graph.onnx.equations import parse_equation
 from model_graph.onnx.failures import MalformedError, first_line
-from model_graph.onnx.tensors import Tensor
+from model_graph.onnx.ranged import SHAPE_RULES, RangedNode
+from model_graph.onnx.tensors import Tensor, symbol
+from tensor_ir.errors import VariableSizeError
+from tilewright_runtime.sizes import Size
+from tilewright_runtime.sizing import Condition
 
 Shape: TypeAlias = tuple[int, ...]
 # A node's inputs or outputs. None stands for one that is left out or unknown.
@@ -53,6 +57,7 @@ class Inference:
     def __init__(self, opset: int) -> None:
         self._opset = opset
         self._cache: dict[Hashable, Inferred] = {}
+        self.conditions: list[Condition] = []  # on the run-time sizes, under which its shapes hold
 
     def infer(self, node: Any, inputs: Tensors) -> Inferred:
         """Gives a node's outputs or, if it is malformed or unsupported, unknown ones and why."""
@@ -60,7 +65,7 @@ class Inference:
         if key not in self._cache:
             try:
                 self._cache[key] = Inferred(self._outputs(node, inputs))
-            except UnsupportedError as error:
+            except (UnsupportedError, VariableSizeError) as error:
                 self._cache[key] = Inferred([None] * len(node.output), str(error))
         return self._cache[key]
 
@@ -71,6 +76,8 @@ class Inference:
         _check_attributes(node)
         if node.op_type in _LIKE_THEIR_INPUT and inputs and inputs[0]:
             return [Tensor(inputs[0].type, inputs[0].shape) for _ in node.output]
+        if node.op_type in SHAPE_RULES and any(x.is_ranged for x in inputs if x):
+            return self._ranged_outputs(schema, node, inputs)
         if (rule := _OWN_RULES.get(node.op_type)) is None:
             return self._ask_onnx(schema, node, _without_long_lists(schema, inputs))
         outputs = self._ask_onnx(schema, node, [_without_shape(x) if x else None for x in inputs])
@@ -78,6 +85,22 @@ class Inference:
         shapes = [x.shape for x in given if x.shape is not None]
         shape = rule(Attributes(node), shapes) if len(shapes) == len(given) else None
         return [Tensor.of_sizes(y.element_type, shape) if y else None for y in outputs]
+
+    def _ranged_outputs(self, schema: Any, node: Any, inputs: Tensors) -> Tensors:
+        """Infers an operator that computes with a run-time size. ONNX gives only its types."""
+        outputs = self._ask_onnx(schema, node, [_without_shape(x) if x else None for x in inputs])
+        if any(x.shape is None for x in inputs if x):
+            return outputs
+        try:
+            shapes = SHAPE_RULES[node.op_type](RangedNode(node, inputs, self.conditions.append))
+            return [
+                y and Tensor.of_sizes(y.element_type, s)
+                for y, s in zip(outputs, shapes, strict=True)
+            ]
+        except VariableSizeError:
+            raise
+        except (ArithmeticError, IndexError, TypeError, ValueError):
+            raise MalformedError("its attributes and inputs do not fit each other") from None
 
     def _ask_onnx(self, schema: Any, node: Any, inputs: Tensors) -> Tensors:
         """Runs ONNX's check and inference on one node, and raises UnsupportedError if they fail."""
@@ -89,6 +112,7 @@ class Inference:
             for name, x in named.items()
             if _may_set_a_shape(x)
         }
+        sizes = {symbol(n): n for x in named.values() for n in x.shape or () if isinstance(n, Size)}
         opsets = [helper.make_opsetid("", max(self._opset, schema.since_version))]
         try:
             found = shape_inference.infer_node_outputs(schema, plain, types, data, None, opsets)
@@ -97,7 +121,7 @@ class Inference:
                 raise UnsupportedError(f"its form in opset {self._opset} has no program") from None
             raise MalformedError(first_line(error)) from None
         return [
-            Tensor.of_type(found[name], {}) if name in found and found[name].ByteSize() else None
+            Tensor.of_type(found[name], sizes) if name in found and found[name].ByteSize() else None
             for name in plain.output
         ]
 
@@ -161,7 +185,7 @@ def _may_set_a_shape(tensor: Tensor) -> bool:
 
 def _input_key(tensor: Tensor) -> bytes:
     """Gives a key for all that inference may look at in an input."""
-    return tensor.key if _may_set_a_shape(tensor) else tensor.type_key
+    return tensor.key if _may_set_a_shape(tensor) or tensor.sizes is not None else tensor.type_key
 
 
 def _without_shape(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Translates the ONNX operators that only move or pick elements. All but TopK take every dtype."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import numpy_helper
 
 from model_graph.arithmetic import EXACT_WHOLE_NUMBERS, exact
 from model_graph.derivations import derived, update_numbers
@@ -14,7 +16,11 @@ from model_graph.movement import replaced
 from model_graph.nodes import UnsupportedError, Value
 from model_graph.onnx.calls import Call
 from model_graph.onnx.failures import MalformedError
+from model_graph.onnx.ranged import slice_runs
+from model_graph.slices import Run, whole_runs
 from tensor_ir.ops.formulas import less, where
+from tilewright_runtime.sizes import is_ranged, least, most
+from tilewright_runtime.sizing import Condition
 
 
 def reshape(c: Call) -> Value:
@@ -46,30 +52,34 @@ def expand(c: Call) -> Value:
 
 
 def strided_slice(c: Call) -> Value:
-    starts, ends = c.numbers("starts", 1) or [], c.numbers("ends", 2) or []
-    axes = c.distinct_dimensions("axes", c.numbers("axes", 3) or range(len(starts)))
-    steps = c.numbers("steps", 4) or [1] * len(starts)
-    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
-        raise MalformedError(
-            "its starts, ends, axes and steps must be equally many, with no step 0"
-        )
-    ranges = list(map(range, c.x.shape))
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        # Going backwards from before the first element, ONNX takes that element and Python none.
-        ranges[axis] = ranges[axis][max(start, -c.x.shape[axis]) : end : step]
-    return c.net.slice(c.x, ranges)
+    return c.net.slice(c.x, slice_runs(c.x.shape, c.numbers, c.net.conditions.append))
 
 
 def split(c: Call) -> list[Value]:
-    ranges, axis, parts = list(map(range, c.x.shape)), c.axis(0), []
-    sizes = [shape[axis] if len(shape) == len(ranges) else -1 for shape in c.shapes]
-    if min(sizes) < 0 or sum(sizes) != c.x.shape[axis]:
+    runs, axis, parts = whole_runs(c.x.shape), c.axis(0), []
+    sizes = [shape[axis] if len(shape) == len(runs) else -1 for shape in c.shapes]
+    if min(map(least, sizes)) < 0 or sum(sizes) != c.x.shape[axis]:
         raise MalformedError("its parts do not add up to its input")
-    ranges[axis] = range(0)
-    for size in sizes:
-        ranges[axis] = range(ranges[axis].stop, ranges[axis].stop + size)
-        parts.append(c.net.slice(c.x, list(ranges)))
+    for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False):
+        runs[axis] = Run(start, size)
+        parts.append(c.net.slice(c.x, runs))
     return parts
+
+
+def count_up(c: Call) -> Value:
+    """Adds a Range that starts or ends at a run-time size. Any other is a constant."""
+    if not is_ranged(ends := [(c.numbers("ends", place) or [0])[0] for place in range(3)]):
+        raise UnsupportedError("there is no program for it")
+    start, step = (end if is_ranged([end]) else int(end) for end in ends[::2])
+    return c.net.counted(c.shapes[0], c.output_dtype, lambda at: at[0] * step + start)
+
+
+def filled(c: Call) -> Value:
+    """Adds a ConstantOfShape whose shape has a run-time size. Any other is a constant."""
+    stored = c.get("value")
+    fill = np.zeros(1, np.float32) if stored is None else numpy_helper.to_array(stored)
+    one = c.net.table(fill.astype(c.integer_dtype or fill.dtype).reshape(()))
+    return c.net.repeat(one, c.shapes[0])
 
 
 def pad(c: Call) -> Value:
@@ -126,7 +136,9 @@ def triangle(c: Call) -> Value:
     if len(c.x.shape) < 2 or len(diagonals) != 1:
         raise MalformedError("it needs matrices and one diagonal")
     rows, columns = c.x.shape[-2:]
-    diagonal = min(max(diagonals[0], -rows), columns)  # any further one gives the same
+    diagonal = diagonals[0]
+    if not is_ranged([diagonal]):  # any further one gives the same
+        diagonal = min(max(diagonal, -most(rows)), most(columns))
     return c.net.triangle(c.x, diagonal, c.attributes.flag("upper", True))
 
 
@@ -165,7 +177,17 @@ def _regrouped(c: Call, split: tuple[int, ...], order: tuple[int, ...]) -> Value
 
 def gather(c: Call) -> Value:
     axis = c.axis(0)
-    if (places := c.known[1]) is None:
+    places, size = c.known[1], c.x.shape[axis]
+    is_sized = places is not None and is_ranged([size, *places.flat])
+    if is_sized and places.size == 1:  # such as the last token
+        runs, place = whole_runs(c.x.shape), places.item()
+        runs[axis] = Run(place + size if place < 0 else place, 1)
+        c.net.conditions += (
+            Condition(lesser, greater, "an index would lie outside its tensor")
+            for lesser, greater in ((0, runs[axis].start), (runs[axis].start + 1, size))
+        )
+        return c.net.reshape(c.net.slice(c.x, runs), c.shapes[0])
+    if places is None or is_sized:
         return c.net.gather(c.x, c.input(1), axis)
     return c.net.take(c.x, _inside(places, c.x.shape[axis]), axis)
 
@@ -175,7 +197,7 @@ def gather_elements(c: Call) -> Value:
     others = zip(replaced(indices.shape, axis, []), replaced(c.x.shape, axis, []), strict=False)
     if len(indices.shape) != len(c.x.shape) or any(count > size for count, size in others):
         raise MalformedError("its indices must have its input's rank, and fit into it off its axis")
-    if c.known[1] is not None:
+    if c.input(1).is_constant and c.known[1] is not None and not is_ranged([c.x.shape[axis]]):
         _inside(c.known[1], c.x.shape[axis])
     return c.net.gather_elements(c.x, indices, axis)
 
@@ -187,7 +209,7 @@ def gather_points(c: Call) -> Value:
         raise MalformedError("its input and its indices do not share batch_dims dimensions")
     if (end := batch_rank + points.shape[-1]) > len(shape):
         raise MalformedError("its indices have more coordinates than its input has dimensions")
-    if c.known[1] is None:
+    if c.known[1] is None or is_ranged([*shape[:end], *c.known[1].flat]):
         return c.net.gather_points(c.x, points, batch_rank)
     coordinates = np.moveaxis(_inside(c.known[1], shape[batch_rank:end]), -1, 0)
     batch = np.indices(points.shape[:-1])[:batch_rank]

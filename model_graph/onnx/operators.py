@@ -127,6 +127,8 @@ OPERATORS: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Expand": moves.expand,
     "Slice": moves.strided_slice,
     "Split": moves.split,
+    "Range": moves.count_up,
+    "ConstantOfShape": moves.filled,
     "Pad": moves.pad,
     "Concat": moves.concatenate,
     "Tile": moves.tile,

@@ -21,12 +21,13 @@ from model_graph.onnx.shapes import Shapes
 from model_graph.onnx.translation import UNKNOWN_SHAPES, Translation, operator_name
 from model_graph.onnx.weights import Weights
 from model_graph.origins import Origin, label
-from tensor_ir.errors import InputError, shown
-from tilewright_runtime.tensors import DTYPE_BYTES, numpy_dtype
+from tensor_ir.errors import ArgumentError, InputError, shown
+from tilewright_runtime.sizing import Sizing
+from tilewright_runtime.tensors import DTYPE_BYTES, Tensor, numpy_dtype
 
 
 def read_model(path: Path, dimensions: Mapping[str, int]) -> ModelGraph:
-    """Reads the model in a file. `dimensions` has a number for each of its symbolic sizes.
+    """Reads the model in a file. `dimensions` has a number or a run-time size for each symbolic one.
 
     Raises InputError if the file is at fault, or if it has operators without a program, all of which
     the message lists. Raises OwnBugError if the reader is at fault.
@@ -45,13 +46,32 @@ def read_model(path: Path, dimensions: Mapping[str, int]) -> ModelGraph:
         _refuse_operators(translation.nodes, reasons, what)
         _check_tensors("input", translation.inputs, shapes, what)
         _check_tensors("output", translation.outputs, shapes, what)
+        sizing = _checked_sizing(shapes, translation, what)
     return ModelGraph(
         label(path.stem),
         translation.network,
         translation.inputs,
         translation.outputs,
         partial(_elements, constants, what),
+        sizing,
     )
+
+
+def _checked_sizing(shapes: Shapes, translation: Translation, what: str) -> Sizing:
+    """Gives the model's ranges, if some sizes in them are valid and its inputs' shapes tell them."""
+    sizing = Sizing.of(
+        shapes.sizing.dims, [*shapes.sizing.conditions, *translation.network.conditions]
+    )
+    if (point := sizing.nearest({})) is None:
+        raise InputError(f"{what} needs sizes with {' and '.join(map(str, sizing.conditions))}")
+    inputs = [Tensor(name, value.shape, value.dtype) for name, value in translation.inputs.items()]
+    try:
+        sizing.point_of(inputs, [tensor.resized(point).shape for tensor in inputs])
+    except ArgumentError:
+        raise InputError(
+            f"the shapes of the inputs of {what} do not tell each of its dims"
+        ) from None
+    return sizing
 
 
 def _read_file(path: Path) -> bytes:

@@ -4,20 +4,24 @@ A shape is either right or unknown. It is never guessed.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnx
 
+from model_graph.onnx import size_folding
 from model_graph.onnx.branches import with_branches_taken
 from model_graph.onnx.folding import Folding
 from model_graph.onnx.graphs import is_standard, subgraphs
-from model_graph.onnx.inference import Inference, Tensors
+from model_graph.onnx.inference import Inference, Tensors, form_of
 from model_graph.onnx.tensors import UNKNOWN_DTYPE, PastLimitError, Tensor, is_external
 from model_graph.origins import label
 from tensor_ir.errors import InputError, alternatives, shown
+from tensor_ir.language.dims import formula_of
+from tilewright_runtime.sizes import dims_of
+from tilewright_runtime.sizing import Sizing
 
 # Operators whose names start with one of these are not constant, even if all their inputs are.
 _NEVER_CONSTANT = ("Bernoulli", "Dropout", "Multinomial", "Random", "Regex", "String")
@@ -33,8 +37,8 @@ class Shapes:
     """Holds what is known about each tensor of a model, by its name.
 
     Making one goes through the nodes once, in order, and replaces each If whose condition it finds by
-    its branch. `dimensions` must have a number for each symbolic size of the model's inputs, and for
-    nothing else.
+    its branch. `dimensions` must have a number or a run-time size for each symbolic size of the
+    model's inputs, unless that is a formula of the others, such as `past + tokens`.
     """
 
     def __init__(self, model: Any, dimensions: Mapping[str, int], what: str) -> None:
@@ -48,7 +52,8 @@ class Shapes:
         self.constants: set[str] = set()  # tensors whose elements do not depend on an input's
         self.problems: dict[int, str] = {}  # why the node at this position can have no program
         self._tensors: dict[str, Tensor] = {}
-        self._dimensions, self._what = dimensions, what
+        self._dimensions, self._what = dict(dimensions), what
+        self._folded_sizes: dict[Hashable, Tensors] = {}
         self._inference, self._folding = Inference(self.opset), Folding(self.opset)
         self._declared = {info.name: info.type for info in (*graph.value_info, *graph.output)}
         self._stale: set[str] = set()  # tensors from which on the file's shapes are out of date
@@ -57,6 +62,15 @@ class Shapes:
         for number, node in enumerate(with_branches_taken(graph, self.values)):
             with self._naming(next(filter(None, node.output), "")):
                 self._take_node(number, node)
+
+    @property
+    def sizing(self) -> Sizing:
+        """The model's ranges, and what its sizes must meet for the shapes to be these."""
+        return Sizing.of(dims_of(*self._dimensions.values()), self._inference.conditions)
+
+    def known(self, name: str) -> np.ndarray[Any, Any] | None:
+        """Gives a tensor's elements if they are few, and are constants or run-time sizes."""
+        return self._tensors[name].known if name in self._tensors else None
 
     def tensor(self, name: str) -> Tensor:
         return self._tensors[name]
@@ -106,16 +120,28 @@ class Shapes:
                 own.CopyFrom(info.type)
                 for position, size in enumerate(own.tensor_type.shape.dim):
                     if not size.HasField("dim_value") or size.dim_value < 0:
-                        symbol = size.dim_param or f"{info.name}.{position}"
-                        symbols.setdefault(symbol, info.name)
-                        size.dim_value = self._dimensions.get(symbol, 1)
-                self._keep(info.name, Tensor.of_type(own, {}))
+                        size.dim_param = size.dim_param or f"{info.name}.{position}"
+                        symbols.setdefault(size.dim_param, info.name)
+                sizes = {
+                    s.dim_param: self._size_named(s.dim_param) for s in own.tensor_type.shape.dim
+                }
+                self._keep(info.name, Tensor.of_type(own, sizes))
         self._check_symbols(symbols)
+
+    def _size_named(self, symbol: str) -> int:
+        """Gives the caller's size for a symbol or what follows from the others, and else 1."""
+        is_open = symbol and symbol not in self._dimensions
+        if is_open and (size := formula_of(symbol, self._dimensions)) is not None:
+            self._dimensions[symbol] = size
+        return self._dimensions.get(symbol, 1)
 
     def _check_symbols(self, symbols: Mapping[str, str]) -> None:
         """Raises InputError unless the caller has set exactly these symbolic sizes."""
+        used = {
+            dim.name for dim in dims_of(*(self._dimensions.get(symbol, 1) for symbol in symbols))
+        }
         for symbol in self._dimensions:
-            if symbol not in symbols:
+            if symbol not in symbols and symbol not in used:
                 known = alternatives(symbol, map(label, symbols))
                 raise InputError(f"{self._what} has no symbolic size {shown(symbol)}; {known}")
         if missing := [symbol for symbol in symbols if symbol not in self._dimensions]:
@@ -142,10 +168,14 @@ class Shapes:
             is_known = found is not None and found.shape is not None
             if is_stale or (found and is_known and declared and declared.shape != found.shape):
                 self._stale.add(name)
-            elif declared and not is_known:
+            elif declared and not is_known and not self._has_ranged_input(node):
                 found = declared
             if found:
                 self._keep(name, found)
+
+    def _has_ranged_input(self, node: Any) -> bool:
+        """Says whether a size that the file declares for a node's output may hold for only one input."""
+        return any(self._tensors[name].is_ranged for name in node.input if name in self._tensors)
 
     def _declaration(self, kind: Any) -> Tensor | None:
         """Gives the tensor that the file declares, if the declaration has every size."""
@@ -162,7 +192,7 @@ class Shapes:
             return self._agreed_outputs(graphs, node) if node.op_type == "If" else unknown
         names = [name for name in node.input if name]
         if len(node.output) == 1 and (constant := self._stated_constant(node, names)):
-            self.constants.add(node.output[0])
+            self.constants.update([] if constant.is_ranged else node.output)
             return [constant]
         is_constant = (
             self.constants.issuperset(names)
@@ -177,7 +207,26 @@ class Shapes:
         outputs, problem = self._inference.infer(node, inputs)
         if problem:
             self.problems[number] = problem
-        return self._folding.fold(node, inputs, outputs) if is_constant else outputs
+        if is_constant:
+            return self._folding.fold(node, inputs, outputs)
+        return self._with_sizes(node, inputs, outputs)
+
+    def _with_sizes(self, node: Any, inputs: Tensors, outputs: Tensors) -> Tensors:
+        """Folds arithmetic on run-time sizes. An output in which none is left is a constant."""
+        given, made = [x for x in inputs if x], [y for y in outputs if y and y.is_small]
+        if not given or any(x.known is None for x in given) or len(made) < len(outputs):
+            return outputs
+        key = form_of(node), tuple(x.key for x in given)
+        if key not in self._folded_sizes:
+            is_sized = any(x.sizes is not None for x in given)
+            self._folded_sizes[key] = (
+                size_folding.folded(node, self.opset, given, made) if is_sized else made
+            )
+        folded = self._folded_sizes[key]
+        self.constants.update(
+            n for n, y in zip(node.output, folded, strict=True) if y and y.elements is not None
+        )
+        return folded
 
     def _agreed_outputs(self, branches: list[Any], node: Any) -> Tensors:
         """Gives those outputs of an If for which all branches declare the same type and sizes."""
@@ -204,7 +253,8 @@ class Shapes:
         elif inputs and (shape := self.shape(inputs[0])) is not None:
             start, end = (attributes[k].i if k in attributes else None for k in ("start", "end"))
             sizes = shape[start:end] if node.op_type == "Shape" else math.prod(shape)
-            return _tensor_of(np.array(sizes, np.int64))
+            listed = np.array(sizes, object)
+            return Tensor.of_sizes(onnx.TensorProto.INT64, listed.shape).holding_sizes(listed)
         return None
 
 

@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 
 from model_graph.onnx import limits
 from tilewright_runtime.caching import cached_property
+from tilewright_runtime.sizes import Size, is_ranged, most, size_to_json
 
 UNKNOWN_DTYPE = "an unknown type"
 
@@ -33,6 +34,7 @@ class Tensor:
     type: Any  # a TypeProto
     shape: tuple[int, ...] | None  # None unless every size is known
     elements: np.ndarray[Any, Any] | None = None
+    sizes: np.ndarray[Any, Any] | None = None  # its elements as objects, if some are run-time sizes
 
     @staticmethod
     def of_type(kind: Any, dimensions: Mapping[str, int]) -> Tensor:
@@ -65,7 +67,7 @@ class Tensor:
             raise PastLimitError(f"has rank {len(sizes):,}; the limit is {limits.RANK}")
         if span(sizes) > limits.ELEMENTS:
             raise PastLimitError(f"has more elements than the limit of {limits.ELEMENTS:,}")
-        known = [size if size >= 0 else None for size in sizes]
+        known = [symbol(n) if isinstance(n, Size) else n if n >= 0 else None for n in sizes]
         shape = None if None in known else tuple(sizes)
         return Tensor(helper.make_tensor_type_proto(element_type, known), shape)
 
@@ -90,10 +92,28 @@ class Tensor:
         fits = elements.shape == self.shape and str(elements.dtype) == self.dtype
         return Tensor(self.type, self.shape, elements) if fits else self
 
+    def holding_sizes(self, sizes: np.ndarray[Any, Any]) -> Tensor:
+        """Does what `holding` does, for an array of objects among which may be run-time sizes."""
+        if not is_ranged(sizes.flat):
+            return self.holding(sizes.astype(self.array_dtype))
+        return Tensor(self.type, self.shape, None, sizes) if sizes.shape == self.shape else self
+
+    @property
+    def known(self) -> np.ndarray[Any, Any] | None:
+        return self.sizes if self.elements is None else self.elements
+
+    @property
+    def is_ranged(self) -> bool:
+        return self.sizes is not None or is_ranged(self.shape or ())
+
     @property
     def is_small(self) -> bool:
         """Says whether it is known to have so few elements that they are worth keeping."""
-        return self.shape is not None and span(self.shape) <= limits.KNOWN_ELEMENTS
+        return (
+            self.shape is not None
+            and not is_ranged(self.shape)
+            and span(self.shape) <= limits.KNOWN_ELEMENTS
+        )
 
     @property
     def element_type(self) -> int:
@@ -118,14 +138,21 @@ class Tensor:
     @cached_property
     def key(self) -> bytes:
         """Gives a key that is equal for two tensors about which the same is known."""
+        if self.sizes is not None:
+            return self.type_key + repr(list(map(size_to_json, self.sizes.flat))).encode()
         if self.elements is None:
             return self.type_key
         return self.type_key + hashlib.sha256(self.elements.tobytes()).digest()
 
 
+def symbol(size: Size) -> str:
+    """Gives the name under which ONNX's inference carries a run-time size."""
+    return repr(size_to_json(size))
+
+
 def span(sizes: Sequence[int]) -> int:
     """Counts elements with each empty dimension taken as 1, since work may run over the others."""
-    return math.prod(max(size, 1) for size in sizes)
+    return math.prod(max(most(size), 1) for size in sizes)
 
 
 def is_external(stored: Any) -> bool:

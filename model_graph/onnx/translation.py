@@ -16,6 +16,7 @@ from model_graph.onnx.graphs import is_standard, read_names
 from model_graph.onnx.operators import OPERATORS, translate
 from model_graph.onnx.shapes import Shapes
 from model_graph.origins import Origin, label
+from tensor_ir.errors import VariableSizeError
 
 UNKNOWN_SHAPES = "its shapes are not known"
 
@@ -42,11 +43,15 @@ class Translation:
             if info.name not in shapes.constants
         }
         for number, node in enumerate(self.nodes):
-            if not shapes.constants.issuperset(filter(None, node.output)):
+            if not all(map(self._is_known, filter(None, node.output))):
                 self._translate(number, node)
         self.network.origin = None
         self.outputs = {name: self._output(name) for name in outputs}
         self.network.outputs += self.outputs.values()
+
+    def _is_known(self, name: str) -> bool:
+        """Says whether a tensor is a constant, or holds only what follows from the run-time sizes."""
+        return name in self._shapes.constants or self._shapes.known(name) is not None
 
     def _input(self, name: str) -> Value:
         """Gives an input in the model's own dtype. Nodes read a boolean one's memory as int8."""
@@ -67,11 +72,23 @@ class Translation:
 
     def _value(self, name: str) -> Value:
         """Gives the operator graph's value for a tensor of the model, and makes it on first use."""
+        if name not in self.values and self._is_known(name) and name not in self._shapes.constants:
+            self.values[name] = self._sizes(self._shapes.known(name), self._dtype(name))
         if name not in self.values:
             literal = _literal(self._shapes.values.get(name))
             shape, is_constant = self._shapes.shape(name) or (), name in self._shapes.constants
             self.values[name] = Value(name, shape, self._dtype(name), is_constant, literal)
         return self.values[name]
+
+    def _sizes(self, known: Any, dtype: str) -> Value:
+        """Gives the value of a small tensor that holds run-time sizes."""
+        net = self.network
+        parts = [net.reshape(net.size(size, dtype), [1]) for size in known.flat]
+        return (
+            net.reshape(net.concatenate(parts, 0), known.shape)
+            if known.shape
+            else net.size(known.item(), dtype)
+        )
 
     def _dtype(self, name: str) -> str:
         return kernel_dtype(self._shapes.dtype(name))
@@ -82,7 +99,7 @@ class Translation:
         kept = len(self.network.nodes)
         try:
             made = self._outputs_of(number, node)
-        except UnsupportedError as error:
+        except (UnsupportedError, VariableSizeError) as error:
             del self.network.nodes[kept:]
             self.reasons[number] = str(error)
             self._add_opaque(node)
@@ -134,7 +151,7 @@ class Translation:
             self.network,
             self._shapes.opset,
             [self._value(name) if name else None for name in inputs],
-            [self._shapes.values.get(name) for name in inputs],
+            [self._shapes.known(name) for name in inputs],
             Attributes(node),
             [self._shapes.shape(name) or () for name in outputs],
             dtypes,

@@ -13,6 +13,7 @@ from model_graph.onnx.attributes import Attributes
 from model_graph.onnx.failures import MalformedError
 from tensor_ir.ops.windows import Side
 from tensor_ir.rounding import ceil_div
+from tilewright_runtime.sizes import least
 
 _SAME = ("SAME_UPPER", "SAME_LOWER")
 
@@ -73,7 +74,7 @@ def of_transposed_convolution(
 
 def may_see_only_padding(side: Side, size: int) -> bool:
     """Says whether some window may miss the image, so that it has no maximum or mean."""
-    steps_over_it = side.window > 1 and side.dilation > size and side.before > 0
+    steps_over_it = side.window > 1 and side.dilation > least(size) and side.before > 0
     return max(side.before, side.after) >= side.span or steps_over_it
 
 

@@ -73,7 +73,7 @@ def _is_worth_passing(views: list[Value], source: Value) -> bool:
         return False
     # Grouping sees by itself through the reshapes that only add or drop dimensions of size 1.
     return any(
-        view.definition or [n for n in view.shape if n > 1] != [n for n in source.shape if n > 1]
+        view.definition or [n for n in view.shape if n != 1] != [n for n in source.shape if n != 1]
         for view in views
     )
 

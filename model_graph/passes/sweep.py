@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from model_graph.builder import Network
 from model_graph.nodes import Node, UnsupportedError, Value
+from tensor_ir.errors import VariableSizeError
 
 # A rule adds nodes to `sweep.network`, the last of which computes the same as the given node, and
 # gives that one's output. It gives None to leave the node as it is.
@@ -48,7 +49,7 @@ class Sweep:
 
     def _is_rewritten(self, rule: Rule, node: Node) -> bool:
         self.network.origin = node.origin
-        with suppress(UnsupportedError):  # the other form would be past a limit
+        with suppress(UnsupportedError, VariableSizeError):  # the other form has no program
             if equal := rule(self, node):
                 assert equal is self.network.nodes[-1].output and equal.shape == node.output.shape
                 return equal.dtype == node.output.dtype

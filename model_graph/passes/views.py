@@ -11,6 +11,7 @@ from model_graph.definitions import Transposition
 from model_graph.nodes import Kind, Node, Value
 from model_graph.passes.sweep import Sweep
 from tensor_ir.ops.operands import channels_last
+from tilewright_runtime.sizes import most
 
 
 def compose_transposes(sweep: Sweep, node: Node) -> Value | None:
@@ -79,8 +80,8 @@ def _parts(old: Sequence[int], new: Sequence[int]) -> list[range] | None:
     """Gives the new dimensions that each old one is split into, or None if any are merged."""
     parts, start = [], 0
     for size in old:
-        end = start + 1 if start < len(new) and new[start] <= size else start
-        while end < len(new) and math.prod(new[start:end]) < size:
+        end = start + 1 if start < len(new) and most(new[start]) <= most(size) else start
+        while end < len(new) and most(math.prod(new[start:end])) < most(size):
             end += 1
         if math.prod(new[start:end]) != size:
             return None

@@ -19,6 +19,7 @@ Dims: TypeAlias = Mapping[str, int]  # a number or a `Size`, by its name
 Expected: TypeAlias = Mapping[str, tuple[int, ...]]  # samples of some dims' values, by their names
 
 _RANGE = re.compile(r"\s*(\d{1,15})\s*(?:\.\.|…)\s*(\d{1,15})\s*", re.ASCII)
+_NAME = re.compile(r"[^\W\d]")
 _Error = type[InputError]
 
 
@@ -64,6 +65,24 @@ def parse_dims(declared: object, error: _Error = WorkloadError) -> dict[str, int
     return dims
 
 
+def model_dims(declared: object) -> dict[str, int]:
+    """Checks the `dims` of a model, in which a size may also be a formula of the others."""
+    if not isinstance(declared := {} if declared is None else declared, Mapping):
+        raise InputError(
+            f"dims must map each symbolic size to a number or a range, not {shown(declared)}"
+        )
+    formulas = {n: v for n, v in declared.items() if isinstance(v, str) and _NAME.search(v)}
+    own = parse_dims({n: v for n, v in declared.items() if n not in formulas}, InputError)
+    dims = own | {name: formula_of(text, own) for name, text in formulas.items()}
+    for name, size in dims.items():
+        if size is None or most(size) < 1 or least(size) < 0:
+            raise InputError(
+                f"the size {shown(name)} must be a whole number from 1, a range like 1..512 or a "
+                f"formula of the other sizes, not {shown(declared[name])}"
+            )
+    return {name: size for name in declared if (size := dims[name]) is not None}
+
+
 def parse_size(what: str, value: object, dims: Dims) -> int:
     """Checks one size of a shape, which is a number or a formula of the `dims`, such as "p + t"."""
     if isinstance(value, str) and _RANGE.fullmatch(value):
@@ -74,6 +93,14 @@ def parse_size(what: str, value: object, dims: Dims) -> int:
     if least(size) < (0 if isinstance(size, Size) else 1) or most(size) < 1:
         raise WorkloadError(f"{what} must be positive, but {value} may be {least(size)}")
     return size
+
+
+def formula_of(text: str, dims: Dims) -> int | None:
+    """Gives the size that a text such as "past + 1" is in terms of the dims, or None if it is no formula."""
+    try:
+        return _formula("a size", _syntax("a size", text), dims)
+    except InputError:
+        return None
 
 
 def parse_conditions(requires: object, dims: Dims) -> list[Condition]:

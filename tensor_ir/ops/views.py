@@ -1,6 +1,7 @@
 """Operators that compute nothing: each element of the result is an element of the operand, or a fill."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from tensor_ir.expression import Expr, IndexTest
 from tensor_ir.index import Index
@@ -8,12 +9,22 @@ from tensor_ir.ops.formulas import is_below, where
 from tensor_ir.ops.operands import At, Operand, Scope
 
 
+class Steps(Protocol):
+    """Steps are evenly spaced places along a dimension, as a `range` has them."""
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def step(self) -> int: ...
+
+
 def transpose(x: Operand, order: Sequence[int], at: At) -> Expr:
     """Reads `x` so that dimension `n` of the result is its dimension `order[n]`."""
     return x.read([at[order.index(dimension)] for dimension in range(len(order))])
 
 
-def strided_slice(x: Operand, ranges: Sequence[range], at: At) -> Expr:
+def strided_slice(x: Operand, ranges: Sequence[Steps], at: At) -> Expr:
     """Reads the elements of `x` that `ranges` list for each dimension."""
     return x.read([index * r.step + r.start for index, r in zip(at, ranges, strict=True)])
 
@@ -26,7 +37,8 @@ def pad(x: Operand, before: Sequence[int], fill: float, at: At) -> Expr:
 def repeat(scope: Scope, x: Operand, shape: Sequence[int], at: At) -> Expr:
     """Stretches `x` to `shape`, with each element a whole number of times in a row."""
     from_last = zip(at[::-1], shape[::-1], x.shape[::-1], strict=False)
-    return x.read([scope.simplified(index // (new // old)) for index, new, old in from_last][::-1])
+    places = (Index() if old == 1 else index // (new // old) for index, new, old in from_last)
+    return x.read(list(map(scope.simplified, places))[::-1])
 
 
 def reshape(scope: Scope, x: Operand, shape: Sequence[int], at: At) -> Expr:

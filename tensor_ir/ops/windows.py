@@ -14,6 +14,7 @@ from tensor_ir.index import Index
 from tensor_ir.ops.formulas import both, is_at_most, is_below, where
 from tensor_ir.ops.operands import At, Operand, Scope
 from tensor_ir.rounding import ceil_div
+from tilewright_runtime.sizes import most
 
 
 class Side(NamedTuple):
@@ -44,16 +45,16 @@ class Side(NamedTuple):
 
     def leaves(self, size: int, count: int) -> bool:
         """Says whether any of `count` windows reads outside an image of `size` pixels."""
-        return self.before != 0 or self.reach(count) > size
+        return self.before != 0 or most(self.reach(count) - size) > 0
 
     def clipped(self, size: int) -> "Side":
         """Drops the taps that lie beyond the padding even in the first window, and so never count."""
-        reachable = ceil_div(self.before + size + self.after, self.dilation)
+        reachable = ceil_div(self.before + most(size) + self.after, self.dilation)
         return self._replace(window=min(self.window, reachable))
 
     def overhangs(self, size: int, count: int) -> bool:
         """Says whether the last of `count` windows ends beyond the padding, as `ceil_mode` allows."""
-        return self.reach(count) > self.before + size + self.after
+        return most(self.reach(count) - (self.before + size + self.after)) > 0
 
 
 class Windows(NamedTuple):

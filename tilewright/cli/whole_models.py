@@ -19,6 +19,8 @@ from tilewright.units import format_seconds
 from tilewright_runtime.errors import InputError, shown
 from tilewright_runtime.model import Model, load
 from tilewright_runtime.model.feeds import plain_feed
+from tilewright_runtime.sizes import written_shape
+from tilewright_runtime.tensors import Tensor
 
 _TIMED_RUNS = 5
 _INTERRUPTED_TUNING = (
@@ -89,6 +91,8 @@ def run_file(
         print("No --input was given, so the model runs on made-up values.", file=sys.stderr)
     outputs = model.run(feed)
     document = {"latency_s": _latency_s(model, feed), **_signature(model)}
+    for described, output in zip(document["outputs"], outputs, strict=True):
+        described["shape"] = list(output.shape)
     if folder:
         names = _file_names([tensor.name for tensor in model.outputs])
         write_folder(dict(zip(names, map(_as_npy, outputs), strict=True)), folder)
@@ -105,10 +109,15 @@ def run_file(
 
 
 def _signature(model: Model) -> dict[str, Any]:
-    return {
-        role: [{"name": t.name, "dtype": t.dtype, "shape": list(t.shape)} for t in tensors]
-        for role, tensors in (("inputs", model.inputs), ("outputs", model.outputs))
+    def described(tensor: Tensor) -> dict[str, Any]:
+        return {"name": tensor.name, "dtype": tensor.dtype, "shape": written_shape(tensor.shape)}
+
+    sides = {
+        "inputs": list(map(described, model.inputs)),
+        "outputs": list(map(described, model.outputs)),
     }
+    ranges = {name: [first, last] for name, first, last in model.dims.values()}
+    return sides | ({"dims": ranges} if ranges else {})
 
 
 def _latency_s(model: Model, feed: dict[str, Any]) -> float:

@@ -20,6 +20,7 @@ from tilewright_runtime.model.files import Contents
 from tilewright_runtime.model.manifest import FIRST_ARGUMENT, Manifest, Placed
 from tilewright_runtime.model.processor import require_processor
 from tilewright_runtime.model.running import Model, empty_array, index_error
+from tilewright_runtime.sizes import Point
 
 
 class _Memory(NamedTuple):
@@ -27,6 +28,7 @@ class _Memory(NamedTuple):
 
     starts: list[int]  # the address of each of the manifest's regions
     outputs: list[Array]
+    point: Point
 
     def copy_into(self, destination: Array, source: Placed) -> Array:
         region, offset_bytes = source.address
@@ -74,36 +76,51 @@ class CpuModel(Model):
         return self._weights
 
     def run(self, feed: Mapping[str, Any]) -> list[Array]:
-        with self._memory(self._checked_inputs(feed)) as memory:
+        with self._memory(feed) as memory:
             self._run_steps(memory)
             for number, source in self._copied_outputs:
                 memory.copy_into(memory.outputs[number], source)
             return memory.outputs
 
     def run_at(
-        self, inputs: Sequence[int], outputs: Sequence[int], library: Library | None = None
+        self,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        library: Library | None = None,
+        sizes: Sequence[int] = (),
     ) -> None:
-        arena, starts = self._idle_arena(), [*inputs, *outputs]
+        values, point = (
+            (ctypes.c_int64 * len(sizes))(*sizes),
+            dict(zip(self.dims, sizes, strict=True)),
+        )
+        # An empty tensor may have no address, and a masked read still touches a first element.
+        starts = [
+            *(start or ctypes.addressof(values) for start in inputs),
+            *outputs,
+            ctypes.addressof(values),
+        ]
+        arena = self._idle_arena()
         try:
-            memory = _Memory([0, self._weights.ctypes.data, arena.ctypes.data, *starts], [])
+            memory = _Memory([0, self._weights.ctypes.data, arena.ctypes.data, *starts], [], point)
             self._run_steps(memory)
             for number, source in self._copied_outputs:
                 start = memory.starts[source.address.region] + source.address.offset_bytes
-                ctypes.memmove(outputs[number], start, source.tensor.size_bytes)
+                ctypes.memmove(outputs[number], start, source.tensor.resized(point).size_bytes)
         finally:
             self._idle_arenas.append(arena)
 
     def trace(self, feed: Mapping[str, Any]) -> Iterator[list[Array]]:
-        with self._memory(self._checked_inputs(feed)) as memory:
+        with self._memory(feed) as memory:
             for number, step in enumerate(self._manifest.steps):
                 self._run_steps(memory, range(number, number + 1))
                 yield [
-                    memory.copy_into(empty_array(output.tensor), output) for output in step.outputs
+                    memory.copy_into(empty_array(output.tensor.resized(memory.point)), output)
+                    for output in step.outputs
                 ]
 
     def _timed_runs(self, feed: Mapping[str, Any], runs: int) -> tuple[Array, Array]:
         durations_ns = np.zeros((runs, len(self._manifest.steps)), np.int64)
-        with self._memory(self._checked_inputs(feed)) as memory:
+        with self._memory(feed) as memory:
             self._run_steps(memory)
             for row in durations_ns:
                 self._run_steps(memory, durations_ns=row)
@@ -115,18 +132,29 @@ class CpuModel(Model):
         details = {"runtime_checksum": compiled.text_checksum}
         return Contents(self._manifest, self.runtime, details, objects, self._weights)
 
-    def _checked_inputs(self, feed: Mapping[str, Any]) -> list[Array]:
-        """Gives the inputs in order as contiguous arrays, or says what is wrong with the feed."""
-        return list(map(as_input, self.inputs, self._in_order(feed)))
-
     @contextlib.contextmanager
-    def _memory(self, inputs: Sequence[Array]) -> Iterator[_Memory]:
-        """Lends an arena that no other run is using, with new arrays for the outputs."""
+    def _memory(self, feed: Mapping[str, Any]) -> Iterator[_Memory]:
+        """Lends an arena that no other run is using, with new arrays for the outputs.
+
+        It first says what is wrong with the feed, if anything is.
+        """
+        point = self.sizes_of(feed)
+        taken, given = (
+            [tensor.resized(point) for tensor in own] if point else own
+            for own in (self.inputs, self.outputs)
+        )
+        inputs = list(map(as_input, taken, self._in_order(feed)))
         arena = self._idle_arena()
         try:
-            outputs = [empty_array(tensor) for tensor in self.outputs]
-            regions = (self._weights, arena, *inputs, *outputs)
-            yield _Memory([0, *(region.ctypes.data for region in regions)], outputs)
+            outputs = [empty_array(tensor) for tensor in given]
+            regions = (
+                self._weights,
+                arena,
+                *inputs,
+                *outputs,
+                np.array([*point.values()], np.int64),
+            )
+            yield _Memory([0, *(region.ctypes.data for region in regions)], outputs, point)
         finally:
             self._idle_arenas.append(arena)
 

@@ -9,8 +9,12 @@ from tilewright_runtime.model.running import Model
 
 
 def plain_feed(model: Model) -> dict[str, Any]:
-    """Gives inputs of ones, which suit a mask, or of zeros if a table is too small for the index 1."""
-    feed = {tensor.name: np.ones(tensor.shape, tensor.array_dtype) for tensor in model.inputs}
+    """Gives inputs of ones, which suit a mask, or of zeros if a table is too small for the index 1.
+
+    A model with ranges gets its largest sizes.
+    """
+    tensors = (tensor.resized(model.manifest.sizing.largest) for tensor in model.inputs)
+    feed = {tensor.name: np.ones(tensor.shape, tensor.array_dtype) for tensor in tensors}
     try:
         model.run(feed)
     except ArgumentError:

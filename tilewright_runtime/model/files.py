@@ -26,7 +26,8 @@ from tilewright_runtime.model.manifest import Manifest
 FilePath: TypeAlias = str | os.PathLike[str]
 
 # It covers the layout of the file, the manifest's fields and the way in which kernels are called.
-FORMAT_VERSION = 1
+# Version 2 adds run-time sizes, and a file of version 1 is one without any.
+FORMAT_VERSION = 2
 _MAGIC = b"\x89TWMODEL"  # the first byte is not ASCII, so no text file starts like this
 _PREFIX = struct.Struct("<8sII")  # the magic, the version, and the CRC-32 of all that follows
 _SIZES = struct.Struct("<QQQ")  # the bytes of the manifest, the object files and the weights
@@ -141,7 +142,7 @@ def _checked_sizes(name: str, data: memoryview) -> tuple[int, int]:
             f"{name} is {problem}: it has {len(data):,} bytes, and its header says "
             f"{expected_bytes:,}; {_WAY_OUT}"
         )
-    if version != FORMAT_VERSION or zlib.crc32(data[_PREFIX.size :]) != checksum:
+    if not version or zlib.crc32(data[_PREFIX.size :]) != checksum:
         raise InputError(f"{name} is damaged: it has changed since it was saved; {_WAY_OUT}")
     return text_bytes, code_bytes
 

@@ -130,7 +130,11 @@ class GpuModel(Model):
             return [array for array, _ in allocated]
 
     def run_at(
-        self, inputs: Sequence[int], outputs: Sequence[int], library: Library | None = None
+        self,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        library: Library | None = None,
+        sizes: Sequence[int] = (),
     ) -> None:
         with OnDevice(self._runtime, self._device):
             self._run(inputs, outputs, library)

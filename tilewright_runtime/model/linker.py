@@ -32,7 +32,7 @@ class Linker(Protocol[_BinaryT, _CodeT]):
     def pack(
         self, code: _CodeT, inputs: Sequence[Array | None], outputs: int, packed: Array
     ) -> None:
-        """Fills the packed data of a kernel with so many `outputs`. An input that it skips is None."""
+        """Fills the packed data of a kernel with so many `outputs` and dims. A skipped input is None."""
 
     def compute(
         self, code: _CodeT, inputs: Sequence[Array], outputs: Sequence[Array], packed: Array

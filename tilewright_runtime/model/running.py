@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
+from tilewright_runtime.arguments import shape_of
 from tilewright_runtime.cpu.loader import Array
 from tilewright_runtime.errors import ArgumentError, alternatives, shown
 from tilewright_runtime.gpu.arrays import Library
@@ -13,6 +15,7 @@ from tilewright_runtime.integers import integer_in_range
 from tilewright_runtime.model.files import Contents, FilePath, write_file
 from tilewright_runtime.model.manifest import Manifest, Step
 from tilewright_runtime.model.profiling import LayerTime, Profile
+from tilewright_runtime.sizes import Dim, Point
 from tilewright_runtime.tensors import Tensor
 
 _USUAL_PROFILE_RUNS = 9  # enough for a median to ignore a few disturbed ones
@@ -20,12 +23,12 @@ _MOST_PROFILE_RUNS = 10_000
 
 
 class Model(ABC):
-    """A model is a whole network, compiled for one kind of processor or GPU and for fixed input shapes.
+    """A model is a whole network, compiled for one kind of processor or GPU.
 
         (scores,) = model.run({"image": image})
 
-    `inputs` and `outputs` give the name, shape and dtype of each. Several threads may run one model
-    at once, and share its weights.
+    `inputs` and `outputs` give the name, shape and dtype of each, and `dims` the range of each size
+    that a run chooses. Several threads may run one model at once, and share its weights.
     """
 
     runtime: ClassVar[str]  # the name by which a saved model asks for this class
@@ -37,6 +40,7 @@ class Model(ABC):
         self.name = manifest.name
         self.inputs: tuple[Tensor, ...] = manifest.inputs
         self.outputs: tuple[Tensor, ...] = tuple(output.tensor for output in manifest.outputs)
+        self.dims: dict[str, Dim] = {dim.name: dim for dim in manifest.sizing.dims}
         self._input_names = dict.fromkeys(tensor.name for tensor in self.inputs)
 
     @classmethod
@@ -65,12 +69,17 @@ class Model(ABC):
 
     @abstractmethod
     def run_at(
-        self, inputs: Sequence[int], outputs: Sequence[int], library: Library | None = None
+        self,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        library: Library | None = None,
+        sizes: Sequence[int] = (),
     ) -> None:
         """Runs on a framework's own tensors, given by their addresses, which nothing checks.
 
         Each must be contiguous, with the shape and dtype that the model declares. They are on the
-        host, unless the `library` that has them on a GPU model's device is given.
+        host, unless the `library` that has them on a GPU model's device is given. `sizes` has a valid
+        value for each of the `dims`.
         """
 
     @abstractmethod
@@ -82,13 +91,24 @@ class Model(ABC):
         runs = integer_in_range("runs", runs, 1, _MOST_PROFILE_RUNS, ArgumentError)
         layers_s, wholes_s = self._timed_runs(feed, runs)
         medians_s = np.median(layers_s, axis=0).tolist()
-        total_s = sum(medians_s)
+        total_s, point = sum(medians_s), self.sizes_of(feed)
         layers = tuple(
-            LayerTime(step, median_s, median_s / total_s if total_s else 0.0)
+            LayerTime(
+                replace(step, work=step.work.at(point)),
+                median_s,
+                median_s / total_s if total_s else 0.0,
+            )
             for step, median_s in zip(self._manifest.steps, medians_s, strict=True)
         )
         latency_s = float(np.median(wholes_s))
         return Profile(self.name, self.threads, self.hardware, runs, latency_s, layers)
+
+    def sizes_of(self, feed: Mapping[str, Any]) -> Point:
+        """Gives the value of each dim in a feed. Raises ArgumentError if its shapes are not valid."""
+        if not self.dims:
+            return {}
+        shapes = list(map(shape_of, self.inputs, self._in_order(feed)))
+        return self._manifest.sizing.point_of(self.inputs, shapes)
 
     def save(self, path: FilePath) -> None:
         """Writes the model to one file, which `load` reads. A failure leaves an older file as it was."""
@@ -98,7 +118,8 @@ class Model(ABC):
         def listed(tensors: Sequence[Tensor]) -> str:
             return ", ".join(f"{t.name}: {t.dtype}{list(t.shape)}" for t in tensors)
 
-        return f"<Model {self.name} ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
+        ranges = "".join(f", {dim}" for dim in self.dims.values())
+        return f"<Model {self.name} ({listed(self.inputs)}) -> ({listed(self.outputs)}){ranges}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Model cannot be pickled or copied; save it, and load that file")

@@ -74,7 +74,7 @@ class Packing(NamedTuple):
     kernel: int
     start: int  # of that data in the weights
     inputs: Sequence[Source | None]  # None for one that packing does not read
-    outputs: int  # how many the kernel has
+    outputs: int  # how many the kernel has, with its dims
 
 
 class Computing(NamedTuple):

@@ -19,10 +19,12 @@ from model_graph.model import ModelGraph, stored_value
 from model_graph.nodes import Value
 from model_graph.origins import label
 from tilewright_runtime.errors import TuningError
+from tilewright_runtime.sizes import Point, shape_at
+from tilewright_runtime.sizing import Sizing
 from tuner.models.evaluation import Evaluation, EvaluationError
 from tuner.models.layers import Layer
 from tuner.models.numpy_operators import Array
-from tuner.models.samples import draw_sample
+from tuner.models.samples import checked_points, draw_sample
 
 
 class _Precision(NamedTuple):
@@ -67,21 +69,37 @@ def check_model(
     graph: ModelGraph,
     layers: Sequence[Layer],
     model: Runnable,
+    sizing: Sizing | None = None,
 ) -> Checked:
-    """Runs the model on a sample, and compares its outputs with those of the file.
+    """Runs the model on a sample, or with a `sizing` on several, and compares it with the file.
 
     Raises TuningError if rounding does not explain the error, naming the first layer that differs,
     or if the file cannot be evaluated.
     """
-    what = " ".join([path.name, *(f"{name}={size}" for name, size in dimensions.items())])
-    evaluation = Evaluation(path)
+    evaluation, checks = Evaluation(path), []
+    for point in checked_points(graph, sizing or Sizing()):
+        sizes = zip(dimensions, shape_at(dimensions.values(), point), strict=True)
+        what = " ".join([path.name, *(f"{name}={size}" for name, size in sizes)])
+        evaluation.forget_sizes()
+        checks.append(_check_at(point, what, evaluation, graph, layers, model))
+    return Checked(checks[-1].feed, max(check.error for check in checks))
+
+
+def _check_at(
+    point: Point,
+    what: str,
+    evaluation: Evaluation,
+    graph: ModelGraph,
+    layers: Sequence[Layer],
+    model: Runnable,
+) -> Checked:
     try:
-        feed, expected = draw_sample(evaluation, graph)
+        feed, expected = draw_sample(evaluation, graph, point)
         found = dict(zip(graph.outputs, model.run(feed), strict=True))
         pairs = list(zip(found.values(), expected, strict=True))
         tolerance = _precision(graph.outputs.values(), layers).model_tolerance
         if any(_differing(ours, theirs, tolerance).any() for ours, theirs in pairs):
-            problems = _problems(evaluation, graph, layers, model, feed, found)
+            problems = _problems(evaluation, graph, layers, model, feed, found, point)
             if problem := next(problems, None):
                 raise TuningError(
                     f"the program compiled for {what} does not compute what the file does: {problem}. "
@@ -99,6 +117,7 @@ def _problems(
     model: Runnable,
     feed: Mapping[str, Array],
     outputs: Mapping[str, Array],
+    point: Point,
 ) -> Iterator[str]:
     """Describes each layer that is wrong on its own inputs, and then each such output of the model."""
     known, named = dict(feed), _named_values(evaluation, graph)
@@ -113,7 +132,7 @@ def _problems(
             if layout := layer.layouts.get(value):
                 array = layout.restored(array)
             if alias := named.get(stored_value(value)):
-                found[alias.name] = np.array(array).reshape(alias.shape)
+                found[alias.name] = np.array(array).reshape(shape_at(alias.shape, point))
             else:
                 unchecked[stored_value(value)] = together
         values = (value for one in together for value in one.inputs + one.outputs)

@@ -17,6 +17,7 @@ from tuner.models.choosing import fastest_in_model
 from tuner.models.layering import Layering
 from tuner.models.layers import Layer
 from tuner.models.linking import blueprint, link
+from tuner.models.ranged_tuning import RangedTuning
 from tuner.models.regrouping import Regrouping
 from tuner.models.searching import ModelSearch
 
@@ -50,7 +51,14 @@ def compile_graph(
     can_search = tuning and tuning.is_replaceable and backend_for(target).searches_in_models
     searched = builder.results if can_search else None
     seconds, regrouped_speedup = tuning.seconds if tuning else 0, 1.0
-    if searched:
+    if tuning and graph.sizing:
+        if searched:
+            speedup = RangedTuning(graph, layering, builder, searched).run(seconds, report)
+            report(f"Tuned: the whole model is {speedup:.2f} times as fast as before")
+        else:
+            tuning.run(merged(map(Entry, workloads)), seconds)
+        tuning = None
+    elif searched:
         builder.look_up(workloads)  # which the budget does not pay for
         regrouping = Regrouping(graph, layering, builder, searched)
         regrouped_speedup, spent_s = regrouping.run(seconds, report)

@@ -49,9 +49,13 @@ class Evaluation:
         self._input_types = {
             info.name: info.type.tensor_type.elem_type for info in model.graph.input
         }
-        # Sizes are the same on every run. Kept, they spare a run of a few nodes from going back to
+        # Sizes are the same for inputs of one shape. Kept, they spare a run of a few nodes from going back to
         # the far earlier tensor whose shape one of them needs.
         self._sizes: dict[str, Array] = {}
+
+    def forget_sizes(self) -> None:
+        """Makes it ready for inputs of other shapes."""
+        self._sizes.clear()
 
     def computes(self, name: str) -> bool:
         """Says whether one of the model's nodes writes a tensor of this name."""

@@ -22,7 +22,9 @@ def c_library_files(compiled: CompiledFile, name: str) -> dict[str, bytes | memo
     answers = {step.kernel: layer.answer for step, layer in steps}
     plans = [cast(Plan, answers[number].plan) for number in range(len(answers))]
     target = cast(Target, compiled.target)
-    library = CLibrary(prefix, model.manifest, plans, target, model.weights_bytes)
+    library = CLibrary(
+        prefix, model.manifest, plans, target, model.weights_bytes, model.sizes_of(compiled.feed)
+    )
     inputs = (np.asarray(compiled.feed[t.name], t.array_dtype) for t in model.inputs)
     example = (*inputs, *model.run(compiled.feed))
     return {

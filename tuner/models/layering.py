@@ -22,6 +22,7 @@ from tensor_ir.errors import WorkloadError
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.task import Task
 from tensor_ir.workload import Workload
+from tilewright_runtime.sizes import Dim
 from tuner.backends import backend_for
 from tuner.models.building import Compiled
 from tuner.models.layers import Layer
@@ -54,10 +55,11 @@ class Layering:
         self.groups = simplified_groups(graph.network)
         self._usual_layouts = dict.fromkeys(usual_channels_last(graph, self.groups), CHANNELS_LAST)
         self._written: dict[Group, Fused] = {}
+        self._parts: dict[tuple[Workload, Dim], Workload] = {}
 
     @property
     def rounds(self) -> list[Round]:
-        """The rounds in their order. The second makes one layer of three or four."""
+        """The rounds in their order. The second makes one layer of three or four. Ranges get none."""
         joining = Round(
             self._joins,
             "Joined {old} layers into {new}",
@@ -71,20 +73,46 @@ class Layering:
             ending_share=0.4,
             least_saving=0.03,
         )
-        return [joining, joining, blocking]
+        return [] if self._graph.sizing else [joining, joining, blocking]
 
     def workloads(self, groups: Sequence[Group]) -> list[Workload]:
         """Gives each group's workload. Raises WorkloadError with the name of one that cannot be written."""
         return [self._fused(group).workload for group in groups]
 
-    def layers(self, groups: Sequence[Group], kernels: Sequence[Compiled]) -> list[Layer]:
+    def narrowed_workloads(self, part: Dim) -> list[Workload]:
+        """Gives the workloads of the usual groups for a narrower range of one of the model's dims."""
+        return [self._narrowed(self._fused(group), part) for group in self.groups]
+
+    def _narrowed(self, fused: Fused, part: Dim | None) -> Workload:
+        workload = fused.workload
+        for own, name in fused.dims.items():
+            if part and name == part.name:
+                dim = part._replace(name=workload.dim_ids[own])
+                if (key := (workload, dim)) not in self._parts:
+                    self._parts[key] = workload.narrowed([dim])
+                return self._parts[key]
+        return workload
+
+    def layers(
+        self, groups: Sequence[Group], kernels: Sequence[Compiled], part: Dim | None = None
+    ) -> list[Layer]:
         """Puts each kernel at its place. It may have been found for an equal workload with other names."""
         layers = []
         for group, (answer, binary) in zip(groups, kernels, strict=True):
-            (workload, inputs, outputs, _), layouts = self._fused(group), self._layouts(group)
+            fused, layouts = self._fused(group), self._layouts(group)
+            workload, inputs, outputs = self._narrowed(fused, part), fused.inputs, fused.outputs
             own = replace(answer, task=Task(workload, answer.task.target))
             own_layouts = {x: layouts[x] for x in inputs + outputs if x in layouts}
-            layers.append(Layer(own, binary, inputs, outputs, own_layouts))
+            layers.append(
+                Layer(
+                    own,
+                    binary,
+                    inputs,
+                    outputs,
+                    own_layouts,
+                    [fused.dims[n] for n in workload.dim_ids],
+                )
+            )
         return layers
 
     def changes(
@@ -150,6 +178,9 @@ class Layering:
                 check_precision(fused)
             except WorkloadError as error:
                 raise WorkloadError(f"layer {name} cannot be compiled: {error}") from None
+            known = self._graph.expected
+            if expected := {own: known[name] for own, name in fused.dims.items() if name in known}:
+                fused = fused._replace(workload=replace(fused.workload, expected=expected))
             self._written[group] = fused
         return self._written[group]
 

@@ -1,6 +1,6 @@
 """One kernel of a compiled model, and the values that it reads and writes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from measure.building import AnyBinary
@@ -17,3 +17,4 @@ class Layer(NamedTuple):
     inputs: list[Value]
     outputs: list[Value]
     layouts: Mapping[Value, ImageLayout]  # of its values that do not have their channels first
+    dims: Sequence[str] = ()  # the model's names for those in its kernel's table

@@ -8,7 +8,8 @@
 | a constant that a kernel only packs | the weights, in its packed form alone |
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from measure.building import AnyBinary
@@ -32,11 +33,15 @@ from tilewright_runtime.model.manifest import (
     Placed,
     Step,
 )
+from tilewright_runtime.sizes import most
+from tilewright_runtime.sizing import Sizing
 from tilewright_runtime.tensors import Tensor, numpy_dtype
 from tuner.backends import backend_for
 from tuner.models.blueprint import Blueprint, Computing, Constant, Image, Packing, Source
 from tuner.models.layers import Layer
 from tuner.models.work import layer_work
+
+_DIM_BYTES = 8
 
 
 def link(
@@ -64,19 +69,30 @@ def blueprint(
     weights = _Weights(calls, results, owners, linker.alignment_bytes)
     addresses = weights.raw | in_arena | arguments
 
+    sizes_region = FIRST_ARGUMENT + len(graph.inputs) + len(graph.outputs)
+    dims = {
+        dim.name: Address(sizes_region, _DIM_BYTES * n) for n, dim in enumerate(graph.sizing.dims)
+    }
     steps = []
     for call, own_scratch, wave in zip(calls, scratch, waves, strict=True):
         layer, workload = call.layer, call.layer.answer.task.workload
+        sizes = _model_sizes(graph, layer, workload.dim_ids)
         table = [
             addresses[buffer] if slot not in call.kernel.packed_only else Address(NOWHERE)
             for slot, buffer in enumerate(call.inputs + call.outputs)
         ]
-        table += [weights.packed[call.packing], own_scratch]
+        table += [*(dims[name] for name in layer.dims), weights.packed[call.packing], own_scratch]
         outputs = tuple(
-            Placed(tensor, addresses[owners.buffer(value)])
+            Placed(tensor.resized(sizes), addresses[owners.buffer(value)])
             for tensor, value in zip(workload.outputs, layer.outputs, strict=True)
         )
-        work = layer_work(call.kernel.plan, target, weights.size_bytes, roofline)
+        work = layer_work(
+            call.kernel.plan,
+            target,
+            weights.size_bytes,
+            roofline,
+            _model_sizes(graph, layer, workload.dim_ids.values()),
+        )
         fault_offset, match = layer.binary.fault_offset, layer.answer.match
         number = call.kernel.number
         steps.append(
@@ -90,9 +106,27 @@ def blueprint(
         tuple(map(Placed, _tensors(graph.outputs), (addresses[buffer] for buffer in results))),
         tuple(steps),
         arena_bytes,
+        _sizing(graph, layers),
     )
     raw = [(_constant(buffer), address.offset_bytes) for buffer, address in weights.raw.items()]
     return Blueprint(linker, manifest, list(kernels), weights.size_bytes, raw, weights.steps())
+
+
+def _model_sizes(graph: ModelGraph, layer: Layer, names: Iterable[str]) -> dict[str, int]:
+    """Gives the model's dim for each of a layer's, which go by these names in its table's order."""
+    dims = {dim.name: dim for dim in graph.sizing.dims}
+    return {own: dims[name].size for own, name in zip(names, layer.dims, strict=True)}
+
+
+def _sizing(graph: ModelGraph, layers: Sequence[Layer]) -> Sizing:
+    """Gives the graph's sizing, with all that its kernels need in order to stay inside their tensors."""
+    conditions = list(graph.sizing.conditions)
+    for layer in layers:
+        workload = layer.answer.task.workload
+        sizes = _model_sizes(graph, layer, workload.dim_ids)
+        reason = f"layer {workload.name} would read outside a tensor"
+        conditions += (c.resized(sizes)._replace(reason=reason) for c in workload.sizing.conditions)
+    return Sizing.of(graph.sizing.dims, conditions)
 
 
 def _tensors(values: Mapping[str, Value]) -> list[Tensor]:
@@ -115,7 +149,7 @@ def _distinct_kernels(layers: Sequence[Layer]) -> dict[AnyBinary, _Kernel]:
             continue
         plan = layer.answer.plan
         slots = {tensor.name: slot for slot, tensor in enumerate(plan.graph.inputs)}
-        nests = (nest for launch in plan.run for nest in launch.walk())
+        nests = (nest for own in plan.with_pieces for launch in own.run for nest in launch.walk())
         read_by_run = {read.tensor for nest in nests for read in nest.reads}
         kernels[binary] = _Kernel(
             len(kernels),
@@ -134,7 +168,7 @@ class _Buffer(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        return self.value.size * numpy_dtype(self.value.dtype).itemsize
+        return most(self.value.size) * numpy_dtype(self.value.dtype).itemsize
 
 
 class _Owners:
@@ -175,7 +209,7 @@ class _Owners:
 
 def _has_two_layouts(value: Value) -> bool:
     """Says whether putting a value's channels last would move any of its elements."""
-    return len(value.shape) > 2 and 1 < value.shape[1] < value.size // value.shape[0]
+    return len(value.shape) > 2 and 1 not in (value.shape[1], math.prod(value.shape[2:]))
 
 
 _Packing = tuple[int, tuple[_Buffer, ...]]  # a kernel's number, and the constants that it packs
@@ -313,8 +347,11 @@ class _Weights:
                 read = [
                     source(b) if n in kernel.packed else None for n, b in enumerate(call.inputs)
                 ]
-                steps.append(Packing(kernel.number, start, read, len(call.outputs)))
+                steps.append(
+                    Packing(kernel.number, start, read, len(call.outputs) + len(call.layer.dims))
+                )
             if not to_compute.isdisjoint(call.outputs):
+                assert not call.layer.dims, "nothing that depends on a run-time size is constant"
                 read = [source(b) if b.value.is_constant else None for b in call.inputs]
                 sizes = ([b.size_bytes for b in own] for own in (call.inputs, call.outputs))
                 steps.append(Computing(kernel.number, start, read, *sizes))

@@ -1,10 +1,12 @@
 """Compiles an ONNX file. It stands apart from `compiling`, which works where ONNX is not installed."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from model_graph.onnx.reading import read_model
+from tensor_ir.language.dims import Expected
 from tensor_ir.targets.base import BaseTarget
 from tilewright_runtime.model import Model
 from tuner.models.building import KernelBuilder
@@ -34,12 +36,13 @@ def compile_file(
     tuning: Tuning | None,
     report: Callable[[str], object],
     precision: str,
+    expected: Expected,
 ) -> CompiledFile:
     """Compiles and checks the model in an ONNX file. `report` is told of each step, in a line."""
     if path.is_file() and path.stat().st_size > _LARGE_FILE_BYTES:
         builder.start_children(_KERNELS_OF_A_LARGE_FILE)
-    graph = read_model(path, dimensions)
+    graph = replace(read_model(path, dimensions), expected=expected)
     model, layers = compile_graph(graph, builder, tuning, report, precision)
-    feed, error = check_model(path, dimensions, graph, layers, model)
+    feed, error = check_model(path, dimensions, graph, layers, model, model.manifest.sizing)
     report(f"Checked: the largest error is {error:.1e} of the largest output")
     return CompiledFile(model, builder.target, layers, feed)

@@ -138,7 +138,7 @@ class ModelSearch:
                 "memory does not hold a second copy of it; compile it without `seconds`"
             )
         self._first_total_s = sum(first_s)
-        steps, places = self._blueprint_of(self._first).manifest.steps, defaultdict(list)
+        manifest, places = self._blueprint_of(self._first).manifest, defaultdict(list)
         for place, kernel in enumerate(self._first):
             places[kernel.answer.task.key].append(place)
         return [
@@ -146,7 +146,7 @@ class ModelSearch:
                 self._first[own[0]],
                 own,
                 statistics.mean(first_s[place] for place in own),
-                steps[own[0]].work.least_latency_s or 0,
+                manifest.steps[own[0]].work.at(manifest.sizing.largest).least_latency_s or 0,
                 partial(self._new_search, self._first[own[0]].answer.task),
             )
             for own in places.values()

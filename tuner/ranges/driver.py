@@ -27,7 +27,7 @@ from tuner.lookup import lookup
 from tuner.outcome import Account, Ending, Outcome, Progress
 from tuner.ranges import cover
 from tuner.ranges.joining import carried_over, part_task, with_pieces
-from tuner.ranges.parts import TUNED_ENDS, Part, expected_values, parts_of
+from tuner.ranges.parts import TUNED_ENDS, Part, expected_values, parts_of, typical_value
 from tuner.turns import Turns
 
 logger = logging.getLogger("tilewright")
@@ -238,8 +238,7 @@ class RangeDriver:
         return min(covers, key=lambda found: found[0], default=(0, []))[1]
 
     def _typical(self, dim: Dim) -> int:
-        expected = expected_values(self._task.workload, dim)
-        return statistics.median_high(expected or [math.isqrt(max(dim.least, 1) * dim.most)])
+        return typical_value(dim, expected_values(self._task.workload, dim))
 
     def _checked(self, schedule: Schedule) -> Best | None:
         """Checks a cover wherever its code changes course, and times it at the largest sizes."""

@@ -3,13 +3,12 @@
 import bisect
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensor_ir.graph import build_graph
 from tensor_ir.workload import Workload
-from tilewright_runtime.sizes import Dim, Point, shape_at
-from tilewright_runtime.sizing import Sizing
+from tilewright_runtime.sizes import Dim
 
 # The sizes at which parts end. A lookup has fewer, since each is a search and a compile.
 TUNED_ENDS, PREDICTED_ENDS = (1, 8, 64), (1, 64)
@@ -25,16 +24,10 @@ class Part(NamedTuple):
     share: float
 
 
-def main_dim(sizing: Sizing, work_at: Callable[[Point], float]) -> Dim:
-    """Gives the dim whose range changes the work by the largest factor."""
-    largest = {dim.name: dim.most for dim in sizing.dims}
-    return min(sizing.dims, key=lambda dim: work_at({**largest, dim.name: max(dim.least, 1)}))
-
-
-def work_of(workload: Workload, point: Point) -> int:
-    """Counts the terms that a workload evaluates at a point, which is in its canonical ids."""
-    stages = build_graph(workload.program).stages
-    return sum(math.prod(shape_at(stage.lengths.values(), point)) for stage in stages)
+def typical_value(dim: Dim, expected: Sequence[int]) -> int:
+    """Gives the median of the expected values in a dim's range, or else its middle by ratio."""
+    inside = [value for value in expected if dim.least <= value <= dim.most]
+    return statistics.median_high(inside or [math.isqrt(max(dim.least, 1) * dim.most)])
 
 
 def expected_values(workload: Workload, dim: Dim) -> Sequence[int]:
@@ -44,7 +37,7 @@ def expected_values(workload: Workload, dim: Dim) -> Sequence[int]:
 
 def parts_of(workload: Workload, ends: Sequence[int]) -> list[Part]:
     """Cuts a workload's main dim, which has its canonical id in the parts."""
-    dim = main_dim(workload.program.sizing, lambda point: work_of(workload, point))
+    dim = workload.program.sizing.main_dim(build_graph(workload.program).sized_flops)
     return cut(dim, ends, expected_values(workload, dim))
 
 
