@@ -4,9 +4,11 @@
 
 | module | holds |
 |---|---|
-| `backend` | The entry point, and the first call of a graph. |
+| `backend`, `requests` | The entry point, and the first call of a graph. |
+| `background` | Compiling while eager serves. |
 | `options` | The options. |
 | `capture`, `recording` | One eager run, written down as a graph of ATen operators. |
+| `templates`, `ranges` | The same for symbolic shapes, and the ranges that stand for those. |
 | `aliasing` | Where it matters that tensors share memory. |
 | `constants` | What follows from weights and shapes alone, which PyTorch computes in advance. |
 | `regions`, `translation`, `aten` | The parts of that graph that have programs, each as a network. |

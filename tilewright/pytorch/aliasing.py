@@ -14,6 +14,7 @@ import torch
 from tilewright.pytorch.aten.operators import OPERATORS, UNPROMOTED_OPERATORS
 from tilewright.pytorch.capture import facts
 from tilewright.pytorch.recording import is_aten, operator_name
+from tilewright_runtime.sizes import capacities
 
 
 def remove_private_updates(graph: Any) -> None:
@@ -62,7 +63,7 @@ def _is_private(update: Any, aliases: Sequence[Any]) -> bool:
     whole, written = facts(aliases[0]).layout, facts(update).layout
     if not (whole and written and math.prod(whole.shape) == math.prod(written.shape)):
         return False
-    steps = zip(written.shape, written.strides, strict=True)
+    steps = zip(capacities(written.shape), written.strides, strict=True)
     if any(size > 1 and not stride for size, stride in steps):  # it is broadcast
         return False
     return all(

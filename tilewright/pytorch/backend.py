@@ -1,27 +1,36 @@
-"""The entry point. Dynamo hands over each graph, and each set of shapes gets its own program."""
+"""The entry point. Dynamo hands over each graph, which gets one program for the ranges of its sizes.
 
+If no ranges can stand for them, each set of shapes gets its own.
+"""
+
+import itertools
+import logging
 import os
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
+from torch._guards import CompileContext
 
-from tensor_ir.errors import TargetError
-from tilewright.pytorch import cache, judging, report
-from tilewright.pytorch.aliasing import remove_private_updates
-from tilewright.pytorch.capture import Source, capture
-from tilewright.pytorch.constants import detach_fills, mark_weights
-from tilewright.pytorch.devices import device_of, made_current, target_of
+from tilewright.pytorch import background, report
+from tilewright.pytorch.capture import Source, capture, ranges_of
 from tilewright.pytorch.options import Options
 from tilewright.pytorch.program import Compilation, Program
+from tilewright.pytorch.ranges import Ranges
+from tilewright.pytorch.requests import Request, refused
+from tilewright.pytorch.templates import template_of
 from tilewright.pytorch.tensors import is_plain
-from tilewright.pytorch.weights import is_weight
+from tilewright.pytorch.weights import are_familiar, is_weight, release_packings
 from tuner.collector import collector_paused
 
+logger = logging.getLogger("tilewright")
+
+# A program makes room for another only after its graph has had so many calls without it, for each
+# one that it keeps. So shapes that come round in turn never push each other out.
+_IDLE_CALLS_EACH = 4
 # The graphs of one model share a budget, and so one Options. The key is the id of the dict that
 # torch.compile was given, and the dict is kept here so that its id is not used again.
 _shared: dict[int, tuple[object, Options]] = {}
@@ -49,78 +58,116 @@ def backend(
     `mode` names a preset of PyTorch's default backend, and makes no difference to this one.
     """
     parsed = _shared.setdefault(id(options), (options, Options.parse(options)))[1]
-    return _Graph(module, parsed).__call__
+    with collector_paused():
+        return _Graph(module, example_inputs, parsed).__call__
 
 
 class _Graph:
-    """Runs one of Dynamo's graphs, with a program for each of its latest sets of shapes."""
+    """Runs one of Dynamo's graphs. Only a model's first call waits for a program to be compiled."""
 
-    def __init__(self, module: Any, options: Options) -> None:
+    def __init__(self, module: Any, example_inputs: Sequence[Any], options: Options) -> None:
         self._source, self._options = Source(module), options
-        self._programs: OrderedDict[object, Program] = OrderedDict()  # the last used last
+        self._template = template_of(self._source, example_inputs)
+        attempt = CompileContext.current_compile_id()
+        is_familiar = are_familiar([each for each in example_inputs if is_weight(each)])
+        self._is_first = not (attempt and attempt.frame_compile_id and is_familiar)
+        self._ranged: list[tuple[Ranges, Program]] = []  # the widest last
+        self._fixed: dict[object, Program] = {}  # by the arguments' shapes
+        self._calls, self._last_uses = itertools.count(), dict[object, int]()
+        self._build: background.Build | None = None
 
     def __call__(self, *arguments: Any) -> Any:
-        shapes = (_shape_of(arguments[place]) for place in self._source.varying)
-        key = torch.is_grad_enabled(), *shapes
-        if (program := self._programs.get(key)) is None:
+        if (program := self._program_for(arguments)) is None and not self._is_held_up():
             with _first_calls:
-                if (program := self._programs.get(key)) is None:
-                    return self._first_call(key, arguments)
-        with suppress(KeyError):  # another thread has just dropped it
-            self._programs.move_to_end(key)
-        return program(arguments) if program.regions else self._source.module(*arguments)
+                if (program := self._program_for(arguments)) is None and not self._is_held_up():
+                    return self._first_call(arguments)
+        if program is None or not program.regions:
+            return self._source.module(*arguments)
+        return program(arguments)
+
+    def _program_for(self, arguments: Sequence[Any]) -> Program | None:
+        for ranges, program in self._ranged:
+            if ranges.point(arguments) is not None:
+                return program
+        key, now = self._key(arguments), next(self._calls)
+        if found := self._fixed.get(key):
+            self._last_uses[key] = now
+        return found
+
+    def _key(self, arguments: Sequence[Any]) -> object:
+        return torch.is_grad_enabled(), *(_shape_of(arguments[n]) for n in self._source.varying)
+
+    def _is_held_up(self) -> bool:
+        """Says whether a new program would have to wait for a build that is running."""
+        is_building = self._build is not None and self._build.is_running
+        return is_building or not (self._is_first or background.has_room())
 
     @collector_paused()  # a full collection would walk all that Dynamo has just made
-    def _first_call(self, key: object, arguments: Sequence[Any]) -> Any:
-        """Runs the graph eagerly and returns that result, after making a program for later calls."""
+    def _first_call(self, arguments: Sequence[Any]) -> Any:
+        """Runs the graph eagerly and returns that result, after seeing to a program for later calls."""
         # The graph may change an argument's shape in place, which leaves these views as they are.
         samples = [a.detach() if is_plain(a) and not is_weight(a) else a for a in arguments]
+        widest = self._ranged[-1][0] if self._ranged else Ranges()
+        if self._template and (graph := self._template.covering(widest, arguments)):
+            result = self._source.module(*arguments)
+        elif self._made_room():
+            graph, result = capture(self._source, arguments)
+        else:
+            return self._source.module(*arguments)
+        request = Request(graph, samples, self._options, may_tune=self._is_first)
         shapes = [tuple(a.shape) for a in samples if is_plain(a) and not is_weight(a)]
-        graph, result = capture(self._source, arguments)
-        remove_private_updates(graph)
-        detach_fills(graph)
-        mark_weights(graph, arguments)
-        device = device_of(arguments)
-        with torch.no_grad(), torch.autocast(device.type, enabled=False), made_current(device):
+        weights = [
+            weight.const_data_ptr()
+            for weight in arguments
+            if is_weight(weight) and is_plain(weight)
+        ]
+        keep = partial(self._keep, graph, self._key(samples), shapes)
+        if self._is_first or not request.may_be_forked:
+            keep(request.compilation(), ()).pack(samples)
+            self._is_first = False
+        elif found := request.cached():
+            keep(found, weights)
+        else:
             try:
-                compilation = self._compilation(graph, samples, device)
-            except TargetError as error:
-                compilation = Compilation([], [], [report.Row("the whole graph", str(error))])
-            program = Program(graph, compilation)
-            program.pack(arguments)
-        self._programs[key] = program
-        if len(self._programs) > self._options.max_shapes:
-            self._programs.popitem(last=False)
-        report.latest.append(report.GraphReport(shapes, compilation.rows))
-        if self._options.report:
-            print(report.latest[-1], file=sys.stderr)
+                self._build = background.Build(request.compilation, partial(keep, weights=weights))
+            except OSError as error:
+                keep(error, ())
         return result
 
-    def _compilation(self, graph: Any, samples: Sequence[Any], device: Any) -> Compilation:
-        """Takes a captured graph's regions from the cache, or else compiles them and puts them there."""
-        options, digest = self._options, cache.graph_digest(graph)
-        target = target_of(device, options.threads)
-        tunes = not self._programs and (options.seconds or 0) > 0
-        path = cache.path_for(digest, target, options)
-        found = None if tunes else cache.read(path)
-        if found and found.slower:
-            kept, found = (
-                len(found.regions),
-                judging.timed_again(found, graph, samples, options.precision),
-            )
-            if len(found.regions) > kept:
-                cache.write(path, found)
-        if found and not found.served:
-            return found
-        from tilewright.pytorch import compiling  # here, since it takes long to import
+    def _made_room(self) -> bool:
+        """Says whether there is room for another set of shapes, if need be by dropping an idle one."""
+        if len(self._fixed) < self._options.max_shapes:
+            return True
+        oldest, used = min(self._last_uses.copy().items(), key=lambda item: item[1])
+        if next(self._calls) - used < _IDLE_CALLS_EACH * self._options.max_shapes:
+            return False
+        self._fixed.pop(oldest, None)
+        del self._last_uses[oldest]
+        return len(self._fixed) < self._options.max_shapes
 
-        if not (found and compiling.is_still_served(found, options, target)):
-            found = compiling.compile_regions(graph, samples, device, target, options, tunes)
-            if found.is_checked:  # or a warm-up on `torch.empty` would slow all later processes
-                cache.write(cache.path_for(digest, target, options) if tunes else path, found)
-        if options.tune_on_miss:
-            compiling.queue_misses(found, options, target)
-        return found
+    def _keep(
+        self,
+        graph: Any,
+        key: object,
+        shapes: list[tuple[int, ...]],
+        found: Compilation | Exception,
+        weights: Sequence[int],
+    ) -> Program:
+        """Makes the program that later calls run. Older packings of `weights`, by address, are let go."""
+        if isinstance(found, Exception):
+            logger.warning("PyTorch runs a graph that could not be compiled: %s", found)
+        compilation = refused(found) if isinstance(found, Exception) else found
+        program, ranges = Program(graph, compilation), ranges_of(graph)
+        if program.regions:
+            release_packings(weights)
+        if ranges.dims:  # narrower ones stay in use only if this one is left to PyTorch
+            self._ranged = [*([] if program.regions else self._ranged), (ranges, program)]
+        else:
+            self._last_uses[key], self._fixed[key] = next(self._calls), program
+        report.latest.append(made := report.GraphReport(shapes, compilation.rows))
+        if self._options.report:
+            print(made, file=sys.stderr)
+        return program
 
 
 def _shape_of(argument: Any) -> object:

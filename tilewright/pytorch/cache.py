@@ -22,7 +22,7 @@ import torch
 
 from tensor_ir.targets.base import BaseTarget
 from tilewright.locations import cache_location, database_state
-from tilewright.pytorch.capture import facts
+from tilewright.pytorch.capture import facts, ranges_of
 from tilewright.pytorch.options import Options
 from tilewright.pytorch.program import Compilation
 from tilewright.pytorch.recording import is_aten, operator_name
@@ -57,7 +57,7 @@ def _lines(graph: Any) -> Iterator[str]:
         )
         flags = own.reason, own.is_barrier, own.is_weight
         yield f"{node.name} {node.op} {operator_name(node)} {call} {own.layout} {shared} {flags}"
-    yield str(output.all_input_nodes)
+    yield f"{output.all_input_nodes} {ranges_of(graph).sizing}"
 
 
 def path_for(digest: str, target: BaseTarget, options: Options) -> Path:

@@ -1,4 +1,4 @@
-"""Runs Dynamo's graph once, eagerly, and writes down what it did as a graph at fixed shapes.
+"""Runs Dynamo's graph once, eagerly, and writes down what it did as a graph.
 
 Each of Dynamo's calls becomes one of three things:
 
@@ -18,7 +18,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
 
-from tilewright.pytorch.aten.operators import FACTORIES, FILLS, OPERATORS
+from tilewright.pytorch.aten.operators import FILLS, OPERATORS
+from tilewright.pytorch.ranges import Ranges
 from tilewright.pytorch.recording import (
     Operation,
     Recorder,
@@ -28,10 +29,11 @@ from tilewright.pytorch.recording import (
     written_by,
 )
 from tilewright.pytorch.tensors import Layout, is_plain, storages_of, tensors_in
+from tilewright_runtime.sizes import Size
 
 NO_PROGRAM = "there is no program for it"
 UPDATES = "it updates a tensor in place"
-_EXPANDED = FACTORIES.union(FILLS, OPERATORS)
+_EXPANDED = {*FILLS, *OPERATORS}
 # Given only fixed values, these need not be called again.
 _WITHOUT_EFFECT = (torch._assert, torch._C._log_api_usage_once)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -59,6 +61,19 @@ def layout_of(node: Any) -> Layout:
     layout = facts(node).layout
     assert layout
     return layout
+
+
+def ranges_of(graph: Any) -> Ranges:
+    """Gives the ranges of a captured graph's sizes."""
+    found: Ranges = graph.output_node().meta.get("ranges", Ranges())
+    return found
+
+
+def sizes_in(node: Any) -> list[int]:
+    """Gives the run-time sizes among a node's arguments."""
+    leaves: list[Any] = []
+    map_aggregate((node.args, node.kwargs), leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, Size)]
 
 
 class Source:
@@ -151,7 +166,8 @@ class _Capture:
 
     def _add(self, op: str, target: Any, name: str, result: Any, *call: Any) -> Any:
         """Adds a node to the captured graph, with the facts of its `result`."""
-        added = self.graph.create_node(op, target, *call, name=name)
+        added = self.graph.create_node(op, target, name=name)
+        added.args, added.kwargs = call or ((), {})  # `create_node` would warn of symbolic sizes
         layout = Layout.of(result) if is_plain(result) else None
         added.meta["facts"] = Facts(layout, storages_of(result))
         return added
@@ -265,7 +281,9 @@ class _Capture:
             facts(added).reason, facts(added).is_barrier = UPDATES, True
         if isinstance(result, tuple | list):
             for place, (item, layout) in enumerate(zip(result, layouts, strict=True)):
-                own = self._add("call_function", operator.getitem, "getitem", item, (added, place))
+                own = self._add(
+                    "call_function", operator.getitem, "getitem", item, (added, place), {}
+                )
                 facts(own).layout, nodes[id(item)] = layout, own
         elif isinstance(result, torch.Tensor):
             if id(result) in nodes:

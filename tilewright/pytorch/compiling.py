@@ -13,7 +13,13 @@ from typing import Any, get_args
 from model_graph.model import ModelGraph
 from model_graph.nodes import UnsupportedError
 from tensor_ir.entries import Entry, merged
-from tensor_ir.errors import ScheduleError, ServerError, TuningError, WorkloadError
+from tensor_ir.errors import (
+    ScheduleError,
+    ServerError,
+    TuningError,
+    VariableSizeError,
+    WorkloadError,
+)
 from tensor_ir.targets.base import BaseTarget
 from tilewright.client import Client
 from tilewright.pytorch import judging
@@ -27,6 +33,7 @@ from tilewright.pytorch.regions import Region, find_regions
 from tilewright.pytorch.report import Row
 from tilewright.pytorch.steps import CompiledRegion, RegionStep
 from tilewright.sources import Source
+from tilewright_runtime.sizes import most
 from tuner.answer import Match
 from tuner.budget import DEFAULT_SECONDS
 from tuner.models.building import KernelBuilder
@@ -34,7 +41,7 @@ from tuner.models.compiling import Tuning, compile_graph, layer_workloads
 from tuner.models.layers import Layer
 from tuner.models.linking import blueprint
 
-_REFUSALS = (UnsupportedError, WorkloadError, ScheduleError, TuningError)
+_REFUSALS = (UnsupportedError, VariableSizeError, WorkloadError, ScheduleError, TuningError)
 
 
 def compile_regions(
@@ -123,7 +130,9 @@ class _Compiler:
         def tune_all(_: Sequence[Entry], own_seconds: float) -> None:
             source.tune(merged(entries), own_seconds, self._builder.target)
 
-        heaviest = max(graphs, key=lambda r: sum(node.flops for node in graphs[r].network.nodes))
+        heaviest = max(
+            graphs, key=lambda r: sum(most(node.flops) for node in graphs[r].network.nodes)
+        )
         tuning = Tuning(seconds, tune_all, is_replaceable=len(graphs) == 1 and not source.server)
         _, layers = compile_graph(graphs[heaviest], self._builder, tuning, _ignore, self._precision)
         self._tuned[heaviest] = graphs[heaviest], layers

@@ -12,7 +12,7 @@ import torch
 from model_graph.nodes import Value
 from tilewright.pytorch.aliasing import storages_at_barriers
 from tilewright.pytorch.aten.operators import FILLS
-from tilewright.pytorch.capture import facts, layout_of
+from tilewright.pytorch.capture import facts, layout_of, sizes_in
 from tilewright.pytorch.eager import Eager
 from tilewright.pytorch.recording import arguments_of, is_aten, operator_name
 from tilewright.pytorch.tensors import as_array
@@ -49,7 +49,8 @@ def constants_in(stretch: Sequence[Any], written: set[object]) -> set[Any]:
     """
     found = {read for node in stretch for read in node.all_input_nodes if facts(read).is_weight}
     for node in stretch:
-        if found.issuperset(node.all_input_nodes) and written.isdisjoint(facts(node).storages):
+        is_fixed = found.issuperset(node.all_input_nodes) and not sizes_in(node)
+        if is_fixed and written.isdisjoint(facts(node).storages):
             found.add(node)
     return found
 

@@ -23,11 +23,11 @@ def _is_gpu(device: Any) -> bool:
     return bool(device.type == "cuda")
 
 
-def target_of(device: Any, threads: int | None) -> BaseTarget:
+def target_of(device: Any, threads: int) -> BaseTarget:
     """Describes a device, or raises TargetError if no kernel can run on it."""
     if _is_gpu(device):
         return host_gpu(device.index or 0)
-    return host_target().with_threads(threads or torch.get_num_threads())
+    return host_target().with_threads(threads)
 
 
 def library_of(device: Any) -> Torch | None:

@@ -3,11 +3,20 @@
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 
-from tilewright.pytorch.capture import facts, layout_of
+from tilewright.pytorch.capture import facts, layout_of, sizes_in
+from tilewright_runtime.sizes import value_at
 
 Tensors: TypeAlias = dict[Any, Any]  # by node
+POINT = "point"  # the key in `Tensors` for the value of each dim in the call
+
+
+def filled_in(arguments: Any, tensors: Tensors, has_sizes: bool) -> Any:
+    """Replaces the nodes in some arguments by their tensors, and any run-time sizes by their values."""
+    if has_sizes:
+        arguments = map_aggregate(arguments, lambda each: value_at(each, tensors[POINT]))
+    return map_arg(arguments, tensors.__getitem__)
 
 
 class NodeStep:
@@ -16,12 +25,15 @@ class NodeStep:
     def __init__(self, node: Any) -> None:
         self.node, self.inputs, self.outputs = node, node.all_input_nodes, [node]
         self._layout = layout_of(node) if facts(node).is_rewritten else None
+        self._has_sizes = bool(sizes_in(node))
 
     def run(self, tensors: Tensors) -> None:
         """Adds the node's result to `tensors`."""
-        node, find = self.node, tensors.__getitem__
-        result = node.target(*map_arg(node.args, find), **map_arg(node.kwargs, find))
-        tensors[node] = self._layout.imposed_on(result) if self._layout else result
+        args, kwargs = filled_in((self.node.args, self.node.kwargs), tensors, self._has_sizes)
+        result = self.node.target(*args, **kwargs)
+        if self._layout:
+            result = self._layout.at(tensors.get(POINT, {})).imposed_on(result)
+        tensors[self.node] = result
 
 
 class Eager:

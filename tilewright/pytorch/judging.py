@@ -2,18 +2,19 @@
 
 import math
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from measure.timing import seconds_for
 from tensor_ir.errors import ArgumentError
+from tilewright.pytorch import background
 from tilewright.pytorch.aliasing import storages_at_barriers
 from tilewright.pytorch.aten.operators import GATHERS
 from tilewright.pytorch.capture import facts
-from tilewright.pytorch.eager import NodeStep, Tensors, dead_after, nodes_between
+from tilewright.pytorch.eager import POINT, NodeStep, Tensors, dead_after, nodes_between
 from tilewright.pytorch.program import Compilation, Given
 from tilewright.pytorch.recording import operator_name
 from tilewright.pytorch.report import Row
@@ -46,7 +47,7 @@ class Rehearsal:
             ):
                 made_up.add(node)
             if node in made_up and (own.reason or operator_name(node) in GATHERS):
-                self.tensors[node] = own.layout and own.layout.stand_in()
+                self.tensors[node] = own.layout and own.layout.at(given[POINT]).stand_in()
             elif own.reason:
                 (self.latencies_s[node],) = latencies_s([partial(step.run, self.tensors)])
             else:
@@ -97,16 +98,23 @@ def timed_again(
 
 
 def latencies_s(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """Gives each call's median time over a few alternating rounds."""
+    """Gives each call's median time over a few alternating rounds.
 
-    def finish(call: Callable[[], object]) -> None:
+    In the background each call has one thread, which waits while the parent serves. Waiting does not count.
+    """
+
+    clock = time.thread_time if background.is_building() else time.perf_counter
+
+    def seconds_for(call: Callable[[], object]) -> float:
+        started = clock()
         call()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
+        return clock() - started
 
     rounds: list[list[float]] = []
     while len(rounds) < _MOST_ROUNDS and sum(map(sum, rounds)) < _ENOUGH_TIMING_S:
-        rounds.append([seconds_for(partial(finish, call)) for call in calls])
+        rounds.append(list(map(seconds_for, calls)))
     return [statistics.median_low(own) for own in zip(*rounds, strict=True)]
 
 
@@ -114,6 +122,8 @@ def _difference(least_tolerance: float, found: Any, expected: Any) -> str | None
     """Says in words how two tensors differ, or gives None if rounding explains it."""
     if not expected.is_floating_point():
         return None if torch.equal(found, expected) else "its integers or booleans differ"
+    if not expected.numel():
+        return None
     ours, theirs = found.double(), expected.double()
     is_finite = theirs.isfinite()
     if not torch.equal(ours[~is_finite].nan_to_num(), theirs[~is_finite].nan_to_num()):

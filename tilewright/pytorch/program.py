@@ -1,12 +1,11 @@
-"""One graph at one set of shapes: its compiled regions, and PyTorch's own operators between them."""
+"""One graph at some shapes or ranges: its compiled regions, and PyTorch's own operators between them."""
 
 import graphlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch.fx.node import map_arg
-
-from tilewright.pytorch.eager import NodeStep, Tensors, dead_after
+from tilewright.pytorch.capture import ranges_of, sizes_in
+from tilewright.pytorch.eager import POINT, NodeStep, Tensors, dead_after, filled_in
 from tilewright.pytorch.report import Row
 from tilewright.pytorch.steps import CompiledRegion, RegionStep
 
@@ -33,7 +32,7 @@ class Program:
     def __init__(self, graph: Any, compilation: Compilation) -> None:
         *nodes, self._output = graph.nodes
         named = {node.name: node for node in nodes}
-        self._given = Given(graph)
+        self._given, self._gives_sizes = Given(graph), bool(sizes_in(self._output))
         self.regions = [RegionStep(compiled, named) for compiled in compilation.regions]
         needed = [*self._output.all_input_nodes, *(named[name] for name in compilation.left)]
         self._steps = _in_graph_order(_steps_for(needed, self.regions))
@@ -51,14 +50,18 @@ class Program:
             step.run(tensors)
             for node in dead:
                 del tensors[node]
-        return map_arg(self._output.args[0], tensors.__getitem__)
+        return filled_in(self._output.args[0], tensors, self._gives_sizes)
 
 
 class Given:
-    """The nodes of a graph that exist before its first step: its attributes and its arguments."""
+    """The nodes of a graph that exist before its first step: its attributes and its arguments.
+
+    With them comes the value of each dim.
+    """
 
     def __init__(self, graph: Any) -> None:
         self._placeholders = list(graph.find_nodes(op="placeholder"))
+        self._ranges = ranges_of(graph)
         self._attributes = {
             node: node.meta["attribute"] for node in graph.find_nodes(op="get_attr")
         }
@@ -66,6 +69,7 @@ class Given:
     def tensors(self, arguments: Sequence[Any]) -> Tensors:
         tensors = dict(zip(self._placeholders, arguments, strict=True))
         tensors.update(self._attributes)
+        tensors[POINT] = self._ranges.point(arguments)
         return tensors
 
 

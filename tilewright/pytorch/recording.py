@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tilewright.pytorch.tensors import Layout, is_plain, storages_of, tensors_in
 
 _OWN_KERNELS = (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd)
+_QUESTIONS = {torch.ops.prim.device.default, torch.ops.prim.layout.default}  # to a fake tensor
 
 
 class Operation(NamedTuple):
@@ -45,6 +46,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self, target: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if target in _QUESTIONS:
+            return target(*args, **kwargs)
         if _is_composite(target):  # these arrive whole in inference mode, and in parts otherwise
             with self:
                 return target._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

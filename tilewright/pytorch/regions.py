@@ -13,15 +13,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from model_graph.model import ModelGraph
-from model_graph.nodes import Value
+from model_graph.nodes import UnsupportedError, Value
 from tilewright.pytorch.aliasing import shares_memory, storages_at_barriers, stretches
 from tilewright.pytorch.aten.operators import GATHERS, OPERATORS
-from tilewright.pytorch.capture import facts
+from tilewright.pytorch.capture import facts, ranges_of
 from tilewright.pytorch.constants import constants_in
 from tilewright.pytorch.eager import nodes_between
 from tilewright.pytorch.recording import operator_name
 from tilewright.pytorch.translation import Translation, give_reasons
 from tilewright_runtime.cpu.loader import Array
+from tilewright_runtime.sizing import Sizing
 
 
 class _Stretch(NamedTuple):
@@ -72,7 +73,11 @@ class Region:
             translation.add(node)
         inputs = {node.name: value for node, value in translation.inputs.items()}
         outputs = {node.name: translation.output(node) for node in self.outputs}
-        return ModelGraph(self.members[0].name, translation.network, inputs, outputs, elements)
+        first, network = self.members[0], translation.network
+        sizing = Sizing.of(ranges_of(first.graph).sizing.dims, network.conditions)
+        if sizing.nearest({}) is None:
+            raise UnsupportedError("no sizes suit all its operators")
+        return ModelGraph(first.name, network, inputs, outputs, elements, sizing)
 
     def halves(self) -> list["Region"]:
         """Gives two regions that do the same in turn, or none if it has a single operator."""

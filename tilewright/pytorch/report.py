@@ -5,6 +5,7 @@ from collections import deque
 from typing import NamedTuple
 
 from tilewright.cli.reports import columns
+from tilewright.pytorch import background
 from tilewright.units import format_seconds
 
 _KEPT_REPORTS = 64
@@ -22,7 +23,7 @@ class Row(NamedTuple):
 
 
 class GraphReport(NamedTuple):
-    """A GraphReport covers one graph at one set of input shapes.
+    """A GraphReport covers one graph at one set of input shapes, or for the ranges around those.
 
     Its times are from when it was compiled. Printed, rows that are alike share a line.
     """
@@ -55,5 +56,9 @@ latest: deque[GraphReport] = deque(maxlen=_KEPT_REPORTS)
 
 
 def torch_reports() -> list[GraphReport]:
-    """Gives the reports on the latest graphs of `torch.compile(backend="tilewright")`, newest last."""
+    """Gives the reports on the latest graphs of `torch.compile(backend="tilewright")`, newest last.
+
+    It first waits for the graphs that are being compiled in the background.
+    """
+    background.wait_for_all()
     return list(latest)

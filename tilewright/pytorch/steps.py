@@ -1,15 +1,18 @@
 """A compiled region, and how a call of its graph runs it."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from tensor_ir.errors import ArgumentError
 from tilewright.pytorch.capture import layout_of
 from tilewright.pytorch.constants import elements
 from tilewright.pytorch.devices import library_of, made_current
-from tilewright.pytorch.eager import Eager, Tensors
+from tilewright.pytorch.eager import POINT, Eager, Tensors
 from tilewright.pytorch.weights import Bindings
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.model import Model
@@ -35,10 +38,17 @@ class RegionStep:
         self._weights = [nodes[name] for name in compiled.weights]
         self.inputs = [nodes[name] for name in compiled.inputs]
         self.outputs = [nodes[output.tensor.name] for output in manifest.outputs]
-        self._read = [(nodes[t.name], layout_of(nodes[t.name]).dense()) for t in manifest.inputs]
-        self._layouts = list(map(layout_of, self.outputs))
-        self._dense_layouts = [layout.dense() for layout in self._layouts]
-        self._device = self._layouts[0].device
+        self._read, self._sizing = (
+            [nodes[tensor.name] for tensor in manifest.inputs],
+            manifest.sizing,
+        )
+        given = list(map(layout_of, self.outputs))
+        # How the model reads its inputs, how it writes its outputs, and how eager gives those.
+        kinds = [layout_of(node).dense() for node in self._read], [y.dense() for y in given], given
+        # A model has many tensors and few layouts, which each call works out for its sizes.
+        self._layouts = list(dict.fromkeys(itertools.chain(*kinds)))
+        self._layout_numbers = [list(map(self._layouts.index, kind)) for kind in kinds]
+        self._device = given[0].device
         self._library = library_of(self._device)
         self._bindings = Bindings()
 
@@ -51,16 +61,20 @@ class RegionStep:
         tensors.update(zip(self.outputs, results or self.eager_results(tensors), strict=True))
 
     def compiled_results(self, tensors: Tensors) -> list[Any] | None:
-        """Runs the model. Gives None if its weights keep changing, or if it may have spread a NaN."""
-        if (model := self.model_for(tensors)) is None:
+        """Runs the model. Gives None if it cannot take this call, or if it may have spread a NaN."""
+        point = tensors[POINT]
+        if not self._sizing.allows(point) or (model := self.model_for(tensors)) is None:
             return None
-        inputs = [layout.imposed_on(tensors[node]) for node, layout in self._read]
-        results = [layout.empty() for layout in self._dense_layouts]
+        layouts = [layout.at(point) for layout in self._layouts] if point else self._layouts
+        read, written, given = (map(layouts.__getitem__, own) for own in self._layout_numbers)
+        inputs = [layout.imposed_on(tensors[x]) for layout, x in zip(read, self._read, strict=True)]
+        results = [layout.empty() for layout in written]
         sources = [tensor.const_data_ptr() for tensor in inputs]
-        model.run_at(sources, [tensor.data_ptr() for tensor in results], self._library)
+        sizes = [point[name] for name in model.dims]
+        model.run_at(sources, [tensor.data_ptr() for tensor in results], self._library, sizes)
         if self._compiled.needs_finite and not all(map(_is_finite, inputs + results)):
             return None
-        return [layout.imposed_on(y) for layout, y in zip(self._layouts, results, strict=True)]
+        return [layout.imposed_on(y) for layout, y in zip(given, results, strict=True)]
 
     def eager_results(self, tensors: Tensors) -> list[Any]:
         """Gives the outputs as PyTorch's own operators compute them."""
@@ -76,7 +90,11 @@ class RegionStep:
 
     def _packed(self, weights: Sequence[Any]) -> Model:
         given = dict(zip(self._weights, weights, strict=True))
-        with made_current(self._device):
+        with (
+            torch.no_grad(),
+            torch.autocast(self._device.type, enabled=False),
+            made_current(self._device),
+        ):
             return self._compiled.blueprint.model(partial(elements, self._nodes, given))
 
 

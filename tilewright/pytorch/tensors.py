@@ -6,14 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tilewright_runtime.cpu.loader import Array
+from tilewright_runtime.sizes import Point, capacities, most, shape_at
 from tilewright_runtime.tensors import numpy_dtype
 
 
 class Layout(NamedTuple):
-    """A layout is everything about a tensor that is the same in each call of a captured graph."""
+    """A layout is everything about a tensor that is the same in each call of a captured graph.
+
+    It may hold run-time sizes, and then only its form `at` one point makes or copies tensors.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -24,6 +29,9 @@ class Layout(NamedTuple):
     def of(tensor: Any) -> "Layout":
         return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
+    def at(self, point: Point) -> "Layout":
+        return Layout(shape_at(self.shape, point), shape_at(self.strides, point), *self[2:])
+
     def empty(self) -> Any:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
@@ -32,11 +40,11 @@ class Layout(NamedTuple):
 
         For a tensor with gaps or overlaps it gives the usual order, in which a copy of it would lie.
         """
-        usual = range(len(self.shape))
+        usual, shape = range(len(self.shape)), capacities(self.shape)
         by_stride = iter(
-            sorted((n for n in usual if self.shape[n] > 1), key=lambda n: -self.strides[n])
+            sorted((n for n in usual if shape[n] > 1), key=lambda n: -most(self.strides[n]))
         )
-        order = [next(by_stride) if self.shape[n] > 1 else n for n in usual]
+        order = [next(by_stride) if shape[n] > 1 else n for n in usual]
         return order if self._has_strides(_dense_strides(self.shape, order)) else list(usual)
 
     def dense(self) -> "Layout":
@@ -45,7 +53,7 @@ class Layout(NamedTuple):
         return self if self._has_strides(strides) else self._replace(strides=strides)
 
     def _has_strides(self, strides: Sequence[int]) -> bool:
-        steps = zip(self.shape, self.strides, strides, strict=True)
+        steps = zip(capacities(self.shape), self.strides, strides, strict=True)
         return all(own == other for size, own, other in steps if size > 1)
 
     def imposed_on(self, tensor: Any) -> Any:
@@ -66,9 +74,12 @@ class Layout(NamedTuple):
 
 
 def is_plain(value: Any) -> bool:
-    """Says whether a value is a dense tensor that holds its values in memory and is no subclass."""
+    """Says whether a value is a dense tensor that holds its values in memory and is no subclass.
+
+    A fake tensor counts as one, since it stands for one while a template is captured.
+    """
     return bool(
-        type(value) in (torch.Tensor, torch.nn.Parameter)
+        type(value) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
         and value.layout == torch.strided
         and not (value.is_nested or value.is_quantized or value.is_neg() or value.is_conj())
         and not (value._is_zerotensor() or torch._C._functorch.is_functorch_wrapped_tensor(value))

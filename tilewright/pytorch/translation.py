@@ -16,6 +16,7 @@ from model_graph.arithmetic import EXACT_WHOLE_NUMBERS, kernel_dtype
 from model_graph.builder import Network
 from model_graph.nodes import VIEWS, UnsupportedError, Value
 from model_graph.origins import Origin
+from tensor_ir.errors import VariableSizeError
 from tensor_ir.ops.formulas import function
 from tilewright.pytorch.aten.calls import HALVES, Call, promoted
 from tilewright.pytorch.aten.operators import OPERATORS, UNPROMOTED_ARGUMENTS, UNPROMOTED_OPERATORS
@@ -203,5 +204,5 @@ def give_reasons(nodes: Sequence[Any], constants: Container[Any], device: Any) -
         if not facts(node).reason:
             try:
                 trial.add(node)
-            except UnsupportedError as error:
+            except (UnsupportedError, VariableSizeError) as error:
                 facts(node).reason = str(error)

@@ -12,7 +12,7 @@ in inference mode have none. So there are three other ways to notice a change.
 
 import itertools
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from tilewright.pytorch.mapped_files import Mappings, is_written
-from tilewright.pytorch.tensors import memory_at
+from tilewright.pytorch.tensors import is_plain, memory_at
 from tilewright_runtime.model import Model
 
 # Up to here a comparison takes about as long as asking for a mark does.
@@ -55,6 +55,7 @@ class _Markings:
 
 
 _markings = _Markings()
+_familiar = weakref.WeakSet[Any]()  # storages
 
 
 def is_weight(tensor: Any) -> bool:
@@ -62,6 +63,14 @@ def is_weight(tensor: Any) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or bool(
         getattr(tensor, "_dynamo_static_input_type", None)
     )
+
+
+def are_familiar(weights: Sequence[Any]) -> bool:
+    """Says whether there are no weights, or some that this was asked about before."""
+    storages = [weight.untyped_storage() for weight in weights if is_plain(weight)]
+    is_familiar = not storages or any(storage in _familiar for storage in storages)
+    _familiar.update(storages)
+    return is_familiar
 
 
 class Watch:
@@ -177,6 +186,13 @@ class Bindings:
 
     def __init__(self) -> None:
         self._bindings: dict[tuple[int, ...], _Binding] = {}
+        _all_bindings.add(weakref.ref(self, _all_bindings.discard))
+
+    def release(self, addresses: set[int]) -> None:
+        """Lets go of each model that was packed from a weight at one of these addresses."""
+        for key in list(self._bindings):
+            if not addresses.isdisjoint(key):
+                self._bindings.pop(key, None)
 
     def model_for(
         self, weights: Sequence[Any], pack: Callable[[Sequence[Any]], Model]
@@ -209,3 +225,17 @@ class Bindings:
                 bindings._bindings.pop(key, None)
 
         return forget
+
+
+_all_bindings = set[weakref.ref[Bindings]]()  # unlike a WeakSet, it is copied in one step
+
+
+def release_packings(addresses: Iterable[int]) -> None:
+    """Frees all that was packed from these weights. A region that runs again packs them again.
+
+    Once a model has a program for ranges, those for its first shapes usually never run again.
+    """
+    wanted = set(addresses)
+    for reference in _all_bindings.copy():
+        if bindings := reference():
+            bindings.release(wanted)

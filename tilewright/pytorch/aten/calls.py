@@ -9,6 +9,7 @@ from model_graph import arithmetic
 from model_graph.builder import Network
 from model_graph.nodes import UnsupportedError, Value
 from tensor_ir.ops.windows import Side
+from tilewright_runtime.sizes import Size, span
 from tilewright_runtime.tensors import INTEGER_RANGES
 
 HALVES = ("float16", "bfloat16")
@@ -55,7 +56,22 @@ class Call(NamedTuple):
     def operand(self, name: str) -> Value:
         """Gives an argument that may be a tensor or a number as a value."""
         value = self.given[name]
+        if isinstance(value, Size):
+            return self.size(value, self.dtype)
         return value if isinstance(value, Value) else self.net.number(held(value, self.dtype))
+
+    def size(self, size: int, dtype: str) -> Value:
+        """Gives a run-time size as a scalar."""
+        self.require_exact(size, dtype)
+        return self.net.size(size, dtype)
+
+    @staticmethod
+    def require_exact(size: int, dtype: str) -> None:
+        """Refuses a size unless a program holds each of its values exactly in `dtype`."""
+        if dtype not in ("int64", "int32", "float32"):
+            raise UnsupportedError(f"it takes a size that varies as {dtype}")
+        for end in span(size):
+            held(end, "int32")
 
     def narrowed(self, name: str) -> float:
         """Gives a number argument, rounded to the dtype of the first operand if that has 16 bits."""

@@ -11,6 +11,7 @@ from tensor_ir.ops.activations import ACTIVATIONS, Activation
 from tensor_ir.ops.formulas import Formula, maximum, minimum, rsqrt, sigmoid, sqrt
 from tilewright.pytorch.aten.calls import Call, held, promoted, rounded
 from tilewright.pytorch.aten.moves import part
+from tilewright_runtime.sizes import Size, most
 
 
 def of_floats(formula: Formula, c: Call) -> Value:
@@ -38,7 +39,7 @@ def addition(formula: Formula, c: Call) -> Value:
 
     On a CPU, PyTorch narrows a number before it adds it, though not before it multiplies.
     """
-    if c.device_type == "cpu" and not isinstance(c.given["other"], Value):
+    if c.device_type == "cpu" and not isinstance(c.given["other"], Value | Size):
         c = c._replace(given=c.given | {"other": c.narrowed("other")})
     return arithmetic(formula, c)
 
@@ -55,7 +56,7 @@ def comparison(condition: Formula, c: Call) -> Value:
 
     def example(name: str) -> object:
         if name not in c.dtypes:
-            return c.given[name]
+            return most(c.given[name])
         shape = [1] * len(c.given[name].shape)  # a tensor of rank 0 counts for less
         return torch.empty(shape, dtype=getattr(torch, c.dtypes[name]), device="cpu")
 
@@ -63,6 +64,8 @@ def comparison(condition: Formula, c: Call) -> Value:
         given = c.given[name]
         if name in c.dtypes:
             return promoted(c.net, given, c.dtypes[name], dtype)
+        if isinstance(given, Size):
+            return c.size(given, dtype)
         return c.net.number(rounded(given, dtype) if "float" in dtype else held(given, dtype))
 
     dtype = str(torch.result_type(example("self"), example("other"))).removeprefix("torch.")

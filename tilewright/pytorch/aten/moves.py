@@ -10,8 +10,12 @@ import torch
 from model_graph import arithmetic
 from model_graph.movement import replaced
 from model_graph.nodes import UnsupportedError, Value
+from model_graph.primitives import joint_shape
+from model_graph.slices import sliced, whole_runs
 from tensor_ir.ops.formulas import less, where
 from tilewright.pytorch.aten.calls import Call, held
+from tilewright.pytorch.tensors import Layout, as_array
+from tilewright_runtime.sizes import Size, is_ranged, most
 
 
 def reshape(c: Call) -> Value:
@@ -45,10 +49,10 @@ def part(c: Call, places: slice) -> Value:
 
 
 def _along(c: Call, x: Value, axis: int, places: slice) -> Value:
-    ranges = list(map(range, x.shape))
-    ranges[axis] = ranges[axis][places]
-    is_whole = len(ranges[axis]) == x.shape[axis]
-    return c.net.reshape(x, x.shape) if is_whole else c.net.slice(x, ranges)
+    runs = whole_runs(x.shape)
+    runs[axis] = sliced(x.shape[axis], places, c.net.conditions.append)
+    is_whole = runs[axis].length == x.shape[axis]
+    return c.net.reshape(x, x.shape) if is_whole else c.net.slice(x, runs)
 
 
 def strided_slice(c: Call) -> Value:
@@ -56,8 +60,30 @@ def strided_slice(c: Call) -> Value:
 
 
 def select(c: Call) -> Value:
-    place = np.array(c.given["index"] % c.x.shape[c.axis()], np.int64)
-    return c.net.take(c.x, place, c.axis())
+    place, size = c.given["index"], c.x.shape[c.axis()]
+    if is_ranged([place, size]):
+        place = place + size if place < 0 else place
+        return part(c, slice(place, place + 1))
+    return c.net.take(c.x, np.array(place % size, np.int64), c.axis())
+
+
+def count_up(c: Call) -> Value:
+    """Adds an `arange` that starts or ends at a run-time size. Any other is a constant."""
+    start, step = c.given.get("start", 0), c.given.get("step", 1)
+    if isinstance(start, float) or type(step) is not int:
+        raise UnsupportedError("it counts in fractions, or in steps that vary")
+    for end in (start, start + step * c.shape[0]):
+        c.require_exact(end, c.dtype)
+    return c.net.counted(c.shape, c.dtype, lambda at: at[0] * step + start)
+
+
+def filled(fill: float | None, c: Call) -> Value:
+    """Adds `full`, `ones` or `zeros` with a run-time size. Any other is a constant."""
+    if isinstance(fill := c.given.get("fill_value", c.given.get("s", fill)), Size):
+        return c.net.repeat(c.size(fill, c.dtype), c.shape)
+    one = torch.full((), fill, dtype=getattr(torch, c.dtype), device="cpu")
+    table = as_array(one, Layout.of(one), arithmetic.kernel_dtype(c.dtype))
+    return c.net.repeat(c.net.table(table), c.shape)
 
 
 def unbind(c: Call) -> list[Value]:
@@ -145,13 +171,14 @@ def pad_with_copies(mode: str, c: Call) -> Value:
 
 def _refusing_negatives(c: Call, indices: Value, size: int) -> Value:
     """Moves negative indices out of range. They are errors here, where a gather counts from the end."""
-    return arithmetic.exact(c.net, "int64", lambda i: where(less(i, 0), size, i), indices)
+    beyond = most(size)
+    return arithmetic.exact(c.net, "int64", lambda i: where(less(i, 0), beyond, i), indices)
 
 
 def rows(name: str, c: Call) -> Value:
     """Adds `embedding` or `index_select`, whose indices are the argument `name`."""
     axis, indices = c.axis() if "dim" in c.given else 0, c.given[name]
-    if indices.table is not None:
+    if indices.table is not None and not is_ranged([c.x.shape[axis]]):
         return c.net.take(c.x, indices.table.astype(np.int64), axis)
     return c.net.gather(c.x, _refusing_negatives(c, indices, c.x.shape[axis]), axis)
 
@@ -167,8 +194,8 @@ def index(c: Call) -> Value:
     first, indices = axes[0], list(filter(None, c.given["indices"]))
     if axes[-1] - first >= len(axes):
         raise UnsupportedError("a slice stands between its indices")
-    if all(each.table is not None for each in indices):
-        sizes = c.x.shape[first : first + len(axes)]
+    sizes = c.x.shape[first : first + len(axes)]
+    if all(each.table is not None for each in indices) and not is_ranged(sizes):
         tables = tuple(each.table for each in indices)
         places = np.asarray(np.ravel_multi_index(tables, sizes, "wrap"), np.int64)
         joined = (*c.x.shape[:first], math.prod(sizes), *c.x.shape[first + len(axes) :])
@@ -177,7 +204,7 @@ def index(c: Call) -> Value:
         return c.net.gather(c.x, indices[0], first)
     if first or any(each.dtype != "int64" for each in indices):
         raise UnsupportedError("it takes several indices from data, and not as leading int64s")
-    shape = np.broadcast_shapes(*(each.shape for each in indices))
+    shape = joint_shape([each.shape for each in indices])
     columns = [c.net.reshape(c.net.repeat(each, shape), (*shape, 1)) for each in indices]
     return c.net.gather_points(c.x, c.net.concatenate(columns, len(shape)), 0)
 

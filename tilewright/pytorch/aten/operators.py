@@ -119,6 +119,10 @@ OPERATORS: dict[str, Callable[[Call], Value | list[Value]]] = {
     "index_select": partial(moves.rows, "index"),
     "gather": moves.gather,
     "index": moves.index,
+    "arange": moves.count_up,
+    **dict.fromkeys(("full", "scalar_tensor"), partial(moves.filled, None)),
+    "ones": partial(moves.filled, 1),
+    "zeros": partial(moves.filled, 0),
 }
 
 # PyTorch converts every tensor argument to the result's dtype first, except for these.
@@ -136,5 +140,3 @@ FILLS = {
     "new_ones": 1,
     "new_full": None,
 }
-# These need no program, since they read no tensor and so are constants.
-FACTORIES = frozenset({"arange", "full", "ones", "zeros", "scalar_tensor"})
