@@ -55,8 +55,16 @@ def as_input(tensor: Tensor, value: Any) -> Array:
     return np.require(array, requirements=["C", "A"]).view(tensor.array_dtype)
 
 
+def is_ready(value: Any, shape: tuple[int, ...], dtype: "np.dtype[Any]") -> bool:
+    """Says quickly whether a value is an array that a kernel can read just as it is."""
+    is_array = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
+    return bool(is_array and value.size and value.flags.carray)
+
+
 def shape_of(tensor: Tensor, value: Any) -> tuple[int, ...]:
     """Gives the shape of what a caller passed for an input, which may be a plain number."""
+    if isinstance(value, np.ndarray):
+        return value.shape
     if isinstance(value, numbers.Real | np.bool_):
         return ()
     return tuple(_viewed(f"input {tensor.name}", value).shape)

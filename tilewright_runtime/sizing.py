@@ -87,20 +87,26 @@ class Sizing:
                 raise ArgumentError(f"there is no size {shown(name)}; {alternatives(name, names)}")
             point[name] = integer_in_range(f"the size {name}", value, 0, 2**63 - 1, ArgumentError)
             sources[name] = f"the argument {name}"
-        places = []
-        for tensor, shape in zip(tensors, shapes, strict=True):
+        places, distinct = [], dict[object, tuple[Tensor, Sequence[int]]]()
+        for tensor, shape in zip(
+            tensors, shapes, strict=True
+        ):  # a decoder has dozens that are alike
+            distinct.setdefault((tensor.shape, tuple(shape)), (tensor, shape))
+        for tensor, shape in distinct.values():
             if len(shape) != len(tensor.shape):
                 raise _shape_error(tensor, shape)
             places += [(size, n, tensor.name) for size, n in zip(tensor.shape, shape, strict=True)]
         # A dim that stands alone is read first, so that a message names the plainest source.
         places.sort(key=lambda place: not (isinstance(place[0], Size) and place[0].dim))
         for _, (size, actual, source) in itertools.product(self.dims, places):
+            if len(point) == len(self.dims):
+                break
             if isinstance(size, Size) and (solved := _solved(value_at(size, point), actual)):
                 point[solved[0]], sources[solved[0]] = solved[1], f"input {source}"
         for dim in self.dims:
             if dim.name not in point:
                 raise ArgumentError(f"no input's shape tells the size {dim.name}; pass {dim.name}=")
-        for tensor, shape in zip(tensors, shapes, strict=True):
+        for tensor, shape in distinct.values():
             _require_agreement(tensor, shape, point, sources)
         self._require_valid(point, sources)
         return {dim.name: point[dim.name] for dim in self.dims}

@@ -17,6 +17,7 @@ from model_graph.origins import label, layer_name, origins_of
 from model_graph.passes import simplified_groups
 from model_graph.writing import Fused, check_precision, write_group
 from tensor_ir.errors import WorkloadError
+from tilewright_runtime.sizes import capacities, most
 
 # To count the flops of a product that is skipped: the number of one of its inputs, and the dimensions
 # of that input which each output element sums over.
@@ -39,7 +40,7 @@ class Import:
     """An import is a model that has been read: its workloads (`fused`), its shapes and its values.
 
     Making one raises InputError if the file is at fault, and OwnBugError if the reader is.
-    `dimensions` has a number for each of the model's symbolic sizes. The workloads suit every target,
+    `dimensions` has a number or a range for each symbolic size. Workloads without ranges suit every target,
     unless the import `is_for_cpus`, whose kernels have more dtypes and take indices from tensors.
     """
 
@@ -93,13 +94,15 @@ class Import:
             self._reasons |= {origin.position: first_line(error) for origin in origins_of(group)}
             return
         self.fused.append(fused)
-        self._covered_flops += sum(node.flops for node in group.nodes)
+        self._covered_flops += sum(most(node.flops) for node in group.nodes)
 
     def _rough_flops(self, node: Any) -> int:
         """Estimates a skipped node's flops: one for each output element, unless it is a product."""
 
         def shape(names: Any, number: int) -> tuple[int, ...]:
-            return (self.shapes.shape(names[number]) if number < len(names) else None) or ()
+            return capacities(
+                (self.shapes.shape(names[number]) if number < len(names) else None) or ()
+            )
 
         size = math.prod(shape(node.output, 0))
         if node.op_type in _SUMMED:

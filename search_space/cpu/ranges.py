@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from search_space.cpu.draft import CpuSketch, Draft, PackMark
+from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.plan.pieces import SMALL_CONSTANT_BYTES
 from tensor_ir.rounding import ceil_div
@@ -13,6 +14,7 @@ from tensor_ir.schedule import Loop, LoopKind
 from tilewright_runtime.sizes import is_ranged, least
 
 _SHARES_OF_CAPACITY = (0.15, 0.22, 0.3, 0.4, 0.55, 0.75)  # at which the threads' balance is judged
+_FEWEST_COLUMNS = 16  # that fill a vector
 _BALANCED_ENOUGH = 0.9  # of what the smallest steps would give
 
 
@@ -25,8 +27,9 @@ def fitted_to_range(sketch: CpuSketch, graph: Graph) -> CpuSketch:
     return sketch
 
 
-def _with_packed_constants(draft: Draft, stage: FlatStage, graph: Graph) -> Draft:
-    large = {
+def _large_constants(stage: FlatStage, graph: Graph) -> set[int]:
+    """Gives the numbers of a stage's reads of the constants that all pieces have to share."""
+    return {
         number
         for number, read in enumerate(stage.reads if stage.reducer else ())
         if read.tensor in graph.constants
@@ -35,6 +38,25 @@ def _with_packed_constants(draft: Draft, stage: FlatStage, graph: Graph) -> Draf
         and graph.size_bytes(read.tensor) > SMALL_CONSTANT_BYTES
         and not is_ranged(stage.lengths[axis] for axis in read.variables())
     }
+
+
+def unsuited_vector_axes(stage: FlatStage, graph: Graph) -> set[str]:
+    """Gives the axes along which vectors would pack the weights in a form that other sizes cannot use.
+
+    Vectors along the weights' own columns suit one row as well as a thousand.
+    """
+    spatial = {axis.name for axis in stage.axes}
+    reads = (stage.reads[n] for n in _large_constants(stage, graph)) if graph.dims else ()
+    columns = (axis for read in reads for axis in spatial.intersection(read.variables()))
+    if all(stage.extents[axis] < _FEWEST_COLUMNS for axis in columns):
+        return set()
+    return {a for a in stage.extents if a not in spatial or is_ranged([stage.lengths[a]])}
+
+
+def _with_packed_constants(draft: Draft, stage: FlatStage, graph: Graph) -> Draft:
+    if draft.tile.vector in unsuited_vector_axes(stage, graph):
+        raise ScheduleError("its packed weights would not suit the other sizes of the range")
+    large = _large_constants(stage, graph)
     return replace(draft.without(*map(PackMark, large)), root_packs=draft.root_packs | large)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from search_space.cpu.draft import Tile
+from search_space.cpu.ranges import unsuited_vector_axes
 from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE
 from tensor_ir.rounding import ceil_div
 
@@ -74,7 +75,8 @@ class TileRanker:
         nest, stage = self._nest, self._nest.group.stage
         axes = [axis for axis in nest.spatial + nest.reduced if nest.sizes[axis] > 1]
         carriers = [dependence.carrier for dependence in stage.dependences]
-        rankings = [self._tiles_along(axis) for axis in axes if axis not in carriers]
+        ruled_out = unsuited_vector_axes(stage, nest.graph).union(carriers)
+        rankings = [self._tiles_along(axis) for axis in axes if axis not in ruled_out]
         if carriers:
             # Scalar steps are unrolled, so that each takes the last one's result from a register.
             counts = (n for n in _SCALAR_STEPS if n <= nest.max_copies)

@@ -6,6 +6,7 @@ from model_graph.writing import Fused
 from tensor_ir.errors import InputError, TuningError
 from tensor_ir.graph import build_graph
 from tilewright.cli import inputs, reports
+from tilewright_runtime.sizes import dims_of
 from tuner.batch_files.batch_file import is_model, parse_sizes, read_batch
 from tuner.batch_files.listing import Listing
 
@@ -46,8 +47,10 @@ def _check(data: bytes, name: str, sizes: list[str]) -> None:
         unchecked.append(fused)
         _say(f"Not checked: {fused.workload.name}: {reason}")
 
-    matches = 0
-    for fused, problem in check_import(Import(data, name, parse_sizes(sizes)), pass_over):
+    matches, given = 0, parse_sizes(sizes)
+    if dims_of(*given.values()):
+        raise InputError("--check needs one number for each size; `compile` checks a whole range")
+    for fused, problem in check_import(Import(data, name, given), pass_over):
         if problem:
             raise TuningError(f"{fused.workload.name} does not match ONNX Runtime: {problem}")
         matches += 1

@@ -175,6 +175,10 @@ def batch(
 def compile_model(
     file: Annotated[Path, typer.Argument(help="An ONNX model.")],
     dim: Dims = None,
+    expected: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=SIZES", help="Usual values of a range, like 12,20,45."),
+    ] = None,
     seconds: Annotated[float | None, typer.Option(help="To tune for. Default: no tuning.")] = None,
     format: Annotated[
         str, typer.Option(help="tw for a file that `run` loads, or c for a library in a folder.")
@@ -195,13 +199,14 @@ def compile_model(
 ) -> None:
     """Compile a whole model into one native program, check it, and save it."""
     from tilewright.cli import inputs, whole_models
-    from tuner.batch_files.batch_file import parse_sizes
+    from tuner.batch_files.batch_file import parse_expected_sizes, parse_sizes
 
     with _tuning_command(as_json and quiet):
         whole_models.compile_file(
             file, format, output, as_json, dims=parse_sizes(dim or []), seconds=seconds,
             target=inputs.target_description(target), threads=threads, db=db, server=server,
             token=None, precision=precision, progress=not quiet,
+            expected=parse_expected_sizes(expected or []),
         )  # fmt: skip
 
 

@@ -60,5 +60,9 @@ Output = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Write the export's files there.")
 ]
 Dims = Annotated[
-    list[str] | None, typer.Option(metavar="NAME=SIZE", help="A model's symbolic size.")
+    list[str] | None,
+    typer.Option(
+        metavar="NAME=SIZE",
+        help="A model's symbolic size: a number, a range like 1..512 or a formula.",
+    ),
 ]

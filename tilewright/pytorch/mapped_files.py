@@ -6,6 +6,7 @@ to a page of such a mapping gives the process its own copy, and Linux says which
 
 import mmap
 import os
+import resource
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,6 +40,12 @@ class Mappings:
             return bool(is_file) and not is_written([(address, size_bytes)])
         except OSError:  # this system does not say
             return False
+
+
+def fault_count() -> int:
+    """Counts this process's page faults. While that stays the same, no page has become its own copy."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt + usage.ru_majflt
 
 
 def is_written(spans: Sequence[tuple[int, int]]) -> bool:

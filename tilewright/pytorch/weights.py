@@ -11,6 +11,7 @@ in inference mode have none. So there are three other ways to notice a change.
 """
 
 import itertools
+import os
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
@@ -19,7 +20,7 @@ from typing import Any
 
 import torch
 
-from tilewright.pytorch.mapped_files import Mappings, is_written
+from tilewright.pytorch.mapped_files import Mappings, fault_count, is_written
 from tilewright.pytorch.tensors import is_plain, memory_at
 from tilewright_runtime.model import Model
 
@@ -95,6 +96,10 @@ class Watch:
         # Live views of what is compared on the host. The small ones are joined and compared at once.
         self._small, self._large = list[Any](), list[Any]()
         self._mapped: list[tuple[int, int]] = []
+        self._harmless_faults = (
+            0,
+            0,
+        )  # a process and its count, when its pages were last asked about
         self._is_compared_on_gpu = []
         mappings = Mappings()
         for weight, is_marked in zip(weights, self._is_marked, strict=True):
@@ -133,9 +138,17 @@ class Watch:
             and b"".join(self._small) == self._small_copy
             # Of Python's comparisons, only this one runs `memcmp` on a buffer without copying it.
             and all(map(bytes.startswith, self._large_copies, self._large))
-            and not (self._mapped and is_written(self._mapped))
+            and not (self._mapped and self._is_mapping_written())
             and (self._gpu_copy is None or torch.equal(self._gpu_copy, self._gpu_bits(weights)))
         )
+
+    def _is_mapping_written(self) -> bool:
+        """Asks about each page only after some page fault, since a large model's take milliseconds."""
+        faults = os.getpid(), fault_count()
+        if faults != self._harmless_faults and is_written(self._mapped):
+            return True
+        self._harmless_faults = faults
+        return False
 
     def only_unmarked(self, weights: Sequence[Any]) -> set[int]:
         """Gives the places of the weights that have lost their marks, if no version has changed."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright_runtime.arguments import as_input
+from tilewright_runtime.arguments import as_input, is_ready
 from tilewright_runtime.cpu.binary import RUN_SYMBOL
 from tilewright_runtime.cpu.loader import Array, aligned_bytes
 from tilewright_runtime.cpu.native import LoadedObject, RuntimeCode, runtime
@@ -20,7 +20,7 @@ from tilewright_runtime.model.files import Contents
 from tilewright_runtime.model.manifest import FIRST_ARGUMENT, Manifest, Placed
 from tilewright_runtime.model.processor import require_processor
 from tilewright_runtime.model.running import Model, empty_array, index_error
-from tilewright_runtime.sizes import Point
+from tilewright_runtime.sizes import Point, shape_at
 
 
 class _Memory(NamedTuple):
@@ -60,6 +60,7 @@ class CpuModel(Model):
             if output.address.region != first_output + number
         ]
         self._idle_arenas: list[Array] = []
+        self._shapes = {tensor.shape for tensor in self.inputs + self.outputs}
 
     @classmethod
     def restored(cls, contents: Contents, what: str) -> "CpuModel":
@@ -138,15 +139,15 @@ class CpuModel(Model):
 
         It first says what is wrong with the feed, if anything is.
         """
-        point = self.sizes_of(feed)
-        taken, given = (
-            [tensor.resized(point) for tensor in own] if point else own
-            for own in (self.inputs, self.outputs)
-        )
-        inputs = list(map(as_input, taken, self._in_order(feed)))
+        point, values = self.sizes_of(feed), self._in_order(feed)
+        shapes = {shape: shape_at(shape, point) for shape in self._shapes}
+        inputs = [
+            x if is_ready(x, shapes[t.shape], t.array_dtype) else as_input(t.resized(point), x)
+            for t, x in zip(self.inputs, values, strict=True)
+        ]
         arena = self._idle_arena()
         try:
-            outputs = [empty_array(tensor) for tensor in given]
+            outputs = [np.empty(shapes[t.shape], t.array_dtype) for t in self.outputs]
             regions = (
                 self._weights,
                 arena,

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from tensor_ir.entries import merged
 from tensor_ir.errors import InputError, shown
 from tensor_ir.fields import choice
+from tensor_ir.language.dims import model_dims
 from tensor_ir.ops import OPS
 from tuner.batch_files import documents
 from tuner.batch_files.listing import Listing
@@ -61,16 +62,30 @@ def is_model(data: bytes, name: str) -> bool:
 
 
 def parse_sizes(words: Sequence[str]) -> dict[str, int]:
-    """Turns the values of `--dim`, like "batch=1", into a size for each symbol."""
-    sizes = {}
+    """Turns the values of `--dim`, like "batch=1", "tokens=1..512" or "all=past+tokens", into sizes."""
+    sizes: dict[str, object] = {}
     for word in words:
         symbol, _, size = word.rpartition("=")
-        if not (symbol and re.fullmatch(r"[1-9][0-9]{0,11}", size)):
+        is_number = re.fullmatch(r"[1-9][0-9]{0,11}", size)
+        if not (symbol and (is_number or re.search(r"\.\.|…|[^\W\d]", size))):
             raise InputError(
-                f"a size is a name and a positive number, like batch=1, not {shown(word)}"
+                f"a size is a name and a positive number, like batch=1, or a range, like "
+                f"tokens=1..512, not {shown(word)}"
             )
-        sizes[symbol] = int(size)
-    return sizes
+        sizes[symbol] = int(size) if is_number else size
+    return model_dims(sizes)
+
+
+def parse_expected_sizes(words: Sequence[str]) -> dict[str, list[int]]:
+    """Turns the values of `--expected`, like "tokens=12,20,45", into a list for each symbol."""
+    expected = dict[str, list[int]]()
+    for word in words:
+        if not (found := re.fullmatch(r"(.+)=(\d{1,12}(?:, ?\d{1,12})*)", word, re.ASCII)):
+            raise InputError(
+                f"--expected takes a name and sizes, like tokens=12,20, not {shown(word)}"
+            )
+        expected.setdefault(found[1], []).extend(map(int, found[2].split(",")))
+    return expected
 
 
 def _suffix(name: str) -> str:

@@ -16,17 +16,15 @@ from typing import Any
 from tensor_ir.errors import WorkloadError, shown
 from tensor_ir.fields import choice
 from tensor_ir.ops import OPS
-from tuner.batch_files.text import TEXT_PARAMETERS, parse_value
+from tuner.batch_files.text import LISTS, PER_SIDE, TEXT_PARAMETERS, parse_value
 
 _FIELDS_OF_EVERY_OP = ("name", "count", "dtype", "constants", "outputs", "numerics")
 _ALIASES = {
     "operator": "op", "padding": "pad", "pads": "pad", "paddings": "pad", "strides": "stride",
     "dilations": "dilation", "group": "groups", "batch_size": "batch",
 }  # fmt: skip
-# These parameters may be spread over a column for each dimension, and `pad` over one for each side.
-_PER_SIDE = ("stride", "dilation", "pad", "output_pad")
+# Those in `PER_SIDE` may be spread over a column for each dimension, and `pad` over one for each side.
 _PAD_SIDES = {"d": ("front", "back"), "h": ("top", "bottom"), "w": ("left", "right")}
-_LISTS = (*_PER_SIDE, "shape", "perm", "sizes", "constants", "outputs")  # may hold several values
 _WORDS = {"yes": "true", "no": "false"}
 _ABSENT = ("", "-", "na", "n/a", "nan", "null", "none")  # cells that mean the default
 
@@ -62,7 +60,7 @@ def _parameters(op: str) -> list[str]:
 def known_columns() -> frozenset[str]:
     """Gives every column name that means something to at least one op."""
     sides = [*_PAD_SIDES, *(side for pair in _PAD_SIDES.values() for side in pair)]
-    per_side = (f"{name}_{side}" for name in _PER_SIDE for side in sides)
+    per_side = (f"{name}_{side}" for name in PER_SIDE for side in sides)
     return frozenset(["op", *per_side, *(name for op in OPS for name in _parameters(op))])
 
 
@@ -83,7 +81,7 @@ def describe_row(
         if name in unused:
             described[name] = _cell_value(name, unused.pop(name), has_decimal_commas)
     dimensions = [dimension for dimension in _PAD_SIDES if dimension in parameters]
-    for name in _PER_SIDE:
+    for name in PER_SIDE:
         if name not in parameters:
             continue
         sides = {
@@ -154,7 +152,7 @@ def _cell_value(name: str, text: str, has_decimal_commas: bool) -> Any:
         raise WorkloadError(f"{name} is {text}, which may mean {digits} or {digits}000; write one")
     if has_decimal_commas and _WHOLE_WITH_DECIMAL_COMMA.fullmatch(text):
         return int(text.partition(",")[0])
-    if name in _LISTS:
+    if name in LISTS:
         if _LIST_OF_NUMBERS.fullmatch(text):
             return [int(number) for number in re.findall(r"\d+", text)]
         return parse_value(name, text)
@@ -171,5 +169,5 @@ def shows_decimal_comma(cells: Mapping[str, str]) -> bool:
 
     In a column that cannot hold a list, `512,0` can only be a number.
     """
-    plain = (text for name, text in cells.items() if name in known_columns() and name not in _LISTS)
+    plain = (text for name, text in cells.items() if name in known_columns() and name not in LISTS)
     return any(_SURELY_DECIMAL_COMMA.fullmatch(text) for text in plain)

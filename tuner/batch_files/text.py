@@ -6,6 +6,8 @@ from typing import Any
 
 from tensor_ir.errors import InputError, shown
 
+PER_SIDE = ("stride", "dilation", "pad", "output_pad")
+LISTS = (*PER_SIDE, "shape", "perm", "sizes", "constants", "outputs")  # may hold several values
 TEXT_PARAMETERS = (
     "name",
     "equation",
@@ -66,6 +68,8 @@ def parse_value(name: str, text: str) -> Any:
     pairs = [re.split("[:=]", part, maxsplit=1) for part in text.split(",")]
     if all(len(pair) == 2 for pair in pairs):
         return {key.strip(): _scalar(value) for key, value in pairs}
+    if name not in LISTS and re.fullmatch(r"\s*\d+\s*,\s*\d+\s*", text):
+        return text  # such as 1,024, which as a list would be taken for the range 1..24
     return [_scalar(part) for part in text.split(",")] if "," in text else _scalar(text)
 
 

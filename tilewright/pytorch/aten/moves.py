@@ -67,9 +67,15 @@ def select(c: Call) -> Value:
     return c.net.take(c.x, np.array(place % size, np.int64), c.axis())
 
 
+def _require_sizes(*numbers: int) -> None:
+    if not is_ranged(numbers):
+        raise UnsupportedError("it makes a tensor that is then updated in place")
+
+
 def count_up(c: Call) -> Value:
     """Adds an `arange` that starts or ends at a run-time size. Any other is a constant."""
     start, step = c.given.get("start", 0), c.given.get("step", 1)
+    _require_sizes(start, *c.shape)
     if isinstance(start, float) or type(step) is not int:
         raise UnsupportedError("it counts in fractions, or in steps that vary")
     for end in (start, start + step * c.shape[0]):
@@ -81,6 +87,7 @@ def filled(fill: float | None, c: Call) -> Value:
     """Adds `full`, `ones` or `zeros` with a run-time size. Any other is a constant."""
     if isinstance(fill := c.given.get("fill_value", c.given.get("s", fill)), Size):
         return c.net.repeat(c.size(fill, c.dtype), c.shape)
+    _require_sizes(*c.shape)
     one = torch.full((), fill, dtype=getattr(torch, c.dtype), device="cpu")
     table = as_array(one, Layout.of(one), arithmetic.kernel_dtype(c.dtype))
     return c.net.repeat(c.net.table(table), c.shape)

@@ -39,7 +39,7 @@ class SizedKernel(CpuKernel):
 
     def __init__(self, answer: Answer, fixed: Mapping[str, Array] | None = None) -> None:
         super().__init__(answer, fixed)
-        updates = self.workload.updates
+        self._updates = updates = self.workload.updates
         self._dims = self.workload.dim_ids
         # For each output, the place among the inputs of the one that it updates.
         self._sources = [
@@ -47,8 +47,24 @@ class SizedKernel(CpuKernel):
         ]
         self._only_read = [n for n in range(len(self._names)) if n not in self._sources]
         self._known: dict[Hashable, _Call] = {}
+        # Once a call has needed no keyword, this is how many inputs tell all there is to check.
+        self._telling_count: int | None = None
 
     def __call__(self, /, *inputs: Any, out: Any = None, **named: Any) -> Any:
+        if out is None or named or len(inputs) != self._telling_count:
+            return self._call_at_any_size(inputs, out, named)
+        outputs = out if isinstance(out, tuple | list) else (out,)
+        try:
+            frame = self._idle_frames.pop()
+        except IndexError:
+            frame = self._caller.new_frame()
+        try:  # the frame has an earlier call's sizes, and the native check declines any others
+            was_run = self._run(frame, *inputs, *outputs)
+        finally:
+            self._idle_frames.append(frame)
+        return out if was_run else self._call_at_any_size(inputs, out, named)
+
+    def _call_at_any_size(self, inputs: Sequence[Any], out: Any, named: dict[str, Any]) -> Any:
         sizes = {name: named.pop(name) for name in self._dims if name in named} if named else named
         if named or len(inputs) != len(self._names):
             inputs = tuple(in_order(self._inputs, inputs, named))
@@ -58,7 +74,7 @@ class SizedKernel(CpuKernel):
             call = self._call_for(inputs, sizes)
         read: Sequence[Any] = inputs
         outputs: Sequence[Any]
-        if self.workload.updates:
+        if self._updates:
             self._require_room(call, inputs)
             read, outputs = [inputs[n] for n in self._only_read], self._in_place(call, inputs, out)
         elif out is None:
@@ -76,6 +92,8 @@ class SizedKernel(CpuKernel):
                 self._call_with_copies(frame, call, read, outputs)
         finally:
             self._idle_frames.append(frame)
+        if out is not None and not self._updates:
+            return out
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     def _call_for(self, inputs: Sequence[Any], sizes: Mapping[str, Any]) -> _Call:
@@ -93,6 +111,10 @@ class SizedKernel(CpuKernel):
             if len(self._known) >= _MOST_KNOWN_CALLS:
                 self._known.clear()
             self._known[key] = call
+        # A new frame is for the largest sizes, which a bound input's shape may rule out.
+        is_free = not dims_of(*(n for t in tensors if t.name in self._fixed for n in t.shape))
+        if is_free and not (sizes or self._updates):
+            self._telling_count = len(self._names)
         return call
 
     def _in_place(self, call: _Call, inputs: Sequence[Any], out: Any) -> list[Any]:
