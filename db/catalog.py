@@ -37,6 +37,7 @@ from tensor_ir.errors import WorkloadError
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.task import Task
 from tensor_ir.workload import Workload
+from tilewright_runtime.sizes import capacities
 
 _best, _trials = tables.best_schedules, tables.trials
 _CHANGES = sa.select(tables.properties.c.value).filter_by(name="changes")
@@ -76,7 +77,8 @@ class Listed(NamedTuple):
 
     id: str
     name: str
-    input_shapes: list[list[int | str]]  # a run-time size is its formula
+    input_shapes: list[list[int]]  # a run-time size is at its capacity
+    dims: dict[str, list[int]]  # the first and the last value of each range
     target: BaseTarget
     latency_s: float
     generator_version: int
@@ -85,12 +87,16 @@ class Listed(NamedTuple):
 
 def _listed(row: Row) -> Listed:
     name, shapes = whole_task_row(row).name, [shape for _, shape, *_ in row.definition["inputs"]]
+    dims = row.definition.get("dims", {})
     if tuned := tuned_description(row):
-        shapes = [tensor["shape"] for tensor in tuned["inputs"].values()]
+        shapes, dims = [x["shape"] for x in tuned["inputs"].values()], tuned.get("dims", {})
+        if dims:
+            shapes = [list(capacities(x.shape)) for x in Workload.parse(tuned).inputs]
     return Listed(
         row.key,
         name,
         shapes,
+        dims,
         target_of(row),
         read_best_latency(row),
         row.generator_version,

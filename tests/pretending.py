@@ -34,6 +34,9 @@ class PretendMeasurer(Measuring):
             yield [Trial(s, Status.OK, self._latency_s(s), s.key[:16]) for s in schedules]
         self._on_timing_batch()
 
+    def sweep(self, stops, seconds, deadline):
+        return [{s: self._latency_s(s) for s in schedules} for _, schedules in stops]
+
     def race(self, schedules, seconds, deadline):
         return {schedule: [self._latency_s(schedule)] * 3 for schedule in schedules}
 

@@ -185,7 +185,8 @@ class TrialRecord(BaseModel):
 class ScheduleSummary(BaseModel):
     id: str
     name: str
-    input_shapes: list[list[int | str]]
+    input_shapes: list[list[int]]  # a run-time size is at its capacity
+    dims: dict[str, list[int]] = {}
     target: dict[str, Any]
     latency_s: float | None
     disturbed: Disturbance = False

@@ -92,7 +92,10 @@ export async function schedulesPage() {
   const name = el("input", { type: "search" });
   const schedules = pager(() => `schedules?limit=25&name=${encodeURIComponent(name.value)}`, {
     Workload: (result) => link(`schedules/${result.id}`, result.name),
-    Inputs: (result) => result.input_shapes.map((shape) => shape.join("×") || "scalar").join(", "),
+    Inputs: (result) => [
+      ...result.input_shapes.map((shape) => shape.join("×") || "scalar"),
+      ...Object.entries(result.dims).map(([dim, range]) => `${dim}=${range.join("..")}`),
+    ].join(", "),
     Target: (result) => hardware(result.target),
     ">Latency": (result) => seconds(result.latency_s) ?? "stale",
     Measured: (result) => moment(result.measured_at),

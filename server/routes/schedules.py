@@ -32,6 +32,7 @@ def _summary(result: Listed) -> dict[str, Any]:
         "id": result.id,
         "name": result.name,
         "input_shapes": result.input_shapes,
+        "dims": result.dims,
         "target": result.target.to_json(),
         "latency_s": None if is_stale else result.latency_s,
         "disturbed": not is_stale and is_disturbed(result.latency_s),

@@ -22,7 +22,9 @@ def test_it_is_read_whole_on_any_machine(path):
     contents = read_file(path)
     manifest = contents.manifest
     assert (contents.runtime, manifest.processor.features) == ("cpu", ("sse2",))
-    assert [(t.name, t.shape, t.dtype) for t in manifest.inputs] == [("ids", (TOKENS,), "int64")]
+    (ids,) = (tensor.resized({"tokens": TOKENS}) for tensor in manifest.inputs)
+    assert (ids.name, ids.shape, ids.dtype) == ("ids", (TOKENS,), "int64")
+    assert manifest.sizing.dims == (() if path.stem == "format_1" else (("tokens", 1, TOKENS),))
     assert [output.tensor.name for output in manifest.outputs] == ["y", "same"]
     assert all(code.startswith(b"\x7fELF") for code in contents.objects)
     assert (
@@ -39,6 +41,8 @@ def test_its_kernels_run_on_todays_runtime(path):
     y, same = model.run({"ids": ids})
     np.testing.assert_allclose(y, softmax(TABLE[ids] @ WEIGHT.astype(float), axis=1), atol=1e-5)
     assert np.array_equal(same, ids)
+    if model.dims:
+        np.testing.assert_allclose(model.run({"ids": ids[:5]})[0], y[:5], atol=1e-5)
     assert len(model.profile({"ids": ids}, runs=1).layers) == len(model.manifest.steps)
     with pytest.raises(tw.InputError, match="an index was out of range"):
         model.run({"ids": ids + 1})

@@ -108,7 +108,10 @@ print(*{"onnx", "torch", "sqlalchemy", "xgboost", "tensor_ir", "codegen", "tuner
     ("options", "cause"),
     [
         ({}, "leaves sizes open: 'batch'"),
-        ({"dims": {"batch": (1, 8)}}, "the size 'batch' must be a whole number"),
+        ({"dims": {"batch": 1.5}}, "the size 'batch' must be a whole number"),
+        ({"dims": {"batch": (8, 2)}}, "the end of the range of the size 'batch'"),
+        ({"dims": {"batch": "rows + 1"}}, "or a formula of the other sizes"),
+        ({"dims": {"batch": (1, 8)}, "expected": {"batch": [9]}}, "an expected batch must"),
         ({"dims": [1]}, "dims must map"),
         ({"seconds": 0}, "seconds must be above 0"),
         ({"precision": "int8"}, "unknown precision 'int8'"),

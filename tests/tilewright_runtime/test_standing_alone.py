@@ -30,7 +30,7 @@ from tilewright_runtime.arguments import as_input
 from tilewright_runtime.cpu.loader import Caller, Executable
 
 binary, tensors, (x, weights) = pickle.loads(Path("kernel.pickle").read_bytes())
-(first, second), (result,) = tensors
+(first, second), (result,) = tensors.inputs, tensors.outputs
 caller = Caller(Executable(tensors, binary), {second.name: as_input(second, weights)}, (first,))
 out = np.empty(result.shape, result.array_dtype)
 assert caller.call(caller.new_frame(), as_input(first, x), out)

@@ -8,7 +8,7 @@
 | `background` | Compiling while eager serves. |
 | `options` | The options. |
 | `capture`, `recording` | One eager run, written down as a graph of ATen operators. |
-| `templates`, `ranges` | The same for symbolic shapes, and the ranges that stand for those. |
+| `templates`, `ranges`, `floats` | The same for symbolic shapes, and what stands for the symbols. |
 | `aliasing` | Where it matters that tensors share memory. |
 | `constants` | What follows from weights and shapes alone, which PyTorch computes in advance. |
 | `regions`, `translation`, `aten` | The parts of that graph that have programs, each as a network. |

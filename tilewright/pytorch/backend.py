@@ -17,6 +17,7 @@ from torch._guards import CompileContext
 
 from tilewright.pytorch import background, report
 from tilewright.pytorch.capture import Source, capture, ranges_of
+from tilewright.pytorch.floats import fix_steady_floats
 from tilewright.pytorch.options import Options
 from tilewright.pytorch.program import Compilation, Program
 from tilewright.pytorch.ranges import Ranges
@@ -66,9 +67,10 @@ class _Graph:
     """Runs one of Dynamo's graphs. Only a model's first call waits for a program to be compiled."""
 
     def __init__(self, module: Any, example_inputs: Sequence[Any], options: Options) -> None:
+        if attempt := CompileContext.current_compile_id():
+            fix_steady_floats(module, attempt)
         self._source, self._options = Source(module), options
         self._template = template_of(self._source, example_inputs)
-        attempt = CompileContext.current_compile_id()
         is_familiar = are_familiar([each for each in example_inputs if is_weight(each)])
         self._is_first = not (attempt and attempt.frame_compile_id and is_familiar)
         self._ranged: list[tuple[Ranges, Program]] = []  # the widest last

@@ -15,10 +15,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
 
 from tilewright.pytorch.aten.operators import FILLS, OPERATORS
+from tilewright.pytorch.floats import is_float_input
 from tilewright.pytorch.ranges import Ranges
 from tilewright.pytorch.recording import (
     Operation,
@@ -176,7 +178,13 @@ class _Capture:
         """Makes one of Dynamo's calls, and records its operators if it can be looked into."""
         function = _function_of(node, self._source.module)
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
-        if node in self._source.fixed_numbers:
+        if is_float_input(node) and isinstance(args[0], FakeTensor):  # which holds no value
+            self._values[node] = example = node.meta["example_value"]
+            if node in self._source.fixed_numbers:
+                self._values[node] = example.node.hint
+            else:
+                self._keep(node, function, NO_PROGRAM, is_barrier=True)
+        elif node in self._source.fixed_numbers:
             self._values[node] = function(*args, **kwargs)
         elif function in _WITHOUT_EFFECT and not self._operands(node):
             self._values[node] = self._terms[node] = function(*args, **kwargs)

@@ -18,8 +18,9 @@ from tilewright_runtime.sizes import MOST_DIMS, Dim, Point, least
 from tilewright_runtime.sizing import Sizing
 
 # A range ends at a power of two that is at least twice the size that was seen. A small size gets
-# more room than that: this factor for one dim, two dims or more, as long as it stays this small.
-_HEADROOMS, _SMALL_SIZE = (64, 16, 2), 512
+# more room than that: this factor for one dim, two, three or more, as long as it stays this small.
+_HEADROOMS, _SMALL_SIZE = (64, 16, 8, 4), 512
+_TINY_SIZE = 4  # any below this gets the same room
 _ANY_STRIDE = 2**48
 
 
@@ -86,7 +87,7 @@ class Ranges(NamedTuple):
 
 def _capacity(size: int, dim_count: int) -> int:
     headroom = _HEADROOMS[min(dim_count, len(_HEADROOMS)) - 1]
-    return 1 << (max(2 * size, min(headroom * max(size, 1), _SMALL_SIZE)) - 1).bit_length()
+    return 1 << (max(2 * size, min(headroom * max(size, _TINY_SIZE), _SMALL_SIZE)) - 1).bit_length()
 
 
 _OPERATIONS: dict[Any, Callable[..., int]] = {

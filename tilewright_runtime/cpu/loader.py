@@ -58,9 +58,7 @@ class Tensors(NamedTuple):
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     sizing: Sizing = Sizing()
-    updates: tuple[
-        tuple[str, str], ...
-    ] = ()  # outputs, each with the input that it is written into
+    updates: tuple[tuple[str, str], ...] = ()  # each output with the input that it is written into
 
 
 def aligned_bytes(size: int) -> Array:

@@ -39,7 +39,7 @@ def check(tmp_path):
         last = {node.output for node in graph.network.nodes if node.output.name in channels_last}
         layouts = dict.fromkeys(last, CHANNELS_LAST)
         written = [write_group(g, layer_name(g), layouts) for g in group_nodes(graph.network)]
-        layers = [layer_for(w, i, o, target, last.intersection(i + o)) for w, i, o, _ in written]
+        layers = [layer_for(w, i, o, target, last.intersection(i + o)) for w, i, o, *_ in written]
         linked = link(graph, layers, target)
         onnx.save(against or made, path)
         return check_model(path, sizes, graph, layers, wrap(linked)).error

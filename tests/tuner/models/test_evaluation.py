@@ -26,7 +26,9 @@ def sample_of(made, folder):
         name: SimpleNamespace(shape=tuple(size.dim_value for size in shape))
         for name, shape in sizes.items()
     }
-    return draw_sample(evaluation_of(made, folder), SimpleNamespace(inputs=inputs, outputs=["y"]))
+    return draw_sample(
+        evaluation_of(made, folder), SimpleNamespace(inputs=inputs, outputs=["y"]), {}
+    )
 
 
 @pytest.mark.slow
