@@ -3,7 +3,7 @@
 import importlib
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -107,6 +107,16 @@ def _require_agreement(case: Case, results: Mapping[str, Array]) -> None:
         error = np.abs(found - expected).max() / np.abs(expected).max()
         if found.shape != expected.shape or not error <= _AGREEMENT:
             raise AssertionError(f"{case.name}: {name} and {first} differ by {error:.2g}")
+
+
+def alternate(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """Times long calls in turns, each once the threads of the last have come to rest."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    with machine_lock():
+        for name in [*calls] * rounds:
+            _wait_until_idle()
+            times[name].append(seconds_for(calls[name]))
+    return times
 
 
 def speedup(ours: Sequence[float], theirs: Sequence[float]) -> float:

@@ -9,12 +9,14 @@ little besides the runtime, so that both figures are the runtime's own. It needs
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 Feed: TypeAlias = Mapping[str, Any]
+Run: TypeAlias = Callable[[Feed], Sequence[Any]]
 Call: TypeAlias = Callable[[], Sequence[Any]]  # runs the model on the feed, and gives its outputs
 
 
@@ -34,26 +36,27 @@ def _tilewright(path: str, feed: Feed, threads: int, dims: Mapping[str, int]) ->
     return lambda: model.run(feed)
 
 
-def _onnxruntime(path: str, feed: Feed, threads: int, dims: Mapping[str, int]) -> Call:
+def _onnxruntime(path: str, threads: int, dims: Mapping[str, int] | None = None) -> Run:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()  # every graph optimization is on by default
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    for name, size in dims.items():
+    for name, size in (dims or {}).items():
         options.add_free_dimension_override_by_name(name, size)
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return lambda: list(session.run(None, feed))
+    return lambda feed: list(session.run(None, feed))
 
 
-def _openvino(path: str, feed: Feed, threads: int, dims: Mapping[str, int]) -> Call:
+def _openvino(path: str, threads: int, fixed_for: Feed | None = None) -> Run:
     # Importing OpenVINO sends a usage report if it can import this package.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
     core = openvino.Core()
     model = core.read_model(path)
-    model.reshape({name: list(array.shape) for name, array in feed.items()})
+    if fixed_for:
+        model.reshape({name: list(array.shape) for name, array in fixed_for.items()})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",  # it would take bfloat16 where the processor has it
@@ -61,10 +64,21 @@ def _openvino(path: str, feed: Feed, threads: int, dims: Mapping[str, int]) -> C
         "ENABLE_HYPER_THREADING": True,  # or two virtual cores may count as one
     }
     request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+    return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
 
 
-LOADERS = {"tilewright": _tilewright, "onnxruntime": _onnxruntime, "openvino": _openvino}
+# These leave a model's sizes open, and the `LOADERS` fix them for one feed.
+SESSIONS: dict[str, Callable[[str, int], Run]] = {
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+}
+LOADERS: dict[str, Callable[[str, Feed, int, Mapping[str, int]], Call]] = {
+    "tilewright": _tilewright,
+    "onnxruntime": lambda path, feed, threads, dims: partial(
+        _onnxruntime(path, threads, dims), feed
+    ),
+    "openvino": lambda path, feed, threads, _: partial(_openvino(path, threads, feed), feed),
+}
 
 
 def peak_bytes() -> int:

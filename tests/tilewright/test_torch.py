@@ -22,6 +22,7 @@ def torch(monkeypatch):
     report.latest.clear()
     with torch.no_grad():
         yield torch
+    report.torch_reports()  # which waits for the background
 
 
 def compiled(torch, model, **options):
@@ -164,15 +165,13 @@ def test_a_wrong_kernel_is_all_that_is_left_and_a_slower_region_is_not_used(torc
     assert rows()[-1].reason == "it is slower"
 
 
-def test_a_budget_tunes_the_first_shape_and_later_ones_are_adapted_and_forgotten(
-    torch, monkeypatch
-):
+def test_a_budget_tunes_the_first_shape_and_the_range_after_it_is_adapted(torch, monkeypatch):
     monkeypatch.setattr("tuner.lookup._TRUST", float("inf"))
     model = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.ReLU())
-    fast = compiled(torch, model, seconds=1, max_shapes=2)
+    fast = compiled(torch, model, seconds=1)
     for size in (16, 17, 18, 19, 18, 17):
         agree(torch, fast, model, torch.randn(size, 32))
-    assert [row.match for row in rows()] == ["exact"] + ["nearest"] * 4
+    assert [row.match for row in rows()] == ["exact", "nearest"]
 
 
 def test_a_server_gives_the_kernels_and_gets_a_job_for_the_misses(torch):

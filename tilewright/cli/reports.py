@@ -135,6 +135,9 @@ def explain_report(answer: Answer, details: Mapping[str, Any]) -> str:
         "limited by": ", then ".join(limits[:3]),
         "traffic": ", ".join(traffic),
     }
+    if sizing := answer.task.workload.sizing:
+        ranges = ", ".join(map(str, [*sizing.dims, *sizing.conditions]))
+        rows["sizes"] = f"{ranges}; the figures above are for the largest"
     if kernels := estimated.get("kernels"):
         rows["occupancy"] = "; ".join(
             f"{k['registers']} registers, {k['resident_blocks']} block(s) on each multiprocessor, "

@@ -63,3 +63,4 @@ def torch(monkeypatch, counts):
     report.latest.clear()
     with torch.no_grad():
         yield torch
+    report.torch_reports()  # which waits for the background

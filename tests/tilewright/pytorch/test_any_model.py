@@ -126,7 +126,7 @@ def test_a_random_model_means_what_it_does_in_eager(torch, counts, tally, monkey
     print(random_model.source, *random_model.inputs, sep="\n")
 
     def compiled(model):
-        fast = torch.compile(model, backend="tilewright", dynamic=seed % 7 == 0)
+        fast = torch.compile(model, backend="tilewright", dynamic=seed % 3 == 0)
 
         def call(*inputs):
             runs, reports = counts.runs, len(tw.torch_reports())

@@ -212,6 +212,6 @@ def test_a_first_call_does_not_disturb_the_calls_of_another_thread(torch, counts
         return is_composite(target)
 
     monkeypatch.setattr(recording, "_is_composite", call_elsewhere_while_recording)
-    torch.testing.assert_close(fast(x[:7].clone()), model(x[:7]))
+    torch.testing.assert_close(fast(x[:1].clone()), model(x[:1]))  # a size of 1 has its own graph
     assert results and results[1::2] == ["waited"] * (len(results) // 2)
     torch.testing.assert_close(results[::2], [model(x)] * (len(results) // 2))
