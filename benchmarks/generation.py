@@ -47,9 +47,10 @@ def _streamed_bytes(model: Any) -> int:
 
 
 def compare(name: str, seconds: float | None, folder: Path) -> None:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    # An export lends the weights to NumPy, after which `torch.compile` must read them to see a change.
+    exported, model = (AutoModelForCausalLM.from_pretrained(name, dtype="float32") for _ in "12")
     prompt = AutoTokenizer.from_pretrained(name).encode(_PROMPT)[:_PROMPT_TOKENS]
-    generate_text.build(model, seconds, db=folder / "saved.db").save(folder / "model.tw")
+    generate_text.build(exported, seconds, db=folder / "saved.db").save(folder / "model.tw")
     saved, fast = tw.load(folder / "model.tw"), copy.copy(model)
     fast.forward = torch.compile(model.forward, backend="tilewright")
     ways: dict[str, Callable[[], list[int]]] = {

@@ -6,6 +6,7 @@ from typing import Any
 
 from cost_model.prior import Prior
 from db.results import Results
+from tensor_ir.expression import Reduce, walk
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.base import BaseTarget
@@ -24,6 +25,8 @@ from tuner.training.refreshing import current_prior
 
 # The shares of the usual effort that a search with a head start needs.
 _WITH_EXEMPLARS, _WITH_NEIGHBOURS = 0.6, 0.3
+# A range takes a search for each piece, and one with no reduction has few choices that matter.
+_FOR_LIGHT_RANGES = 0.25
 _TRUST = 1.12  # a neighbour's winner was measured, so it wins unless predicted this much slower
 
 
@@ -77,6 +80,11 @@ def _unmeasured(task: Task, results: Results | None, may_predict: bool) -> Answe
     return Answer(task, schedule, "predicted", origin=origin)
 
 
+def _only_maps(program: Program) -> bool:
+    """Says whether a program has no reduction."""
+    return not any(isinstance(node, Reduce) for s in program.stages for node in walk(s.body))
+
+
 def _named(task: Task) -> dict[str, Any]:
     ranges = {name: [first, last] for name, first, last in task.workload.program.sizing.dims}
     return {
@@ -95,6 +103,8 @@ def _predicted(
     space = space_for(program, target)
     search = schedule_search(space, prior)
     effort = backend_for(target).lookup_effort / space.effort
+    if program.sizing and _only_maps(program):
+        effort *= _FOR_LIGHT_RANGES
     if has_neighbours:
         effort *= _WITH_NEIGHBOURS
     elif known := exemplars(program, target, space):

@@ -1,6 +1,6 @@
 """The backend for `torch.compile(model, backend="tilewright")`, for inference.
 
-    graph --capture--> ATen nodes --divide--> regions --translate--> networks --compile_graph--> models
+    graph --capture--> ATen nodes --divide--> regions --translate--> networks --compile_layers--> models
 
 | module | holds |
 |---|---|

@@ -37,7 +37,7 @@ from tilewright_runtime.sizes import most
 from tuner.answer import Match
 from tuner.budget import DEFAULT_SECONDS
 from tuner.models.building import KernelBuilder
-from tuner.models.compiling import Tuning, compile_graph, layer_workloads
+from tuner.models.compiling import Tuning, compile_layers, layer_workloads
 from tuner.models.layers import Layer
 from tuner.models.linking import blueprint
 
@@ -134,7 +134,7 @@ class _Compiler:
             graphs, key=lambda r: sum(most(node.flops) for node in graphs[r].network.nodes)
         )
         tuning = Tuning(seconds, tune_all, is_replaceable=len(graphs) == 1 and not source.server)
-        _, layers = compile_graph(graphs[heaviest], self._builder, tuning, _ignore, self._precision)
+        layers = compile_layers(graphs[heaviest], self._builder, tuning, _ignore, self._precision)
         self._tuned[heaviest] = graphs[heaviest], layers
         return True
 
@@ -208,7 +208,7 @@ class _Compiler:
         if region in self._tuned:
             return self._tuned[region]
         graph = region.graph(self._elements)
-        return graph, compile_graph(graph, self._builder, None, _ignore, self._precision)[1]
+        return graph, compile_layers(graph, self._builder, None, _ignore, self._precision)
 
 
 def _ignore(line: str) -> None:

@@ -125,15 +125,19 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
         return self._run(answers)
 
     def _run(self, work: Sequence[_Work]) -> list[Compiled]:
-        """Shares the work between this process and the children, each taking the next when it is free."""
+        """Shares the work between this process and the children, each taking the next when it is free.
+
+        The longest programs go first, so that nobody is left alone with one at the end.
+        """
         self.start_children(len(work))
-        waiting, done = deque(enumerate(work)), dict[int, Compiled]()
+        waiting = deque(sorted(enumerate(work), key=lambda item: -_stage_count(item[1])))
+        done: dict[int, Compiled] = {}
 
         def feed(child: Child) -> None:
             # What a child fails at is done again below, where any error is raised as itself.
             with suppress(IndexError, ChildDiedError, ChildTimeoutError, RequestFailedError):
                 while True:
-                    number, one = waiting.pop()
+                    number, one = waiting.popleft()
                     done[number] = child.request(
                         "compiled", one, self._database, timeout_s=_CHILD_TIMEOUT_S
                     )
@@ -147,6 +151,10 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
             finally:
                 waiting.clear()
         return [done.get(number) or _compiled(one, self.results) for number, one in enumerate(work)]
+
+
+def _stage_count(work: _Work) -> int:
+    return len((work if isinstance(work, Task) else work.task).workload.program.stages)
 
 
 def _taken_from_the_left(waiting: deque[tuple[int, _Work]]) -> Iterator[tuple[int, _Work]]:

@@ -42,6 +42,23 @@ def compile_graph(
     precision: str = "float32",
 ) -> tuple[Model, list[Layer]]:
     """Compiles a graph into a model, and gives that with its layers. Checking it is the caller's job."""
+    layers = compile_layers(graph, builder, tuning, report, precision)
+    return link(graph, layers, builder.target, _roofline(builder)), layers
+
+
+def _roofline(builder: KernelBuilder) -> Roofline | None:
+    """Gives the target's roofline as it is now, since tuning may measure it."""
+    return builder.results.roofline(builder.target) if builder.results else None
+
+
+def compile_layers(
+    graph: ModelGraph,
+    builder: KernelBuilder,
+    tuning: Tuning | None,
+    report: Callable[[str], object],
+    precision: str,
+) -> list[Layer]:
+    """Groups a graph into layers, and looks up or tunes a kernel for each."""
     layering, target = Layering(graph, precision), builder.target
     workloads = layering.workloads(layering.groups)
     report(f"Read {graph.name}: {len(workloads)} layer(s)")
@@ -70,14 +87,11 @@ def compile_graph(
     report(f"Compiled {len({kernel.binary for kernel in kernels})} kernel(s) for {target}")
     builder.stop_children()
 
-    def roofline() -> Roofline | None:  # tuning may measure it
-        return builder.results.roofline(target) if builder.results else None
-
     def linked(own: Sequence[Compiled]) -> Model:
-        return link(graph, layers_of(own), target, roofline())
+        return link(graph, layers_of(own), target, _roofline(builder))
 
     def blueprint_of(own: Sequence[Compiled]) -> Blueprint:
-        return blueprint(graph, layers_of(own), target, roofline())
+        return blueprint(graph, layers_of(own), target, _roofline(builder))
 
     if tuning:
         if searched:
@@ -91,7 +105,7 @@ def compile_graph(
         builder.stop_children()
         speedup *= regrouped_speedup
         report(f"Tuned: the whole model is {speedup:.2f} times as fast as before")
-    return linked(kernels), layers_of(kernels)
+    return layers_of(kernels)
 
 
 def layer_workloads(graph: ModelGraph, precision: str) -> list[Workload]:
