@@ -11,7 +11,7 @@ from tensor_ir.workload import Workload
 from tilewright_runtime.sizes import Dim
 
 # The sizes at which parts end. A lookup has fewer, since each is a search and a compile.
-TUNED_ENDS, PREDICTED_ENDS = (1, 8, 64), (1, 64)
+TUNED_ENDS, PREDICTED_ENDS = (1, 3, 8, 64), (1, 64)
 _LEAST_GROWTH = 2  # from the end of one part to that of the next
 _UNEXPECTED_SHARE = 0.08  # of the effort, for a part in which no size is expected
 _SINGLE_SIZE_SHARE = 0.5  # of the usual effort, for a part of one size
