@@ -25,7 +25,7 @@ import torch
 
 import tilewright as tw
 from benchmarks.arena import alternate, speedup
-from benchmarks.model_runtimes import SESSIONS
+from benchmarks.model_runtimes import SESSIONS, Run
 from benchmarks.onnx_models import RECIPES, example_inputs, random_model
 from measure.timing import seconds_for
 from tensor_ir.targets.host_cpu import host_target
@@ -52,7 +52,8 @@ def _pass(run: Callable[..., Any], sentences: Sequence[Sequence[Any]]) -> list[A
 def _contest(passes: Mapping[str, Callable[[], list[Any]]]) -> str:
     """Checks and times passes in turns, and says how the first compares with the fastest other."""
     ours, *others = passes
-    np.testing.assert_allclose(*(np.hstack(passes[n]()) for n in (ours, others[0])), atol=1e-3)
+    found, expected = (np.hstack(passes[name]()) for name in (ours, others[0]))
+    np.testing.assert_allclose(found, expected, atol=1e-3)
     rounds = alternate(passes, _ROUNDS)
     times = ", ".join(f"{n} {statistics.median(own) * 1e3:.0f} ms" for n, own in rounds.items())
     return f"{times}: {min(speedup(rounds[ours], rounds[name]) for name in others):.2f} times"
@@ -72,7 +73,7 @@ def beside_runtimes(name: str, options: argparse.Namespace, folder: Path) -> Non
         [{key: x.numpy() for key, x in zip(recipe.inputs, _inputs(name, n), strict=True)}]
         for n in lengths(seed=0)
     ]
-    runs = {"tilewright": model.run}
+    runs: dict[str, Run] = {"tilewright": model.run}
     runs |= {peer: load(str(path), model.threads) for peer, load in SESSIONS.items()}
     print(name, _contest({peer: partial(_pass, run, feeds) for peer, run in runs.items()}))
 
@@ -82,7 +83,8 @@ def through_torch(name: str, options: argparse.Namespace, folder: Path) -> None:
     fast = torch.compile(model, backend=options.backend, dynamic=options.dynamic or None)
     eager, ours = partial(_pass, model, sentences), partial(_pass, fast, sentences)
     eager()
-    first_s, second_s, eager_s, waited_s = map(seconds_for, (ours, ours, eager, tw.torch_reports))
+    first_s, second_s, eager_s = (seconds_for(call) for call in (ours, ours, eager))
+    waited_s = seconds_for(tw.torch_reports)
     print(f"{name}: first pass {first_s:.1f} s, second {second_s:.2f} s, eager {eager_s:.2f} s")
     print(f"{waited_s:.1f} s later:", _contest({"torch.compile": ours, "eager": eager}))
 

@@ -28,7 +28,7 @@ def export(decoder: Any, path: Path) -> None:
     import torch
     from transformers import DynamicCache
 
-    class Step(torch.nn.Module):
+    class Step(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
             self.decoder = decoder

@@ -64,7 +64,7 @@ def is_ready(value: Any, shape: tuple[int, ...], dtype: "np.dtype[Any]") -> bool
 def shape_of(tensor: Tensor, value: Any) -> tuple[int, ...]:
     """Gives the shape of what a caller passed for an input, which may be a plain number."""
     if isinstance(value, np.ndarray):
-        return value.shape
+        return tuple(value.shape)
     if isinstance(value, numbers.Real | np.bool_):
         return ()
     return tuple(_viewed(f"input {tensor.name}", value).shape)

@@ -133,7 +133,8 @@ def _symbols(examples: Sequence[Any], shape_env: Any) -> Iterator[Symbol]:
         *((size, n, d, True) for n, each in tensors for d, size in enumerate(each.stride())),
         *((each, n, None, False) for n, each in enumerate(examples)),
     ]
-    for size, *place in places:
+    for size, place, dimension, is_stride in places:
         if isinstance(size, torch.SymInt) and (symbol := size.node.expr).is_Symbol:
             bounds = shape_env.var_to_range[symbol]
-            yield Symbol(symbol, int(max(float(bounds.lower), 0)), float(bounds.upper), *place)
+            first, last = int(max(float(bounds.lower), 0)), float(bounds.upper)
+            yield Symbol(symbol, first, last, place, dimension, is_stride)
