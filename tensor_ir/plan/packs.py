@@ -79,6 +79,8 @@ def plan_pack(
     ranges = {axis: consumer.covered(axis, depth) for axis in axes}
     sources = [buffers[read.tensor] for read in formula.reads]
     storage = _storage(graph, depth, ranges, sources)
+    if storage is not Storage.LOCAL:
+        ranges = {axis: _without_horizon(covered) for axis, covered in ranges.items()}
     if storage is Storage.PACKED and _needs_sizes(formula, ranges):
         storage = Storage.SHARED
     is_for_all_pieces = storage is Storage.PACKED and bool(graph.dims)
@@ -117,17 +119,23 @@ def _storage(
     graph: Graph, depth: int, ranges: Mapping[str, Range], sources: list[Buffer]
 ) -> Storage:
     """Gives where a panel lies: it is local if any loop lies around it or refills its source."""
-    moves = any(covered.origin.terms for covered in ranges.values())
+    moves = any(covered.origin.variables() for covered in ranges.values())
     if depth or moves or any(source.storage is Storage.LOCAL for source in sources):
         return Storage.LOCAL
     is_constant = all(source.name in graph.constants for source in sources)
     return Storage.PACKED if is_constant else Storage.SHARED
 
 
+def _without_horizon(covered: Range) -> Range:
+    """Drops the limits that change with an outer loop, for a copy that is made once before all loops."""
+    return covered._replace(limits=tuple(end for end in covered.limits if not end.variables()))
+
+
 def _needs_sizes(formula: Formula, ranges: Mapping[str, Range]) -> bool:
     """Tells whether a copy depends on a run-time size, which bind is not told."""
     indices = (index for step in formula.steps for index in indices_of(step))
-    return any(covered.limits for covered in ranges.values()) or any(i.sizes() for i in indices)
+    is_ranged = any(covered.limits or covered.origin.sizes() for covered in ranges.values())
+    return is_ranged or any(index.sizes() for index in indices)
 
 
 def _levels_for_any_tile(consumer: Loops, axes: list[str]) -> tuple[tuple[Level, ...], int]:

@@ -197,7 +197,7 @@ def test_weights_that_a_kernel_derives_are_packed_once(cupy):
     graph = draft.graph(y=draft.dense(x, draft.dense(weight, weight)))
     layers = []
     for group in group_nodes(draft.network):
-        workload, inputs, outputs, _ = write_group(group, "layer")
+        workload, inputs, outputs, *_ = write_group(group, "layer")
         answer = plain_answer(Task(workload, target))
         layers.append(Layer(answer, backend_for(target).binary(answer.plan), inputs, outputs, {}))
     assert any(layer.binary.bind for layer in layers)
