@@ -65,6 +65,7 @@ class Hardware(NamedTuple):
     converts_float16: bool = True
     rounds_to_bfloat16: bool = False
     rounds_to_int32: bool = False  # from float32, saturating and with NaN as 0
+    features: frozenset[str] = frozenset()  # of a CPU
 
 
 _USUAL_HARDWARE = Hardware()
@@ -143,6 +144,11 @@ class Builder:
 
     def bitcast(self, value: Value, scalar: str) -> Value:
         return self.convert(value, scalar, "bitcast")
+
+    def reinterpret(self, value: Value, scalar: str) -> Value:
+        """Gives the same bits as lanes of another width."""
+        lanes = value.type.lanes * value.type.bits // Type(scalar).bits
+        return self._let(Type(scalar, lanes), "bitcast", (value,))
 
     def shuffle(self, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
         """Gives the lanes `picks` of one vector, or of two of one type. A pick of -1 gives any value."""

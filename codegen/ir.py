@@ -29,7 +29,7 @@ _BITS = {
 class Type(NamedTuple):
     """A type is a scalar, or a vector of several lanes of that scalar."""
 
-    scalar: str  # a key of _BITS; numbers under 32 bits are only loaded, stored and converted
+    scalar: str  # a key of _BITS; only a CPU computes in int16, and nothing in int8 or float16
     lanes: int = 1
 
     @property
@@ -99,10 +99,11 @@ class Let(NamedTuple):
 
     any number   add sub mul lt le eq ne select convert bitcast
     floats       div fma neg abs copysign floor round sqrt, and the C library's sin and cos
-    integers     div mod (both of non-negative values) min max shl shr and
+    integers     div mod (both of non-negative values) min max shl shr and or
     booleans     and or not any
     vectors      splat, and shuffle, which takes `picks` from its arguments' lanes laid end to end;
                  opaque gives its argument, and stops the compiler searching for a shorter shuffle
+    on a CPU     the dot products of `codegen.intrinsics`, where the processor has them, and join
     on a GPU     also exp log tanh erf rsqrt pow, max and min of floats, xor, and join, which makes
                  a vector of scalars. There, vectors are only loaded, stored, joined and picked from.
                  to_int32 rounds and saturates. to_bfloat16, quick_exp2 and quick_reciprocal are

@@ -12,7 +12,9 @@ from typing import NamedTuple, cast
 
 from cost_model import machine
 from cost_model.pricing import priced_as
-from tensor_ir.expression import DISPLACED, Const, IndexTest, IndexValue, Read
+from cost_model.words import later_parts, outer_steps, run_length, shift_steps, word_operations
+from tensor_ir.expression import DISPLACED, WORD, Const, IndexTest, IndexValue, Read
+from tensor_ir.instructions.costs import spare_registers, update_cost
 from tensor_ir.plan.formula import Apply, Formula
 from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE, Nest, Plan, Storage
 from tensor_ir.rounding import ceil_div
@@ -25,6 +27,7 @@ _GENERAL_POWER_OPERATIONS = 25  # for a power whose exponent is not one of `_SMA
 _SMALL_EXPONENTS = (2, 3, 4)
 _MASKING_OPERATIONS, _EMULATED_MASKING_OPERATIONS = 3.0, 6.0  # for a read that may pass a border
 _GATHER_ADDRESS_OPERATIONS = 8  # for an access whose lanes are not evenly spaced
+_INTEGER_UPDATE_OPERATIONS = 1  # beyond one, to multiply int32 and add the product
 _EXTREME_OPERATIONS = 3  # to update a maximum or a minimum
 
 # These count aligned loads of a whole vector.
@@ -79,30 +82,34 @@ class _Work(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _operations(
-    formula: Formula, whole: frozenset[str]
+    formula: Formula, whole: frozenset[str], block_steps: float
 ) -> tuple[tuple[frozenset[str], float], ...]:
     """Gives a formula's arithmetic in simple operations, summed by the axes that it depends on.
 
     A test of axes that the tile holds `whole` is decided by the compiler, so it costs nothing.
-    Neither does a choice by such a test.
+    Neither does a choice by such a test. What lies outside an inner sum is shared by `block_steps`.
     """
     costs: dict[frozenset[str], float] = {}
-    decided = set()
+    decided, outer, shifts = set(), outer_steps(formula), shift_steps(formula)
     for number, (step, axes) in enumerate(zip(formula.steps, formula.axes, strict=True)):
         if isinstance(step, IndexTest) and axes <= whole:
             decided.add(number)
         if number in decided or (isinstance(step, Apply) and step.arguments[0] in decided):
             continue
         cost = 0.0
+        if number in shifts:
+            continue
         if isinstance(step, IndexValue | IndexTest):
             cost = _INDEX_OPERATIONS
         elif isinstance(step, Apply):
             cost = _function_operations(formula, step)
-        costs[axes] = costs.get(axes, 0) + cost
+        costs[axes] = costs.get(axes, 0) + cost / (block_steps if number in outer else 1)
     return tuple(costs.items())
 
 
 def _function_operations(formula: Formula, step: Apply) -> float:
+    if step.function == WORD:
+        return word_operations(formula, step)
     if step.function == "pow":
         exponent = formula.steps[step.arguments[-1]]
         if isinstance(exponent, Const) and exponent.value not in _SMALL_EXPONENTS:
@@ -115,7 +122,7 @@ def _loads(formula: Formula) -> list[tuple[Read, frozenset[str], frozenset[str]]
     """Gives each read of a formula, the axes that it depends on, and those along which data moves it."""
     loads = []
     for number, (step, axes) in enumerate(zip(formula.steps, formula.axes, strict=True)):
-        if isinstance(step, Read) and number not in formula.tables:
+        if isinstance(step, Read) and number not in formula.tables | later_parts(formula):
             loads.append((step, axes, frozenset[str]()))
         elif isinstance(step, Apply) and step.function == DISPLACED:
             table, offset = step.arguments
@@ -145,6 +152,8 @@ class _Tile:
         self.result_copies = {a: n for a, n in self.copies.items() if a not in self.reduced}
         self.result_vector = "" if self.vector in self.reduced else self.vector
         self.results = math.prod(self.result_copies.values())  # vectors that one tile stores
+        inner = () if nest.is_pack else plan.graph.stage[nest.name].inner_axes
+        self._block_steps = math.prod(self.counts[axis] for axis in inner)
         cases = () if nest.is_pack else plan.graph.stage[nest.name].cases
         self._whole = frozenset(a for a in cases if self.counts[a] == 1 and a != self.vector)
         vector_bytes = self.lanes * DTYPE_BYTES[plan.graph.dtype]
@@ -161,12 +170,14 @@ class _Tile:
         self, formula: Formula, copies: Mapping[str, float], vector: str, skipped: str = ""
     ) -> _Work:
         """Counts one evaluation of a formula over the tile. Reads of `skipped` are in registers."""
-        costs = _operations(formula, self._whole)
+        costs = _operations(formula, self._whole, self._block_steps)
+        seldom = [formula.steps[number] for number in outer_steps(formula)]
         operations = sum([cost * _repeats(axes, copies) for axes, cost in costs])
         memory = shuffles = 0.0
         for read, axes, scattered in _loads(formula):
             if read.tensor != skipped:
-                load, times = self._access_work(read, copies, vector), _repeats(axes, copies)
+                load = self._access_work(read, copies, vector, run_length(formula, read))
+                times = _repeats(axes, copies) / (self._block_steps if read in seldom else 1)
                 if vector in scattered:
                     load = self._gather_work(_GATHER_ADDRESS_OPERATIONS)
                 operations += load.operations * times
@@ -182,8 +193,13 @@ class _Tile:
         results = self.results
         return _Work(operations * results, _STORE_LOADS * memory * results, shuffles * results)
 
-    def _access_work(self, read: Read, copies: Mapping[str, float], vector: str) -> _Work:
-        """Counts the load of one vector: a broadcast, a plain load, shuffles or a gather."""
+    def _access_work(
+        self, read: Read, copies: Mapping[str, float], vector: str, run: int = 1
+    ) -> _Work:
+        """Counts the load of one vector: a broadcast, a plain load, shuffles or a gather.
+
+        `run` is the number of neighbours that each lane takes, for a word.
+        """
         buffer, lanes = self._plan.buffers[read.tensor], self.lanes
         slope = buffer.slope(read, vector)
         masking = 0.0
@@ -192,8 +208,8 @@ class _Tile:
             masking = _MASKING_OPERATIONS if has_masks else _EMULATED_MASKING_OPERATIONS
         if slope == 0:
             return _Work(masking, _BROADCAST_LOADS)
-        if slope == 1:  # the caller's arrays are seldom aligned, so wide vectors straddle lines
-            vector_bytes = lanes * DTYPE_BYTES[buffer.dtype]
+        if slope == run:  # the caller's arrays are seldom aligned, so wide vectors straddle lines
+            vector_bytes = run * lanes * DTYPE_BYTES[buffer.dtype]
             if buffer.storage is Storage.ARGUMENT and vector_bytes > _ALIGNED_BYTES:
                 return _Work(masking, 1 + vector_bytes / _STRADDLING_BYTES)
             return _Work(masking, 1.0)
@@ -207,7 +223,7 @@ class _Tile:
                     shuffles += _TRANSPOSE_SHUFFLES_PER_LOAD * lanes / width
                     return _Work(0, lanes / width, shuffles)
         addressing = _GATHER_ADDRESS_OPERATIONS if slope is None else 0
-        return self._gather_work(masking + addressing)
+        return _Work().plus(self._gather_work(masking + addressing), run)
 
     def _gather_work(self, operations: float) -> _Work:
         return _Work(operations, _GATHER_LOADS_PER_LANE * self.lanes, self.lanes)
@@ -232,7 +248,7 @@ def compute_cost(plan: Plan, nest: Nest) -> Compute:
             accumulators *= tile.copies.get(tile.vector, 1)
         spilled = _spilled_registers(plan, nest, tile.vector)
         spill_loads = _SPILL_LOADS * spilled * points / accumulators
-        body = body.plus(_Work(_update_operations(nest) * points, spill_loads))
+        body = body.plus(_Work(_update_operations(plan, nest) * points, spill_loads))
         # Each update of an accumulator has to wait for the one before.
         step_cycles = max(tile.cycles(body), machine.FMA_LATENCY * points / accumulators)
         finish_cycles = _finish_cycles(nest, tile, storing, accumulators)
@@ -256,11 +272,15 @@ def compute_cost(plan: Plan, nest: Nest) -> Compute:
     )
 
 
-def _update_operations(nest: Nest) -> int:
+def _update_operations(plan: Plan, nest: Nest) -> float:
     """Counts the operations that put one term into an accumulator."""
     if nest.reducer != "sum":
         return _EXTREME_OPERATIONS
-    return 0 if nest.formula.factors else 1  # a product and its addition are one FMA
+    if (stage := plan.graph.stage[nest.name]).instruction:  # the formula has counted one for it
+        return update_cost(stage, plan.target) - 1
+    if stage.term != stage.body or plan.graph.dtypes[nest.name] == plan.graph.dtype:
+        return 0 if nest.formula.factors else 1  # a product and its addition are one FMA
+    return _INTEGER_UPDATE_OPERATIONS if nest.formula.factors else 1
 
 
 def _spilled_registers(plan: Plan, nest: Nest, vector: str) -> int:
@@ -268,6 +288,8 @@ def _spilled_registers(plan: Plan, nest: Nest, vector: str) -> int:
     trips = [loop.trips for loop in nest.space.unrolled if not loop.reduces or loop.axis == vector]
     operands = math.prod(trips[1:]) if len(trips) > 1 else 0  # held across the outer axis
     temporaries = 1 + len(nest.formula.steps) // _FORMULA_STEPS_PER_REGISTER
+    if (stage := plan.graph.stage[nest.name]).instruction or stage.fields:
+        temporaries = 1 + spare_registers(stage, plan.target)
     return max(0, math.prod(trips) + operands + temporaries - plan.target.vector_registers)
 
 

@@ -64,8 +64,10 @@ def named_features(plan: Plan, costs: Estimate) -> dict[str, float]:
     nest_cycles = sum(nest.cycles for nest in nests)
     features = {
         "cycles": math.log2(total),
-        "cycles_per_vector_flop": math.log2(total * target.threads * lanes / (graph.flops + 1)),
-        "flops_per_byte": math.log2((graph.flops + 1) / tensor_bytes),
+        "cycles_per_vector_flop": math.log2(
+            total * target.threads * lanes / (graph.lane_operations + 1)
+        ),
+        "flops_per_byte": math.log2((graph.lane_operations + 1) / tensor_bytes),
         "tensors_over_l2": math.log2(tensor_bytes / target.l2_bytes / target.threads),
         "tensors_over_l3": math.log2(tensor_bytes / target.l3_bytes),
         "packed_over_l2": plan.memory.packed_bytes / target.l2_bytes,

@@ -11,8 +11,10 @@ from tensor_ir.constants import Divisor
 from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import Call, walk
 from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.instructions.table import WORD_BYTES
 from tensor_ir.plan.fusion import Group, can_inline, fuse
 from tensor_ir.schedule import PlaceKind
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 # The cost of recomputing a stage is counted in steps. A cheap function or a plain load is one.
 _CHEAP_FUNCTIONS = ("add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum")
@@ -38,7 +40,11 @@ def sample_inlined(graph: Graph, rng: random.Random, temperature: float) -> froz
         evaluations = stage.points / math.prod(stage.cases.values())
         if can_inline(graph, stage):
             is_constant = stage.name in graph.constants
-            if has_long_cases(stage):
+            if stage.makes_words:  # one of a constant is computed into its reader's panel
+                is_inlined = is_constant or (
+                    _lies_in_words(graph, stage) != (rng.random() < flip_chance)
+                )
+            elif has_long_cases(stage):
                 is_inlined = is_constant  # it is then computed into its reader's panel, once
             else:
                 added_steps = (uses[stage.name] / stage.points - 1) * _steps(graph, stage)
@@ -52,6 +58,19 @@ def sample_inlined(graph: Graph, rng: random.Random, temperature: float) -> froz
         for read in stage.reads:
             uses[read.tensor] = uses.get(read.tensor, 0) + evaluations
     return frozenset(inlined)
+
+
+def _lies_in_words(graph: Graph, stage: FlatStage) -> bool:
+    """Says whether a stage's words are already there in memory, so that reading one is a plain load."""
+    first = stage.reads[0]
+    is_plain = isinstance(stage.body, Call) and list(stage.body.arguments) == stage.reads
+    is_narrow = len(stage.reads) * DTYPE_BYTES[graph.dtypes[first.tensor]] == WORD_BYTES
+    return (
+        is_plain
+        and is_narrow
+        and not first.border
+        and first.indices[:-1] == stage.reads[-1].indices[:-1]
+    )
 
 
 def has_long_cases(stage: FlatStage) -> bool:

@@ -12,6 +12,7 @@ from tensor_ir.graph import Graph
 from tensor_ir.plan.nest import BasePlan
 from tensor_ir.plan.planner import graph_for
 from tensor_ir.program import Program
+from tensor_ir.rewrites import rewrite_choices
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.kinds import KINDS
@@ -59,6 +60,11 @@ class NestRules(ABC, Generic[TargetT, PlanT, SketchT, ContextT]):
             functools.partial(_planned, self.graph, target)
         )
         self.plan: Callable[[Schedule], PlanT] = self._plans
+
+    @classmethod
+    def rewrite_choices(cls, graph: Graph, target: TargetT) -> list[tuple[str, ...]]:
+        """Gives the lists of rewrites to search under. The first has only those that always pay."""
+        return rewrite_choices(graph, cls.searched_rewrites)
 
     def forget(self) -> None:
         """Empties the caches."""

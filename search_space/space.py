@@ -13,16 +13,17 @@ from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import build_graph
 from tensor_ir.plan.nest import BasePlan
 from tensor_ir.program import Program
-from tensor_ir.rewrites import rewrite_choices
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.base import BaseTarget
 from tilewright_runtime.caching import cached_property
 
 
 @functools.lru_cache(maxsize=16)
-def _rewrite_choices(program: Program, searched: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:
+def _rewrite_choices(
+    program: Program, target: BaseTarget, rules: type[AnyRules]
+) -> tuple[tuple[str, ...], ...]:
     """Caches the choices: finding them applies every rewrite, and one lookup makes several spaces."""
-    return tuple(rewrite_choices(build_graph(program), searched))
+    return tuple(rules.rewrite_choices(build_graph(program), target))
 
 
 class ScheduleSpace:
@@ -35,7 +36,7 @@ class ScheduleSpace:
     def __init__(self, program: Program, target: BaseTarget, rules: type[AnyRules]) -> None:
         self.target = target
         self.rejections = Counter[str]()
-        self.rewrite_choices = list(_rewrite_choices(program, tuple(rules.searched_rewrites)))
+        self.rewrite_choices = list(_rewrite_choices(program, target, rules))
         self.parts = {
             rewrites: GraphSpace(rules(program, rewrites, target), self.rejections)
             for rewrites in self.rewrite_choices

@@ -9,6 +9,8 @@ from tensor_ir.expression import (
     ARG_REDUCTIONS,
     CASTS,
     COMPARISONS,
+    NIBBLE,
+    WORD,
     Call,
     Const,
     Expr,
@@ -21,6 +23,7 @@ from tensor_ir.expression import (
     float_number,
 )
 from tensor_ir.gathers import displaced_read
+from tensor_ir.instructions.table import CPU_INSTRUCTIONS
 from tilewright_runtime.tensors import INTEGERS
 
 # The functions that give an integer if their operands are integers.
@@ -50,6 +53,10 @@ def computed_dtype(expr: Expr, dtypes: Mapping[str, str], float_dtype: str) -> s
             expr = expr.body
         elif expr.function in CASTS:
             return arithmetic_dtype(expr.function, float_dtype)
+        elif expr.function == WORD:
+            return "int32"
+        elif expr.function in CPU_INSTRUCTIONS:
+            return arithmetic_dtype(CPU_INSTRUCTIONS[expr.function].accumulator, float_dtype)
         elif expr.function == "where":
             expr = expr.arguments[1]  # the first is its condition
         else:
@@ -117,6 +124,8 @@ def with_conversions(
         arguments = [part for part, _ in parts]
         if function in CASTS or function in ("and", "or", "not"):
             return Call(function, tuple(arguments)), arithmetic_dtype(function, _FLOAT)
+        if function == NIBBLE:
+            return _typed_nibble(parts), "int32"
         numbers = _operand_positions(node)
         last = node.arguments[-1]
         is_closed = function in COMPARISONS or function in _CLOSED
@@ -131,6 +140,16 @@ def with_conversions(
         return Call(function, tuple(arguments)), joint
 
     return typed(expr)[0]
+
+
+def _typed_nibble(parts: list[tuple[Expr, str]]) -> Expr:
+    """Gives a `nibble` of two int32, from its arguments and their kinds."""
+    if wrong := [kind for _, kind in parts if kind not in ("int32", _WHOLE)]:
+        raise WorkloadError(
+            f"nibble takes integers of at most 32 bits, and is given {'int64' if 'int64' in wrong else 'a float'}; "
+            f"declare the packed weights as uint8"
+        )
+    return Call(NIBBLE, tuple(x if kind == "int32" else Call("int32", (x,)) for x, kind in parts))
 
 
 def _joint_kind(kinds: set[str]) -> str:

@@ -22,7 +22,8 @@ from tilewright_runtime.tensors import DTYPE_BYTES
 UNARY_FUNCTIONS = (
     "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sigmoid", "relu", "abs", "floor", "sin", "cos",
 )  # fmt: skip
-BINARY_FUNCTIONS = ("maximum", "minimum")
+NIBBLE = "nibble"  # of an integer and a number n: the n-th four bits of that integer
+BINARY_FUNCTIONS = ("maximum", "minimum", NIBBLE)
 CASTS = tuple(DTYPE_BYTES)
 COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "and": "and", "or": "or"}
@@ -33,6 +34,11 @@ REDUCTIONS = ("sum", "mean", "max", "min")
 ARG_REDUCTIONS = {"argmax": "max", "argmin": "min"}
 GATHER = "gather"  # the function of a program's `Gather`
 DISPLACED, POSITION = "displaced", "position"  # what it becomes in a graph; see `tensor_ir.gathers`
+# Only rewrites for CPUs make the following, and calls of the instructions in `tensor_ir.instructions`.
+WORD = "word"  # its 2, 4 or 8 arguments side by side in 32 bits, the first in the lowest
+SIGNED_NIBBLE = "signed_nibble"  # like NIBBLE, but from -8 to 7
+NIBBLES = "nibbles"  # of a word, n and a mask: that mask of the word without its first n nibbles
+INNER_SUM = "inner_sum"  # the sum of its argument over a stage's `inner_axes`
 
 
 class _Arithmetic:

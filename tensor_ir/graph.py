@@ -20,7 +20,12 @@ from tensor_ir.expression import (
     CASTS,
     COMBINERS,
     DISPLACED,
+    INNER_SUM,
+    NIBBLE,
+    NIBBLES,
     POSITION,
+    SIGNED_NIBBLE,
+    WORD,
     Axis,
     Call,
     Expr,
@@ -43,6 +48,7 @@ from tensor_ir.expression import (
 )
 from tensor_ir.gathers import is_out_of_range
 from tensor_ir.index import Index
+from tensor_ir.instructions.table import CPU_INSTRUCTIONS, NIBBLES_PER_WORD, Instruction
 from tensor_ir.program import Program, Stage
 from tensor_ir.updates import Interval, changed_region
 from tilewright_runtime.caching import cached_property
@@ -68,6 +74,34 @@ class FlatStage:
     region: tuple[
         Interval, ...
     ] = ()  # of an update: all that it may change; see `tensor_ir.updates`
+    inner_axes: tuple[
+        str, ...
+    ] = ()  # the last reduced ones, if the body's INNER_SUM runs over them
+
+    @cached_property
+    def term(self) -> Expr:
+        """What is computed for each point: the argument of the inner sum, or else the body."""
+        sums = (n for n in self.nodes if isinstance(n, Call) and n.function == INNER_SUM)
+        return next(sums).arguments[0] if self.inner_axes else self.body
+
+    @cached_property
+    def makes_words(self) -> bool:
+        """Whether its elements are words for an instruction, or of packed nibbles."""
+        return isinstance(self.body, Call) and self.body.function == WORD
+
+    @cached_property
+    def fields(self) -> dict[str, int]:
+        """The extents of the reduced axes that count a word's nibbles. Unrolled, each shift is a constant."""
+        calls = (node for node in self.nodes if isinstance(node, Call))
+        numbers = (c.arguments[1] for c in calls if c.function in (NIBBLE, NIBBLES, SIGNED_NIBBLE))
+        used = {name for number in numbers for name in variables(number)}
+        last = {axis.name: self.extents[axis.name] for axis in self.reduced[-1:]}
+        return {name: n for name, n in last.items() if name in used and n <= NIBBLES_PER_WORD}
+
+    @cached_property
+    def instruction(self) -> Instruction | None:
+        """The CPU's instruction that computes its terms, if a rewrite has chosen one."""
+        return CPU_INSTRUCTIONS.get(self.term.function) if isinstance(self.term, Call) else None
 
     @cached_property
     def extents(self) -> dict[str, int]:
@@ -270,7 +304,20 @@ class Graph:
     @cached_property
     def flops(self) -> int:
         """The number of operations in one call with constants bound. A function like exp counts as one."""
+        dots = (s for s in self.stages if s.name not in self.constants)
+        return self.lane_operations + sum(
+            2 * (s.instruction.depth - 1) * s.points for s in dots if s.instruction
+        )
+
+    @cached_property
+    def lane_operations(self) -> int:
+        """The same with an instruction's dot product counted as one multiplication and one addition."""
         return sum(stage.points // cases * count for stage, cases, count in self._operations())
+
+    @cached_property
+    def is_for_cpus(self) -> bool:
+        """Whether a rewrite has given it words or an inner sum, which only a CPU's plans can have."""
+        return any(stage.makes_words or stage.inner_axes for stage in self.stages)
 
     @cached_property
     def sized_flops(self) -> int:
@@ -287,6 +334,8 @@ class Graph:
                 calls = {node for node in stage.nodes if isinstance(node, Call)}
                 if stage.cases:  # unrolled, the choice between them costs nothing
                     calls = {call for call in calls if call.function != "where"}
+                if stage.inner_axes:  # the rest is done once for a whole block
+                    calls = {node for node in walk(stage.term) if isinstance(node, Call)}
                 yield stage, math.prod(stage.cases.values()), len(calls) + bool(stage.reducer)
 
     def slope(self, read: Read, axis: str) -> int | None:

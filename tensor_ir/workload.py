@@ -18,7 +18,7 @@ from tensor_ir.canonical import (
     digest,
 )
 from tensor_ir.errors import VariableSizeError, WorkloadError, shown
-from tensor_ir.expression import reads
+from tensor_ir.expression import NIBBLE, reads
 from tensor_ir.fields import choice, flag, listed, record
 from tensor_ir.gathers import gathers_in, require_inputs_as_tables
 from tensor_ir.graph import build_graph
@@ -113,7 +113,12 @@ class Workload:
             if dims.setdefault(dim.name, dim.size) != dim.size:
                 raise WorkloadError(f"{dim.name} is a range of its own, and also one of the dims")
         requires = [*built.requires, *listed("requires", given.pop("requires", []))]
-        defaults = {"name": fields["op"], "inputs": built.inputs, "constants": built.constants}
+        inputs = {
+            x: {"shape": shape, "dtype": built.dtypes.get(x)} for x, shape in built.inputs.items()
+        }
+        defaults = {
+            "name": fields["op"], "inputs": inputs, "constants": built.constants, "outputs": built.outputs,
+        }  # fmt: skip
         return Workload.from_stages(
             built.stages, defaults | given | {"dims": dims, "requires": requires}
         )
@@ -166,6 +171,8 @@ class Workload:
         if any(gathers_in(program)):
             require_inputs_as_tables(program)
             build_graph(program)  # this finds the dtypes, and refuses an index that is no integer
+        elif any(NIBBLE in line for line in lines):
+            build_graph(program)  # this refuses a nibble of what is no integer
         name = _name(fields.get("name") or outputs[-1].name)
         expected = parse_expected(fields.get("expected") or {}, sizing.dims)
         fixed = {name: size for name, size in dims.items() if not isinstance(size, Size)}

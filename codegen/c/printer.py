@@ -12,6 +12,7 @@ from typing import NamedTuple
 from codegen import ir
 from codegen.c.support import STREAMED_BYTES, Support
 from codegen.c.syntax import float_suffix, held_as, numbers, size_bytes
+from codegen.intrinsics import SPELLINGS
 from tensor_ir.targets.cpu import Target
 
 _INFIX = {
@@ -63,7 +64,7 @@ class _Printer:
         self, module: ir.Module, has_int64_data: bool, support: Support, functions: list[str]
     ) -> None:
         # These integers may overflow, and must then wrap around.
-        self._wrapping = ("int32", "int64") if has_int64_data else ("int32",)
+        self._wrapping = ("int16", "int32", *(["int64"] if has_int64_data else []))
         self.support, self.functions = support, functions
         self._buffers = {buffer: f"b{number}" for number, buffer in enumerate(module.buffers)}
         self._used: dict[ir.BufferRef, None] = {}
@@ -245,7 +246,11 @@ class _Printer:
             return self._compared(source, f" {_COMPARISONS[op]} ".join(names))
         if op in _LIBRARY or (op == "abs" and kind.lanes == 1):
             return f"{support.arithmetic(op, kind)}({', '.join(names)})"
+        if op in SPELLINGS:
+            return f"{support.dot_product(op, kind, len(names))}({', '.join(names)})"
         match op:
+            case "join":
+                return f"({own}){{{', '.join(names)}}}"
             case "min" | "max":
                 comparison = " > " if op == "max" else " < "
                 return self._selected(kind, self._compared(kind, comparison.join(names)), *names)
@@ -271,7 +276,7 @@ class _Printer:
                 return f"{lane} & 1" if kind.scalar == "bool" else lane
             case "shuffle":
                 return f"__builtin_shufflevector({names[0]}, {names[-1]}, {', '.join(map(str, picks))})"
-            case "bitcast" if kind.lanes == 1:
+            case "bitcast" if 1 in (kind.lanes, source.lanes):
                 return f"((union {{ {support.type(source)} from; {own} to; }}){{{names[0]}}}).to"
             case "bitcast":
                 return f"({own}){names[0]}"

@@ -5,6 +5,7 @@ instruction that compilers would not find, `TW_NATIVE` selects an intrinsic.
 """
 
 from codegen.c.syntax import element, float_suffix, held_as, short, size_bytes
+from codegen.intrinsics import SPELLINGS
 from codegen.ir import Type
 from tensor_ir.targets.cpu import Target
 
@@ -13,6 +14,12 @@ STREAMED_BYTES = 16  # the least that one streaming store writes, and its alignm
 _LIBRARY = {"abs": "fabs", "round": "rint"}
 _ROUNDING = {"floor": 9, "round": 8}  # x86's rounding mode, with exceptions off
 _NEON = {"sqrt": "vsqrtq", "floor": "vrndmq", "round": "vrndnq"}
+# A compiler for Arm defines these only if its -march has the instruction.
+_ARM_MACROS = {
+    "sdot": "__ARM_FEATURE_DOTPROD",
+    "smmla": "__ARM_FEATURE_MATMUL_INT8",
+    "bfdot": "__ARM_FEATURE_BF16_VECTOR_ARITHMETIC",
+}
 _FROM_HALF = """\
 union { uint32_t bits; float value; } made = {(uint32_t)(x & 0x7fff) << 13};
   if ((x & 0x7c00) == 0x7c00) made.bits |= 0x7f800000; else made.value *= 0x1p112f;
@@ -115,6 +122,32 @@ class Support:
                 native = f"return ({self.type(narrow)})_mm{32 * lanes}_cvtps_ph(x, 0);"
         name = f"{'from' if is_widening else 'to'}_half_{lanes}"
         return self._function(name, self.type(result), [f"{self.type(source)} x"], plain, native)
+
+    def dot_product(self, op: str, kind: Type, count: int) -> str:
+        """Defines a dot product of two vectors of words. With a `count` of 3, an accumulator comes first."""
+        spelling, own, bits = SPELLINGS[op], self.type(kind), 8 * size_bytes(kind)
+        words, factor = self.type(Type("int32", kind.lanes)), spelling.c_factors.format(bits)
+        parameters = [f"{own} t", f"{words} a", f"{words} b"][-count:]
+        parts = "".join(
+            f"{part} {name.upper()}[sizeof {name} / sizeof({part})];\n  "
+            f"__builtin_memcpy({name.upper()}, &{name}, sizeof {name});\n  "
+            for name, part in zip("ab", spelling.parts, strict=True)
+        )
+        plain = f"{parts}{own} r = {{0}};\n  {_each(kind)} r[n] = ({element(kind)})({spelling.plain});\n  return r;"
+        if self._target.architecture == "aarch64":
+            intrinsic, total = spelling.c, f"{'float' if kind.is_float else 'int'}32x4_t"
+        else:
+            is_vex = op == "vpdpbusd" and "avx512vnni" not in self._features
+            name = spelling.c.replace("_", "_avx_") if is_vex else spelling.c
+            intrinsic, total = (
+                f"_mm{bits if bits > 128 else ''}_{name}",
+                f"__m{bits}{'' if kind.is_float else 'i'}",
+            )
+        given = ", ".join([f"({total})t", f"({factor})a", f"({factor})b"][-count:])
+        native = f"return ({own}){intrinsic}({given});"
+        return self._function(
+            f"{op}_{short(kind)}", own, parameters, plain, native, _ARM_MACROS.get(op)
+        )
 
     def select(self, kind: Type) -> str:
         """Defines `mask ? a : b` for each lane."""
@@ -247,14 +280,21 @@ class Support:
         return f"{x86.format('maskstore')}((void *)p, (__m{bits}i){wide}, {value});"
 
     def _function(
-        self, name: str, returned: str, parameters: list[str], plain: str, native: str = ""
+        self,
+        name: str,
+        returned: str,
+        parameters: list[str],
+        plain: str,
+        native: str = "",
+        macro: str | None = None,
     ) -> str:
         """Defines an inline function with a `plain` body, and a `native` one if there is any.
 
         A macro of the same name passes its vectors by address. By value, gcc prints a note that no
-        pragma stops.
+        pragma stops. With a `macro`, the native body also needs that to be defined.
         """
-        body = f"#if TW_NATIVE\n  {native}\n#else\n  {plain}\n#endif" if native else f"  {plain}"
+        test = f"TW_NATIVE && defined({macro})" if macro else "TW_NATIVE"
+        body = f"#if {test}\n  {native}\n#else\n  {plain}\n#endif" if native else f"  {plain}"
         declared, given, copies = [], [], ""
         for kind, _, own in (parameter.rpartition(" ") for parameter in parameters):
             if kind in self._texts and not own.startswith("*"):  # it is a vector

@@ -123,8 +123,7 @@ class ThreadReduction:
         for point in memory.points:
             slot = memory.slot(point)
             if factors:
-                steps = evaluator.steps(point, -1)
-                updated = b.op("fma", steps[factors[0]], steps[factors[1]], accumulators[slot])
+                updated = b.op("fma", *evaluator.values(factors, point), accumulators[slot])
             else:
                 updated = self._combine(accumulators[slot], evaluator.result(point))
             if (inside := memory.inside(guarded, point)) is not None:

@@ -95,7 +95,8 @@ class RunningSoftmax:
         reduced = [axis.name for axis in memory.plan.graph.stage[memory.nest.name].reduced]
         scores, values = [], []
         for point in memory.points:
-            steps, inside = evaluator.steps(point, -1), memory.inside(reduced, point)
+            wanted = tuple(range(len(formula.steps) - 1))
+            steps, inside = evaluator.values(wanted, point), memory.inside(reduced, point)
             scores.append(
                 steps[score] if inside is None else b.op("select", inside, steps[score], -math.inf)
             )

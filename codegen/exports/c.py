@@ -38,7 +38,18 @@ _CHECKED_FEATURES = (
     "avx512vl",
     "avx512bw",
     "avx512dq",
+    "avx512vnni",
+    "avx512bf16",
 )
+# Not every compiler's `__builtin_cpu_supports` knows these, so they are not in that list.
+_UNCHECKED_FEATURES = ("f16c", "avxvnni")
+_AVX_VNNI_BIT = 4  # of EAX, in leaf 7 and subleaf 1 of CPUID
+_ASK_FOR_AVX_VNNI = """\
+#if TW_NATIVE
+  unsigned leaf[4];
+  __asm__("cpuid" : "=a"(leaf[0]), "=b"(leaf[1]), "=c"(leaf[2]), "=d"(leaf[3]) : "a"(7), "c"(1));
+#endif
+"""
 
 
 def as_one_file(subject: Subject[Plan]) -> str:
@@ -95,8 +106,7 @@ def with_slack(size_bytes: int) -> int:
 def prelude(target: Target, threads: int) -> str:
     """Writes the macros and functions that printed kernels rely on, for at most so many threads."""
     enabled = ["sse2", *_checked_features(target)]
-    if "f16c" in target.features:
-        enabled.append("f16c")
+    enabled += (feature for feature in _UNCHECKED_FEATURES if feature in target.features)
     return filled(
         "prelude.c.txt",
         architecture=target.architecture,
@@ -110,7 +120,10 @@ def prelude(target: Target, threads: int) -> str:
 def supported_function(prefix: str, target: Target) -> str:
     """Writes the function that tells whether a processor has the target's instructions."""
     tests = "".join(f'\n    && __builtin_cpu_supports("{f}")' for f in _checked_features(target))
-    return f"int {prefix}_supported(void) {{\n  return 1\n#if TW_NATIVE{tests}\n#endif\n  ;\n}}"
+    asking = ""
+    if "avxvnni" in target.features:
+        asking, tests = _ASK_FOR_AVX_VNNI, f"{tests}\n    && (leaf[0] >> {_AVX_VNNI_BIT} & 1)"
+    return f"int {prefix}_supported(void) {{\n{asking}  return 1\n#if TW_NATIVE{tests}\n#endif\n  ;\n}}"
 
 
 def _checked_features(target: Target) -> list[str]:

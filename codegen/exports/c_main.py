@@ -30,6 +30,7 @@ _C = Dialect(
         "abs": "fabs({0})", "rsqrt": "1 / sqrt({0})", "sigmoid": "1 / (1 + exp(-{0}))",
         "relu": "({0} < 0 ? 0 : {0})", "maximum": _NAN_FIRST % ">", "minimum": _NAN_FIRST % "<",
         "pow": "pow({0}, {1})", "where": "({0} ? {1} : {2})", "and": "({0} && {1})", "or": "({0} || {1})",
+        "nibble": "((int32_t){0} >> 4 * ((int32_t){1} & 7) & 15)",
         "bool": "({0} != 0)", "displaced": "(&{0})[(int64_t){1}]",
         "position": "fmin(fmax({0} < 0 ? {0} + {1} : {0}, 0), {1} - 1)",
         "not": "!{0}", "index": "(double)({0})", "integer": "({0})", "within": "(0 <= {0} && {0} < {1})",

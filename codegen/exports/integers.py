@@ -11,7 +11,16 @@ from collections.abc import Iterator
 from codegen.exports.definitions import RECURRENCE
 from codegen.exports.formulas import Dialect, Load, Shapes
 from tensor_ir.dtypes import arithmetic_dtype
-from tensor_ir.expression import CASTS, COMPARISONS, DISPLACED, POSITION, Const, IndexValue, Read
+from tensor_ir.expression import (
+    CASTS,
+    COMPARISONS,
+    DISPLACED,
+    NIBBLE,
+    POSITION,
+    Const,
+    IndexValue,
+    Read,
+)
 from tensor_ir.plan.formula import Apply, Formula, Step
 from tensor_ir.plan.nest import BasePlan, Nest
 from tilewright_runtime.tensors import INTEGER_RANGES, INTEGERS
@@ -25,6 +34,8 @@ def typed_obstacle(plan: BasePlan) -> str | None:
     graph = plan.graph
     if any(stage.dependences for stage in graph.stages):
         return RECURRENCE
+    if graph.is_for_cpus:
+        return f"its schedule has the rewrite {plan.schedule.rewrites[-1]}, which this export lacks"
     if others := sorted(graph.used_dtypes - {graph.dtype, *INTEGERS}):
         return f"it has {others[0]} values, and this export's floats are all float32 or all float64"
     nests = (nest for launch in plan.bind + plan.run for nest in launch.walk())
@@ -78,6 +89,8 @@ class TypedFormula:
                 first = step.arguments[0]
                 if step.function == "pow":
                     yield "it raises an integer to a power"
+                elif step.function == NIBBLE:
+                    yield "it unpacks nibbles"
                 elif step.function in CASTS and not self._is_whole(self._steps[first], dtype):
                     conversions.append((self.dtypes[first], dtype))
         for source, target in conversions:

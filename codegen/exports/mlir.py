@@ -119,6 +119,8 @@ def obstacle(plan: BasePlan) -> str | None:
     graph = plan.graph
     if any(stage.dependences for stage in graph.stages):
         return RECURRENCE
+    if graph.is_for_cpus:
+        return f"its schedule has the rewrite {plan.schedule.rewrites[-1]}, which this export lacks"
     if graph.fault:
         return "it takes a tensor as an index"
     if others := sorted(graph.used_dtypes - {graph.dtype}):

@@ -16,6 +16,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from codegen import ir
+from codegen.intrinsics import SPELLINGS
 from codegen.llvm.syntax import (
     FLOAT_INSTRUCTIONS,
     INTEGER_INSTRUCTIONS,
@@ -31,6 +32,7 @@ from tilewright_runtime.cpu.binary import BIND_SYMBOL, RUN_SYMBOL
 from tilewright_runtime.cpu.machine_code import BASE_CPUS
 
 _PREFETCH_DATA = "1"  # the last argument of llvm.prefetch, which could also ask for instructions
+_LANE_BITS = {"i8": 8, "i16": 16, "i32": 32, "bfloat": 16}
 _STREAMED_BYTES = 16  # the least that one streaming store writes, and its alignment
 
 
@@ -260,6 +262,15 @@ class _Printer:
             return self._call(
                 made, function, [*map(name, arguments)], [type_name(first.type)] * len(arguments)
             )
+        if op in SPELLINGS:
+            return self._dot_product(let)
+        if op == "join":
+            vector = "poison"
+            for lane, value in enumerate(arguments):
+                vector = self._temporary(
+                    f"insertelement {made} {vector}, {typed(value)}, i64 {lane}"
+                )
+            return f"freeze {made} {vector}"
         if op == "select":
             return f"select {', '.join(map(typed, arguments))}"
         if op == "not":
@@ -273,6 +284,22 @@ class _Printer:
                 return f"extractelement {typed(first)}, i64 {picks[0]}"
             return f"shufflevector {typed(first)}, {typed(arguments[-1])}, {lane_numbers(picks)}"
         return f"{_conversion(op, first.type, result.type)} {typed(first)} to {made}"
+
+    def _dot_product(self, let: ir.Let) -> str:
+        """Gives a call of a dot product's intrinsic, whose factors have narrower lanes than the IR's."""
+        spelling, own = SPELLINGS[let.op], type_name(let.result.type)
+        bits = let.result.type.lanes * let.result.type.bits
+
+        def vector_of(lane: str) -> str:
+            return f"<{bits // _LANE_BITS[lane]} x {lane}>"
+
+        *totals, first, second = let.arguments
+        narrow = vector_of(spelling.llvm_factor)
+        factors = [self._temporary(f"bitcast {typed(x)} to {narrow}") for x in (first, second)]
+        returned = vector_of(spelling.llvm_result) if spelling.llvm_result else own
+        types = [own] * len(totals) + [narrow] * len(factors)
+        call = self._call(returned, spelling.llvm[bits // 8], [*map(name, totals), *factors], types)
+        return f"bitcast {returned} {self._temporary(call)} to {own}"
 
     def _pointer(self, address: ir.Address) -> str:
         """Emits an address and gives its name. It is a vector of pointers if the lanes are spread."""

@@ -112,14 +112,11 @@ class TileMemory:
             parts = parts._replace(irregular=spread)
         address = Address(access.buffer, parts.base, parts.offset)
         if not parts.slope and parts.irregular is None:
-            if inside is not None:  # element 0 always exists
-                wanted = b.op("add", parts.base, parts.offset)
-                address = Address(
-                    access.buffer, b.op("select", b.any_lane(inside), wanted, index(0))
-                )
-            return self._load(access, address, 1)
+            return self._load(access, self._or_start(address, inside), 1)
         active = self.active_lanes(point)
         self._prefetch(access, parts, for_write=False)
+        if inside is not None and inside.type.lanes == 1 and self._is_unmaskable(access, parts):
+            address, inside = self._or_start(address, inside), None
         is_regular = parts.irregular is None and inside is None
         if is_regular and parts.slope == 1:
             return self._load(
@@ -134,6 +131,39 @@ class TileMemory:
         mask = b.all_of([self.mask(point), inside])
         address = self._lanes_address(access, parts)
         return self._load(access, address, lanes, mask and b.splat(mask, lanes))
+
+    def load_run(
+        self, access: Access, point: Point, count: int, inside: Value | None
+    ) -> Value | None:
+        """Loads `count` neighbours for each lane as they lie, or gives None unless all those are in a row.
+
+        If the lanes all have the same ones, it gives those once.
+        """
+        b, parts = self.b, self.integers.parts(access.address, point)
+        if parts.irregular is not None or parts.slope not in (0, count):
+            return None
+        if inside is not None and inside.type.lanes > 1:
+            return None
+        address = self._or_start(Address(access.buffer, parts.base, parts.offset), inside)
+        if not parts.slope:
+            return b.load(address, count)
+        lanes = count * self.integers.lanes
+        mask: Value | None = lane_mask(lanes, count * self.active_lanes(point))
+        if self.tail and self._is_tail(point):
+            mask = b.shuffle([self.tail], [lane // count for lane in range(lanes)])
+        return b.load(address, lanes, mask)
+
+    def _or_start(self, address: Address, inside: Value | None) -> Address:
+        """Gives an address that is the buffer's start unless some lane is `inside`. None is true."""
+        if inside is None:
+            return address
+        b, wanted = self.b, self.b.op("add", address.base, address.offset)
+        return Address(address.buffer, b.op("select", b.any_lane(inside), wanted, index(0)))
+
+    def _is_unmaskable(self, access: Access, parts: Parts) -> bool:
+        """Says whether a load is of narrow neighbours, which most processors would mask one by one."""
+        is_narrow = Type(access.buffer.dtype).bits < Type("int32").bits
+        return is_narrow and parts.slope == 1 and parts.irregular is None
 
     def store(
         self, access: Access, points: list[Point], value_at: Callable[[Point], Value]

@@ -101,6 +101,12 @@ def _saturated(b: Builder, value: Value, dtype: str) -> Value:
         if dtype != "int64":
             value = b.op("min", b.op("max", value, least), most)
         return b.convert(value, scalar)
+    if Type(scalar).bits < Type("int32").bits:  # every float holds both ends
+        if least:
+            value = b.op("select", b.op("eq", value, value), value, 0.0)
+        value = b.op("select", b.op("lt", float(least), value), value, float(least))
+        value = b.op("select", b.op("lt", value, float(most)), value, float(most))
+        return b.convert(b.convert(b.op("round", value), "int32"), scalar)
     # float32 cannot hold the largest int32, so the top is put back after converting.
     rounded = b.op("round", b.op("select", b.op("eq", value, value), value, 0.0))
     too_large = b.op("le", float(most + 1), rounded)

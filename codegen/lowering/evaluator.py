@@ -74,11 +74,11 @@ class Evaluator(ABC):
         ]
         self._values: dict[tuple[int, ...], Value] = {}
 
-    def steps(self, point: Point, count: int | None = None) -> list[Value]:
-        """Gives the values of the steps at a point. `count` ends them as a slice would."""
-        values: list[Value] = []
-        for number, step in enumerate(self._formula.steps[:count]):
-            key = (number, *[point[counter] for counter in self._counters[number]])
+    def values(self, wanted: tuple[int, ...], point: Point) -> list[Value]:
+        """Gives the values of some steps at a point."""
+        values: dict[int, Value] = {}
+        for number in self._formula.needed_for(wanted):
+            key = self._key(number, point)
             value = self._values.get(key)
             if value is None:
                 if number in self._absorbed:
@@ -86,13 +86,23 @@ class Evaluator(ABC):
                 elif number in self._fused:
                     value = self._multiply_add(self._fused[number], values)
                 else:
-                    value = self._step(step, point, values)
+                    value = self._step(self._formula.steps[number], point, values)
                 self._values[key] = value
-            values.append(value)
-        return values
+            values[number] = value
+        return [values[number] for number in wanted]
+
+    def value(self, number: int, point: Point) -> Value:
+        return self.values((number,), point)[0]
+
+    def arguments(self, number: int, point: Point) -> list[Value]:
+        """Gives the values that a step is applied to, without emitting the step itself."""
+        return self.values(self._formula.arguments(number), point)
 
     def result(self, point: Point) -> Value:
-        return self.steps(point)[-1]
+        return self.value(len(self._formula.steps) - 1, point)
+
+    def _key(self, number: int, point: Point) -> tuple[int, ...]:
+        return (number, *[point[counter] for counter in self._counters[number]])
 
     def test(self, test: IndexTest, point: Point) -> Value:
         """Gives whether a test of an index against 0 holds at a point."""
@@ -109,7 +119,7 @@ class Evaluator(ABC):
     def _apply(self, function: str, arguments: Sequence[Value]) -> Value:
         return apply_function(self._b, function, arguments)
 
-    def _multiply_add(self, fused: FusedSum, earlier: list[Value]) -> Value:
+    def _multiply_add(self, fused: FusedSum, earlier: Mapping[int, Value]) -> Value:
         factor, other, addend = (earlier[n] for n in (*fused.factors, fused.addend))
         if fused.negates_product:
             factor = self._b.op("neg", factor)
@@ -117,7 +127,7 @@ class Evaluator(ABC):
             addend = self._b.op("neg", addend)
         return self._b.op("fma", factor, other, addend)
 
-    def _step(self, step: Step, point: Point, earlier: list[Value]) -> Value:
+    def _step(self, step: Step, point: Point, earlier: Mapping[int, Value]) -> Value:
         """Emits one step, given the values of the `earlier` ones."""
         match step:
             case Apply(function, (argument,)) if function in CASTS:

@@ -1,14 +1,15 @@
 """Answers a formula's reads on a CPU: from memory, from the accumulators, or from an earlier point."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from codegen.ir import BufferRef, Value
 from codegen.lowering.access import Access, TileMemory
-from codegen.lowering.conversions import padded
+from codegen.lowering.conversions import padded, widened
 from codegen.lowering.evaluator import Evaluator, Point
-from tensor_ir.expression import IndexTest, Read
+from codegen.lowering.words import Place, emit_word
+from tensor_ir.expression import WORD, IndexTest, Read
 from tensor_ir.index import Index
-from tensor_ir.plan.formula import Formula, border_tests
+from tensor_ir.plan.formula import Apply, Formula, Step, border_tests
 from tensor_ir.plan.nest import Nest, Plan, Storage
 from tilewright_runtime.tensors import DTYPE_BYTES
 
@@ -84,6 +85,37 @@ class TileEvaluator(Evaluator):
         )
         self._operands, self._memory, self._accumulated = operands, memory, accumulated
 
+    def set_inner_sum(self, point: Point, total: Value) -> None:
+        assert self._formula.inner_sum is not None
+        self._values[self._key(self._formula.inner_sum, point)] = total
+
+    def _step(self, step: Step, point: Point, earlier: Mapping[int, Value]) -> Value:
+        if not (isinstance(step, Apply) and step.function == WORD):
+            return super()._step(step, point, earlier)
+        place = Place(
+            lambda number: self.value(number, point),
+            lambda reads, bits: self._run(reads, bits, point),
+            lambda part, arguments: self._step(part, point, arguments),
+        )
+        return emit_word(self._b, self._formula, step.arguments, place)
+
+    def _run(self, reads: Sequence[Read], bits: int | None, point: Point) -> Value | None:
+        """Loads reads that are neighbours in memory as one vector, as `Place.run` describes."""
+        operands, first = self._operands, reads[0]
+        if not all(read in operands.accesses for read in reads):
+            return None
+        access, borders = operands.accesses[first], operands.borders.get(first, [])
+        for number, read in enumerate(reads):
+            is_next = operands.accesses[read] == access._replace(address=access.address + number)
+            if not is_next or (operands.borders.get(read, []), read.fill) != (borders, first.fill):
+                return None
+        inside = self._inside(first, point)
+        if (run := self._memory.load_run(access, point, len(reads), inside)) is None:
+            return None
+        if inside is None and run.type.bits == bits and access.dtype != "bool":
+            return run
+        return padded(self._b, widened(self._b, run, access.dtype, self._dtype), inside, first.fill)
+
     def _read(self, read: Read, point: Point) -> Value:
         """Takes the element from a register where it is in one, and otherwise loads it or its padding."""
         operands = self._operands
@@ -99,11 +131,14 @@ class TileEvaluator(Evaluator):
 
     def _loaded(self, read: Read, point: Point, offset: Value | None = None) -> Value:
         """Loads an element from memory, or gives the read's fill outside its tensor."""
-        b, operands = self._b, self._operands
-        tests = [test for test in operands.borders.get(read, ()) if self._may_fail(test, point)]
-        inside = b.all_of([self.test(test, point) for test in tests])
-        loaded = self._memory.load(operands.accesses[read], point, inside, offset)
-        return padded(b, loaded, inside, read.fill)
+        inside = self._inside(read, point)
+        loaded = self._memory.load(self._operands.accesses[read], point, inside, offset)
+        return padded(self._b, loaded, inside, read.fill)
+
+    def _inside(self, read: Read, point: Point) -> Value | None:
+        """Gives whether a read lies inside its tensor, or None if it surely does."""
+        tests = [t for t in self._operands.borders.get(read, ()) if self._may_fail(t, point)]
+        return self._b.all_of([self.test(test, point) for test in tests])
 
     def _may_fail(self, test: IndexTest, point: Point) -> bool:
         """Tells whether a border test can fail at this point of any tile.

@@ -11,6 +11,9 @@ from typing import NamedTuple, cast
 
 from codegen.builder import Builder
 from codegen.ir import INDEX, Literal, Value
+from codegen.lowering.dots import dot
+from tensor_ir.expression import NIBBLE, NIBBLES, SIGNED_NIBBLE
+from tensor_ir.instructions.table import CPU_INSTRUCTIONS, NIBBLE_BITS, NIBBLES_PER_WORD
 
 _LN2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800094933936")
 _HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539082")
@@ -75,6 +78,8 @@ def apply_function(b: Builder, function: str, arguments: Sequence[Value]) -> Val
     if not arguments[0].type.is_float and function in ("neg", "abs"):
         negated = b.op("sub", 0, arguments[0])
         return negated if function == "neg" else b.op("max", arguments[0], negated)
+    if function in CPU_INSTRUCTIONS:
+        return dot(b, function, arguments)
     if function in _COMPOSED:
         return _COMPOSED[function](b, *arguments)
     return b.op("select" if function == "where" else function, *arguments)
@@ -272,6 +277,24 @@ def _position(b: Builder, index: Value, extent: Value) -> Value:
     return b.op("min", b.op("max", forwards, 0), b.op("sub", size, 1))
 
 
+def _nibble_shift(b: Builder, number: Value) -> Value:
+    """Gives where in a word a nibble starts. Numbers go round, so that every one has a result."""
+    if isinstance(number, Literal):
+        return Literal(number.type, int(cast(float, number.value)) % NIBBLES_PER_WORD * NIBBLE_BITS)
+    return b.op("mul", b.op("and", number, NIBBLES_PER_WORD - 1), NIBBLE_BITS)
+
+
+def _nibbles(
+    b: Builder, word: Value, number: Value, mask: Value | int = 2**NIBBLE_BITS - 1
+) -> Value:
+    return b.op("and", b.op("shr", word, _nibble_shift(b, number)), mask)
+
+
+def _signed_nibble(b: Builder, word: Value, number: Value) -> Value:
+    top = (NIBBLES_PER_WORD - 1) * NIBBLE_BITS
+    return b.op("shr", b.op("shl", word, b.op("sub", top, _nibble_shift(b, number))), top)
+
+
 _COMPOSED: dict[str, Callable[..., Value]] = {
     "exp": _exp,
     "log": _log,
@@ -281,6 +304,9 @@ _COMPOSED: dict[str, Callable[..., Value]] = {
     "cos": _sine("cos", 1),
     "pow": _power,
     "position": _position,
+    NIBBLE: _nibbles,
+    NIBBLES: _nibbles,
+    SIGNED_NIBBLE: _signed_nibble,
     "maximum": _extreme(_at_least),
     "minimum": _extreme(_at_most),
     "relu": lambda b, x: _at_least(b, x, 0.0),

@@ -80,7 +80,7 @@ def fused_factors(graph: Graph, nest: Nest) -> tuple[int, ...]:
     """
     if nest.reducer != "sum" or graph.dtypes[nest.name] != graph.dtype:
         return ()
-    term = graph.stage[nest.name].body
+    term = graph.stage[nest.name].term
     while nest.formula.factors and isinstance(term, Read):
         if sum(read.tensor == term.tensor for s in graph.stages for read in s.reads) > 1:
             return ()

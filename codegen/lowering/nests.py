@@ -15,25 +15,22 @@ cuts the last of them.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias, cast
 
 from codegen.builder import Builder, Hardware, index
-from codegen.ir import Address, Block, BufferRef, Literal, Module, Type, Value
+from codegen.ir import Block, BufferRef, Literal, Module, Type, Value
 from codegen.lowering.access import TileMemory
+from codegen.lowering.accumulators import Accumulators
 from codegen.lowering.buffers import buffer_references
-from codegen.lowering.evaluator import Point, identity, points_of
+from codegen.lowering.evaluator import Point, points_of
 from codegen.lowering.formulas import Operands, TileEvaluator
-from codegen.lowering.functions import apply_function
 from codegen.lowering.integers import Integers
-from codegen.lowering.multiply_adds import fused_factors
-from codegen.lowering.next_panels import next_panel_prefetches
+from codegen.lowering.row_pairs import Slot
 from codegen.lowering.shuffles import across_lanes
 from codegen.lowering.sizes import fits, load_sizes
-from tensor_ir.expression import COMBINERS
 from tensor_ir.plan.nest import Nest, Plan, PlannedLoop
 from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import LoopKind
@@ -65,10 +62,11 @@ def lower(plan: Plan) -> Module:
 
 
 def _hardware(target: Target) -> Hardware:
+    features = frozenset(target.features)
     if target.architecture == "aarch64":
-        return Hardware()
-    features = set(target.features)  # AVX-512 includes both
-    return Hardware(
+        return Hardware(features=features)
+    return Hardware(  # AVX-512 includes both
+        features=features,
         has_fma=bool(features & {"fma", "avx512f"}),
         converts_float16=bool(features & {"f16c", "avx512f"}),
     )
@@ -104,9 +102,6 @@ class _NestLowering:
               _map_tile        a tile that does not reduce
               _reduce_tile     the accumulators, the epilogue and the stores
                 _reduce        the reducing loops inside the accumulators
-                  _accumulate  the unrolled updates of one trip
-
-    A *slot* identifies one accumulator, by the counters of the unrolled loops that have their own.
     """
 
     def __init__(
@@ -120,7 +115,7 @@ class _NestLowering:
         self._plan, self._nest, self._space, self._b = plan, nest, nest.space, builder
         self._trips, self._references = trips, references
         self._operands = Operands(plan, nest, references)
-        self._prefetches = list(next_panel_prefetches(plan, nest, self._operands))
+        self._accumulators = Accumulators(plan, nest, self._operands)
         self._children = [
             (depth, _NestLowering(plan, child, builder, references, trips))
             for depth, child in nest.children
@@ -129,14 +124,7 @@ class _NestLowering:
         self._reducing = [
             loop for loop in self._space.loops[self._space.tile_depth :] if loop.kind in walking
         ]
-        vector = self._space.vector
-        self._lane_reduction = vector.axis if vector and vector.reduces else None
-        # Unrolling the vector axis of a reduction gives several accumulators, to hide latency.
-        self._accumulating = [
-            loop.counter
-            for loop in self._space.unrolled
-            if not loop.reduces or loop.axis == self._lane_reduction
-        ]
+        self._inner_axes = () if nest.is_pack else plan.graph.stage[nest.name].inner_axes
 
     def launch(self, is_bind: bool) -> None:
         """Emits a nest that no other encloses. Each function of it loads the call's sizes anew."""
@@ -328,10 +316,9 @@ class _NestLowering:
         epilogue.
         """
         b, nest, memory = self._b, self._nest, self._memory(position)
-        trips = memory.trips()
-        slots = list(itertools.product(*(range(trips[counter]) for counter in self._accumulating)))
-        start = identity(nest, Type(self._plan.graph.dtypes[nest.name], self._space.lanes))
-        accumulators = self._reduce(0, position, slots, [start] * len(slots))
+        trips, own = memory.trips(), self._accumulators
+        slots, combine = own.slots(memory), functools.partial(own.combined, memory)
+        accumulators = self._accumulated(position, slots)
 
         # Accumulators that differ only along a reduced axis are shares of one result.
         reducing = {loop.counter: 1 for loop in self._space.unrolled if loop.reduces}
@@ -339,20 +326,17 @@ class _NestLowering:
         numbers = {tuple(point.values()): number for number, point in enumerate(points)}
         shares: list[list[Value]] = [[] for _ in points]
         for slot, value in zip(slots, accumulators, strict=True):
-            at = dict(zip(self._accumulating, slot, strict=True))
+            at = dict(zip(own.counters, slot, strict=True))
             shares[numbers[tuple(0 if c in reducing else at[c] for c in trips)]].append(value)
-        totals = [functools.reduce(self._combine, share) for share in shares]
-        if self._lane_reduction:
-            totals = [across_lanes(b, total, self._combine) for total in totals]
+        totals = [functools.reduce(combine, share) for share in shares]
+        if own.lane_reduction:
+            totals = [across_lanes(b, total, combine) for total in totals]
 
         write = self._operands.accesses[nest.write]
 
         def with_earlier_passes() -> _Values:
             earlier = self._memory(position)
-            return [
-                self._combine(earlier.load(write, p), t)
-                for p, t in zip(points, totals, strict=True)
-            ]
+            return [combine(earlier.load(write, p), t) for p, t in zip(points, totals, strict=True)]
 
         results = b.branch(b.all_of(position.first_pass), lambda: totals, with_earlier_passes)
 
@@ -369,28 +353,50 @@ class _NestLowering:
         is_last = b.all_of(position.last_pass) if nest.epilogue else None
         return b.branch(is_last, lambda: store(True), lambda: store(False))
 
-    def _combine(self, left: Value, right: Value) -> Value:
-        return apply_function(self._b, COMBINERS[str(self._nest.reducer)], [left, right])
+    def _accumulated(self, position: _Position, slots: list[Slot]) -> _Values:
+        """Emits all reducing loops inside the accumulators, and gives the accumulators after them."""
+        own, loops = self._accumulators, self._reducing
+
+        def add_terms(at: _Position, values: _Values) -> _Values:
+            return own.add_terms(self._memory(at), slots, values)
+
+        def summed(over: Sequence[PlannedLoop], at: _Position) -> _Values:
+            values = self._reduce(over, at, own.start(slots, bool(self._inner_axes)), add_terms)
+            return own.in_order(self._memory(at), slots, values)
+
+        def add_block(at: _Position, values: _Values) -> _Values:
+            inner = summed([loop for loop in loops if loop.axis in self._inner_axes], at)
+            self._b.fence()  # or the block's scales would take registers during its whole sum
+            return own.fold(self._memory(at), slots, values, inner)
+
+        if not self._inner_axes:
+            return summed(loops, position)
+        outer = [loop for loop in loops if loop.axis not in self._inner_axes]
+        return self._reduce(outer, position, own.start(slots), add_block)
 
     def _reduce(
-        self, depth: int, position: _Position, slots: list[tuple[int, ...]], values: _Values
+        self,
+        loops: Sequence[PlannedLoop],
+        position: _Position,
+        values: _Values,
+        body: Callable[[_Position, _Values], _Values],
     ) -> _Values:
-        """Emits the reducing loops inside the accumulators, and gives the accumulators after them.
+        """Emits reducing loops around a `body` that updates the accumulators, and gives their last values.
 
         A partial last step is peeled off, so that the loop over the whole ones has no branch.
         """
-        if depth == len(self._reducing):
-            return self._accumulate(position, slots, values)
-        b, loop = self._b, self._reducing[depth]
+        if not loops:
+            return body(position, values)
+        b, (loop, *inside) = self._b, loops
         sizes = self._space.tile_lengths.get(loop.axis)
 
         def run(size: int | None, counter: Value, carried: _Values) -> _Values:
             inner = self._enter(position, loop, counter)
             return self._reduce(
-                depth + 1, inner.sized(loop.axis, size) if size else inner, slots, carried
+                inside, inner.sized(loop.axis, size) if size else inner, carried, body
             )
 
-        if sizes is None or any(other.axis == loop.axis for other in self._reducing[depth + 1 :]):
+        if sizes is None or any(other.axis == loop.axis for other in inside):
             return b.loop(self._loop_trips(position, loop), values, functools.partial(run, None))
         is_ranged = loop.axis in self._space.ranged
         is_fixed = len(loop.lengths) == 1 and not is_ranged
@@ -407,47 +413,10 @@ class _NestLowering:
         if is_ranged and loop.step > 1:
 
             def last_step(inner: _Position) -> _Values:
-                return self._reduce(depth + 1, self._enter(inner, loop, whole), slots, values)
+                return self._reduce(inside, self._enter(inner, loop, whole), values, body)
 
             longest = min(sizes[0], loop.step - 1)
             edge = functools.partial(self._any_edge, loop.axis, rest, longest, position, last_step)
             return b.branch(b.op("lt", 0, rest), edge, lambda: values)
         rests = sorted({covered % loop.step for covered in loop.lengths})
         return self._switch(rest, rests, lambda size: run(size, whole, values) if size else values)
-
-    def _accumulate(
-        self, position: _Position, slots: list[tuple[int, ...]], values: _Values
-    ) -> _Values:
-        """Combines the term at each point of the tile into its accumulator, and gives the new values."""
-        b, formula, memory = self._b, self._nest.formula, self._memory(position)
-        accumulators = dict(zip(slots, values, strict=True))
-        evaluator = TileEvaluator(formula, self._operands, memory)
-        for buffer, element in self._prefetches:
-            base, offset, *_ = memory.integers.parts(element, {})
-            b.prefetch(Address(buffer, base, offset), is_distant=True)
-        factors = fused_factors(self._plan.graph, self._nest)
-        # Between the steps of an unrolled reduction, operands are loaded again, not kept.
-        outer = itertools.takewhile(
-            lambda loop: loop.counter not in self._accumulating, self._space.unrolled
-        )
-        stepping = [loop.counter for loop in outer] if len(slots) > 1 else []
-        previous_step = [0] * len(stepping)
-        for point in points_of(memory.trips()):
-            step = [point[counter] for counter in stepping]
-            if step != previous_step:
-                previous_step = step
-                b.fence()
-                evaluator = TileEvaluator(formula, self._operands, memory)
-            slot = tuple([point[counter] for counter in self._accumulating])
-            if factors:
-                operands = evaluator.steps(point, -1)
-                updated = b.op(
-                    "fma", operands[factors[0]], operands[factors[1]], accumulators[slot]
-                )
-            else:
-                updated = self._combine(accumulators[slot], evaluator.result(point))
-            # Padding with zeros would be wrong for max and for sum(exp), so idle lanes are skipped.
-            if self._lane_reduction and (mask := memory.mask(point)):
-                updated = b.op("select", mask, updated, accumulators[slot])
-            accumulators[slot] = updated
-        return list(accumulators.values())

@@ -13,7 +13,7 @@ import numpy as np
 
 from measure.reference.functions import FUNCTIONS
 from measure.reference.grids import Array, contract
-from tensor_ir.expression import CASTS, COMPARISONS
+from tensor_ir.expression import CASTS, COMPARISONS, NIBBLE
 
 EXACT = np.zeros(())  # the error of a value that has none; it is recognised by identity
 _FUNCTION_ULPS = 4  # that a math function such as exp may be off by
@@ -27,6 +27,7 @@ WINOGRAD_ULPS = 16  # of the largest sum of magnitudes
 # new sum off too. On average a term loses a third of that place at most, which Expectation's slack covers.
 _TRUNCATED_ULPS = 0.25
 _WALK_DEVIATIONS = 4  # each rounding is uniform, so this is at least 7 standard deviations
+_DOUBTFUL_INTEGER = 0.25  # with a smaller error, an integer cannot be another one in a kernel
 _UNROUNDED = ("neg", "abs", "relu", "maximum", "minimum")  # these add no error of their own
 
 
@@ -105,6 +106,13 @@ class Arithmetic:
             close = (slack > 0) & (np.abs(first.value - last.value) <= slack) | np.isinf(slack)
             return Bounded(value, close.astype(float))
         integral = all(operand.integral for operand in operands)
+        if (
+            function == NIBBLE
+        ):  # its operands are integers, so an error under a half changes nothing
+            is_doubtful = first.error + last.error >= _DOUBTFUL_INTEGER
+            if is_doubtful.any():
+                return Bounded(value, np.where(is_doubtful, np.inf, np.zeros_like(value)))
+            return Bounded(value, EXACT, True)
         if function in _UNROUNDED or value.dtype == bool:
             error = (
                 first.error if last.error is first.error else np.maximum(first.error, last.error)

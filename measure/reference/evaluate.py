@@ -34,7 +34,7 @@ from tensor_ir.expression import (
     walk,
 )
 from tensor_ir.graph import build_graph
-from tensor_ir.plan.gpu.narrowing import HALVES
+from tensor_ir.instructions.values import HALVES
 from tensor_ir.program import Program, Stage
 from tensor_ir.rewrites import WINOGRAD, rewrite_choices
 from tilewright_runtime.tensors import INTEGERS

@@ -37,6 +37,11 @@ def cast(x: Any, dtype: str) -> Any:
     return x.astype(dtype, copy=False)
 
 
+def _nibble(x: Any, number: Any) -> Any:
+    whole, place = (np.asarray(np.nan_to_num(each)).astype(np.int64) for each in (x, number))
+    return (whole // 16 ** (place % 8) % 16).astype(np.result_type(x, np.float32))
+
+
 def _cast_and_back(dtype: str) -> Callable[[Any], Any]:
     return lambda x: cast(x, dtype).astype(np.result_type(x, np.float32))
 
@@ -44,7 +49,7 @@ def _cast_and_back(dtype: str) -> Callable[[Any], Any]:
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power,
     "neg": np.negative, "abs": np.abs, "floor": np.floor, "sqrt": np.sqrt, "exp": np.exp,
-    "log": np.log, "tanh": np.tanh, "sin": np.sin, "cos": np.cos, "erf": _erf,
+    "log": np.log, "tanh": np.tanh, "sin": np.sin, "cos": np.cos, "erf": _erf, "nibble": _nibble,
     "maximum": np.maximum, "minimum": np.minimum, "where": np.where,
     "lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal,
     "and": np.logical_and, "or": np.logical_or, "not": np.logical_not,

@@ -46,12 +46,18 @@ class NestContext:
         return [axis.name for axis in self.group.stage.reduced]
 
     @cached_property
+    def unrollable(self) -> list[str]:
+        """The reduced axes that a tile may unroll. Only the others may be cut into passes, if there are any."""
+        return list(self.group.stage.inner_axes) or self.reduced
+
+    @cached_property
     def formula(self) -> Formula:
-        """What a register tile computes. An inlined constant is computed into a panel, so it is a read."""
+        """What a register tile computes. An inlined constant, which goes into a panel, is a read, as is a word."""
         computed = {read.tensor for read in self.group.stage.reads} - {
             r.tensor for r in self.group.reads
         }
-        if computed and computed <= self.graph.constants:
+        words = {name for name in computed if self.graph.stage[name].makes_words}
+        if computed and computed <= self.graph.constants | words:
             return stage_formula(self.graph, self.group.stage.name, frozenset())
         return self.group.formula
 

@@ -133,6 +133,7 @@ def to_schedule(sketch: CpuSketch, graph: Graph, rewrites: tuple[str, ...]) -> S
     built: dict[str, StageSchedule] = {}
     for name, draft in sketch.drafts.items():
         stage = graph.stage[name]
+        draft = _with_packed_words(draft, stage, graph, sketch.inlined)
         tile = _fitted(draft.tile, stage)
         outer = _tidied(draft.outer, tile, stage, sketch.threads > 1 and name not in consumer_of)
         loops: list[Loop] = []
@@ -160,6 +161,19 @@ def to_schedule(sketch: CpuSketch, graph: Graph, rewrites: tuple[str, ...]) -> S
     )
     is_parallel = any(s.loops and s.loops[0].kind is LoopKind.PARALLEL for s in stages)
     return Schedule(rewrites, stages, sketch.threads if is_parallel else 1)
+
+
+def _with_packed_words(
+    draft: Draft, stage: FlatStage, graph: Graph, inlined: frozenset[str]
+) -> Draft:
+    """Packs the inlined words of constants in bind. They would otherwise be made anew on each call."""
+    if not graph.is_for_cpus:
+        return draft
+    computed = (
+        (n, r.tensor) for n, r in enumerate(stage.reads) if r.tensor in inlined & graph.constants
+    )
+    words = {number for number, name in computed if graph.stage[name].makes_words}
+    return replace(draft.without(*map(PackMark, words)), root_packs=draft.root_packs | words)
 
 
 def _placed(schedule: StageSchedule, place: Place, is_output: bool) -> StageSchedule:
@@ -219,7 +233,9 @@ def _draft_of(schedule: StageSchedule, stage: FlatStage, placed: list[StageSched
 
 
 def _fitted(tile: Tile, stage: FlatStage) -> Tile:
-    """Drops the copies of a tile that would lie wholly outside the stage."""
+    """Drops the copies of a tile that would lie wholly outside the stage, and unrolls its fields."""
+    for axis, count in stage.fields.items():
+        tile = tile.with_copies(axis, count)
     for axis, copies in tile.unroll:
         most = math.ceil(stage.extents[axis] / (tile.lanes if axis == tile.vector else 1))
         tile = tile.with_copies(axis, most) if copies > most else tile
@@ -287,6 +303,7 @@ def _inner_loops(draft: Draft, tile: Tile, stage: FlatStage, outer: list[Loop]) 
     """Gives the loops inside the accumulators: the reduction, and then the register tile."""
     spans = stage.extents | {loop.axis: loop.step for loop in outer}
     reduced = list(dict.fromkeys([*draft.reducing, *(axis.name for axis in stage.reduced)]))
+    reduced.sort(key=lambda axis: (axis in stage.inner_axes, axis in stage.fields))
     loops = [Loop(axis, tile.size(axis)) for axis in reduced if spans[axis] > tile.size(axis)]
     # The axis with the most copies goes outermost: what is shared across it then takes the fewest
     # registers. Reducing axes go outside all of those, as steps that follow one another.

@@ -72,7 +72,7 @@ def other_tile(draft: Draft, context: NestContext) -> Iterator[Draft]:
 
 def unroll_reduction(draft: Draft, context: NestContext) -> Iterator[Draft]:
     """Unrolls a reducing axis a few times, or whole."""
-    for axis in context.reduced:
+    for axis in context.unrollable:
         others = math.prod(n for unrolled, n in draft.tile.unroll if unrolled != axis)
         most = min(_MOST_REDUCTION_COPIES, _REDUCTION_CODE_GROWTH * context.max_copies // others)
         for copies in sorted({*_REDUCTION_COPIES, context.sizes[axis]}):

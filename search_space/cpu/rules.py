@@ -26,7 +26,7 @@ from tensor_ir.graph import Graph
 from tensor_ir.plan.fusion import Group
 from tensor_ir.plan.nest import Nest, Plan
 from tensor_ir.program import Program
-from tensor_ir.rewrites import CPU_SEARCHED
+from tensor_ir.rewrites import CPU_SEARCHED, cpu_rewrite_choices
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.cpu import Target
 
@@ -35,6 +35,7 @@ _ALL_THREADS_CHANCE = 0.8  # otherwise any count is drawn, which may again be al
 _COOLER_CHANCE = 0.5  # of a draw that strays less in each nest, the more nests there are
 _FUSING_CHANCES = (0, 0.7, 1, 1)
 _CACHED_CONTEXTS = 1024
+_INSTRUCTION_FOR_BYTES = {"x86_64": "vpdpbusd", "aarch64": "sdot"}
 # A recurrence that is placed in another nest costs one more plan of the whole graph, and may hold
 # the next one in turn. So a draw places only this many, and leaves the others at the root.
 _MOST_PLACED_RECURRENCES = 8
@@ -53,6 +54,12 @@ class CpuRules(NestRules[Target, Plan, CpuSketch, NestContext]):
         self._context = functools.lru_cache(maxsize=_CACHED_CONTEXTS)(
             functools.partial(_new_context, self.graph, target)
         )
+
+    @classmethod
+    def rewrite_choices(cls, graph: Graph, target: Target) -> list[tuple[str, ...]]:
+        """Adds the target's instructions. One without any for bytes gets a twin, which keeps them narrow."""
+        for_bytes = _INSTRUCTION_FOR_BYTES[target.architecture]
+        return cpu_rewrite_choices(graph, dict.fromkeys([*target.instructions, for_bytes]))
 
     def forget(self) -> None:
         super().forget()

@@ -72,7 +72,7 @@ def _with_unrolled_window(
 ) -> Tile:
     """Unrolls the innermost reducing axes whole, for as long as they are short."""
     for axis in reversed(reducing):
-        if axis == tile.vector or context.sizes[axis] > _WINDOW:
+        if axis == tile.vector or context.sizes[axis] > _WINDOW or axis not in context.unrollable:
             break
         if rng.random() < _KEEP_WINDOW_LOOP_CHANCE * temperature:
             break
@@ -176,7 +176,10 @@ class _OuterLoops:
         context, spans, tile = self._context, self._spans, self._tile
         if not context.reduced:
             return []
-        longest = max(context.reduced, key=spans.__getitem__)
+        inner = context.group.stage.inner_axes
+        longest = max(
+            (axis for axis in context.reduced if axis not in inner), key=spans.__getitem__
+        )
         other_terms = math.prod(spans[axis] for axis in context.reduced) / spans[longest]
         row_bytes = DTYPE_BYTES[context.graph.dtype] * max(map(tile.size, spans))
         l1_bytes, l2_bytes = context.target.l1_bytes, context.target.l2_bytes

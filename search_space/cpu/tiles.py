@@ -7,11 +7,13 @@ matrix product is 2 vectors along the columns with 6 rows as the partner.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from search_space.cpu.draft import Tile
 from search_space.cpu.ranges import unsuited_vector_axes
+from tensor_ir.expression import Read
+from tensor_ir.instructions.costs import spare_registers
 from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE
 from tensor_ir.rounding import ceil_div
 
@@ -32,6 +34,7 @@ _BUSY_ACCUMULATORS = 8  # two FMA units, four cycles deep
 _LOAD_OVERHEAD, _LOOP_OVERHEAD = 0.25, 1
 _SPILL_SLOWDOWN = 2
 _STORE_COST = 2
+_UNPACKING_COST = 1.5  # for each vector of nibbles
 _GATHER_COST = 3  # for each lane
 _SHUFFLE_COST = 2  # for each vector that a strided or transposed access loads
 _TRANSPOSE_COST = 4  # for each copy along the partner
@@ -59,16 +62,24 @@ class TileRanker:
     """Lists the plausible tiles of one nest, and prices each."""
 
     def __init__(self, nest: NestContext) -> None:
-        self._nest = nest
+        self._nest, formula = nest, nest.formula
+        # What an inner sum leaves out is done once for a whole block, and hardly counts.
+        self._term_steps: Sequence[int] = range(len(formula.steps))
+        if formula.inner_sum is not None:
+            self._term_steps = formula.needed_for((formula.term,))
         *self._reads, write = (
             _Access(
                 {axis: nest.graph.slope(access, axis) for axis in access.variables()},
                 nest.repays_packing(access),
                 bool(access.border),
             )
-            for access in (*nest.formula.reads, nest.group.write)
+            for access in (*self._term_reads(), nest.group.write)
         )
         self._write = _Access(write.slopes, is_packable=False, is_masked=False)
+
+    def _term_reads(self) -> list[Read]:
+        steps = (self._nest.formula.steps[number] for number in self._term_steps)
+        return [step for step in steps if isinstance(step, Read)]
 
     def rankings(self) -> list[Ranking]:
         """Gives one ranking for each axis that can be the vector's, with the best axis first."""
@@ -76,6 +87,7 @@ class TileRanker:
         axes = [axis for axis in nest.spatial + nest.reduced if nest.sizes[axis] > 1]
         carriers = [dependence.carrier for dependence in stage.dependences]
         ruled_out = unsuited_vector_axes(stage, nest.graph).union(carriers)
+        ruled_out.update(nest.reduced if stage.inner_axes else stage.fields)
         rankings = [self._tiles_along(axis) for axis in axes if axis not in ruled_out]
         if carriers:
             # Scalar steps are unrolled, so that each takes the last one's result from a register.
@@ -158,7 +170,10 @@ class TileRanker:
             shared, own = _memory_cost(read, vector, lanes, vectors, partner)
             shared_loads, own_loads = shared_loads + shared, own_loads + own
         shared_stores, own_stores = _memory_cost(self._write, vector, lanes, vectors, partner)
-        operations = max(1, len(nest.formula.steps) - len(self._reads))
+        operations, shared_operations = max(1, len(self._term_steps) - len(self._reads)), 0
+        if nest.group.stage.fields:  # rows share the unpacking of their weights
+            operations, shared_operations = 1, _UNPACKING_COST * vectors
+        temporaries = 1 + spare_registers(nest.group.stage, nest.target)
         least_step = _BUSY_ACCUMULATORS if reduces else 0
         trips = {**nest.sizes, vector: ceil_div(nest.sizes[vector], lanes * vectors), partner: 1}
         # A strip is the tiles along the whole partner.
@@ -172,12 +187,15 @@ class TileRanker:
         for copies in counts:
             loads, accumulators = shared_loads + own_loads * copies, vectors * copies
             step = (
-                max(accumulators * operations, loads, least_step)
+                max(accumulators * operations + shared_operations, loads, least_step)
                 + _LOAD_OVERHEAD * loads
                 + _LOOP_OVERHEAD
             )
             # One operand stays in registers through a step, and the other passes through one more.
-            if reduces and accumulators + min(vectors, copies) + 1 > nest.target.vector_registers:
+            if (
+                reduces
+                and accumulators + min(vectors, copies) + temporaries > nest.target.vector_registers
+            ):
                 step *= _SPILL_SLOWDOWN
             ending = _STORE_COST * (shared_stores + own_stores * copies)
             if vector in nest.reduced:

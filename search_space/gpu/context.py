@@ -69,7 +69,7 @@ class NestContext:
     def matrix_dtype(self) -> str | None:
         """The dtype in which tensor cores could take its operands, if they can."""
         is_possible = self.sides and self.target.has_tensor_cores
-        return matrix_dtype(self.graph, self.group.stage, self.inlined) if is_possible else None
+        return matrix_dtype(self.graph, self.group.stage) if is_possible else None
 
     def contiguous(self, number: int) -> str:
         """Gives the axis along which the source of the stage's `number`-th read is most compact."""

@@ -65,7 +65,7 @@ def may_take_over(
     stage = context.group.stage
     rows = stage.reads[next(iter(context.sides))].tensor
     return any(
-        group.write.tensor == rows and matrix_dtype(context.graph, group.stage, context.inlined)
+        group.write.tensor == rows and matrix_dtype(context.graph, group.stage)
         for group in _producers(stage.name, groups, attachments)
     )
 

@@ -15,6 +15,8 @@ from tensor_ir import limits
 from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import (
     DISPLACED,
+    INNER_SUM,
+    WORD,
     Call,
     Const,
     Expr,
@@ -85,10 +87,45 @@ class Formula:
         return frozenset(displaced - used)
 
     @cached_property
+    def inner_sum(self) -> int | None:
+        """The position of the sum over the stage's inner axes, if it has any."""
+        calls = ((n, step) for n, step in enumerate(self.steps) if isinstance(step, Apply))
+        return next((number for number, step in calls if step.function == INNER_SUM), None)
+
+    @cached_property
+    def term(self) -> int:
+        """The position of what a reduction takes at each point: the inner sum's term, or the result."""
+        return len(self.steps) - 1 if self.inner_sum is None else self.arguments(self.inner_sum)[0]
+
+    @cached_property
     def factors(self) -> tuple[int, ...]:
-        """The positions of the two steps whose product is the result; empty if it is no product."""
-        last = self.steps[-1]
-        return last.arguments if isinstance(last, Apply) and last.function == "mul" else ()
+        """The positions of the two steps whose product is the term; empty if it is no product."""
+        return self.arguments(self.term) if self.is_product(self.term) else ()
+
+    def is_product(self, number: int) -> bool:
+        return isinstance(step := self.steps[number], Apply) and step.function == "mul"
+
+    def arguments(self, number: int) -> tuple[int, ...]:
+        return step.arguments if isinstance(step := self.steps[number], Apply) else ()
+
+    def needed_for(self, wanted: tuple[int, ...]) -> list[int]:
+        """Lists in order the steps that lead to these, but not those inside a word or the inner sum."""
+        if wanted not in self._needed:
+            found = set(wanted)
+            for number in range(max(wanted), -1, -1):
+                step = self.steps[number]
+                if (
+                    number in found
+                    and isinstance(step, Apply)
+                    and step.function not in (WORD, INNER_SUM)
+                ):
+                    found.update(step.arguments)
+            self._needed[wanted] = sorted(found)
+        return self._needed[wanted]
+
+    @cached_property
+    def _needed(self) -> dict[tuple[int, ...], list[int]]:
+        return {}
 
 
 def build_formula(

@@ -44,6 +44,8 @@ def check_loops(stage: FlatStage, schedule: StageSchedule, rules: Rules) -> None
     _check_order(stage.name, schedule.loops, rules)
     _check_axes(stage, schedule, reduced, rules)
     _check_accumulate(stage, schedule, reduced)
+    if stage.inner_axes:
+        _check_inner_sum(stage, schedule, reduced)
     for dependence in stage.dependences:
         _check_dependence(stage, schedule.loops, dependence)
 
@@ -138,6 +140,21 @@ def _check_accumulate(stage: FlatStage, schedule: StageSchedule, reduced: set[st
         raise ScheduleError(
             f"{stage.name}: only reducing, unrolled and vector loops can lie inside the "
             f"accumulators; accumulate_at must be from {least} to {len(walking)}"
+        )
+
+
+def _check_inner_sum(stage: FlatStage, schedule: StageSchedule, reduced: set[str]) -> None:
+    """Checks that a tile finishes each inner sum before it moves on along another reduced axis."""
+    reducing = [(n, loop) for n, loop in enumerate(schedule.loops) if loop.axis in reduced]
+    is_inner = [loop.axis in stage.inner_axes for _, loop in reducing]
+    kinds = {False: (LoopKind.SERIAL,), True: (LoopKind.SERIAL, LoopKind.UNROLL)}
+    if is_inner != sorted(is_inner) or any(
+        loop.kind not in kinds[inner] or (inner and depth < schedule.accumulate_at)
+        for (depth, loop), inner in zip(reducing, is_inner, strict=True)
+    ):
+        raise ScheduleError(
+            f"{stage.name}: the loops on {', '.join(stage.inner_axes)} lie inside the accumulators and "
+            f"are no vectors, and those on other reduced axes are serial and lie around them"
         )
 
 

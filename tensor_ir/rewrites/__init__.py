@@ -7,8 +7,9 @@ optional stage and parameters, held as text such as `winograd_6@s1`. Any list ap
 - `record` has the `Rewrite` record and its spelling.
 - `lists` applies a list of records, and chooses the lists that the search tries.
 - Each other module is one rewrite, except `phases` and `toom_cook`, which are parts of `winograd`,
-  `linear_steps`, which is a part of `parallel_scan`, and `weighted_sums`, which both rewrites of
-  softmax use.
+  `linear_steps`, which is a part of `parallel_scan`, `weighted_sums`, which both rewrites of
+  softmax use, and `words` and `offsets`, which serve `dot_products`. That is one rewrite for each of
+  a CPU's instructions.
 """
 
 from tensor_ir.rewrites.lists import (
@@ -18,11 +19,12 @@ from tensor_ir.rewrites.lists import (
     REWRITES,
     WINOGRAD,
     apply_rewrites,
+    cpu_rewrite_choices,
     rewrite_choices,
 )
 from tensor_ir.rewrites.record import Rewrite, canonical_spelling
 
 __all__ = [
     "CPU_SEARCHED", "GPU_SEARCHED", "MAX_REWRITES", "REWRITES", "WINOGRAD", "Rewrite",
-    "apply_rewrites", "canonical_spelling", "rewrite_choices",
+    "apply_rewrites", "canonical_spelling", "cpu_rewrite_choices", "rewrite_choices",
 ]  # fmt: skip

@@ -1,12 +1,13 @@
 """Lists of rewrites: applying one to a graph, and choosing those that the search tries."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tensor_ir import limits
 from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import walk
 from tensor_ir.graph import Graph
+from tensor_ir.instructions.table import CPU_INSTRUCTIONS
 from tensor_ir.rewrites.record import Rewrite
 from tensor_ir.rewrites.table import DEFINITIONS
 
@@ -27,8 +28,12 @@ GPU_SEARCHED = tuple(
     for name, definition in DEFINITIONS.items()
     for parameters in definition.searched_on_gpu
 )
+_OF_BLOCKS = ("pack_nibbles", "nest_sums")  # these end each list for quantized weights on a CPU
 # Every record that the tuner uses, by its spelling. A schedule may also hold others.
-REWRITES = {text: Rewrite.parse(text) for text in (*ALWAYS_PAYING, *CPU_SEARCHED, *GPU_SEARCHED)}
+REWRITES = {
+    text: Rewrite.parse(text)
+    for text in (*ALWAYS_PAYING, *CPU_SEARCHED, *GPU_SEARCHED, *CPU_INSTRUCTIONS, *_OF_BLOCKS)
+}
 WINOGRAD = tuple(text for text, rewrite in REWRITES.items() if rewrite.name == "winograd")
 
 
@@ -45,8 +50,8 @@ def apply_rewrites(graph: Graph, rewrites: Iterable[str | Rewrite]) -> Graph:
         )
     records = [Rewrite.parse(rewrite) for rewrite in listed]
     for earlier, later in itertools.pairwise(records):
-        if DEFINITIONS[earlier.name].is_last and later.name != earlier.name:
-            raise ScheduleError(f"{later}: no rewrite can follow {earlier}; list it before that")
+        if DEFINITIONS[earlier.name].phase > DEFINITIONS[later.name].phase:
+            raise ScheduleError(f"{later}: it cannot follow {earlier}; list it before that")
     applied: set[str] = set()
     repeated_operations = 0
     for rewrite in records:
@@ -107,3 +112,26 @@ def rewrite_choices(graph: Graph, searched: Iterable[str] = CPU_SEARCHED) -> lis
         if rewrite.apply(graph).stages != graph.stages:
             choices.append((*usual, str(rewrite)))
     return choices
+
+
+def cpu_rewrite_choices(graph: Graph, instructions: Iterable[str]) -> list[tuple[str, ...]]:
+    """Gives the lists for a CPU: those of `rewrite_choices`, and one for each instruction that applies.
+
+    Packed 4-bit weights stay packed in all of them.
+    """
+    choices = rewrite_choices(graph)
+    usual, graph = choices[0], apply_rewrites(graph, choices[0])
+    if REWRITES["pack_nibbles"].apply(graph).stages != graph.stages:
+        choices = [(*usual, *_changing(graph, _OF_BLOCKS))]
+    for name in instructions:
+        if (rewritten := REWRITES[name].apply(graph)).stages != graph.stages:
+            choices.append((*usual, name, *_changing(rewritten, _OF_BLOCKS)))
+    return choices
+
+
+def _changing(graph: Graph, names: Iterable[str]) -> Iterator[str]:
+    """Applies rewrites in turn, and yields the names of those that change the graph."""
+    for name in names:
+        graph, before = REWRITES[name].apply(graph), graph
+        if graph.stages != before.stages:
+            yield name

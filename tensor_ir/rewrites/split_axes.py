@@ -3,10 +3,10 @@
 Y[f:8] = X[f // 4] * W[f]   becomes   Y[f.hi:2, f.lo:4] = X[f.hi] * W[4*f.hi + f.lo]
 """
 
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from dataclasses import replace
 
-from tensor_ir.expression import Axis, Expr, Read, indices_of, substitute, walk
+from tensor_ir.expression import NIBBLE, Axis, Call, Expr, Read, indices_of, substitute, walk
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index, Wrapped
 from tilewright_runtime.sizes import is_ranged
@@ -26,7 +26,7 @@ def _divided_axis(graph: Graph, stage: FlatStage) -> tuple[str, int] | None:
     If some read of the stage has a border, the stage keeps its shape, so only reduced axes split.
     """
     bordered = any(r.border and r.tensor == stage.name for s in graph.stages for r in s.reads)
-    indices = (index for node in walk(stage.body) for index in indices_of(node))
+    indices = (index for node in _outside_nibbles(stage.body) for index in indices_of(node))
     for atom in (atom for index in indices for atom, _ in index.terms):
         if not isinstance(atom, Wrapped) or atom.op not in ("div", "mod"):
             continue
@@ -42,6 +42,13 @@ def _divided_axis(graph: Graph, stage: FlatStage) -> tuple[str, int] | None:
         if stage.extents[axis] % atom.by == 0 and stage.extents[axis] > atom.by:
             return axis, atom.by
     return None
+
+
+def _outside_nibbles(expr: Expr) -> Iterator[Expr]:
+    """Walks an expression, but not the arguments of `nibble`. `pack_nibbles` needs their axis whole."""
+    nibbles = (node for node in walk(expr) if isinstance(node, Call) and node.function == NIBBLE)
+    inside = {id(node) for call in nibbles for node in walk(call)}
+    return (node for node in walk(expr) if id(node) not in inside)
 
 
 def _split(graph: Graph, stage: FlatStage, name: str, by: int) -> Graph:

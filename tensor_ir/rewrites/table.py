@@ -7,13 +7,19 @@ gets a new name, or a new last parameter whose default is the old behaviour.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 from tensor_ir.graph import Graph
+from tensor_ir.instructions.table import CPU_INSTRUCTIONS
 from tensor_ir.rewrites import toom_cook
+from tensor_ir.rewrites.dot_products import dot_products
 from tensor_ir.rewrites.flatten_pixels import flatten_pixels
 from tensor_ir.rewrites.merge_axes import merge_axes
+from tensor_ir.rewrites.nest_sums import nest_sums
 from tensor_ir.rewrites.online_softmax import LARGEST_BLOCK, LEAST_BLOCK, online_softmax
+from tensor_ir.rewrites.pack_nibbles import pack_nibbles
 from tensor_ir.rewrites.pad_stages import pad_stages
 from tensor_ir.rewrites.parallel_scan import parallel_scan
 from tensor_ir.rewrites.reciprocals import has_shared_divisions, reciprocals
@@ -33,6 +39,15 @@ class Parameter(NamedTuple):
     default: int | None = None
 
 
+class Phase(IntEnum):
+    """A rewrite cannot follow one of a later phase, which makes stages that it would not understand."""
+
+    ANY = 0
+    WORDS = 1
+    INNER_SUMS = 2
+    RUNNING_SOFTMAX = 3
+
+
 @dataclass(frozen=True)
 class Definition:
     """What a rewrite's name stands for, and when the tuner uses it.
@@ -47,7 +62,7 @@ class Definition:
     always_pays: bool = False  # so every tuned schedule lists it, if it changes the graph
     also_listed_if: Callable[[Graph], bool] | None = None  # even if it then changes nothing
     takes_sizes: bool = False  # if not, it leaves a graph with run-time sizes or updates alone
-    is_last: bool = False  # whether it makes stages that no other rewrite understands
+    phase: Phase = Phase.ANY
     # The parameters with which the search tries it, one mapping for each variant.
     searched_on_cpu: Sequence[Mapping[str, int]] = ()
     searched_on_gpu: Sequence[Mapping[str, int]] = ()
@@ -87,5 +102,13 @@ DEFINITIONS: Mapping[str, Definition] = {
         searched_on_gpu=[{"chunk": chunk} for chunk in (8, 32, 128)],
     ),
     "transpose_operands": Definition(transpose_operands, searched_on_gpu=[{}]),
-    "running_softmax": Definition(running_softmax, searched_on_gpu=[{}], is_last=True),
+    "running_softmax": Definition(
+        running_softmax, searched_on_gpu=[{}], phase=Phase.RUNNING_SOFTMAX
+    ),
+    **{
+        name: Definition(partial(dot_products, instruction), takes_sizes=True, phase=Phase.WORDS)
+        for name, instruction in CPU_INSTRUCTIONS.items()
+    },
+    "pack_nibbles": Definition(pack_nibbles, takes_sizes=True, phase=Phase.WORDS),
+    "nest_sums": Definition(nest_sums, takes_sizes=True, phase=Phase.INNER_SUMS),
 }

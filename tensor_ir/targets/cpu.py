@@ -13,6 +13,7 @@ from tensor_ir.byte_sizes import KIB, MIB, format_bytes
 from tensor_ir.canonical import digest
 from tensor_ir.errors import TargetError, shown
 from tensor_ir.fields import choice, listed, record, whole_number
+from tensor_ir.instructions.table import CPU_INSTRUCTIONS
 from tensor_ir.targets.base import BaseTarget
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import DTYPE_BYTES
@@ -27,8 +28,10 @@ FEATURES = {
         "sse2", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi2", "avxvnni",
         "avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512vnni", "avx512bf16",
     ),
-    "aarch64": ("neon", "fullfp16", "dotprod"),
+    "aarch64": ("neon", "fullfp16", "dotprod", "i8mm", "bf16"),
 }  # fmt: skip
+# Keys were released without these, and a processor's name implies them. So its results keep their key.
+_NOT_IN_KEYS = ("i8mm", "bf16")
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Target(BaseTarget):
         """A digest of the hardware. It leaves out the cores, which differ between containers."""
         hardware = self._fields()
         del hardware["cores"], hardware["threads"]
+        hardware["features"] = tuple(f for f in self.features if f not in _NOT_IN_KEYS)
         return digest(hardware)
 
     @cached_property
@@ -66,6 +70,12 @@ class Target(BaseTarget):
     def has_masks(self) -> bool:
         """Whether a masked load or store costs no more than a plain one."""
         return "avx512vl" in self.features
+
+    @cached_property
+    def instructions(self) -> tuple[str, ...]:
+        """The names of the instructions for dot products that it has at the full width of its vectors."""
+        listed = CPU_INSTRUCTIONS.items()
+        return tuple(name for name, i in listed if i.is_native(self.features, self.vector_bytes))
 
     @property
     def isa(self) -> str:
@@ -116,6 +126,7 @@ class Target(BaseTarget):
         return {
             "processor": f"{self.architecture}, {self.cpu}",
             "vectors": f"{self.isa}, {self.vector_registers} registers of {self.vector_bytes} bytes",
+            "dot products": ", ".join(self.instructions) or "none",
             "caches": ", ".join(f"{level} {format_bytes(size)}" for level, size in caches.items()),
             "cores": f"{self.cores} usable; {self.threads} thread(s)",
         }
@@ -155,11 +166,39 @@ class Target(BaseTarget):
 
 _AVX2 = ("sse2", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_VNNI, _DOTPROD = (*_AVX512, "avx512vnni"), ("neon", "dotprod")
 PRESETS = {
     target.name: target
     for target in (
         Target("cpu:avx2", "x86_64", "x86-64-v3", _AVX2, 32 * KIB, 512 * KIB, 16 * MIB, 4, 4),
         Target("cpu:avx512", "x86_64", "x86-64-v4", _AVX512, 32 * KIB, MIB, 32 * MIB, 4, 4),
         Target("cpu:neon", "aarch64", "generic", ("neon",), 64 * KIB, MIB, 32 * MIB, 4, 4),
+        Target(
+            "cpu:avxvnni", "x86_64", "x86-64-v3", (*_AVX2, "avxvnni"), 48 * KIB, MIB, 16 * MIB, 4, 4
+        ),
+        Target("cpu:avx512vnni", "x86_64", "x86-64-v4", _VNNI, 32 * KIB, MIB, 32 * MIB, 4, 4),
+        Target(
+            "cpu:avx512bf16",
+            "x86_64",
+            "x86-64-v4",
+            (*_VNNI, "avx512bf16"),
+            32 * KIB,
+            MIB,
+            32 * MIB,
+            4,
+            4,
+        ),
+        Target("cpu:dotprod", "aarch64", "generic", _DOTPROD, 64 * KIB, MIB, 32 * MIB, 4, 4),
+        Target(
+            "cpu:i8mm",
+            "aarch64",
+            "generic",
+            (*_DOTPROD, "i8mm", "bf16"),
+            64 * KIB,
+            MIB,
+            32 * MIB,
+            4,
+            4,
+        ),
     )
 }

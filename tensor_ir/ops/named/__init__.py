@@ -9,6 +9,7 @@ tensors and axes are public.
 | `builder` | `ProgramBuilder`. |
 | `products` | `matmul`, `dense`, `einsum` and `transpose`. |
 | `images` | Convolutions and pooling. |
+| `quantized` | Dense layers and convolutions with quantized weights. |
 | `rows` | `softmax`, the norms and `attention`. |
 """
 
@@ -18,7 +19,7 @@ from collections.abc import Callable, Mapping
 
 from tensor_ir.fields import choice, record
 from tensor_ir.language.dims import Dims, parse_size
-from tensor_ir.ops.named import images, products, rows
+from tensor_ir.ops.named import images, products, quantized, rows
 from tensor_ir.ops.named.builder import ProgramBuilder
 
 _FUNCTIONS: tuple[Callable[..., ProgramBuilder], ...] = (
@@ -26,9 +27,18 @@ _FUNCTIONS: tuple[Callable[..., ProgramBuilder], ...] = (
     images.conv1d, images.conv2d, images.conv3d, images.depthwise_conv2d,
     images.conv_transpose2d, images.max_pool2d, images.avg_pool2d,
     rows.softmax, rows.layer_norm, rows.rms_norm, rows.attention,
+    quantized.quantized_dense, quantized.quantized_conv2d,
 )  # fmt: skip
 OPS = {op.__name__: op for op in _FUNCTIONS}
-_WORDS = ("equation", "activation", "layout")  # the parameters whose text is no size
+_WORDS = (
+    "equation",
+    "activation",
+    "layout",
+    "scales",
+    "x_dtype",
+    "w_dtype",
+    "y_dtype",
+)  # the parameters whose text is no size
 _SIGNATURES = {op: inspect.signature(op).parameters.values() for op in _FUNCTIONS}
 
 

@@ -38,6 +38,8 @@ class ProgramBuilder:
     def __init__(self) -> None:
         self.inputs: dict[str, tuple[int, ...]] = {}  # their shapes, in the order of a call
         self.constants: list[str] = []
+        self.dtypes: dict[str, str] = {}  # of the inputs that do not have the workload's own
+        self.outputs: dict[str, str] | None = None  # likewise
         self.stages: list[Stage] = []
         self.requires: list[str] = []  # of the sizes that are ranges, as in a workload
 

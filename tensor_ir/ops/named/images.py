@@ -20,7 +20,7 @@ T = TypeVar("T")
 _AXES = {"d": ("z", "t"), "h": ("y", "r"), "w": ("x", "s")}
 
 
-class _Layer:
+class Layer:
     """A layer is a windowed op under construction: its checked geometry, its image X and its program.
 
     `dimensions` names the image's sizes, such as "hw", and `given` has the op's parameters.
@@ -64,6 +64,13 @@ class _Layer:
                     f"use a smaller {self.tap_names[n]} or more pad"
                 )
         return Windows(self.sides, counts, any(side.before or side.after for side in self.sides))
+
+    def filters(self) -> tuple[list[int], int]:
+        """Gives the shape of a convolution's weights, and its number of groups."""
+        filters, groups = (whole_number(name, self._given[name]) for name in ("k", "groups"))
+        if self.channels % groups or filters % groups:
+            raise WorkloadError(f"groups={groups} must divide c={self.channels} and k={filters}")
+        return [filters, self.channels // groups, *self.window], groups
 
     def output_axes(self, channel: Axis, counts: Sequence[int]) -> list[Axis]:
         """Gives the axes of Y, with the channels first."""
@@ -125,7 +132,7 @@ def conv_transpose2d(
     layout: object = "nchw", bias: object = False, activation: object = None,
 ) -> ProgramBuilder:  # fmt: skip
     """Builds a transposed convolution. `pad` crops its output, and `output_pad` extends it."""
-    layer, filters = _Layer("hw", locals()), whole_number("k", k)
+    layer, filters = Layer("hw", locals()), whole_number("k", k)
     extras, counts = _repeated("output_pad", output_pad, 2, 2, 0), []
     for side, size, extra, name in zip(
         layer.sides, layer.sizes, extras, layer.pixel_names, strict=True
@@ -157,20 +164,17 @@ def avg_pool2d(
 
 
 def _convolution(dimensions: str, given: Mapping[str, Any]) -> ProgramBuilder:
-    layer = _Layer(dimensions, given)
-    filters, groups = whole_number("k", given["k"]), whole_number("groups", given["groups"])
-    if layer.channels % groups or filters % groups:
-        raise WorkloadError(f"groups={groups} must divide c={layer.channels} and k={filters}")
-    shape = [filters, layer.channels // groups, *layer.window]
+    layer = Layer(dimensions, given)
+    shape, groups = layer.filters()
     weights = layer.program.input("W", shape, is_constant=True)
     placed, scope = layer.windows(), NamedScope(["c", *layer.tap_names])
-    axes = layer.output_axes(Axis("f", filters), placed.counts)
+    axes = layer.output_axes(Axis("f", shape[0]), placed.counts)
     value = windows.convolution(scope, layer.x, weights, placed, groups, place_of(axes))
     return layer.finish(axes, value)
 
 
 def _gathered_products(
-    layer: _Layer, operator: TransposedConvolution, weights: Operand, axes: Sequence[Axis]
+    layer: Layer, operator: TransposedConvolution, weights: Operand, axes: Sequence[Axis]
 ) -> Expr:
     """Adds a transposed convolution's stage P, and builds an output as a sum of its elements."""
     taps, pixel = (
@@ -184,7 +188,7 @@ def _gathered_products(
 
 
 def _only_product(
-    layer: _Layer, operator: TransposedConvolution, weights: Operand, axes: Sequence[Axis]
+    layer: Layer, operator: TransposedConvolution, weights: Operand, axes: Sequence[Axis]
 ) -> Expr:
     """Builds an output of a transposed convolution whose windows tile it exactly.
 
@@ -204,7 +208,7 @@ def _only_product(
 def _pooling(reducer: str, given: dict[str, Any]) -> ProgramBuilder:
     if given["stride"] is None:
         given = given | {"stride": [whole_number(tap, given[tap]) for tap in "rs"]}
-    layer = _Layer("hw", given)
+    layer = Layer("hw", given)
     placed, scope = layer.windows(), NamedScope(layer.tap_names)
     axes = layer.output_axes(Axis("c", layer.channels), placed.counts)
     value = windows.pool(scope, reducer, layer.x, placed, place_of(axes), counts_padding=True)

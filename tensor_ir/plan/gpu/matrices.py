@@ -3,59 +3,48 @@
 from collections.abc import Mapping
 
 from tensor_ir.errors import ScheduleError
-from tensor_ir.expression import Call, Read
+from tensor_ir.expression import Read
 from tensor_ir.graph import FlatStage, Graph
-from tensor_ir.plan.fusion import can_inline, inlined_into
-from tensor_ir.plan.gpu.narrowing import HALVES, exact_dtype
+from tensor_ir.instructions.matching import can_accumulate, factors_of
+from tensor_ir.instructions.table import GPU_INSTRUCTIONS
+from tensor_ir.instructions.values import HALVES, exact_dtype
 from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, MATRIX_DEPTHS, MATRIX_ROWS, Matrix, Tile
 from tensor_ir.plan.nest import Buffer, Nest
-from tensor_ir.plan.packs import copy_formula
 from tensor_ir.schedule import LoopKind, StageSchedule
 from tensor_ir.softmax import SOFTMAX_REDUCERS
 from tensor_ir.targets.gpu import ACCESS_BYTES, GpuTarget
 from tilewright_runtime.tensors import DTYPE_BYTES
 
-_ACCUMULATORS = dict.fromkeys((*HALVES, "float32"), "float32") | {"int8": "int32"}
 
-
-def matrix_dtype(graph: Graph, stage: FlatStage, inlined: frozenset[str]) -> str | None:
+def matrix_dtype(graph: Graph, stage: FlatStage) -> str | None:
     """Gives the dtype in which tensor cores may take both factors; None if they cannot run the stage."""
-    match stage.body:
-        case Call("mul", (Read(), Read())) if stage.reducer == "sum" and len(stage.reads) == 2:
-            pass
-        case _ if stage.reducer not in SOFTMAX_REDUCERS:
-            return None
+    is_of_two_reads = list(factors_of(stage)) == stage.reads and len(stage.reads) == 2
+    if not (is_of_two_reads or stage.reducer in SOFTMAX_REDUCERS):
+        return None
     reduced = {axis.name for axis in stage.reduced}
     if not all(reduced <= set(read.variables()) for read in stage.reads):
         return None
-    reaching = inlined_into(graph, stage.name, inlined)
-    first, second = (
-        exact_dtype(graph, copy_formula(graph, stage.name, n, reaching)) for n in (0, 1)
-    )
+    factors = stage.reads[:2]
     if stage.reducer in SOFTMAX_REDUCERS:  # its weights may be rounded as its results will be
-        is_rounded_anyway = {tensor.dtype for tensor in graph.outputs} == {second}
-        first = second if is_rounded_anyway else graph.dtype
-    if first != second or graph.dtypes[stage.name] != _ACCUMULATORS.get(first):
-        return None
-    return first if first != "float32" or graph.may_use_tf32 else None
+        dtype, factors = exact_dtype(graph, factors[1]), [factors[1]] * 2
+        if {dtype} not in ({tensor.dtype for tensor in graph.outputs}, {graph.dtype}):
+            return None
+    instruction = GPU_INSTRUCTIONS.get(dtype := exact_dtype(graph, factors[0]))
+    is_matched = instruction and can_accumulate(graph, stage, instruction)
+    return dtype if is_matched and exact_dtype(graph, factors[1]) == dtype else None
 
 
 def has_matrix_product(graph: Graph) -> bool:
     """Tells whether some schedule of the graph could run one of its sums of floats on tensor cores."""
-    inlinable = frozenset(stage.name for stage in graph.stages if can_inline(graph, stage))
     for stage in graph.stages:
-        if any(
-            matrix_dtype(graph, stage, i) not in (None, "int8") for i in (frozenset(), inlinable)
-        ):
+        if matrix_dtype(graph, stage) not in (None, "int8"):
             first, second = (set(read.variables()) for read in stage.reads)
             if first - second and second - first:  # the rows and the columns of the result
                 return True
     return False
 
 
-def matrix_depth(
-    graph: Graph, stage: FlatStage, schedule: StageSchedule, inlined: frozenset[str], target: GpuTarget
-) -> int:  # fmt: skip
+def matrix_depth(graph: Graph, stage: FlatStage, schedule: StageSchedule, target: GpuTarget) -> int:
     """Checks a stage's matrix loops, and gives the length of their reduction; 0 if it has none."""
     name, loops = stage.name, schedule.loops
     axes = [loop.axis for loop in loops if loop.kind is LoopKind.MATRIX]
@@ -63,7 +52,7 @@ def matrix_depth(
         return 0
     if not target.has_tensor_cores:
         raise ScheduleError(f"{name}: matrix loops need compute capability 8.0, unlike {target}")
-    dtype = matrix_dtype(graph, stage, inlined)
+    dtype = matrix_dtype(graph, stage)
     if dtype is None:
         raise ScheduleError(
             f"{name}: matrix loops need a sum of products of two reads that are both float16, "

@@ -10,8 +10,8 @@ from tensor_ir.dtypes import arithmetic_dtype
 from tensor_ir.errors import ScheduleError
 from tensor_ir.graph import Graph
 from tensor_ir.index import Index
+from tensor_ir.instructions.values import exact_dtype
 from tensor_ir.plan.formula import Formula
-from tensor_ir.plan.gpu.narrowing import exact_dtype
 from tensor_ir.plan.gpu.tile import Tile
 from tensor_ir.plan.loops import count_loops
 from tensor_ir.plan.nest import Buffer, Level, Nest, Range, Storage
@@ -53,7 +53,7 @@ def plan_pack(
     order = source_order(graph, formula, axes)
     dtype = arithmetic_dtype(graph.dtypes[graph.stage[stage].reads[pack.read].tensor], graph.dtype)
     if consumer.matrix:
-        dtype = exact_dtype(graph, formula)
+        dtype = exact_dtype(graph, graph.stage[stage].reads[pack.read])
     layout = sorted(order, key=lambda axis: axis == pack.along)
     sizes = [ranges[axis].size for axis in layout]
     if sizes:

@@ -47,6 +47,10 @@ def plan_gpu(graph: Graph, schedule: Schedule, target: GpuTarget) -> GpuPlan:
     """Gives the plan of a schedule. Raises ScheduleError if it is illegal or past the device's limits."""
     if schedule.threads != 1:
         raise ScheduleError("a GPU schedule has threads 1; its loops say how many a block has")
+    if graph.is_for_cpus:
+        raise ScheduleError(
+            f"only a CPU has the rewrite {schedule.rewrites[-1]}; a GPU has matrix loops"
+        )
     return _Planner(graph, schedule, target).plan()
 
 
@@ -76,7 +80,7 @@ class _Planner(Assembler):
                 f"{name}: on a GPU all reducing loops lie inside the accumulators; to split a "
                 f"reduction across blocks, use a split_in rewrite"
             )
-        depth = matrix_depth(self._graph, group.stage, schedule, self._inlined, self._target)
+        depth = matrix_depth(self._graph, group.stage, schedule, self._target)
         tile = self._tiles[name] = share_tile(name, space, depth)
         if tile.threads > MAX_BLOCK_THREADS:
             raise ScheduleError(

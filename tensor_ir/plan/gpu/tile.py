@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 from tensor_ir.errors import ScheduleError
 from tensor_ir.index import Index
+from tensor_ir.instructions.table import GPU_INSTRUCTIONS
 from tensor_ir.plan.nest import Loops, PlannedLoop
 from tensor_ir.schedule import LoopKind
 from tensor_ir.targets.gpu import WARP_THREADS
 from tilewright_runtime.caching import cached_property
 
 # The shape of one tensor-core instruction. The length of its reduction depends on the dtype.
-MATRIX_ROWS, MATRIX_COLUMNS = 16, 8
-MATRIX_DEPTHS = {"float16": 16, "bfloat16": 16, "float32": 8, "int8": 32}  # float32 becomes TF32
+((MATRIX_ROWS, MATRIX_COLUMNS),) = {(mma.rows, mma.columns) for mma in GPU_INSTRUCTIONS.values()}
+MATRIX_DEPTHS = {dtype: mma.depth for dtype, mma in GPU_INSTRUCTIONS.items()}
 # A warp's lanes hold its result as a grid, in which each lane has two rows and two columns.
 _LANE_ROWS, _LANE_COLUMNS = MATRIX_ROWS // 2, MATRIX_COLUMNS // 2
 # A tile's last two held digits, and its last two spread ones, count within one instruction.
