@@ -2,7 +2,7 @@
 
 import functools
 
-from tensor_ir.expression import NIBBLE, NIBBLES, SIGNED_NIBBLE, WORD, IndexValue, Read
+from tensor_ir.expression import NIBBLE, NIBBLES, SIGNED_NIBBLE, WORD, Read
 from tensor_ir.plan.formula import Apply, Formula
 
 _OPERATIONS_PER_PART = 1.5  # to narrow a computed part, and to put it in its place
@@ -22,7 +22,10 @@ def shift_steps(formula: Formula) -> frozenset[int]:
     unpacking = (call for call in calls if call.function in (NIBBLE, NIBBLES, SIGNED_NIBBLE))
     numbers = (formula.needed_for(call.arguments[1:]) for call in unpacking)
     return frozenset(
-        n for own in numbers if isinstance(formula.steps[own[0]], IndexValue) for n in own
+        n
+        for own in numbers
+        if not any(isinstance(formula.steps[n], Read) for n in own)
+        for n in own
     )
 
 

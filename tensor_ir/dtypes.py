@@ -145,8 +145,9 @@ def with_conversions(
 def _typed_nibble(parts: list[tuple[Expr, str]]) -> Expr:
     """Gives a `nibble` of two int32, from its arguments and their kinds."""
     if wrong := [kind for _, kind in parts if kind not in ("int32", _WHOLE)]:
+        given = "int64" if "int64" in wrong else "a float"
         raise WorkloadError(
-            f"nibble takes integers of at most 32 bits, and is given {'int64' if 'int64' in wrong else 'a float'}; "
+            f"nibble takes integers of at most 32 bits, and is given {given}; "
             f"declare the packed weights as uint8"
         )
     return Call(NIBBLE, tuple(x if kind == "int32" else Call("int32", (x,)) for x, kind in parts))

@@ -133,7 +133,8 @@ class Support:
             f"__builtin_memcpy({name.upper()}, &{name}, sizeof {name});\n  "
             for name, part in zip("ab", spelling.parts, strict=True)
         )
-        plain = f"{parts}{own} r = {{0}};\n  {_each(kind)} r[n] = ({element(kind)})({spelling.plain});\n  return r;"
+        lanes = f"{_each(kind)} r[n] = ({element(kind)})({spelling.plain});"
+        plain = f"{parts}{own} r = {{0}};\n  {lanes}\n  return r;"
         if self._target.architecture == "aarch64":
             intrinsic, total = spelling.c, f"{'float' if kind.is_float else 'int'}32x4_t"
         else:

@@ -287,7 +287,11 @@ def _nibble_shift(b: Builder, number: Value) -> Value:
 def _nibbles(
     b: Builder, word: Value, number: Value, mask: Value | int = 2**NIBBLE_BITS - 1
 ) -> Value:
-    return b.op("and", b.op("shr", word, _nibble_shift(b, number)), mask)
+    shift = _nibble_shift(b, number)
+    if isinstance(word, Literal) and isinstance(shift, Literal) and isinstance(mask, Literal):
+        bits, places, kept = (int(cast(float, each.value)) for each in (word, shift, mask))
+        return Literal(word.type, bits >> places & kept)
+    return b.op("and", b.op("shr", word, shift), mask)
 
 
 def _signed_nibble(b: Builder, word: Value, number: Value) -> Value:

@@ -23,6 +23,7 @@ _TF32_EPS = 2.0**-10
 _HALF_EPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 _HALF_SMALLEST_SUBNORMAL = {"float16": 2.0**-24, "bfloat16": 2.0**-133}
 WINOGRAD_ULPS = 16  # of the largest sum of magnitudes
+_NIBBLE_ULPS = 16  # likewise, where the zero point of 4-bit weights is taken off after their sum
 # A tensor core cuts each product off one or two bits below the running sum's last place, and cuts the
 # new sum off too. On average a term loses a third of that place at most, which Expectation's slack covers.
 _TRUNCATED_ULPS = 0.25
@@ -51,7 +52,7 @@ class Sums(NamedTuple):
 class Arithmetic:
     """Applies operations to bounded values, for a kernel that computes in `dtype`.
 
-    `tf32`, `winograd` and `tensor_cores` each widen the bounds of sums of products, for a kernel
+    `tf32`, `winograd`, `nibbles` and `tensor_cores` each widen the bounds of sums of products, for a kernel
     that may use them. So does `weights_dtype`, for one that rounds the weights of a softmax to it.
     `worst_case_sums` is for inputs whose roundings may not cancel.
     """
@@ -63,10 +64,11 @@ class Arithmetic:
         has_integers: bool = False,
         tf32: bool = False,
         winograd: bool = False,
+        nibbles: bool = False,
         tensor_cores: bool = False,
         weights_dtype: str | None = None,
     ) -> None:
-        self._weights_dtype = weights_dtype
+        self._weights_dtype, self._may_offset_nibbles = weights_dtype, nibbles
         self._may_use_winograd, self._may_use_tensor_cores = winograd, tensor_cores
         self._may_use_tf32 = tf32 and dtype == "float32"
         info = np.finfo(dtype)
@@ -207,6 +209,8 @@ class Arithmetic:
             error, integral = error + _TF32_EPS * magnitude, False  # half of it from each factor
         if self._may_use_winograd and len(terms) > 1:  # an output's error comes from its whole tile
             error, integral = error + WINOGRAD_ULPS * self._eps * magnitude.max(), False
+        if self._may_offset_nibbles and len(terms) > 1 and not integral:
+            error = error + _NIBBLE_ULPS * self._eps * magnitude.max()
         return Sums(value * repeats, error * repeats, magnitude * repeats, integral)
 
     def _rounded_weights_error(

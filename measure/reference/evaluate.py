@@ -21,6 +21,7 @@ from measure.reference.grids import (
 )
 from measure.reference.recurrence import linear_step, solve_linear, stepped_axes
 from tensor_ir.expression import (
+    NIBBLE,
     Call,
     Const,
     Expr,
@@ -66,9 +67,9 @@ def evaluate(
     `integral` promises that the inputs are whole numbers. With `tensor_cores`, the bounds allow
     sums of products to truncate as they accumulate.
     """
-    calls = (
+    calls = {
         node.function for s in program.stages for node in walk(s.body) if isinstance(node, Call)
-    )
+    }
     has_integers = not set(INTEGERS).isdisjoint(
         [*calls, *(tensor.dtype for tensor in program.inputs)]
     )
@@ -79,6 +80,7 @@ def evaluate(
         has_integers=has_integers,
         tf32=program.numerics.tf32,
         winograd=len(choices) > 1,
+        nibbles=NIBBLE in calls and program.numerics.rewrites,
         tensor_cores=tensor_cores,
         weights_dtype=_rounded_weights(program) if tensor_cores else None,
     )

@@ -47,12 +47,12 @@ class NestContext:
 
     @cached_property
     def unrollable(self) -> list[str]:
-        """The reduced axes that a tile may unroll. Only the others may be cut into passes, if there are any."""
+        """The reduced axes that a tile may unroll: those of its inner sum, or else all."""
         return list(self.group.stage.inner_axes) or self.reduced
 
     @cached_property
     def formula(self) -> Formula:
-        """What a register tile computes. An inlined constant, which goes into a panel, is a read, as is a word."""
+        """What a register tile computes. A word is a read, and so is a constant that goes into a panel."""
         computed = {read.tensor for read in self.group.stage.reads} - {
             r.tensor for r in self.group.reads
         }
@@ -77,7 +77,10 @@ class NestContext:
 
     def repays_packing(self, read: Read) -> bool:
         """Says whether a read is an operand of the reduction that is constant, or reused often."""
-        if not self.reduced or read in self.group.stage.tables:
+        is_in_bind = (
+            self.group.stage.name in self.graph.constants
+        )  # where a panel would stay for good
+        if not self.reduced or read in self.group.stage.tables or is_in_bind:
             return False
         used = read.variables() if read.tensor != self.group.stage.name else []
         reuse = math.prod(size for axis, size in self.sizes.items() if axis not in used)
@@ -87,7 +90,8 @@ class NestContext:
 
     def is_read_across(self, read: Read, tile: Tile) -> bool:
         """Says whether the vector loop would gather a read, which a pack would transpose in long runs."""
-        if tile.vector is None or read.tensor == self.group.stage.name:
+        name = self.group.stage.name
+        if tile.vector is None or read.tensor == name or name in self.graph.constants:
             return False
         is_strided = self.graph.slope(read, tile.vector) not in (0, 1)
         return is_strided and read not in self.group.stage.tables

@@ -137,7 +137,8 @@ def placement_changes(sketch: CpuSketch, graph: Graph) -> Iterator[CpuSketch]:
 
 def _inlining_changes(sketch: CpuSketch, graph: Graph) -> Iterator[CpuSketch]:
     for stage in graph.stages:
-        if not can_inline(graph, stage) or has_long_cases(stage):
+        is_packed_anyway = stage.makes_words and stage.name in graph.constants
+        if not can_inline(graph, stage) or has_long_cases(stage) or is_packed_anyway:
             continue
         yield (toggled := replace(sketch, inlined=sketch.inlined ^ {stage.name}))
         if stage.name in sketch.inlined:

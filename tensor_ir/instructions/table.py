@@ -26,7 +26,7 @@ class Instruction(NamedTuple):
     rows: int = 1  # of the results that one use computes; a CPU's columns are its lanes
     columns: int = 1
     cost: float = 1  # in float32 multiply-adds of as many lanes
-    twin_cost: float = 1  # likewise, without the unpacking that a whole tile shares
+    twin_cost: float = 1  # likewise
     spare_registers: int = 0  # that it needs besides those of its operands
     rounds_otherwise: bool = False  # it flushes subnormals, so it needs `numerics.rewrites`
     largest_pair: int | None = None  # it saturates past this sum of two products
@@ -50,11 +50,11 @@ CPU_INSTRUCTIONS = {
     for instruction in (
         Instruction(
             "vpdpbusd", _BYTES, "int32", 4, {16: _VNNI, 32: _VNNI, 64: ({"avx512vnni"},)},
-            twin_cost=2.75,
+            twin_cost=3.5,
         ),
         Instruction(
             "vpmaddwd", ("int16", "int16"), "int32", 2,
-            {16: ({"sse2"},), 32: ({"avx2"},), 64: ({"avx512bw"},)}, cost=1.1, twin_cost=3, spare_registers=1,
+            {16: ({"sse2"},), 32: ({"avx2"},), 64: ({"avx512bw"},)}, cost=1.2, twin_cost=3, spare_registers=1,
         ),
         # It is followed by a `vpmaddwd` with ones, which adds up its pairs.
         Instruction(

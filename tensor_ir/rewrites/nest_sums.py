@@ -5,16 +5,14 @@
 
     becomes   Y[j] = sum over b of S[j,b] * inner_sum(X[b,k] * Q[j,b,k]),   with k as an inner axis
 
-A tile then has two sets of accumulators, and a block's scale is applied once and not to each term. If
-rewrites may round, a scale that the program applies to each term is taken out of the block as well.
+A tile then has two sets of accumulators, and a block's scale is applied once and not to each term.
 """
 
 import math
 from collections.abc import Set
 from dataclasses import replace
-from functools import reduce
 
-from tensor_ir.expression import INNER_SUM, Axis, Call, Expr, Read, map_reads, substitute, variables
+from tensor_ir.expression import INNER_SUM, Axis, Call, Read, map_reads, substitute
 from tensor_ir.graph import FlatStage, Graph, unused_id
 from tensor_ir.index import Index
 from tensor_ir.rewrites.words import opened
@@ -24,14 +22,12 @@ _LEAST_TERMS, _MOST_TERMS = 2, 1024  # of a block
 
 
 def nest_sums(graph: Graph, chosen: Set[str]) -> Graph:
-    """Rewrites each chosen sum whose terms are themselves short sums, or share a factor in blocks."""
+    """Rewrites each chosen sum whose terms are themselves short sums."""
     for name in [name for name in graph.stage if name in chosen]:
         stage = graph.stage.get(name)
         if not stage or stage.reducer != "sum" or stage.inner_axes or stage.region:
             continue
-        if name not in graph.constants and (
-            nested := _merged(graph, stage) or _factored(graph, stage)
-        ):
+        if name not in graph.constants and (nested := _merged(graph, stage)):
             graph = graph.with_stages(graph.stage | {name: nested})
     return graph
 
@@ -71,32 +67,3 @@ def _with_inner(outer: FlatStage, read: Read, inner: FlatStage) -> FlatStage:
     body = map_reads(outer.body, lambda other: total if other == read else other)
     names = tuple(axis.name for axis in axes)
     return replace(outer, body=body, reduced=(*outer.reduced, *axes), inner_axes=names).simplified()
-
-
-def _factored(graph: Graph, stage: FlatStage) -> FlatStage | None:
-    """Takes the factors that do not move along the last reduced axis out of the sum over a block."""
-    if not graph.may_round or graph.dtypes[stage.name] != graph.dtype:
-        return None
-    factors, last = _factors(stage.body), stage.reduced[-1].name
-    scales = [factor for factor in factors if last not in variables(factor)]
-    used = {name for scale in scales for name in variables(scale)}
-    inner = tuple(axis for axis in stage.reduced if axis.name not in used)
-    if not _is_block(inner) or inner == stage.reduced or len(scales) == len(factors):
-        return None
-    term = _product([factor for factor in factors if factor not in scales])
-    return replace(
-        stage,
-        body=_product([*scales, Call(INNER_SUM, (term,))]),
-        reduced=(*(axis for axis in stage.reduced if axis not in inner), *inner),
-        inner_axes=tuple(axis.name for axis in inner),
-    )
-
-
-def _factors(expr: Expr) -> list[Expr]:
-    if isinstance(expr, Call) and expr.function == "mul":
-        return [factor for argument in expr.arguments for factor in _factors(argument)]
-    return [expr]
-
-
-def _product(factors: list[Expr]) -> Expr:
-    return reduce(lambda left, right: left * right, factors)

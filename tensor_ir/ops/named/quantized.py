@@ -26,12 +26,14 @@ def quantized_dense(
     """Builds a dense layer with quantized weights, which have a row for each output."""
     rows, columns, depth = size_or_range("m", m), whole_number("n", n), whole_number("k", k)
     program, block = ProgramBuilder(), depth
-    if scales not in ("tensor", "channel"):
-        if isinstance(scales, str) or depth % (block := whole_number("scales", scales)):
-            raise WorkloadError(
-                f"scales must be tensor, channel or the length of a block that divides k={depth}, "
-                f"not {shown(scales)}"
-            )
+    is_by_blocks = scales not in ("tensor", "channel")
+    if is_by_blocks and (
+        isinstance(scales, str) or depth % (block := whole_number("scales", scales))
+    ):
+        raise WorkloadError(
+            f"scales must be tensor, channel or the length of a block that divides k={depth}, "
+            f"not {shown(scales)}"
+        )
     x = program.input("X", [rows, depth])
     own = _Quantized(program, locals(), [*_BYTES, "float32"], [*_BYTES, _NIBBLES])
     axes, blocks, places = (
