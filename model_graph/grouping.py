@@ -64,6 +64,8 @@ def _needs_stored(view: Node, reader: Node) -> bool:
     if isinstance(reader.definition, Concatenation):
         can_overrun = isinstance(view.definition, Slicing | Transposition)
         return not (reader.definition.is_in_blocks or can_overrun)
+    if view.output.quantization and reader.kind is Kind.PRODUCT:
+        return True  # or it would be worked out for every term
     return reader.kind in (Kind.RESHAPE, Kind.WINDOW, Kind.OPAQUE)
 
 
@@ -128,7 +130,7 @@ class _Grouping:
         if node.is_unstored:
             if node.kind in VIEWS:
                 stored, views, is_reshaped_only = self._source(node.operands[0])
-                is_reshaped_only &= node.kind is Kind.RESHAPE
+                is_reshaped_only &= node.kind is Kind.RESHAPE or bool(node.output.quantization)
                 self._sources[node.output] = _Source(stored, views + 1, is_reshaped_only)
             return
         self._group[node] = group = self._group_to_join(node) or Group([])

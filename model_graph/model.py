@@ -12,7 +12,8 @@ from tensor_ir.language.dims import Expected
 from tilewright_runtime.sizes import Dim
 from tilewright_runtime.sizing import Sizing
 
-PRECISIONS = ("float32", "tf32")  # what a model may be compiled in
+LOW_PRECISIONS = ("bfloat16", "int8", "int4")  # see `model_graph.precision`
+PRECISIONS = ("float32", "tf32", *LOW_PRECISIONS)  # what a model may be compiled in
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,20 @@ class Derivation(NamedTuple):
     operands: tuple[tuple[Value, tuple[int, ...]], ...]
 
 
+class Quantization(NamedTuple):
+    """A quantization says that a value is `(integers - zero) * scale`."""
+
+    integers: Value
+    scale: Value
+    zero: Value | None = None
+    axis: int | None = None  # along which the scales and zero points lie, if there are several
+    block: int = (
+        0  # if so many neighbours along it share one, they have the integers' other dimensions too
+    )
+    bound: int | None = None  # on the magnitude of constant integers, if that is known to be small
+    nibbles: int | None = None  # for integers of 4 bits, the least that they can be
+
+
 @dataclass(eq=False)
 class Value:
     """A value is a tensor of the network: an input, a weight, or the output of a node."""
@@ -55,6 +69,9 @@ class Value:
     table: NDArray[Any] | None = field(default=None, repr=False)
     # How the elements of a constant that is not in the model follow from the model's own.
     derivation: Derivation | None = field(default=None, repr=False)
+    quantization: Quantization | None = field(
+        default=None, repr=False
+    )  # that it is dequantized from
 
     @property
     def size(self) -> int:

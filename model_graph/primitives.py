@@ -18,6 +18,7 @@ from model_graph.definitions import (
     Slicing,
     Transposition,
 )
+from model_graph.factors import Factors, ZeroPoints
 from model_graph.nodes import VIEWS, Element, GroupScope, Kind, Node, UnsupportedError, Value
 from model_graph.slices import Run, run_of
 from tensor_ir import limits
@@ -30,7 +31,7 @@ from tensor_ir.ops.operands import At, Operand, broadcast
 from tensor_ir.ops.windows import Side, TransposedConvolution, Windows
 from tilewright_runtime.sizes import is_ranged
 from tilewright_runtime.sizing import Condition
-from tilewright_runtime.tensors import DTYPE_BYTES, INTEGERS
+from tilewright_runtime.tensors import DTYPE_BYTES, INTEGER_RANGES, INTEGERS
 
 # A longer run of reshapes is cut short, since the last one alone says the same.
 _MAX_RESHAPES = 8
@@ -168,9 +169,14 @@ class Primitives:
         return output
 
     def einsum(
-        self, terms: Sequence[Sequence[Hashable]], result: Sequence[Hashable], *operands: Value
+        self,
+        terms: Sequence[Sequence[Hashable]],
+        result: Sequence[Hashable],
+        *operands: Value,
+        zero_points: ZeroPoints = (),
     ) -> Value:
         """Adds an einsum. `terms` has each operand's letters, and a size of 1 is broadcast."""
+        factors = Factors.of(operands, zero_points)
         sizes: dict[Hashable, int] = {}
         for letters, operand in zip(terms, operands, strict=True):
             for letter, size in zip(letters, operand.shape, strict=True):
@@ -178,13 +184,26 @@ class Primitives:
         contraction = Contraction(terms, result, sizes)
 
         def element(scope: GroupScope, at: At) -> Expr:
-            return contractions.einsum(scope, contraction, list(map(scope.operand, operands)), at)
+            return contractions.einsum(scope, contraction, factors.operands(scope), at)
 
         work = len(operands) * math.prod(contraction.shape_of(contraction.summed))
         shape = contraction.shape_of(result)
-        return self._add(Kind.PRODUCT, operands, shape, element, work, definition=contraction)
+        return self._add(
+            Kind.PRODUCT, factors.read, shape, element, work, factors.dtype, contraction
+        )
 
-    def matmul(self, a: Value, b: Value) -> Value:
+    def product(
+        self,
+        operands: Sequence[Value],
+        shape: Sequence[int],
+        element: Element,
+        work: int,
+        dtype: str,
+    ) -> Value:
+        """Adds a product of a form that no pass looks for."""
+        return self._add(Kind.PRODUCT, operands, shape, element, work, dtype)
+
+    def matmul(self, a: Value, b: Value, zero_points: ZeroPoints = ()) -> Value:
         """Adds NumPy's `a @ b`, where a factor may be a vector and batches are broadcast."""
 
         def batch(rank: int) -> list[Hashable]:
@@ -193,22 +212,30 @@ class Primitives:
         rows = ["i"] if len(a.shape) > 1 else []
         columns = ["j"] if len(b.shape) > 1 else []
         left, right = [*batch(len(a.shape)), *rows, "k"], [*batch(len(b.shape)), "k", *columns]
-        return self.einsum(
-            [left, right], [*batch(max(len(a.shape), len(b.shape))), *rows, *columns], a, b
-        )
+        result = [*batch(max(len(a.shape), len(b.shape))), *rows, *columns]
+        return self.einsum([left, right], result, a, b, zero_points=zero_points)
 
     def convolve(
-        self, x: Value, weights: Value, sides: Sequence[Side], groups: int, shape: Sequence[int]
+        self,
+        x: Value,
+        weights: Value,
+        sides: Sequence[Side],
+        groups: int,
+        shape: Sequence[int],
+        zero_points: ZeroPoints = (),
     ) -> Value:
         """Adds a convolution whose output has this `shape`."""
+        factors = Factors.of([x, weights], zero_points)
 
         def element(scope: GroupScope, at: At) -> Expr:
-            image, filters = scope.operand(x), scope.operand(weights)
+            image, filters = factors.operands(scope)
             return windows.convolution(scope, image, filters, _windows(sides, x, shape), groups, at)
 
         work = 2 * weights.size // weights.shape[0]
         definition = Convolution(sides, groups)
-        return self._add(Kind.PRODUCT, [x, weights], shape, element, work, definition=definition)
+        return self._add(
+            Kind.PRODUCT, factors.read, shape, element, work, factors.dtype, definition
+        )
 
     def convolve_transposed(
         self, x: Value, weights: Value, sides: Sequence[Side], groups: int, shape: Sequence[int]
@@ -256,11 +283,17 @@ class Primitives:
         # With `ceil_mode`, a huge window is one way to pool a whole image.
         sides = list(map(Side.clipped, sides, x.shape[-len(sides) :]))
 
+        dtype = x.dtype if reducer == "max" and x.dtype in ("int8", "uint8") else None
+        lowest = INTEGER_RANGES[dtype][0] if dtype else -math.inf
+
         def element(scope: GroupScope, at: At) -> Expr:
             placed = _windows(sides, x, shape)
-            return windows.pool(scope, reducer, scope.operand(x), placed, at, counts_padding)
+            return windows.pool(
+                scope, reducer, scope.operand(x), placed, at, counts_padding, lowest
+            )
 
-        return self._add(Kind.WINDOW, [x], shape, element, math.prod(side.window for side in sides))
+        taps = math.prod(side.window for side in sides)
+        return self._add(Kind.WINDOW, [x], shape, element, taps, dtype)
 
     def pad(
         self,

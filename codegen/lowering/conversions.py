@@ -11,6 +11,7 @@ from tilewright_runtime.tensors import INTEGER_RANGES
 # The IR's integers are all signed, and it has no bfloat16. So these dtypes are held as their bits.
 _HELD_AS = {"bfloat16": "int16", "uint16": "int16", "uint8": "int8", "bool": "int8"}
 _BFLOAT16_SHIFT = 16  # a bfloat16 is the upper half of a float32
+_SMALL_INTEGERS = ("int8", "uint8", "int16", "uint16")
 _BFLOAT16_NAN = 0x7FC0
 
 
@@ -80,7 +81,24 @@ def cast(b: Builder, value: Value, dtype: str, float_dtype: str) -> Value:
     """Emits a cast of the language, which gives what storing the value as `dtype` and loading it would."""
     if dtype == "float64":  # it changes nothing, since no arithmetic is wider
         return b.convert(value, float_dtype)
+    is_plain = dtype in _SMALL_INTEGERS and not (
+        isinstance(value, Literal) or b.hardware.rounds_to_int32
+    )
+    if is_plain and value.type.bits >= Type("int32").bits:
+        return _clamped(b, value, dtype)
     return widened(b, narrowed(b, value, dtype), dtype, float_dtype)
+
+
+def _clamped(b: Builder, value: Value, dtype: str) -> Value:
+    """Gives the nearest int32 that a dtype of 8 or 16 bits can hold. Every float holds both its ends."""
+    least, most = INTEGER_RANGES[dtype]
+    if not value.type.is_float:
+        return b.convert(b.op("min", b.op("max", value, least), most), "int32")
+    if least:  # otherwise NaN takes the same way as a negative number
+        value = b.op("select", b.op("eq", value, value), value, 0.0)
+    value = b.op("select", b.op("lt", float(least), value), value, float(least))
+    value = b.op("select", b.op("lt", value, float(most)), value, float(most))
+    return b.convert(b.op("round", value), "int32")
 
 
 def _saturated(b: Builder, value: Value, dtype: str) -> Value:
@@ -101,12 +119,8 @@ def _saturated(b: Builder, value: Value, dtype: str) -> Value:
         if dtype != "int64":
             value = b.op("min", b.op("max", value, least), most)
         return b.convert(value, scalar)
-    if Type(scalar).bits < Type("int32").bits:  # every float holds both ends
-        if least:
-            value = b.op("select", b.op("eq", value, value), value, 0.0)
-        value = b.op("select", b.op("lt", float(least), value), value, float(least))
-        value = b.op("select", b.op("lt", value, float(most)), value, float(most))
-        return b.convert(b.convert(b.op("round", value), "int32"), scalar)
+    if dtype in _SMALL_INTEGERS:
+        return b.convert(_clamped(b, value, dtype), scalar)
     # float32 cannot hold the largest int32, so the top is put back after converting.
     rounded = b.op("round", b.op("select", b.op("eq", value, value), value, 0.0))
     too_large = b.op("le", float(most + 1), rounded)

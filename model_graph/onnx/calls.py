@@ -1,7 +1,7 @@
 """`Call`, which is all that the translation of one ONNX node is given."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from model_graph.arithmetic import kernel_dtype
@@ -23,6 +23,8 @@ class Call(NamedTuple):
     shapes: Sequence[tuple[int, ...]]  # of the outputs that it names
     dtypes: Sequence[str]  # of its inputs in the model, where a bool is not yet an int8
     output_dtype: str  # of its first output, likewise
+    # Gives an input's array if that is known or stored in the file itself, however large; else None.
+    elements: Callable[[int], Any]
 
     @property
     def integer_dtype(self) -> str | None:

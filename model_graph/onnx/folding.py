@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from model_graph.onnx import limits
+from model_graph.onnx.expansions import opset_for
 from model_graph.onnx.inference import Tensors, form_of, with_plain_names
 from model_graph.onnx.tensors import PastLimitError, Tensor, span
 
@@ -103,7 +104,9 @@ def evaluate(
     )
     feeds = dict(zip(names, arrays, strict=True))
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
+        results = ReferenceEvaluator(graph, opsets={"": opset_for(node.op_type, opset)}).run(
+            None, feeds
+        )
     return [np.asarray(result) for result in results]
 
 

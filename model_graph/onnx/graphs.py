@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+CONTRIBUTED = "com.microsoft"  # the domain of ONNX Runtime's own operators
+
 
 def is_standard(domain: str) -> bool:
     """Says whether a domain is that of ONNX's own operators."""

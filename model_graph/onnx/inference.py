@@ -15,6 +15,7 @@ from model_graph.nodes import UnsupportedError
 from model_graph.onnx import limits, windows
 from model_graph.onnx.attributes import Attributes
 from model_graph.onnx.equations import parse_equation
+from model_graph.onnx.expansions import opset_for
 from model_graph.onnx.failures import MalformedError, first_line
 from model_graph.onnx.ranged import SHAPE_RULES, RangedNode
 from model_graph.onnx.tensors import Tensor, symbol
@@ -38,7 +39,6 @@ _OWN_RULES: dict[str, Callable[[Attributes, list[Shape]], Shape]] = {
     **dict.fromkeys(
         ("Conv", "ConvInteger"), lambda a, shapes: windows.of_convolution(a, *shapes[:2]).shape
     ),
-    "QLinearConv": lambda a, shapes: windows.of_convolution(a, shapes[0], shapes[3]).shape,
     "ConvTranspose": lambda a, shapes: windows.of_transposed_convolution(a, *shapes[:2]).shape,
     "Einsum": lambda a, shapes: parse_equation(a.get("equation"), shapes).shape,
 }
@@ -71,7 +71,7 @@ class Inference:
 
     def _outputs(self, node: Any, inputs: Tensors) -> Tensors:
         """Infers types with ONNX, and shapes too unless the operator has a rule of our own."""
-        if (schema := _schema(node.op_type, self._opset)) is None:
+        if (schema := _schema(node.op_type, opset_for(node.op_type, self._opset))) is None:
             raise UnsupportedError("there is no program for it")
         _check_attributes(node)
         if node.op_type in _LIKE_THEIR_INPUT and inputs and inputs[0]:

@@ -73,11 +73,15 @@ def gemm(c: Call) -> Value:
     return c.net.map(operator.add if beta == 1 else lambda y, bias: y + beta * bias, y, bias)
 
 
-def matmul(c: Call) -> Value:
+def require_matching_depths(c: Call) -> None:
     a, b = c.x, c.input(1)
     if not (a.shape and b.shape) or a.shape[-1] != b.shape[-2:][0]:
         raise MalformedError("its factors differ in the size that is summed over")
-    return c.net.matmul(a, b)
+
+
+def matmul(c: Call) -> Value:
+    require_matching_depths(c)
+    return c.net.matmul(c.x, c.input(1))
 
 
 def einsum(c: Call) -> Value:

@@ -1,4 +1,4 @@
-"""Turns a file's bytes into a model whose functions are inlined and whose nodes are in order."""
+"""Turns a file's bytes into a model with its functions and QLinear operators written out, in order."""
 
 import graphlib
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from model_graph.onnx import limits
+from model_graph.onnx.expansions import expand_quantized_operators
 from model_graph.onnx.graphs import all_nodes, is_standard, read_names, subgraphs
 from model_graph.onnx.inlining import inline_functions
 from tensor_ir.errors import InputError, shown
@@ -30,6 +31,7 @@ def load_model(data: bytes, what: str) -> Any:
         imported = (opset for function in model.functions for opset in function.opset_import)
         model.opset_import.extend([opset for opset in imported if is_standard(opset.domain)][:1])
     model = inline_functions(model, what)
+    expand_quantized_operators(model)
     _sort_nodes(model.graph, what)
     return model
 

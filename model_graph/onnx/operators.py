@@ -1,7 +1,7 @@
 """The table of ONNX's operators, each with the function that adds its node to a network.
 
 The functions are in `elementwise`, in `moves` for those that only move elements, in `layers` for those
-that sum, and in `resizing`, `grid_sampling` and `recurrent`.
+that sum, and in `quantized`, `resizing`, `grid_sampling` and `recurrent`.
 """
 
 import operator
@@ -9,8 +9,17 @@ from collections.abc import Callable
 from functools import partial
 
 from model_graph.nodes import Value
-from model_graph.onnx import elementwise, grid_sampling, layers, moves, recurrent, resizing
+from model_graph.onnx import (
+    elementwise,
+    grid_sampling,
+    layers,
+    moves,
+    quantized,
+    recurrent,
+    resizing,
+)
 from model_graph.onnx.calls import Call
+from model_graph.onnx.graphs import CONTRIBUTED, is_standard
 from tensor_ir.ops import formulas
 from tensor_ir.ops.activations import ACTIVATIONS
 from tensor_ir.ops.formulas import (
@@ -65,13 +74,19 @@ _PASSED_OVER = {
 }  # fmt: skip
 
 
+def has_translation(domain: str, op_type: str) -> bool:
+    if domain == CONTRIBUTED:
+        return op_type in _CONTRIBUTED_OPERATORS
+    return is_standard(domain) and op_type in OPERATORS
+
+
 def translate(op_type: str, c: Call) -> list[Value]:
     """Adds a node to the network, and gives its leading outputs.
 
     Raises UnsupportedError unless every attribute has been honoured.
     """
     c.attributes.pass_over(["consumed_inputs", *_PASSED_OVER.get(op_type, ())])
-    made = OPERATORS[op_type](c)
+    made = (OPERATORS.get(op_type) or _CONTRIBUTED_OPERATORS[op_type])(c)
     c.attributes.refuse_unread()
     return made if isinstance(made, list) else [made]
 
@@ -143,4 +158,10 @@ OPERATORS: dict[str, Callable[[Call], Value | list[Value]]] = {
     "TopK": moves.top,
     "Resize": resizing.resize,
     "GridSample": grid_sampling.grid_sample,
+    "QuantizeLinear": quantized.quantize,
+    "DequantizeLinear": quantized.dequantize,
+    "DynamicQuantizeLinear": quantized.quantize_dynamically,
+    "MatMulInteger": quantized.integer_matmul,
+    "ConvInteger": quantized.integer_convolution,
 }
+_CONTRIBUTED_OPERATORS = {"MatMulNBits": quantized.block_matmul}

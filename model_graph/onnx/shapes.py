@@ -14,7 +14,7 @@ import onnx
 from model_graph.onnx import size_folding
 from model_graph.onnx.branches import with_branches_taken
 from model_graph.onnx.folding import Folding
-from model_graph.onnx.graphs import is_standard, subgraphs
+from model_graph.onnx.graphs import CONTRIBUTED, is_standard, subgraphs
 from model_graph.onnx.inference import Inference, Tensors, form_of
 from model_graph.onnx.tensors import UNKNOWN_DTYPE, PastLimitError, Tensor, is_external
 from model_graph.origins import label
@@ -185,6 +185,8 @@ class Shapes:
     def _outputs(self, number: int, node: Any) -> Tensors:
         """Works out a node's outputs from its inputs, and notes whether they are constant."""
         unknown = [None] * len(node.output)
+        if (node.domain, node.op_type, len(node.output)) == (CONTRIBUTED, "MatMulNBits", 1):
+            return [self._block_product(node)]
         if not is_standard(node.domain) or not any(node.output):
             return unknown
         if graphs := subgraphs(node):
@@ -210,6 +212,14 @@ class Shapes:
         if is_constant:
             return self._folding.fold(node, inputs, outputs)
         return self._with_sizes(node, inputs, outputs)
+
+    def _block_product(self, node: Any) -> Tensor | None:
+        """Gives the output of a MatMulNBits, for which ONNX has no schema."""
+        x = self._tensors.get(node.input[0]) if node.input else None
+        columns = next((attribute.i for attribute in node.attribute if attribute.name == "N"), 0)
+        if not (x and x.shape and columns > 0):
+            return None
+        return Tensor.of_sizes(x.element_type, (*x.shape[:-1], columns))
 
     def _with_sizes(self, node: Any, inputs: Tensors, outputs: Tensors) -> Tensors:
         """Folds arithmetic on run-time sizes. An output in which none is left is a constant."""

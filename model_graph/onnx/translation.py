@@ -4,8 +4,11 @@ A node that has no program becomes an opaque node there, and its reason is kept.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+
+from onnx import numpy_helper
 
 from model_graph.arithmetic import EXACT_WHOLE_NUMBERS, kernel_dtype
 from model_graph.builder import Network
@@ -13,8 +16,10 @@ from model_graph.nodes import VIEWS, Node, UnsupportedError, Value
 from model_graph.onnx.attributes import Attributes
 from model_graph.onnx.calls import Call
 from model_graph.onnx.graphs import is_standard, read_names
-from model_graph.onnx.operators import OPERATORS, translate
+from model_graph.onnx.operators import has_translation, translate
+from model_graph.onnx.quantized import constant_form
 from model_graph.onnx.shapes import Shapes
+from model_graph.onnx.tensors import is_external
 from model_graph.origins import Origin, label
 from tensor_ir.errors import VariableSizeError
 
@@ -34,7 +39,7 @@ class Translation:
         self.nodes = list(graph.node)
         self.values: dict[str, Value] = {}  # by the model's names
         self.reasons: dict[int, str] = {}  # why the node at this position has no program
-        self._shapes = shapes
+        self._shapes, self._stored = shapes, {tensor.name: tensor for tensor in graph.initializer}
         outputs = [info.name for info in graph.output]
         self._read = {name for node in self.nodes for name in read_names(node)}.union(outputs)
         self.inputs = {
@@ -45,6 +50,11 @@ class Translation:
         for number, node in enumerate(self.nodes):
             if not all(map(self._is_known, filter(None, node.output))):
                 self._translate(number, node)
+            elif node.op_type == "DequantizeLinear" and is_standard(node.domain):
+                with suppress(
+                    UnsupportedError, VariableSizeError
+                ):  # it then stays a constant of floats
+                    self._value(node.output[0]).quantization = constant_form(self.call(number))
         self.network.origin = None
         self.outputs = {name: self._output(name) for name in outputs}
         self.network.outputs += self.outputs.values()
@@ -121,7 +131,7 @@ class Translation:
 
     def _outputs_of(self, number: int, node: Any) -> dict[str, Value]:
         """Translates a node and gives its results by name, or raises UnsupportedError with the reason."""
-        if node.op_type not in OPERATORS or not is_standard(node.domain):
+        if not has_translation(node.domain, node.op_type):
             raise UnsupportedError("there is no program for it")
         values = translate(node.op_type, self.call(number))
         if self._read.intersection(filter(None, node.output[len(values) :])):
@@ -135,6 +145,8 @@ class Translation:
         """Collects what is known about the node at a position, or raises UnsupportedError."""
         node = self.nodes[number]
         inputs, outputs = list(node.input), [name for name in node.output if name]
+        if not outputs:
+            raise UnsupportedError("it has no output")
         dtypes = [self._shapes.dtype(name) for name in inputs]
         if problem := self._shapes.problems.get(number):
             raise UnsupportedError(problem)
@@ -156,7 +168,17 @@ class Translation:
             [self._shapes.shape(name) or () for name in outputs],
             dtypes,
             self._shapes.dtype(outputs[0]),
+            lambda position: self._elements(inputs[position]),
         )
+
+    def _elements(self, name: str) -> Any:
+        """Gives a constant's array, unless that would have to be computed or read from another file."""
+        stored = self._stored.get(name)
+        if name in self._shapes.values or stored is None or is_external(stored):
+            return self._shapes.values.get(name)
+        with suppress(ValueError, TypeError, KeyError):  # reading it as a weight reports that
+            return numpy_helper.to_array(stored)
+        return None
 
     def _conform(self, value: Value, name: str) -> None:
         """Gives a node's result the model's type, which is not always that of its widest input."""

@@ -16,12 +16,15 @@ from model_graph.grouping import Group, group_nodes
 from model_graph.passes.attention import fold_softmax_guard
 from model_graph.passes.batch_norms import fold_batch_norm
 from model_graph.passes.hoisting import hoist_above_views
+from model_graph.passes.integer_products import multiply_by_reciprocal, multiply_integers
 from model_graph.passes.pads import fold_pad
 from model_graph.passes.sweep import Rule, Sweep
 from model_graph.passes.views import compose_transposes, split_view, transpose_before_flattening
 
 # Each rule is one pass over all nodes. Its docstring shows what it does.
 RULES: tuple[Rule, ...] = (
+    multiply_integers,
+    multiply_by_reciprocal,
     fold_batch_norm,
     fold_pad,
     split_view,
@@ -35,8 +38,11 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def simplified_groups(network: Network) -> list[Group]:
-    """Rewrites a network in place, and gives its groups. Each value keeps its name and its meaning."""
-    for rule in RULES:
+def simplified_groups(network: Network, *further: Rule) -> list[Group]:
+    """Rewrites a network in place, and gives its groups. Each value keeps its name and its meaning.
+
+    The `further` rules come last.
+    """
+    for rule in (*RULES, *further):
         Sweep(network).apply(rule)
     return group_nodes(network)

@@ -12,6 +12,8 @@ def fold_pad(sweep: Sweep, node: Node) -> Value | None:
     """
     if not isinstance(node.definition, Convolution) or node.definition.is_transposed:
         return None
+    if node.output.dtype == "int32":  # its padding is a zero point
+        return None
     (image, weights), (sides, groups, _) = node.operands, node.definition
     if not isinstance((padded := unaliased(image)).definition, Padding):
         if padded is image:

@@ -35,6 +35,7 @@ _ALL_THREADS_CHANCE = 0.8  # otherwise any count is drawn, which may again be al
 _COOLER_CHANCE = 0.5  # of a draw that strays less in each nest, the more nests there are
 _FUSING_CHANCES = (0, 0.7, 1, 1)
 _CACHED_CONTEXTS = 1024
+_NIBBLES_PREFETCH_BYTES = 2048
 _INSTRUCTION_FOR_BYTES = {"x86_64": "vpdpbusd", "aarch64": "sdot"}
 # A recurrence that is placed in another nest costs one more plan of the whole graph, and may hold
 # the next one in turn. So a draw places only this many, and leaves the others at the root.
@@ -192,8 +193,13 @@ class CpuRules(NestRules[Target, Plan, CpuSketch, NestContext]):
             is_far = any(
                 t in graph.constants and graph.size_bytes(t) > cached_bytes for t in packed
             )
-            if is_far != draft.memory.narrow_panels:
-                memory = draft.memory._replace(narrow_panels=is_far)
+            memory = draft.memory._replace(narrow_panels=is_far)
+            if (
+                is_far and graph.stage[name].fields
+            ):  # a word is loaded for each field, and must stay in L1
+                ahead = draft.memory.prefetch_bytes or _NIBBLES_PREFETCH_BYTES
+                memory = memory._replace(narrow_panels=False, prefetch_bytes=ahead)
+            if memory != draft.memory:
                 sketch = sketch.with_draft(name, replace(draft, memory=memory))
         return sketch
 

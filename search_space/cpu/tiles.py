@@ -34,6 +34,7 @@ _BUSY_ACCUMULATORS = 8  # two FMA units, four cycles deep
 _LOAD_OVERHEAD, _LOOP_OVERHEAD = 0.25, 1
 _SPILL_SLOWDOWN = 2
 _STORE_COST = 2
+_MOST_UNPACKED_VECTORS = 6  # unpacking hides the latency, and more would spill
 _UNPACKING_COST = 1.5  # for each vector of nibbles
 _GATHER_COST = 3  # for each lane
 _SHUFFLE_COST = 2  # for each vector that a strided or transposed access loads
@@ -109,7 +110,8 @@ class TileRanker:
         found: list[tuple[float, int, int, str, int]] = []
         for lanes in self._lane_counts(vector):
             for vectors in _VECTOR_COPIES if nest.reduced else _VECTOR_COPIES_WITHOUT_REDUCTION:
-                if (vectors - 1) * lanes >= nest.sizes[vector]:
+                is_too_wide = nest.group.stage.fields and vectors > _MOST_UNPACKED_VECTORS
+                if is_too_wide or (vectors - 1) * lanes >= nest.sizes[vector]:
                     continue
                 most = nest.max_copies // vectors
                 for partner, counts in partners.items():

@@ -90,17 +90,23 @@ def convolution(
 
 
 def pool(
-    scope: Scope, reducer: str, x: Operand, windows: Windows, at: At, counts_padding: bool
+    scope: Scope,
+    reducer: str,
+    x: Operand,
+    windows: Windows,
+    at: At,
+    counts_padding: bool,
+    lowest: float = -math.inf,
 ) -> Expr:
     """Builds `max[r,s](pad(X[n,c,2*y+r-1,2*x+s-1], -inf))`, over the last dimensions of `x`.
 
     A mean divides by the number of taps that count. Those on the padding count if `counts_padding`
-    is set, and those beyond the padding never do.
+    is set, and those beyond the padding never do. A maximum is padded with `lowest`.
     """
     lead = len(x.shape) - len(windows.sides)
     axes, taps = scope.bind([side.window for side in windows.sides])
     sources = windows.sources(at[lead:], taps)
-    fill = -math.inf if reducer == "max" else 0
+    fill = lowest if reducer == "max" else 0
     pixel = x.read([*at[:lead], *sources], fill if windows.is_padded else None)
     tests = []
     for side, source, size, count in zip(

@@ -16,12 +16,14 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
+from model_graph.onnx.expansions import opset_for
 from model_graph.onnx.failures import first_line
-from model_graph.onnx.graphs import is_standard, read_names
+from model_graph.onnx.graphs import CONTRIBUTED, is_standard, read_names
 from model_graph.onnx.loading import load_model
 from model_graph.onnx.weights import Weights
 from model_graph.origins import label
 from tuner.models.numpy_operators import OPERATORS, Array
+from tuner.models.numpy_quantized import INTEGER_OPERATORS, block_matmul
 
 _NARROW_FLOATS = ("float16", "bfloat16")
 _READING_ONLY_SIZES = ("Shape", "Size")
@@ -145,7 +147,8 @@ class Evaluation:
             if node.op_type in ("Div", "Mod"):
                 _require_defined_quotient(inputs[node.input[1]])
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-                evaluator = ReferenceEvaluator(graph, opsets=self._opsets, new_ops=_REPLACEMENTS)
+                opsets = self._opsets | {"": opset_for(node.op_type, self._opsets.get("", 1))}
+                evaluator = ReferenceEvaluator(graph, opsets=opsets, new_ops=_REPLACEMENTS)
                 results = evaluator.run(None, inputs)
         except MemoryError:
             raise
@@ -173,16 +176,19 @@ def _declaration(name: str, array: Any) -> Any:
     return helper.make_tensor_value_info(name, dtype, array.shape)
 
 
-def _replacement(name: str, function: Callable[..., Any]) -> type:
+def _replacement(name: str, function: Callable[..., Any], domain: str = "") -> type:
     """Wraps a NumPy operator for the evaluator, which then uses it in functions and subgraphs too."""
 
     def run(self: Any, *inputs: Array, **with_defaults: Any) -> tuple[Array]:
         # The evaluator's defaults are those of the newest opset, so only the node's own are passed.
         own = {one.name: with_defaults[one.name] for one in self.onnx_node.attribute}
         result = function(*inputs, opset=self.run_params["opsets"][""], **own)
-        return (np.asarray(result, inputs[0].dtype),)
+        return (np.asarray(result, np.int32 if name.endswith("Integer") else inputs[0].dtype),)
 
-    return type(name, (OpRun,), {"_run": run})
+    return type(name, (OpRun,), {"_run": run, "op_domain": domain})
 
 
-_REPLACEMENTS = [_replacement(name, function) for name, function in OPERATORS.items()]
+_REPLACEMENTS = [
+    *(_replacement(name, function) for name, function in (OPERATORS | INTEGER_OPERATORS).items()),
+    _replacement("MatMulNBits", block_matmul, CONTRIBUTED),
+]

@@ -13,10 +13,11 @@ from model_graph.grouping import Group
 from model_graph.image_layout import CHANNELS_LAST, ImageLayout
 from model_graph.joins import possible_joins
 from model_graph.layouts import usual_channels_last
-from model_graph.model import ModelGraph
+from model_graph.model import LOW_PRECISIONS, ModelGraph
 from model_graph.nodes import Kind, Value
 from model_graph.origins import layer_name
 from model_graph.passes import simplified_groups
+from model_graph.precision import Lowering
 from model_graph.writing import Fused, check_precision, write_group
 from tensor_ir.errors import WorkloadError
 from tensor_ir.targets.base import BaseTarget
@@ -52,7 +53,8 @@ class Layering:
 
     def __init__(self, graph: ModelGraph, precision: str) -> None:
         self._graph, self._precision = graph, precision
-        self.groups = simplified_groups(graph.network)
+        lowering = [Lowering(precision)] if precision in LOW_PRECISIONS else []
+        self.groups = simplified_groups(graph.network, *lowering)
         self._usual_layouts = dict.fromkeys(usual_channels_last(graph, self.groups), CHANNELS_LAST)
         self._written: dict[Group, Fused] = {}
         self._parts: dict[tuple[Workload, Dim], Workload] = {}

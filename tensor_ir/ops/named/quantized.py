@@ -35,7 +35,7 @@ def quantized_dense(
             f"not {shown(scales)}"
         )
     x = program.input("X", [rows, depth])
-    own = _Quantized(program, locals(), [*_BYTES, "float32"], [*_BYTES, _NIBBLES])
+    own = _Quantized(program, locals(), [*_BYTES, "int16", "float32"], [*_BYTES, _NIBBLES])
     axes, blocks, places = (
         (Axis("i", rows), Axis("j", columns)),
         Axis("b", depth // block),
