@@ -119,6 +119,19 @@ def alternate(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
     return times
 
 
+def alternate_in_bursts(
+    calls: Mapping[str, Callable[[], object]], rounds: int
+) -> dict[str, list[float]]:
+    """Times short calls in turns. Each round gives the median of a burst, after a warm-up."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    with machine_lock():
+        for name in [*calls] * rounds:
+            _wait_until_idle()
+            race([calls[name]], _TURN_S / 4)
+            times[name].append(statistics.median(race([calls[name]], _TURN_S)[0]))
+    return times
+
+
 def speedup(ours: Sequence[float], theirs: Sequence[float]) -> float:
     """The median of the rounds' ratios, in which drift cancels."""
     return statistics.median(slow / fast for fast, slow in zip(ours, theirs, strict=True))
