@@ -15,6 +15,7 @@ from cost_model.pricing import priced_as
 from cost_model.words import later_parts, outer_steps, run_length, shift_steps, word_operations
 from tensor_ir.expression import DISPLACED, WORD, Const, IndexTest, IndexValue, Read
 from tensor_ir.instructions.costs import spare_registers, update_cost
+from tensor_ir.instructions.table import WORD_BYTES
 from tensor_ir.plan.formula import Apply, Formula
 from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE, Nest, Plan, Storage
 from tensor_ir.rounding import ceil_div
@@ -28,6 +29,7 @@ _SMALL_EXPONENTS = (2, 3, 4)
 _MASKING_OPERATIONS, _EMULATED_MASKING_OPERATIONS = 3.0, 6.0  # for a read that may pass a border
 _GATHER_ADDRESS_OPERATIONS = 8  # for an access whose lanes are not evenly spaced
 _INTEGER_UPDATE_OPERATIONS = 1  # beyond one, to multiply int32 and add the product
+_RESIZING_OPERATIONS = 2.5  # to make a word of neighbours that do not fill just one
 _EXTREME_OPERATIONS = 3  # to update a maximum or a minimum
 
 # These count aligned loads of a whole vector.
@@ -156,7 +158,7 @@ class _Tile:
         self._block_steps = math.prod(self.counts[axis] for axis in inner)
         cases = () if nest.is_pack else plan.graph.stage[nest.name].cases
         self._whole = frozenset(a for a in cases if self.counts[a] == 1 and a != self.vector)
-        vector_bytes = self.lanes * DTYPE_BYTES[plan.graph.dtype]
+        vector_bytes = self.lanes * DTYPE_BYTES[plan.graph.lane_dtype]
         self._vector_cycles = machine.cycles_per_vector(plan.target, vector_bytes)
 
     def cycles(self, work: _Work) -> float:
@@ -206,6 +208,10 @@ class _Tile:
         if read.border:
             has_masks = self._plan.target.has_masks
             masking = _MASKING_OPERATIONS if has_masks else _EMULATED_MASKING_OPERATIONS
+        if (
+            run > 1 and run * DTYPE_BYTES[buffer.dtype] != WORD_BYTES
+        ):  # its parts change their width
+            masking += _RESIZING_OPERATIONS
         if slope == 0:
             return _Work(masking, _BROADCAST_LOADS)
         if slope == run:  # the caller's arrays are seldom aligned, so wide vectors straddle lines

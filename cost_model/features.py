@@ -56,7 +56,7 @@ def named_features(plan: Plan, costs: Estimate) -> dict[str, float]:
     apply.
     """
     target, launches = plan.target, costs.launches
-    graph, lanes = plan.graph, target.lanes(plan.graph.dtype)
+    graph, lanes = plan.graph, target.lanes(plan.graph.lane_dtype)
     tensor_bytes = sum(tensor.size_bytes for tensor in graph.inputs + graph.outputs)
     total = sum(launch.cycles for launch in launches)
     main = max(launches, key=lambda launch: launch.cycles)
@@ -142,7 +142,7 @@ def _nest_features(plan: Plan, cost: NestCost, nest_cycles: float) -> dict[str, 
         "register_share": compute.accumulators / plan.target.vector_registers,
         "spilled": compute.spilled,
         "lane_use": compute.lane_use,
-        "lane_share": space.lanes / plan.target.lanes(plan.graph.dtype),
+        "lane_share": space.lanes / plan.target.lanes(plan.graph.lane_dtype),
         "vectors": math.prod(loop.trips for loop in space.unrolled if loop.axis == vector),
         "vector_reduces": bool(space.vector and space.vector.reduces),
         "reduction_unroll": math.prod(loop.trips for loop in space.unrolled if loop.reduces),

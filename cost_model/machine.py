@@ -18,6 +18,7 @@ FUNCTION_COSTS = {
     "div": 10, "sqrt": 12, "rsqrt": 22, "exp": 15, "log": 36, "tanh": 28, "erf": 30,
     "sigmoid": 27, "sin": 28, "cos": 28, "maximum": 3, "minimum": 3,
     "int8": 8, "int16": 8, "uint8": 8, "uint16": 8, "bool": 2, "bfloat16": 6, "position": 5,
+    "halved": 0, "signed": 0, "unsigned": 0,  # these mostly cancel, or become part of a load
     "signed_nibble": 0.5, "nibble": 0.5, "nibbles": 0.5,  # shifts and masks leave the multipliers free
 }  # fmt: skip
 

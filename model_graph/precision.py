@@ -35,6 +35,7 @@ class _Weights(NamedTuple):
 
     stored: Value
     order: tuple[int, ...]
+    outputs_axis: int  # of the product's own operand
 
     @property
     def shape(self) -> list[int]:
@@ -55,7 +56,9 @@ class Lowering:
         weights = _weights_of(node)
         if weights is None or weights.stored.size // weights.shape[0] < _LEAST_TERMS:
             return None
-        return self._lower(sweep.network, node, weights)
+        if lowered := self._lower(sweep.network, node, weights):
+            sweep.network.lowered[node.origin] = weights.outputs_axis
+        return lowered
 
     def _bfloat16(self, net: Network, node: Node, weights: _Weights) -> Value | None:
         x, stored = node.operands[0], weights.stored
@@ -68,7 +71,7 @@ class Lowering:
         return product
 
     def _int8(self, net: Network, node: Node, weights: _Weights) -> Value | None:
-        x, (stored, order), shape = node.operands[0], weights, weights.shape
+        x, (stored, order, _), shape = node.operands[0], weights, weights.shape
         is_image = isinstance(node.definition, Convolution)
         if not fits_int32(stored.size // shape[0], "uint8", "int8"):
             return None
@@ -88,7 +91,7 @@ class Lowering:
     def _int4(self, net: Network, node: Node, weights: _Weights) -> Value | None:
         if isinstance(node.definition, Convolution):
             return None
-        (stored, order), (outputs, depth) = weights, weights.shape
+        (stored, order, _), (outputs, depth) = weights, weights.shape
         shape = [outputs, ceil_div(depth, BLOCK)]
         pack = partial(rounding.in_nibbles, order, BLOCK)
         integers = derived([*shape, BLOCK // 2], pack, stored, dtype="uint8")
@@ -108,9 +111,10 @@ def _weights_of(node: Node) -> _Weights | None:
     order = dense_order(how, x) if isinstance(how, Contraction) else tuple(range(len(w.shape)))
     if order is None or (isinstance(how, Convolution) and how.is_transposed):
         return None
+    outputs_axis = order[0]
     while isinstance(turn := w.definition, Transposition):
         w, order = w.source, tuple(turn.order[dimension] for dimension in order)
-    return _Weights(w, order) if stored_value(w).producer is None else None
+    return _Weights(w, order, outputs_axis) if stored_value(w).producer is None else None
 
 
 def _like(

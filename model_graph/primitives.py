@@ -50,6 +50,8 @@ class Primitives:
         self.nodes: list[Node] = []
         self.outputs: list[Value] = []
         self.origin: Hashable = None
+        # For each origin whose precision was lowered, the dimension of its weights along the outputs.
+        self.lowered: dict[Hashable, int] = {}
         self.conditions: list[Condition] = []  # under which its nodes mean what the model's do
 
     def needed_nodes(self) -> list[Node]:

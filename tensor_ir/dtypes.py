@@ -10,6 +10,7 @@ from tensor_ir.expression import (
     CASTS,
     COMPARISONS,
     NIBBLE,
+    WIDENED,
     WORD,
     Call,
     Const,
@@ -53,7 +54,7 @@ def computed_dtype(expr: Expr, dtypes: Mapping[str, str], float_dtype: str) -> s
             expr = expr.body
         elif expr.function in CASTS:
             return arithmetic_dtype(expr.function, float_dtype)
-        elif expr.function == WORD:
+        elif expr.function in (WORD, *WIDENED.values()):
             return "int32"
         elif expr.function in CPU_INSTRUCTIONS:
             return arithmetic_dtype(CPU_INSTRUCTIONS[expr.function].accumulator, float_dtype)

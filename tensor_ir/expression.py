@@ -38,6 +38,10 @@ DISPLACED, POSITION = "displaced", "position"  # what it becomes in a graph; see
 WORD = "word"  # its 2, 4 or 8 arguments side by side in 32 bits, the first in the lowest
 SIGNED_NIBBLE = "signed_nibble"  # like NIBBLE, but from -8 to 7
 NIBBLES = "nibbles"  # of a word, n and a mask: that mask of the word without its first n nibbles
+SHIFTED = "shifted"  # an integer, shifted right by so many bits
+HALVED = "halved"  # an integer's low 16 bits, on which arithmetic stays in 16 bits
+WIDENED = {"int16": "signed", "uint16": "unsigned"}  # these make an int32 of such bits again
+QUOTIENT = "quotient"  # of two such numbers without a sign, rounded down
 INNER_SUM = "inner_sum"  # the sum of its argument over a stage's `inner_axes`
 
 

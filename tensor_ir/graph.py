@@ -24,6 +24,7 @@ from tensor_ir.expression import (
     NIBBLE,
     NIBBLES,
     POSITION,
+    SHIFTED,
     SIGNED_NIBBLE,
     WORD,
     Axis,
@@ -102,6 +103,11 @@ class FlatStage:
     def instruction(self) -> Instruction | None:
         """The CPU's instruction that computes its terms, if a rewrite has chosen one."""
         return CPU_INSTRUCTIONS.get(self.term.function) if isinstance(self.term, Call) else None
+
+    @property
+    def further_operations(self) -> int:
+        """The multiplications and additions that its instruction does for one point, besides one of each."""
+        return 2 * (self.instruction.depth - 1) if self.instruction else 0
 
     @cached_property
     def extents(self) -> dict[str, int]:
@@ -249,6 +255,12 @@ class Graph:
     fault: str | None = None  # the scalar stage that is 1 if an index from data is out of range
     dims: tuple[Dim, ...] = ()  # each call gives their values
     updates: tuple[tuple[str, str], ...] = ()  # as in `Program`
+    narrow_dtype: str | None = None  # of most of its arithmetic, after the rewrite `narrow_lanes`
+
+    @property
+    def lane_dtype(self) -> str:
+        """The dtype of which a vector holds as many elements as fit a register."""
+        return self.narrow_dtype or self.dtype
 
     @cached_property
     def stage(self) -> dict[str, FlatStage]:
@@ -304,9 +316,8 @@ class Graph:
     @cached_property
     def flops(self) -> int:
         """The number of operations in one call with constants bound. A function like exp counts as one."""
-        dots = (s for s in self.stages if s.name not in self.constants)
         return self.lane_operations + sum(
-            2 * (s.instruction.depth - 1) * s.points for s in dots if s.instruction
+            s.points * s.further_operations for s, *_ in self._operations()
         )
 
     @cached_property
@@ -316,14 +327,17 @@ class Graph:
 
     @cached_property
     def is_for_cpus(self) -> bool:
-        """Whether a rewrite has given it words or an inner sum, which only a CPU's plans can have."""
-        return any(stage.makes_words or stage.inner_axes for stage in self.stages)
+        """Whether a rewrite has given it functions that only a CPU's own lowering has."""
+        calls = (node for stage in self.stages for node in stage.nodes if isinstance(node, Call))
+        return bool(self.narrow_dtype) or any(
+            c.function in (WORD, INNER_SUM, SHIFTED) for c in calls
+        )
 
     @cached_property
     def sized_flops(self) -> int:
         """The same in terms of the run-time sizes. Copying an element counts as one, too."""
         return sum(
-            math.prod(stage.lengths.values()) // cases * max(count, 1)
+            math.prod(stage.lengths.values()) // cases * (max(count, 1) + stage.further_operations)
             for stage, cases, count in self._operations()
         )
 
@@ -334,8 +348,8 @@ class Graph:
                 calls = {node for node in stage.nodes if isinstance(node, Call)}
                 if stage.cases:  # unrolled, the choice between them costs nothing
                     calls = {call for call in calls if call.function != "where"}
-                if stage.inner_axes:  # the rest is done once for a whole block
-                    calls = {node for node in walk(stage.term) if isinstance(node, Call)}
+                if stage.inner_axes or stage.instruction:  # unpacking and scaling do not count
+                    calls = {node for node in [stage.term] if isinstance(node, Call)}
                 yield stage, math.prod(stage.cases.values()), len(calls) + bool(stage.reducer)
 
     def slope(self, read: Read, axis: str) -> int | None:

@@ -307,7 +307,7 @@ def wild_schedule(space, rng):
                 if host != owner.name
                 else Place()
             )
-            if attempt(_wild_loops(owner, place, space.target.lanes(graph.dtype), rng)):
+            if attempt(_wild_loops(owner, place, space.target.lanes(graph.lane_dtype), rng)):
                 break
         for choice in (
             {"rolling": True},

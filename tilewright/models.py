@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from model_graph.model import PRECISIONS
+from model_graph.model import LOW_PRECISIONS, PRECISIONS
 from tensor_ir.errors import InputError, TargetError, shown
 from tensor_ir.fields import choice
 from tensor_ir.language.dims import model_dims, parse_expected
@@ -34,6 +34,7 @@ def compile_model(
     expected: Mapping[str, Sequence[int]] | None = None,
     seconds: float | None = None,
     precision: str = "float32",
+    sample: Mapping[str, Any] | None = None,
     target: BaseTarget | Mapping[str, Any] | str = "cpu",
     threads: int | None = None,
     db: Location | None = None,
@@ -49,10 +50,22 @@ def compile_model(
     With them, the layers are tuned for so long and stored in `db` or on `server`,
     so a second compile reuses them, also after Ctrl-C. `progress` is True for lines on stderr, or a
     function that is given each line. With `precision="tf32"`, a GPU may round the factors of float32
-    products to use its tensor cores.
+    products to use its tensor cores. "bfloat16", "int8" and "int4" round the factors of products with
+    weights, and the model's `accuracy` then has the error against float32 on the `sample` input.
     """
     return compile_onnx(
-        path, dims, seconds, precision, target, threads, db, server, token, progress, expected
+        path,
+        dims,
+        seconds,
+        precision,
+        target,
+        threads,
+        db,
+        server,
+        token,
+        progress,
+        expected,
+        sample,
     ).model
 
 
@@ -68,6 +81,7 @@ def compile_onnx(
     token: str | None,
     progress: Callable[[str], object] | bool | None,
     expected: Mapping[str, Sequence[int]] | None = None,
+    sample: Mapping[str, Any] | None = None,
 ) -> "CompiledFile":
     """Does the work of `compile_model`, and also gives what an export of the model needs."""
     from tuner.models.onnx_files import compile_file  # here, since ONNX is optional
@@ -75,6 +89,10 @@ def compile_onnx(
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"a model is given as the path of its ONNX file, not {shown(path)}")
     choice("precision", precision, PRECISIONS, InputError)
+    if sample is not None and precision not in LOW_PRECISIONS:
+        raise InputError(
+            f"a sample is for measuring a lower precision: {', '.join(LOW_PRECISIONS)}"
+        )
     if server is not None and db is not None:
         raise InputError("server and db exclude each other: the server has its own database")
     sizes, report = model_dims(dims), _reporter(progress)
@@ -90,7 +108,7 @@ def compile_onnx(
         tuning = Tuning(cast(float, Budget.parse(seconds).seconds), tune, not server)
     with source.builder(hardware, will_tune=tuning is not None) as builder:
         return compile_file(
-            Path(path).expanduser(), sizes, builder, tuning, report, precision, usual
+            Path(path).expanduser(), sizes, builder, tuning, report, precision, usual, sample
         )
 
 

@@ -18,6 +18,7 @@ def explanation(answer: Answer, roofline: Roofline | None) -> dict[str, Any]:
     estimated = backend.estimate_report(plan)
     return {
         "loop_nest": answer.loop_nest,
+        "instructions": plan.instructions,
         "flops": plan.graph.flops,
         "tensor_bytes": sum(tensor.size_bytes for tensor in plan.graph.inputs + plan.graph.outputs),
         "scratch_bytes": plan.scratch_bytes,

@@ -240,7 +240,10 @@ class _Printer:
             wraps = kind.scalar in self._wrapping and op in ("add", "sub", "mul", "shl")
             if wraps or (not kind.is_float and op in ("div", "mod")):
                 unsigned = support.type(kind, is_unsigned=True)
-                return f"({own})(({unsigned}){names[0]} {_INFIX[op]} ({unsigned}){names[1]})"
+                widening = "1u * " if kind == ir.Type("int16") else ""  # or C would make it signed
+                return (
+                    f"({own})({widening}({unsigned}){names[0]} {_INFIX[op]} ({unsigned}){names[1]})"
+                )
             return f" {_INFIX[op]} ".join(names)
         if op in _COMPARISONS:
             return self._compared(source, f" {_COMPARISONS[op]} ".join(names))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from codegen.ir import Address, Type, Value
 from codegen.lowering.access import TileMemory
+from codegen.lowering.conversions import in_memory
 from codegen.lowering.dots import add_dot
 from codegen.lowering.evaluator import Point, identity, points_of
 from codegen.lowering.formulas import Operands, TileEvaluator
@@ -48,7 +49,7 @@ class Accumulators:
         dtype = graph.dtypes[name]
         if is_inner:
             dtype = computed_dtype(graph.stage[name].term, graph.dtypes, graph.dtype)
-        return [identity(self._nest, Type(dtype, self._nest.space.lanes))] * len(slots)
+        return [identity(self._nest, Type(in_memory(dtype), self._nest.space.lanes))] * len(slots)
 
     def combined(self, memory: TileMemory, left: Value, right: Value) -> Value:
         return apply_function(memory.b, COMBINERS[str(self._nest.reducer)], [left, right])

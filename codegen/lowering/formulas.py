@@ -11,6 +11,7 @@ from tensor_ir.expression import WORD, IndexTest, Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Apply, Formula, Step, border_tests
 from tensor_ir.plan.nest import Nest, Plan, Storage
+from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 
@@ -44,7 +45,8 @@ class Operands:
         for read in (*nest.reads, nest.write):
             buffer = plan.buffers[read.tensor]
             address = buffer.address(tuple(self.in_counters(index) for index in read.indices))
-            has_slack = buffer.storage is not Storage.ARGUMENT
+            fits_slack = nest.space.lanes * DTYPE_BYTES[buffer.dtype] <= CACHE_LINE_BYTES
+            has_slack = buffer.storage is not Storage.ARGUMENT and fits_slack
             is_far = buffer.storage is not Storage.LOCAL
             stream = is_far and nest.memory.stream and read == nest.write
             ahead = 0

@@ -7,12 +7,14 @@ reduce the argument to a small range, evaluate a polynomial there, and undo the 
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import partial
 from typing import NamedTuple, cast
 
 from codegen.builder import Builder
 from codegen.ir import INDEX, Literal, Value
+from codegen.lowering.conversions import widened
 from codegen.lowering.dots import dot
-from tensor_ir.expression import NIBBLE, NIBBLES, SIGNED_NIBBLE
+from tensor_ir.expression import HALVED, NIBBLE, NIBBLES, QUOTIENT, SHIFTED, SIGNED_NIBBLE, WIDENED
 from tensor_ir.instructions.table import CPU_INSTRUCTIONS, NIBBLE_BITS, NIBBLES_PER_WORD
 
 _LN2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800094933936")
@@ -308,6 +310,10 @@ _COMPOSED: dict[str, Callable[..., Value]] = {
     "cos": _sine("cos", 1),
     "pow": _power,
     "position": _position,
+    SHIFTED: lambda b, x, bits: b.op("shr", x, bits),
+    HALVED: lambda b, x: b.convert(x, "int16"),
+    QUOTIENT: lambda b, x, by: b.op("div", x, by),
+    **{name: partial(widened, dtype=dtype, float_dtype="") for dtype, name in WIDENED.items()},
     NIBBLE: _nibbles,
     NIBBLES: _nibbles,
     SIGNED_NIBBLE: _signed_nibble,

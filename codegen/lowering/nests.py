@@ -25,6 +25,7 @@ from codegen.ir import Block, BufferRef, Literal, Module, Type, Value
 from codegen.lowering.access import TileMemory
 from codegen.lowering.accumulators import Accumulators
 from codegen.lowering.buffers import buffer_references
+from codegen.lowering.conversions import widened
 from codegen.lowering.evaluator import Point, points_of
 from codegen.lowering.formulas import Operands, TileEvaluator
 from codegen.lowering.integers import Integers
@@ -331,6 +332,8 @@ class _NestLowering:
         totals = [functools.reduce(combine, share) for share in shares]
         if own.lane_reduction:
             totals = [across_lanes(b, total, combine) for total in totals]
+        graph = self._plan.graph  # accumulators of 16 bits go on as if they had been loaded
+        totals = [widened(b, total, graph.dtypes[nest.name], graph.dtype) for total in totals]
 
         write = self._operands.accesses[nest.write]
 

@@ -17,7 +17,7 @@ def adapted_sketches(source: Plan, graph: Graph, target: Target) -> Iterator[Cpu
     for keeps_tasks in (False, True):
         drafts = {}
         for name, draft in sketch.drafts.items():
-            draft = _within(draft, graph.stage[name], source.target, target, graph.dtype)
+            draft = _within(draft, graph.stage[name], source.target, target, graph.lane_dtype)
             if keeps_tasks:
                 sharing = source.schedule.threads / threads
                 draft = _rescaled(draft, source.graph.stage[name], graph.stage[name], sharing)

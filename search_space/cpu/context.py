@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from search_space.cpu.draft import Tile
 from search_space.cpu.tiles import Ranking, TileRanker
-from tensor_ir.expression import Read
+from tensor_ir.expression import Call, Read
 from tensor_ir.graph import Graph
 from tensor_ir.plan.formula import Formula
 from tensor_ir.plan.fusion import Group, stage_formula
@@ -88,12 +88,18 @@ class NestContext:
             read.tensor in self.graph.constants or reuse >= _PACK_REUSE
         )
 
+    def slope(self, access: Read, axis: str) -> int | None:
+        """Gives how far an access moves along an axis. A word's neighbouring parts count as one element."""
+        slope, body = self.graph.slope(access, axis), self.group.stage.body
+        is_part = self.group.stage.makes_words and access != self.group.write
+        return 1 if is_part and isinstance(body, Call) and slope == len(body.arguments) else slope
+
     def is_read_across(self, read: Read, tile: Tile) -> bool:
         """Says whether the vector loop would gather a read, which a pack would transpose in long runs."""
         name = self.group.stage.name
         if tile.vector is None or read.tensor == name or name in self.graph.constants:
             return False
-        is_strided = self.graph.slope(read, tile.vector) not in (0, 1)
+        is_strided = self.slope(read, tile.vector) not in (0, 1)
         return is_strided and read not in self.group.stage.tables
 
     @cached_property

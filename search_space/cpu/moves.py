@@ -51,7 +51,7 @@ def resize_tile(draft: Draft, context: NestContext) -> Iterator[Draft]:
             tiles.append(tile.with_copies(more, grown).with_copies(fewer, max(1, points // grown)))
             tiles.append(tile.with_copies(more, points).with_copies(fewer, 1))
     if tile.vector:
-        widest = context.target.lanes(context.graph.dtype)
+        widest = context.target.lanes(context.graph.lane_dtype)
         tiles += [
             replace(tile, lanes=n)
             for n in (tile.lanes // 2, tile.lanes * 2)

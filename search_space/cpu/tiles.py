@@ -70,7 +70,7 @@ class TileRanker:
             self._term_steps = formula.needed_for((formula.term,))
         *self._reads, write = (
             _Access(
-                {axis: nest.graph.slope(access, axis) for axis in access.variables()},
+                {axis: nest.slope(access, axis) for axis in access.variables()},
                 nest.repays_packing(access),
                 bool(access.border),
             )
@@ -129,7 +129,7 @@ class TileRanker:
         """Gives the full width of a vector, and also half of it where that wastes fewer lanes."""
         nest = self._nest
         size = nest.sizes[axis]
-        lanes = min(nest.target.lanes(nest.graph.dtype), 1 << (size - 1).bit_length())
+        lanes = min(nest.target.lanes(nest.graph.lane_dtype), 1 << (size - 1).bit_length())
         return (
             [lanes, lanes // 2]
             if lanes > FEWEST_LANES and 0 < size % lanes <= lanes // 2

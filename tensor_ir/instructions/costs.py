@@ -1,7 +1,10 @@
 """What a stage's instruction takes on a CPU, which has either the instruction or its twin."""
 
-from tensor_ir.graph import FlatStage
+import math
+
+from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.targets.cpu import Target
+from tilewright_runtime.tensors import DTYPE_BYTES
 
 _TWIN_REGISTERS = 5  # it holds each operand as two vectors, and needs a mask
 
@@ -23,3 +26,21 @@ def spare_registers(stage: FlatStage, target: Target) -> int:
         return bool(stage.fields)
     own = instruction.spare_registers if is_native(stage, target) else _TWIN_REGISTERS
     return own + bool(stage.fields)
+
+
+def described(stage: FlatStage, target: Target) -> str:
+    """Names a stage's instruction, and says so if the target has to do without it."""
+    assert stage.instruction
+    name = stage.instruction.name
+    return name if is_native(stage, target) else f"the portable twin of {name}"
+
+
+def peak_gain(graph: Graph, target: Target) -> float:
+    """Gives the graph's peak rate of operations as a multiple of the floats', by the table's figures."""
+    narrowing = DTYPE_BYTES[graph.dtype] / DTYPE_BYTES[graph.lane_dtype]
+    running = (stage for stage in graph.stages if stage.name not in graph.constants)
+    # An update that costs less than two multiply-adds may hide its addition beside the multiplication.
+    slower = sum(
+        2 * stage.points * (math.floor(update_cost(stage, target)) - 1) for stage in running
+    )
+    return narrowing * graph.flops / (graph.lane_operations + slower) if graph.flops else 1

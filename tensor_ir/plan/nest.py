@@ -16,6 +16,7 @@ from typing import NamedTuple
 from tensor_ir.expression import Read
 from tensor_ir.graph import Graph
 from tensor_ir.index import Index
+from tensor_ir.instructions import costs
 from tensor_ir.plan.formula import Formula
 from tensor_ir.rounding import ceil_div, round_up
 from tensor_ir.schedule import PLAIN_MEMORY, LoopKind, MemoryChoices, Schedule, UpTo
@@ -349,6 +350,16 @@ class BasePlan:
         """This plan, and then those of its pieces."""
         return [self, *(piece.plan for piece in self.pieces)]
 
+    @property
+    def instructions(self) -> list[str]:
+        """The instructions for dot products that its rewrites use, in words."""
+        return []
+
+    @property
+    def peak_gain(self) -> float:
+        """How many times as many operations a second those allow as the graph's floats would."""
+        return 1
+
     def launch_note(self, launch: Nest) -> str | None:
         """Says how a launch is started, for the printed loop nest, if its loops do not show that."""
         return None
@@ -390,3 +401,12 @@ class Plan(BasePlan):
     """A plan for a CPU. Each launch is a nest, which its parallel loops share among the threads."""
 
     target: Target
+
+    @property
+    def instructions(self) -> list[str]:
+        stages = (stage for plan in self.with_pieces for stage in plan.graph.stages)
+        return list(dict.fromkeys(costs.described(s, self.target) for s in stages if s.instruction))
+
+    @property
+    def peak_gain(self) -> float:
+        return costs.peak_gain(self.graph, self.target)

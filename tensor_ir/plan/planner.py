@@ -67,7 +67,7 @@ class _Planner(Assembler):
             self._placed[name] = self._placed[name]._replace(space=space)
 
     def _check_tile(self, group: Group, space: Loops) -> None:
-        name, lanes = group.stage.name, self._target.lanes(self._graph.dtype)
+        name, lanes = group.stage.name, self._target.lanes(self._graph.lane_dtype)
         if group.stage.reducer in SOFTMAX_REDUCERS:
             raise ScheduleError(f"{name}: only a GPU has running_softmax; use online_softmax")
         if space.lanes > lanes:
@@ -99,6 +99,6 @@ class _Planner(Assembler):
             self._placement.check_depth(what, stage, pack.depth)
         return plan_pack(
             self._graph, stage, pack.read, pack.depth, self._placed[stage].space, inlined,
-            self._buffers, self._target.lanes(self._graph.dtype), self._schedule.threads,
+            self._buffers, self._target.lanes(self._graph.lane_dtype), self._schedule.threads,
             self._stage_schedules[stage].memory.narrow_panels,
         )  # fmt: skip

@@ -7,6 +7,7 @@ optional stage and parameters, held as text such as `winograd_6@s1`. Any list ap
 - `record` has the `Rewrite` record and its spelling.
 - `lists` applies a list of records, and chooses the lists that the search tries.
 - Each other module is one rewrite, except `phases` and `toom_cook`, which are parts of `winograd`,
+  `integer_tiles`, which is a part of `integer_winograd`,
   `linear_steps`, which is a part of `parallel_scan`, `weighted_sums`, which both rewrites of
   softmax use, and `words` and `offsets`, which serve `dot_products`. That is one rewrite for each of
   a CPU's instructions.

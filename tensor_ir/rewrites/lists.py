@@ -29,10 +29,18 @@ GPU_SEARCHED = tuple(
     for parameters in definition.searched_on_gpu
 )
 _OF_BLOCKS = ("pack_nibbles", "nest_sums")  # these end each list for quantized weights on a CPU
+_IN_TILES = ("integer_winograd", "vpmaddwd")  # the first gives the second its 16-bit factors
 # Every record that the tuner uses, by its spelling. A schedule may also hold others.
 REWRITES = {
     text: Rewrite.parse(text)
-    for text in (*ALWAYS_PAYING, *CPU_SEARCHED, *GPU_SEARCHED, *CPU_INSTRUCTIONS, *_OF_BLOCKS)
+    for text in (
+        *ALWAYS_PAYING,
+        *CPU_SEARCHED,
+        *GPU_SEARCHED,
+        *CPU_INSTRUCTIONS,
+        *_OF_BLOCKS,
+        *_IN_TILES,
+    )
 }
 WINOGRAD = tuple(text for text, rewrite in REWRITES.items() if rewrite.name == "winograd")
 
@@ -126,6 +134,8 @@ def cpu_rewrite_choices(graph: Graph, instructions: Iterable[str]) -> list[tuple
     for name in instructions:
         if (rewritten := REWRITES[name].apply(graph)).stages != graph.stages:
             choices.append((*usual, name, *_changing(rewritten, _OF_BLOCKS)))
+            if name == _IN_TILES[-1] and tuple(_changing(graph, _IN_TILES)) == _IN_TILES:
+                choices.append((*usual, *_IN_TILES))
     return choices
 
 

@@ -16,7 +16,9 @@ from tensor_ir.instructions.table import CPU_INSTRUCTIONS
 from tensor_ir.rewrites import toom_cook
 from tensor_ir.rewrites.dot_products import dot_products
 from tensor_ir.rewrites.flatten_pixels import flatten_pixels
+from tensor_ir.rewrites.integer_winograd import integer_winograd
 from tensor_ir.rewrites.merge_axes import merge_axes
+from tensor_ir.rewrites.narrow_lanes import narrow_lanes
 from tensor_ir.rewrites.nest_sums import nest_sums
 from tensor_ir.rewrites.online_softmax import LARGEST_BLOCK, LEAST_BLOCK, online_softmax
 from tensor_ir.rewrites.pack_nibbles import pack_nibbles
@@ -44,7 +46,7 @@ class Phase(IntEnum):
 
     ANY = 0
     WORDS = 1
-    INNER_SUMS = 2
+    TILES = 2
     RUNNING_SOFTMAX = 3
 
 
@@ -96,6 +98,10 @@ DEFINITIONS: Mapping[str, Definition] = {
         (Parameter("size", toom_cook.SIZES),),
         searched_on_cpu=[{"size": size} for size in toom_cook.SIZES],
     ),
+    "integer_winograd": Definition(integer_winograd),
+    "narrow_lanes": Definition(
+        narrow_lanes, takes_sizes=True, searched_on_cpu=[{}], phase=Phase.TILES
+    ),
     "parallel_scan": Definition(
         parallel_scan,
         (Parameter("chunk", range(4, 4096 + 1)),),
@@ -110,5 +116,5 @@ DEFINITIONS: Mapping[str, Definition] = {
         for name, instruction in CPU_INSTRUCTIONS.items()
     },
     "pack_nibbles": Definition(pack_nibbles, takes_sizes=True, phase=Phase.WORDS),
-    "nest_sums": Definition(nest_sums, takes_sizes=True, phase=Phase.INNER_SUMS),
+    "nest_sums": Definition(nest_sums, takes_sizes=True, phase=Phase.TILES),
 }

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence, Set
 from functools import partial
 from typing import NamedTuple
 
-from tensor_ir.expression import Axis, Call, Expr, IndexTest, Read, count_of, substitute
+from tensor_ir.expression import Axis, Call, Expr, IndexTest, Read, count_of, substitute, variables
 from tensor_ir.graph import FlatStage, Graph
 from tensor_ir.index import Index
 from tensor_ir.rewrites import toom_cook
@@ -39,6 +39,15 @@ class _Slide(NamedTuple):
     output: Axis  # counts the results of a tile
 
 
+class Transforms(NamedTuple):
+    """The three linear maps for tiles of one size. The last is also given its count of outputs."""
+
+    size: int
+    of_inputs: _Map
+    of_filter: _Map
+    of_products: Callable[[int, Sequence[Expr]], list[Expr]]
+
+
 def winograd(graph: Graph, chosen: Set[str], size: int) -> Graph:
     """Rewrites each chosen stage that is a convolution, on tiles of `size` inputs a side.
 
@@ -52,9 +61,7 @@ def winograd(graph: Graph, chosen: Set[str], size: int) -> Graph:
 def _rewritten(graph: Graph, stage: FlatStage, size: int) -> list[FlatStage] | None:
     """Gives the stages that replace a convolution, or None if it is none or cannot gain.
 
-    A convolution is a sum of products of an image and constant weights. Its axes are sorted into
-    `slides`, the reduced `channels`, the `filters` that the image lacks, and `others` such as a
-    batch.
+    A convolution is a sum of products of an image and constant weights.
     """
     body = stage.body
     if not (stage.reducer == "sum" and isinstance(body, Call) and body.function == "mul"):
@@ -68,7 +75,20 @@ def _rewritten(graph: Graph, stage: FlatStage, size: int) -> list[FlatStage] | N
         unstrided = graph.with_replaced_stages({stage.name}, lambda _: phased)
         if rest := _rewritten(unstrided, phased[-1], size):
             return [*phased[:-1], *rest]
-    slides = _slides(stage, image, weights, size)[-_MOST_SLIDES:]
+    of_filter = partial(toom_cook.of_filter, size)
+    transforms = Transforms(size, toom_cook.of_inputs, of_filter, toom_cook.of_products)
+    return in_tiles(graph, stage, image, weights, transforms)
+
+
+def in_tiles(
+    graph: Graph, stage: FlatStage, image: Read, weights: Expr, transforms: Transforms
+) -> list[FlatStage] | None:
+    """Gives the filter, the image, its tiles, their products, the blocks of outputs and the result.
+
+    The axes are sorted into `slides`, the reduced `channels`, the `filters` that the image lacks, and
+    `others` such as a batch. It gives None if there are too few of those to gain.
+    """
+    slides = _slides(stage, image, weights, transforms.size)[-_MOST_SLIDES:]
     channels = tuple(axis for axis in stage.reduced if all(axis != s.tap for s in slides))
     filters = tuple(axis for axis in stage.axes if axis.name not in image.variables())
     if not slides or min(count_of(channels), count_of(filters)) < _LEAST_CHANNELS:
@@ -76,14 +96,14 @@ def _rewritten(graph: Graph, stage: FlatStage, size: int) -> list[FlatStage] | N
     others = tuple(a for a in stage.axes if a not in (*filters, *(s.place for s in slides)))
     points, tiles = tuple(s.point for s in slides), tuple(s.tile for s in slides)
 
-    filter_axes = (a for a in (*others, *channels, *filters) if a.name in weights.variables())
-    filter_maps = [(s.point, s.tap.extent, partial(toom_cook.of_filter, size)) for s in slides]
+    filter_axes = (a for a in (*others, *channels, *filters) if a.name in variables(weights))
+    filter_maps = [(s.point, s.tap.extent, transforms.of_filter) for s in slides]
     filter_body = _transformed(
         filter_maps,
         lambda at: substitute(weights, {s.tap.name: n for s, n in zip(slides, at, strict=True)}),
     )
     filter_ = FlatStage(f"{stage.name}.filter", (*points, *filter_axes), filter_body)
-    copy, tiled, tiled_read = _image_stages(graph, stage, image, slides, channels)
+    copy, tiled, tiled_read = _image_stages(graph, stage, image, slides, channels, transforms)
     product = Call("mul", (tiled_read, filter_.write))
     product_axes = (*points, *others, *tiles, *filters)
     products = FlatStage(f"{stage.name}.products", product_axes, product, "sum", channels)
@@ -92,14 +112,14 @@ def _rewritten(graph: Graph, stage: FlatStage, size: int) -> list[FlatStage] | N
         copy,
         tiled,
         products,
-        *_output_stages(stage, products, slides, others, filters),
+        *_output_stages(stage, products, slides, others, filters, transforms),
     ]
 
 
-def _slides(stage: FlatStage, image: Read, weights: Read, size: int) -> list[_Slide]:
+def _slides(stage: FlatStage, image: Read, weights: Expr, size: int) -> list[_Slide]:
     """Finds the dimensions along which a window slides by 1, and which need more than one tile."""
     uses = [name for index in image.indices for name in index.variables()]
-    places = {a.name: a for a in stage.axes if a.name not in weights.variables()}
+    places = {a.name: a for a in stage.axes if a.name not in variables(weights)}
     taps = {a.name: a for a in stage.reduced if _LEAST_TAPS <= a.extent < size}
     slides = []
     for dimension, index in enumerate(image.indices):
@@ -115,7 +135,12 @@ def _slides(stage: FlatStage, image: Read, weights: Read, size: int) -> list[_Sl
 
 
 def _image_stages(
-    graph: Graph, stage: FlatStage, image: Read, slides: list[_Slide], channels: tuple[Axis, ...]
+    graph: Graph,
+    stage: FlatStage,
+    image: Read,
+    slides: list[_Slide],
+    channels: tuple[Axis, ...],
+    transforms: Transforms,
 ) -> tuple[FlatStage, FlatStage, Read]:
     """Gives the `.image` and `.tiles` stages, and the read of the tiles that the products use.
 
@@ -141,7 +166,7 @@ def _image_stages(
         moved = zip(slides, starts, at, strict=True)
         return substitute(copy.write, {f"d{s.dimension}": start + n for s, start, n in moved})
 
-    body = _transformed([(s.point, s.point.extent, toom_cook.of_inputs) for s in slides], pixel)
+    body = _transformed([(s.point, s.point.extent, transforms.of_inputs) for s in slides], pixel)
     axes |= {slide.dimension: slide.tile for slide in slides}
     tiled_axes = (*(slide.point for slide in slides), *(axes[d] for d in order))
     tiled = FlatStage(f"{stage.name}.tiles", tiled_axes, body)
@@ -156,10 +181,11 @@ def _output_stages(
     slides: list[_Slide],
     others: tuple[Axis, ...],
     filters: tuple[Axis, ...],
+    transforms: Transforms,
 ) -> tuple[FlatStage, FlatStage]:
     """Gives the `.blocks` stage, which transforms products into outputs, and the one that untiles them."""
     maps = [
-        (s.output, s.point.extent, partial(toom_cook.of_products, s.output.extent)) for s in slides
+        (s.output, s.point.extent, partial(transforms.of_products, s.output.extent)) for s in slides
     ]
     body = _transformed(
         maps,

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import islice
 from typing import NamedTuple
 
 from tensor_ir.dtypes import computed_dtype
@@ -38,6 +39,7 @@ from tilewright_runtime.sizes import most
 from tilewright_runtime.tensors import INTEGERS
 
 _MOST_OPENED_NODES = 64  # of an expression that producers have been written into
+_MOST_CONSTANT_NODES = 2048  # of one that is worked out only once, in bind
 _MOST_OPENED_STAGES = 8  # inside one another
 
 
@@ -79,13 +81,16 @@ def is_packed_constant(graph: Graph, expr: Expr) -> bool:
 
 def opened(graph: Graph, expr: Expr, is_wanted: Callable[[FlatStage], bool]) -> Expr:
     """Writes the wanted element-wise producers into an expression, for as long as it stays short."""
+    most_nodes = _MOST_CONSTANT_NODES if is_constant(graph, expr) else _MOST_OPENED_NODES
 
     def body_at(read: Read) -> Expr:
         stage = graph.stage.get(read.tensor)
         if stage is None or stage.reducer or stage.dependences or read.border == "clamp":
             return read
         is_plain = stage.name not in graph.output_names and not has_call(stage.body, DISPLACED)
-        if not (is_plain and len(stage.nodes) <= _MOST_OPENED_NODES and is_wanted(stage)):
+        if not (
+            is_plain and not stage.stored_as and len(stage.nodes) <= most_nodes and is_wanted(stage)
+        ):
             return read
         places = {axis.name: index for axis, index in zip(stage.axes, read.indices, strict=True)}
         body = substitute(stage.body, places)
@@ -100,7 +105,7 @@ def opened(graph: Graph, expr: Expr, is_wanted: Callable[[FlatStage], bool]) -> 
 
     for _ in range(_MOST_OPENED_STAGES):
         longer = map_reads(expr, body_at)
-        if longer == expr or sum(1 for _ in walk(longer)) > _MOST_OPENED_NODES:
+        if longer == expr or any(islice(walk(longer), most_nodes, None)):
             break
         expr = longer
     return expr
@@ -173,6 +178,17 @@ class Words:
         """Whether the grouped axis shares a window with others."""
         along = self._grouping.axis.name
         return any(along in w.variables() and len(w.terms) > 1 for w in self._windows)
+
+
+def window_stage(stage: FlatStage, expr: Expr, name: str) -> tuple[FlatStage, Read]:
+    """Gives a stage that holds one expression of another, with an axis for each window, and its read."""
+    axes, places, windows = list[Axis](), dict[str, Index](), _windows(expr, stage.lengths, None)
+    for window in windows:
+        axes.append(Axis(f"d{len(axes)}", window.reach(stage.lengths)[1] + 1))
+        places |= dict.fromkeys(window.variables(), Index()) | {
+            _pivot(window): Index.of(axes[-1].name)
+        }
+    return FlatStage(name, tuple(axes), substitute(expr, places)), Read(name, tuple(windows))
 
 
 def _windows(expr: Expr, lengths: Mapping[str, int], apart: str | None) -> list[Index]:

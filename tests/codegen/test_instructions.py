@@ -61,6 +61,21 @@ INTEGER_PROGRAMS = [
     conv(3, 10, 7, stride=2, pad=3, zero_points=True),
     conv(12, 12, 3, groups=12, pad=1, layout="nhwc", x_dtype="int8"),
     conv(16, 6, 2, groups=2, dilation=2, pad=[1, 0], w_dtype="uint8", scales="tensor"),
+    conv(16, 17, 3, pad=1, layout="nhwc", w_dtype="uint8", zero_points=True),
+    conv(17, 16, 3) | {"op": "conv2d", "dtype": "int8", "outputs": {"Y": "int32"}},
+    dense(2, 20, 64, x_dtype="int16", w_dtype="int4", scales=32),
+    typed("Y[y,x:37] = (X[y,x] + 2 * X[y,x+1] + X[y,x+2]) / 4", X=("uint8", 5, 39), outputs="uint8"),
+    typed("Y[y:6,x:40] = mean[r:3,s:3](clamp(X[y+r-1,x+s-1]))", X=("uint8", 6, 40), outputs="uint8"),
+    typed(
+        "H[y,x:33] = X[y,x] + 4 * X[y,x+1] + 6 * X[y,x+2] + 4 * X[y,x+3] + X[y,x+4]",
+        "Y[y:3,x] = floor((H[y,x] + 4 * H[y+1,x] + 6 * H[y+2,x] + 4 * H[y+3,x] + H[y+4,x] + 128) / 256)",
+        X=("uint8", 7, 37), outputs="uint8",
+    ),
+    typed(
+        "G[y,x:35] = pad(X[y,x+1], 0) - pad(X[y,x-1], 7)",
+        "Y[y,x] = where(G[y,x] > 9, abs(G[y,x]) * 3, max[r:2](pad(X[y+r,x], 0))) / 6",
+        X=("int8", 4, 35), outputs="int16",
+    ),
     typed("Y[i] = sum[k](A[i,k] * B[k])", A=("uint8", 3, 150), B=("int8", 150)),
     typed(
         "T[x,c] = X[x,c] - z[x]",
@@ -153,7 +168,7 @@ def test_every_instruction_gives_the_exact_result_on_this_machine(seed):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm the test above runs them")
-@pytest.mark.parametrize("seed", slow_after(2, [0, 1, 2, 3, 4, 8, 11]))
+@pytest.mark.parametrize("seed", slow_after(2, [0, 1, 2, 3, 4, 8, 11, 18]))
 def test_arms_instructions_give_the_exact_result_under_qemu(seed, tmp_path):
     program, rng = Workload.parse(PROGRAMS[seed % len(PROGRAMS)]).program, random.Random(seed)
     space, inputs = space_for(program, PRESETS["cpu:i8mm"]), extreme_inputs(program, seed)

@@ -188,8 +188,14 @@ def compile_model(
         typer.Option(metavar="PATH", help="Default: the model's name, with .tw for a file."),
     ] = None,
     precision: Annotated[
-        str, typer.Option(help="float32, or tf32 to let a GPU use its tensor cores.")
+        str, typer.Option(help="float32, bfloat16, int8, int4, or tf32 for a GPU's tensor cores.")
     ] = "float32",
+    sample: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=FILE", help="An input, as .npy, to measure a precision's error on."
+        ),
+    ] = None,
     target: TargetName = "cpu",
     threads: Threads = None,
     db: Db = None,
@@ -207,6 +213,7 @@ def compile_model(
             target=inputs.target_description(target), threads=threads, db=db, server=server,
             token=None, precision=precision, progress=not quiet,
             expected=parse_expected_sizes(expected or []),
+            sample=whole_models.read_inputs(sample) if sample else None,
         )  # fmt: skip
 
 

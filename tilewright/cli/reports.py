@@ -83,12 +83,16 @@ def _speed(answer: Answer, peak_flops: float | None = None) -> str:
 
 def _headed(answer: Answer, rows: Mapping[str, str]) -> str:
     task = answer.task
+    if used := answer.plan.instructions:
+        rows = {"instructions": ", ".join(used), **rows}
     return f"{task.workload.name} on {task.target}\n\n{answer.loop_nest}\n\n{table(rows)}"
 
 
 def tuning_report(outcome: Outcome, database: str) -> str:
     answer, comparison = outcome.answer, outcome.comparison
-    peak = outcome.roofline.flops(answer.plan.graph.dtype) if outcome.roofline else None
+    peak = (
+        outcome.roofline and outcome.roofline.flops(answer.plan.graph.dtype) * answer.plan.peak_gain
+    )
     rows = {"latency": f"{_speed(answer, peak)} (re-timed median)"}
     if comparison:
         rows["NumPy"] = (
@@ -153,10 +157,16 @@ def _roofline_rows(roofline: Mapping[str, Any] | None) -> dict[str, str]:
     if roofline is None:
         return {"roofline": "not measured yet; tuning anything on this target measures it"}
     bandwidth = f"{roofline['memory_bytes_per_s'] / 1e9:.1f} GB/s"
+    gain = roofline.get("peak_gain", 1)
+    scaled = (
+        f"; the first is {gain:.2g} times that of floats, by the instructions' widths"
+        if gain != 1
+        else ""
+    )
     least = format_seconds(roofline["least_latency_s"])
     share = f", and this reaches {roofline['share']:.0%} of that" if roofline["share"] else ""
     return {
-        "peaks": f"{format_flops(roofline['peak_flops'])}, {bandwidth} (measured)",
+        "peaks": f"{format_flops(roofline['peak_flops'])}, {bandwidth} (measured{scaled})",
         "roofline": f"{roofline['bound']} allows {least} at best{share}",
     }
 

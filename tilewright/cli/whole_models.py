@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,8 @@ def compile_file(
         print(json.dumps(place | _signature(model), indent=2))
     else:
         print(f"Saved {output} ({format_bytes(size_bytes)}): {model!r}")
+        if model.accuracy:
+            print(f"In {model.accuracy}")
 
 
 def _save(file: Path, output: Path, options: Mapping[str, Any]) -> tuple[Model, int]:
@@ -86,7 +89,7 @@ def run_file(
     model = load(file)
     if folder and not inputs and model.inputs:
         raise InputError("--output needs the model's inputs, like --input x=x.npy")
-    feed = _read_inputs(inputs) if inputs else plain_feed(model)
+    feed = read_inputs(inputs) if inputs else plain_feed(model)
     if not inputs and model.inputs:
         print("No --input was given, so the model runs on made-up values.", file=sys.stderr)
     outputs = model.run(feed)
@@ -117,7 +120,8 @@ def _signature(model: Model) -> dict[str, Any]:
         "outputs": list(map(described, model.outputs)),
     }
     ranges = {name: [first, last] for name, first, last in model.dims.values()}
-    return sides | ({"dims": ranges} if ranges else {})
+    optional = {"dims": ranges, "accuracy": model.accuracy and asdict(model.accuracy)}
+    return sides | {key: value for key, value in optional.items() if value}
 
 
 def _latency_s(model: Model, feed: dict[str, Any]) -> float:
@@ -129,8 +133,8 @@ def _latency_s(model: Model, feed: dict[str, Any]) -> float:
     return statistics.median(once_s() for _ in range(_TIMED_RUNS))
 
 
-def _read_inputs(words: Sequence[str]) -> dict[str, Any]:
-    """Reads the arrays that `--input NAME=FILE` names."""
+def read_inputs(words: Sequence[str]) -> dict[str, Any]:
+    """Reads the arrays that words like `NAME=FILE` name."""
     feed = {}
     for word in words:
         name, _, path = word.partition("=")

@@ -10,7 +10,8 @@ Whatever is not known to be free of effects is a barrier, so it means what it do
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,9 @@ class Facts:
     is_barrier: bool = False
     is_weight: bool = False
     is_rewritten: bool = False  # into another operator, which need not give the same strides
+    is_cast_already: bool = (
+        False  # it was recorded under autocast, whose casts are nodes of their own
+    )
 
 
 def facts(node: Any) -> Facts:
@@ -200,7 +204,7 @@ class _Capture:
             self._keep(node, function, obstacle, is_barrier=True)
         else:
             given = storages_of((args, kwargs))
-            with Recorder() as recorder:
+            with _without_cached_casts(), Recorder() as recorder:
                 self._values[node] = function(*args, **kwargs)
             self._add_recorded(node, function, recorder.operations, given)
 
@@ -210,8 +214,6 @@ class _Capture:
             return "it is no plain operator"
         if node in self._source.shaped_by_data:
             return "its shape depends on the data"
-        if torch._C._is_any_autocast_enabled():
-            return "autocast is on; convert the model instead"
         is_dual = torch.autograd.forward_ad._current_level >= 0
         if is_dual or torch._C._are_functorch_transforms_active():
             return "it is inside a function transform"
@@ -285,6 +287,7 @@ class _Capture:
         call = map_aggregate(args, term), map_aggregate(kwargs, term)
         added = self._add("call_function", target, operator_name(operation), result, *call)
         facts(added).layout = layouts[0] if layouts else None
+        facts(added).is_cast_already = torch._C._is_any_autocast_enabled()
         if written_by(operation):
             facts(added).reason, facts(added).is_barrier = UPDATES, True
         if isinstance(result, tuple | list):
@@ -297,6 +300,17 @@ class _Capture:
             if id(result) in nodes:
                 self._updates[nodes[id(result)]] = added
             nodes[id(result)] = added
+
+
+@contextmanager
+def _without_cached_casts() -> Iterator[None]:
+    """Has autocast cast each weight anew, so that a recording shows where the result comes from."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 def _function_of(node: Any, module: Any) -> Callable[..., Any]:

@@ -176,12 +176,16 @@ class _Compiler:
                 ),
             )
             step = RegionStep(compiled, self._nodes)
+            reason, error = judging.verdict(step, tensors, self._precision)
+            used = {name for layer in layers for name in layer.answer.plan.instructions}
             row = row._replace(
                 match=self._match(region, layers),
-                reason=judging.fault(step, tensors, self._precision),
+                reason=reason,
+                error=error,
+                instructions=tuple(sorted(used)),
             )
-        except _REFUSALS as error:
-            row = row._replace(reason=str(error))
+        except _REFUSALS as refusal:
+            row = row._replace(reason=str(refusal))
         if row.reason and row.reason.startswith(judging.UNCHECKED):
             self.is_checked = False
         if row.reason and (halves := region.halves()):

@@ -1,8 +1,10 @@
 """Lets PyTorch run nodes of a captured graph."""
 
 from collections.abc import Container, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
+import torch
 from torch.fx.node import map_aggregate, map_arg
 
 from tilewright.pytorch.capture import facts, layout_of, sizes_in
@@ -26,11 +28,13 @@ class NodeStep:
         self.node, self.inputs, self.outputs = node, node.all_input_nodes, [node]
         self._layout = layout_of(node) if facts(node).is_rewritten else None
         self._has_sizes = bool(sizes_in(node))
+        self._guard = torch._C._DisableAutocast if facts(node).is_cast_already else nullcontext
 
     def run(self, tensors: Tensors) -> None:
         """Adds the node's result to `tensors`."""
         args, kwargs = filled_in((self.node.args, self.node.kwargs), tensors, self._has_sizes)
-        result = self.node.target(*args, **kwargs)
+        with self._guard():
+            result = self.node.target(*args, **kwargs)
         if self._layout:
             result = self._layout.at(tensors.get(POINT, {})).imposed_on(result)
         tensors[self.node] = result

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,8 @@ from tilewright.pytorch.steps import RegionStep
 UNCHECKED = "it could not be checked"
 # How far a region's result may be from eager's, as a share of eager's largest value.
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 5e-2, torch.float32: 1e-4, torch.float64: 1e-9}
+# In a lower precision, how far it may be as a share of the length of eager's, before it is halved.
+_LOWERED_ERRORS = {"bfloat16": 0.05, "int8": 0.3, "int4": 0.6}
 _SLOWEST_KEPT_RATIO = 1.03  # to eager's time
 _MOST_ROUNDS = 5
 _ENOUGH_TIMING_S = 0.5  # no further round starts after so long
@@ -56,17 +58,39 @@ class Rehearsal:
                 del self.tensors[done]
 
 
-def fault(step: RegionStep, tensors: Tensors, precision: str) -> str | None:
-    """Says in words why a region's results cannot be trusted, or gives None if they are eager's."""
+class Verdict(NamedTuple):
+    """A verdict says why a region's results cannot be trusted, or else what a lower precision cost it."""
+
+    fault: str | None
+    error: float | None = None  # the largest among its outputs, as a share of the length of eager's
+
+
+def verdict(step: RegionStep, tensors: Tensors, precision: str) -> Verdict:
+    """Compares a region's results with eager's."""
     try:
         found = step.compiled_results(tensors)
     except ArgumentError:  # on a GPU, PyTorch could not go on after meeting that index itself
-        return f"{UNCHECKED}, for want of indices that are in range"
+        return Verdict(f"{UNCHECKED}, for want of indices that are in range")
     if found is None:
-        return f"{UNCHECKED}, for want of finite values"
+        return Verdict(f"{UNCHECKED}, for want of finite values")
+    if precision in _LOWERED_ERRORS:
+        error = max(map(_relative_error, found, step.eager_results(tensors)), default=0)
+        is_explained = error <= _LOWERED_ERRORS[precision]
+        return Verdict(None if is_explained else f"it differs by {error:.2g} of its length", error)
     least = _TOLERANCES[torch.float16] if precision == "tf32" else 0  # they have the same 11 bits
     differences = map(partial(_difference, least), found, step.eager_results(tensors))
-    return next(filter(None, differences), None)
+    return Verdict(next(filter(None, differences), None))
+
+
+def _relative_error(found: Any, expected: Any) -> float:
+    """Gives the length of the difference as a share of eager's. It is infinite if they differ in kind."""
+    if not expected.is_floating_point():
+        return 0 if torch.equal(found, expected) else math.inf
+    ours, theirs = found.double(), expected.double()
+    is_finite = theirs.isfinite()
+    if not torch.equal(ours.isfinite(), is_finite):
+        return math.inf
+    return float((ours - theirs)[is_finite].norm() / (theirs[is_finite].norm() or 1))
 
 
 def timed(row: Row, step: RegionStep, tensors: Tensors) -> Row:
@@ -88,7 +112,7 @@ def timed_again(
     tensors = Rehearsal(graph, Given(graph).tensors(arguments), wanted).tensors
     regions, rows, slower = list(compilation.regions), list(compilation.rows), []
     for step, (compiled, place) in zip(steps, compilation.slower, strict=True):
-        if not fault(step, tensors, precision):
+        if not verdict(step, tensors, precision).fault:
             rows[place] = timed(rows[place], step, tensors)
         if rows[place].reason:
             slower.append((compiled, place))

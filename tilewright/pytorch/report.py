@@ -20,6 +20,10 @@ class Row(NamedTuple):
     match: str | None = None  # how the least sure of its kernels was found; None if it has none
     eager_s: float | None = None
     kernel_s: float | None = None
+    error: float | None = (
+        None  # in a lower precision: against eager, as a share of that result's length
+    )
+    instructions: tuple[str, ...] = ()  # for dot products
 
 
 class GraphReport(NamedTuple):
@@ -48,6 +52,10 @@ def _table_line(rows: list[Row]) -> list[object]:
     totals_s = sum(row.eager_s or 0 for row in rows), sum(row.kernel_s or 0 for row in rows)
     times = [format_seconds(total_s) if total_s else "" for total_s in totals_s]
     verdict = f"left: {first.reason}" if first.reason else f"replaced ({first.match})"
+    if not first.reason and (first.instructions or first.error):
+        verdict += f" with {', '.join(first.instructions) or 'float32 arithmetic'}"
+    if errors := [row.error for row in rows if row.error and not row.reason]:
+        verdict += f", error {max(errors):.2%}"
     name = textwrap.shorten(first.name.replace("+", " +"), _LONGEST_NAME, placeholder=" ...)")
     return [name.replace(" +", "+"), len(rows), *times, verdict]
 

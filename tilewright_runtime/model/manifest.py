@@ -89,6 +89,25 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Accuracy:
+    """What compiling in a lower precision has done to a model, on one input."""
+
+    precision: str
+    instructions: tuple[
+        str, ...
+    ]  # for dot products; none if the processor only computes in float32
+    is_sample_given: bool  # otherwise the input was random
+    # For each output: the length of its difference from the float32 one, as a share of that one's length.
+    errors: tuple[float, ...]
+
+    def __str__(self) -> str:
+        used = ", ".join(self.instructions) or "float32 arithmetic"
+        sample = "the sample" if self.is_sample_given else "a random input"
+        errors = ", ".join(f"{error:.2%}" for error in self.errors)
+        return f"{self.precision}, with {used}: on {sample} the error against float32 is {errors}"
+
+
+@dataclass(frozen=True)
 class Manifest:
     """A manifest says how to run a model: which kernels to call, in which order and on what."""
 
@@ -100,6 +119,7 @@ class Manifest:
     steps: tuple[Step, ...]
     arena_bytes: int  # enough for the largest sizes
     sizing: Sizing = field(default_factory=Sizing)
+    accuracy: Accuracy | None = None
 
     @property
     def sizes_region(self) -> int:
@@ -122,7 +142,15 @@ class Manifest:
             tuple(_read_step(step, dims) for step in document["steps"]),
             document["arena_bytes"],
             sizing,
+            _read_accuracy(document.get("accuracy")),
         )
+
+
+def _read_accuracy(document: Mapping[str, Any] | None) -> Accuracy | None:
+    if document is None:
+        return None
+    lists = {key: tuple(document[key]) for key in ("instructions", "errors")}
+    return Accuracy(**{**document, **lists})
 
 
 def _as_json(value: Any) -> Any:

@@ -13,7 +13,7 @@ from tilewright_runtime.errors import ArgumentError, alternatives, shown
 from tilewright_runtime.gpu.arrays import Library
 from tilewright_runtime.integers import integer_in_range
 from tilewright_runtime.model.files import Contents, FilePath, write_file
-from tilewright_runtime.model.manifest import Manifest, Step
+from tilewright_runtime.model.manifest import Accuracy, Manifest, Step
 from tilewright_runtime.model.profiling import LayerTime, Profile
 from tilewright_runtime.sizes import Dim, Point
 from tilewright_runtime.tensors import Tensor
@@ -52,6 +52,15 @@ class Model(ABC):
     def manifest(self) -> Manifest:
         """The model's steps, and where each of their tensors lies."""
         return self._manifest
+
+    @property
+    def accuracy(self) -> Accuracy | None:
+        """What a lower precision has cost it, or None if it has its file's own. It is saved with it."""
+        return self._manifest.accuracy
+
+    @accuracy.setter
+    def accuracy(self, measured: Accuracy) -> None:
+        self._manifest = replace(self._manifest, accuracy=measured)
 
     @property
     def weights_bytes(self) -> int:

@@ -17,7 +17,9 @@ import numpy as np
 
 from model_graph.model import ModelGraph, stored_value
 from model_graph.nodes import Value
-from model_graph.origins import label
+from model_graph.origins import Origin, label
+from tensor_ir.expression import Call, Reduce, walk
+from tensor_ir.program import Program
 from tilewright_runtime.errors import TuningError
 from tilewright_runtime.sizes import Point, shape_at
 from tilewright_runtime.sizing import Sizing
@@ -70,13 +72,15 @@ def check_model(
     layers: Sequence[Layer],
     model: Runnable,
     sizing: Sizing | None = None,
+    precision: str = "float32",
 ) -> Checked:
     """Runs the model on a sample, or with a `sizing` on several, and compares it with the file.
 
     Raises TuningError if rounding does not explain the error, naming the first layer that differs,
     or if the file cannot be evaluated.
     """
-    evaluation, checks = Evaluation(path), []
+    rounded = {o.position: n for o, n in graph.network.lowered.items() if isinstance(o, Origin)}
+    evaluation, checks = Evaluation(path, precision, rounded), []
     for point in checked_points(graph, sizing or Sizing()):
         sizes = zip(dimensions, shape_at(dimensions.values(), point), strict=True)
         what = " ".join([path.name, *(f"{name}={size}" for name, size in sizes)])
@@ -154,11 +158,23 @@ def _named_values(evaluation: Evaluation, graph: ModelGraph) -> dict[Value, Valu
 
 def _precision(values: Iterable[Value], layers: Iterable[Layer]) -> _Precision:
     """Gives the precision of the narrowest floats that the values have or that the layers round to."""
-    dtypes = {value.dtype for value in values}
-    may_use_tf32 = any(layer.answer.task.workload.program.numerics.tf32 for layer in layers)
+    dtypes, layers = {value.dtype for value in values}, list(layers)
+    programs = [layer.answer.task.workload.program for layer in layers]
+    may_use_tf32 = any(program.numerics.tf32 for program in programs)
+    if any(map(_rounds_to_integers, programs)):
+        dtypes.add("float16")  # a factor that lies near a tie may be rounded the other way
     if may_use_tf32 and "float32" in dtypes:
         dtypes.add("float16")  # which has as many digits as TF32
     return _PRECISIONS[next((dtype for dtype in _PRECISIONS if dtype in dtypes), "float32")]
+
+
+def _rounds_to_integers(program: Program) -> bool:
+    """Says whether a program quantizes some factor by a scale that it works out itself."""
+    nodes = [node for stage in program.stages for node in walk(stage.body)]
+    has_extreme = any(isinstance(node, Reduce) and node.kind == "max" for node in nodes)
+    return has_extreme and any(
+        isinstance(n, Call) and n.function in ("int8", "int16") for n in nodes
+    )
 
 
 def _difference(

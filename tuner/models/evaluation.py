@@ -24,6 +24,7 @@ from model_graph.onnx.weights import Weights
 from model_graph.origins import label
 from tuner.models.numpy_operators import OPERATORS, Array
 from tuner.models.numpy_quantized import INTEGER_OPERATORS, block_matmul
+from tuner.models.numpy_rounding import rounded_factors
 
 _NARROW_FLOATS = ("float16", "bfloat16")
 _READING_ONLY_SIZES = ("Shape", "Size")
@@ -35,9 +36,16 @@ class EvaluationError(Exception):
 
 
 class Evaluation:
-    """An evaluation computes any of a model's tensors from any of those before them."""
+    """An evaluation computes any of a model's tensors from any of those before them.
 
-    def __init__(self, path: Path) -> None:
+    In a lower `precision` it rounds the factors of the nodes at the positions in `rounded`, which has the
+    dimension of their weights that runs along the outputs.
+    """
+
+    def __init__(
+        self, path: Path, precision: str = "float32", rounded: Mapping[int, int] | None = None
+    ) -> None:
+        self._precision, self._rounded = precision, rounded or {}
         model = load_model(path.read_bytes(), path.name)
         self._weights = Weights(model.graph, path.parent, path.name)
         self._opsets = {
@@ -100,6 +108,13 @@ class Evaluation:
             inputs = {
                 name: tensors[name] if name in tensors else self._constant(name) for name in names
             }
+            if (axis := self._rounded.get(self._writers.get(node.output[0], -1))) is not None:
+                x, weights = (inputs[name] for name in node.input[:2])
+                with np.errstate(all="ignore"):
+                    factors = rounded_factors(
+                        self._precision, x, weights, axis, node.op_type == "Conv"
+                    )
+                inputs.update(zip(node.input, factors, strict=False))
             outputs = self._run_node(
                 node, inputs, [name for name in node.output if name in readers]
             )

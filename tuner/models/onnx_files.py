@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from model_graph.model import LOW_PRECISIONS
 from model_graph.onnx.reading import read_model
 from tensor_ir.language.dims import Expected
 from tensor_ir.targets.base import BaseTarget
 from tilewright_runtime.model import Model
+from tuner.models.accuracy import check_sample, measure_accuracy
 from tuner.models.building import KernelBuilder
 from tuner.models.checking import check_model
 from tuner.models.compiling import Tuning, compile_graph
@@ -37,12 +39,25 @@ def compile_file(
     report: Callable[[str], object],
     precision: str,
     expected: Expected,
+    sample: Mapping[str, Any] | None = None,
 ) -> CompiledFile:
-    """Compiles and checks the model in an ONNX file. `report` is told of each step, in a line."""
+    """Compiles and checks the model in an ONNX file. `report` is told of each step, in a line.
+
+    In a lower precision, its error is measured on the `sample`, or else on the check's input.
+    """
     if path.is_file() and path.stat().st_size > _LARGE_FILE_BYTES:
         builder.start_children(_KERNELS_OF_A_LARGE_FILE)
     graph = replace(read_model(path, dimensions), expected=expected)
+    if sample is not None:
+        check_sample(graph, sample)  # before any time goes into tuning
     model, layers = compile_graph(graph, builder, tuning, report, precision)
-    feed, error = check_model(path, dimensions, graph, layers, model, model.manifest.sizing)
+    feed, error = check_model(
+        path, dimensions, graph, layers, model, model.manifest.sizing, precision
+    )
     report(f"Checked: the largest error is {error:.1e} of the largest output")
+    if precision in LOW_PRECISIONS:
+        model.accuracy = measure_accuracy(
+            path, model, layers, precision, sample or feed, bool(sample)
+        )
+        report(f"In {model.accuracy}")
     return CompiledFile(model, builder.target, layers, feed)

@@ -36,16 +36,17 @@ def layer_work(
         flops, moved_bytes = value_at(graph.sized_flops, sizes), value_at(moved, sizes)
     if roofline is None:
         return Work(flops, moved_bytes)
+    peak = roofline.flops(graph.dtype) * plan.peak_gain
     # Weights stay in the last cache only if the whole model's fit. Activations were just written,
     # so they are there if this layer's fit.
     activations_bytes = moved_bytes - weights_bytes
     uncached_bytes = weights_bytes if all_weights_bytes > target.last_cache_bytes else 0
     if sizes:
         weights_s = uncached_bytes / roofline.memory_bytes_per_s
-        return Work(flops, moved_bytes, peak_flops=roofline.flops(graph.dtype), weights_s=weights_s)
+        return Work(flops, moved_bytes, peak_flops=peak, weights_s=weights_s)
     if activations_bytes > target.last_cache_bytes:
         uncached_bytes += activations_bytes
-    arithmetic_s = graph.flops / roofline.flops(graph.dtype)
+    arithmetic_s = graph.flops / peak
     memory_s = uncached_bytes / roofline.memory_bytes_per_s
     bound = "memory" if memory_s > arithmetic_s else "arithmetic"
     return Work(graph.flops, moved_bytes, max(arithmetic_s, memory_s), bound)

@@ -24,7 +24,7 @@ def estimate_report(plan: Plan) -> dict[str, Any]:
 def roofline_report(plan: Plan, latency_s: float | None, roofline: Roofline) -> dict[str, Any]:
     """Gives the least latency that the machine's peaks allow, and how near a measured one comes."""
     tensor_bytes = sum(tensor.size_bytes for tensor in plan.graph.inputs + plan.graph.outputs)
-    peak = roofline.flops(plan.graph.dtype)
+    peak = roofline.flops(plan.graph.dtype) * plan.peak_gain
     arithmetic_s = plan.graph.flops / peak
     # Tensors that fit in the last cache stay there between calls, so memory is no limit on them.
     memory_s = (
@@ -33,6 +33,7 @@ def roofline_report(plan: Plan, latency_s: float | None, roofline: Roofline) -> 
     least_s = max(arithmetic_s, memory_s)
     return {
         "peak_flops": peak,
+        "peak_gain": plan.peak_gain,
         "memory_bytes_per_s": roofline.memory_bytes_per_s,
         "bound": "memory" if memory_s > arithmetic_s else "arithmetic",
         "least_latency_s": least_s,
