@@ -48,7 +48,9 @@ def _onnxruntime(path: str, threads: int, dims: Mapping[str, int] | None = None)
     return lambda feed: list(session.run(None, feed))
 
 
-def _openvino(path: str, threads: int, fixed_for: Feed | None = None) -> Run:
+def openvino_session(
+    path: str, threads: int, fixed_for: Feed | None = None, hint: str = "f32"
+) -> Run:
     # Importing OpenVINO sends a usage report if it can import this package.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
@@ -59,7 +61,7 @@ def _openvino(path: str, threads: int, fixed_for: Feed | None = None) -> Run:
         model.reshape({name: list(array.shape) for name, array in fixed_for.items()})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",  # it would take bfloat16 where the processor has it
+        "INFERENCE_PRECISION_HINT": hint,  # unasked, it takes bfloat16 where the processor has it
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,  # or two virtual cores may count as one
     }
@@ -70,14 +72,14 @@ def _openvino(path: str, threads: int, fixed_for: Feed | None = None) -> Run:
 # These leave a model's sizes open, and the `LOADERS` fix them for one feed.
 SESSIONS: dict[str, Callable[[str, int], Run]] = {
     "onnxruntime": _onnxruntime,
-    "openvino": _openvino,
+    "openvino": openvino_session,
 }
 LOADERS: dict[str, Callable[[str, Feed, int, Mapping[str, int]], Call]] = {
     "tilewright": _tilewright,
     "onnxruntime": lambda path, feed, threads, dims: partial(
         _onnxruntime(path, threads, dims), feed
     ),
-    "openvino": lambda path, feed, threads, _: partial(_openvino(path, threads, feed), feed),
+    "openvino": lambda path, feed, threads, _: partial(openvino_session(path, threads, feed), feed),
 }
 
 

@@ -10,7 +10,8 @@ from search_space.sketch import Epilogues
 from tensor_ir.constants import Divisor
 from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import Call, walk
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.instructions.table import WORD_BYTES
 from tensor_ir.plan.fusion import Group, can_inline, fuse
 from tensor_ir.schedule import PlaceKind

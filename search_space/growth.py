@@ -11,7 +11,7 @@ short inlined runs that are quick to plan and to compile.
 
 from typing import NamedTuple
 
-from tensor_ir.graph import FlatStage
+from tensor_ir.flat_stage import FlatStage
 from tensor_ir.plan.formula import MAX_DEPTH
 
 _MOST_COPIED_NODES = 4096  # of one stage, beyond its first copy

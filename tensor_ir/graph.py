@@ -5,237 +5,32 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tensor_ir.canonical import needed_order
-from tensor_ir.dependence import Dependence, dependences
-from tensor_ir.dtypes import computed_dtype, is_integer, with_conversions
+from tensor_ir.dtypes import computed_dtype
 from tensor_ir.errors import WorkloadError
 from tensor_ir.expression import (
-    ARG_REDUCTIONS,
     CASTS,
-    COMBINERS,
-    DISPLACED,
     INNER_SUM,
-    NIBBLE,
-    NIBBLES,
-    POSITION,
     SHIFTED,
-    SIGNED_NIBBLE,
     WORD,
-    Axis,
     Call,
     Expr,
-    IndexTest,
-    IndexValue,
     Read,
-    Reduce,
-    capacities_of,
-    extents_of,
-    float_number,
-    indices_of,
-    map_indices,
     map_reads,
     read_at,
-    reads,
-    substitute,
-    transform,
-    variables,
-    walk,
 )
-from tensor_ir.gathers import is_out_of_range
-from tensor_ir.index import Index
-from tensor_ir.instructions.table import CPU_INSTRUCTIONS, NIBBLES_PER_WORD, Instruction
-from tensor_ir.program import Program, Stage
-from tensor_ir.updates import Interval, changed_region
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.hoisting import Hoister, fault_stages, typed_body
+from tensor_ir.program import Program
+from tensor_ir.updates import changed_region
 from tilewright_runtime.caching import cached_property
-from tilewright_runtime.sizes import Dim, capacities, is_ranged, most
-from tilewright_runtime.tensors import DTYPE_BYTES, INTEGER_RANGES, INTEGERS, Tensor
-
-_MOST_CASES = 8  # along one axis that chooses between expressions; see `FlatStage.cases`
-
-
-@dataclass(frozen=True)
-class FlatStage:
-    """A stage whose body holds no reduction: `name[axes] = reducer over reduced of body`."""
-
-    name: str
-    axes: tuple[Axis, ...]
-    body: Expr
-    reducer: str | None = None  # "sum", "max", "min", or one of `tensor_ir.softmax`
-    reduced: tuple[Axis, ...] = ()
-    is_partial: bool = False  # one part of a reduction that threads share
-    stored_as: str | None = (
-        None  # a dtype that is narrower than its arithmetic, yet holds it exactly
-    )
-    region: tuple[
-        Interval, ...
-    ] = ()  # of an update: all that it may change; see `tensor_ir.updates`
-    inner_axes: tuple[
-        str, ...
-    ] = ()  # the last reduced ones, if the body's INNER_SUM runs over them
-
-    @cached_property
-    def term(self) -> Expr:
-        """What is computed for each point: the argument of the inner sum, or else the body."""
-        sums = (n for n in self.nodes if isinstance(n, Call) and n.function == INNER_SUM)
-        return next(sums).arguments[0] if self.inner_axes else self.body
-
-    @cached_property
-    def makes_words(self) -> bool:
-        """Whether its elements are words for an instruction, or of packed nibbles."""
-        return isinstance(self.body, Call) and self.body.function == WORD
-
-    @cached_property
-    def fields(self) -> dict[str, int]:
-        """The extents of the reduced axes that count a word's nibbles. Unrolled, each shift is a constant."""
-        calls = (node for node in self.nodes if isinstance(node, Call))
-        numbers = (c.arguments[1] for c in calls if c.function in (NIBBLE, NIBBLES, SIGNED_NIBBLE))
-        used = {name for number in numbers for name in variables(number)}
-        last = {axis.name: self.extents[axis.name] for axis in self.reduced[-1:]}
-        return {name: n for name, n in last.items() if name in used and n <= NIBBLES_PER_WORD}
-
-    @cached_property
-    def instruction(self) -> Instruction | None:
-        """The CPU's instruction that computes its terms, if a rewrite has chosen one."""
-        return CPU_INSTRUCTIONS.get(self.term.function) if isinstance(self.term, Call) else None
-
-    @property
-    def further_operations(self) -> int:
-        """The multiplications and additions that its instruction does for one point, besides one of each."""
-        return 2 * (self.instruction.depth - 1) if self.instruction else 0
-
-    @cached_property
-    def extents(self) -> dict[str, int]:
-        """The extent of each axis, the reduced ones last. For a run-time size it is the capacity."""
-        return capacities_of(self.axes + self.reduced)
-
-    @cached_property
-    def lengths(self) -> dict[str, int]:
-        """The same with the run-time sizes themselves, for whatever must hold in every call."""
-        return extents_of(self.axes + self.reduced)
-
-    @cached_property
-    def is_ranged(self) -> bool:
-        """Whether any of its extents or indices depends on a run-time size."""
-        indices = (index for node in self.nodes for index in indices_of(node))
-        return is_ranged(self.lengths.values()) or any(index.sizes() for index in indices)
-
-    @cached_property
-    def reads(self) -> list[Read]:
-        """The body's distinct reads, left to right. A pack names a read by its position here."""
-        return reads(self.body)
-
-    @cached_property
-    def tables(self) -> frozenset[Expr]:
-        """The reads that a gather displaces. They cannot be packed."""
-        calls = (node for node in self.nodes if isinstance(node, Call))
-        return frozenset(call.arguments[0] for call in calls if call.function == DISPLACED)
-
-    @cached_property
-    def write(self) -> Read:
-        """The element that the stage computes, written as a read of it."""
-        return read_at(self.name, self.axes)
-
-    @cached_property
-    def dependences(self) -> list[Dependence]:
-        """The stage's dependences on its own earlier elements. Only a recurrence has any."""
-        return dependences(self.name, self.axes, self.reads, self.extents)
-
-    @cached_property
-    def carried_axes(self) -> frozenset[str]:
-        """The axes along which an element may depend on one at another position."""
-        gaps = (item for dependence in self.dependences for item in dependence.distances.items())
-        return frozenset(axis for axis, distance in gaps if distance != (0, 0))
-
-    @cached_property
-    def nodes(self) -> list[Expr]:
-        """The nodes of the body. An object that is used in several places is listed once."""
-        found, pending = {}, [self.body]
-        while pending:
-            if id(node := pending.pop()) not in found:
-                found[id(node)] = node
-                if isinstance(node, Call):
-                    pending += node.arguments
-        return list(found.values())
-
-    @cached_property
-    def depth(self) -> int:
-        """The number of functions that lie inside one another in the body, at the deepest."""
-        depth, level = -1, [self.body]
-        while level:
-            parts = (part for node in level if isinstance(node, Call) for part in node.arguments)
-            depth, level = depth + 1, list({id(part): part for part in parts}.values())
-        return depth
-
-    @cached_property
-    def index_growth(self) -> tuple[int, int]:
-        """The most uses of axes in one index, and the most `//`, `%` and clamps in one.
-
-        They bound how much longer an index gets when this stage is inlined.
-        """
-        uses = wrapped = 0
-        for node in self.nodes:
-            clamps = 1 if isinstance(node, Read) and node.border == "clamp" else 0
-            for index in indices_of(node):
-                count = len(index.variables())
-                uses = max(uses, count)
-                wrapped = max(wrapped, index.size - count + clamps)
-        return uses, wrapped
-
-    @cached_property
-    def cases(self) -> dict[str, int]:
-        """The extents of the short axes that only choose between expressions.
-
-        Such an axis appears only in tests like `where(a == 2, ...)`, as in Winograd's transforms.
-        When it is unrolled the tests vanish, and the expressions share their common parts.
-        """
-        if self.reducer or self.dependences:
-            return {}
-        tested: set[str] = set()
-        used_otherwise: set[str] = set()
-        for node in self.nodes:
-            is_equality = isinstance(node, IndexTest) and node.comparison == "eq"
-            for index in indices_of(node):
-                found = tested if is_equality and len(index.terms) == 1 else used_otherwise
-                found.update(index.variables())
-        choosing = {a for a in tested - used_otherwise if not is_ranged([self.lengths[a]])}
-        cases = {
-            a.name: a.extent for a in self.axes if a.name in choosing and a.extent <= _MOST_CASES
-        }
-        return cases if math.prod(cases.values()) <= _MOST_CASES**2 else {}
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.extents[axis.name] for axis in self.axes)
-
-    @property
-    def points(self) -> int:
-        """The number of times that the body is evaluated."""
-        written = {
-            axis: min(most(stop - start), self.extents[axis]) for axis, start, stop in self.region
-        }
-        return max(math.prod((self.extents | written).values()), 1)
-
-    @cached_property
-    def is_simplified(self) -> bool:
-        indices = (index for node in self.nodes for index in indices_of(node))
-        return all(index.simplified(self.lengths) == index for index in indices)
-
-    def with_reads(self, change: Callable[[Read], Expr]) -> FlatStage:
-        """Gives the stage with each read changed and its indices simplified; itself if none changes."""
-        if self.is_simplified and all(change(read) == read for read in self.reads):
-            return self
-        return replace(self, body=map_reads(self.body, change)).simplified()
-
-    def simplified(self) -> FlatStage:
-        """Gives the stage without the parts of indices that do nothing over its extents."""
-        body = map_indices(self.body, lambda index: index.simplified(self.lengths))
-        return replace(self, body=body)
+from tilewright_runtime.sizes import Dim, capacities
+from tilewright_runtime.tensors import DTYPE_BYTES, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -414,7 +209,7 @@ def build_graph(program: Program) -> Graph:
     wide: dict[str, str] = {}
     stages: list[FlatStage] = []
     for stage in program.stages:
-        body = _typed_body(program, stage, dtypes)
+        body = typed_body(program, stage, dtypes)
         # Readers and partial sums need the value before it is converted to the output's dtype.
         if declared.get(stage.name, dtypes[stage.name]) != dtypes[stage.name]:
             wide[stage.name] = f"{stage.name}.wide"
@@ -423,10 +218,10 @@ def build_graph(program: Program) -> Graph:
         body = map_reads(
             body, lambda r: Read(wide.get(r.tensor, r.tensor), r.indices, r.border, r.fill)
         )
-        stages += _Hoister(stage.name, dtypes).flatten(name, stage.axes, body)
+        stages += Hoister(stage.name, dtypes).flatten(name, stage.axes, body)
         if name != stage.name:
             stages.append(FlatStage(stage.name, stage.axes, read_at(name, stage.axes)))
-    numerics, checks = program.numerics, _fault_stages(stages)
+    numerics, checks = program.numerics, fault_stages(stages)
     graph = Graph(
         program.inputs, (*stages, *checks), program.outputs, program.dtype,
         numerics.rewrites, numerics.tf32, checks[-1].name if checks else None,
@@ -466,128 +261,6 @@ def _is_swap(graph: Graph, output: str, other: str) -> bool:
     return other != output and any(
         read.tensor == dict(graph.updates)[other] for read in graph.stage[output].reads
     )
-
-
-def _fault_stages(stages: Sequence[FlatStage]) -> list[FlatStage]:
-    """Gives the stages that check every index from data. The last of them is 1 if any is out of range."""
-    checks: list[FlatStage] = []
-    for stage in stages:
-        by_axes: dict[tuple[Axis, ...], dict[Expr, None]] = {}
-        for node in stage.nodes:
-            if isinstance(node, Call) and node.function == POSITION:
-                used = variables(node)
-                axes = tuple(axis for axis in stage.axes + stage.reduced if axis.name in used)
-                by_axes.setdefault(axes, {})[is_out_of_range(node)] = None
-        for axes, tests in by_axes.items():
-            name, body = f"{stage.name}.fault{len(checks)}", _balanced("maximum", list(tests))
-            checks.append(FlatStage(name, (), body, "max" if axes else None, axes))
-    if len(checks) > 1:
-        body = _balanced("maximum", [check.write for check in checks])
-        checks.append(FlatStage(f"{stages[-1].name}.fault", (), body))
-    return checks
-
-
-def _typed_body(program: Program, stage: Stage, dtypes: dict[str, str]) -> Expr:
-    """Gives a stage's body with its conversions of dtype, and adds the stage's own dtype to `dtypes`."""
-
-    # A recurrence is in integers if it would be with integer earlier elements, and has a source of them.
-    dtypes[stage.name] = "int32"
-    body = with_conversions(stage.body, dtypes, program.shapes, program.dtype)
-    has_source = any(dtypes[r.tensor] in INTEGERS and r.tensor != stage.name for r in reads(body))
-    has_source |= any(
-        (isinstance(node, Call) and node.function in INTEGERS) or _is_arg_reduction(node)
-        for node in walk(stage.body)
-    )
-    dtype = computed_dtype(body, dtypes, program.dtype) if has_source else program.dtype
-    if dtype != dtypes[stage.name]:
-        dtypes[stage.name] = dtype
-        body = with_conversions(stage.body, dtypes, program.shapes, program.dtype)
-    if dtype in INTEGERS and any(read.tensor == stage.name for read in reads(body)):
-        body = Call(dtype, (body,))  # so that its dtype shows without knowing that of its reads
-    return transform(body, lambda node: _written_out(node, stage.name))
-
-
-def _written_out(node: Expr, stage: str) -> Expr:
-    """Writes a reduction that reads `stage` as a balanced tree of its terms; leaves all else alone.
-
-    A reduction over a stage's own elements cannot be hoisted into a stage before it.
-    """
-    if not isinstance(node, Reduce) or all(read.tensor != stage for read in reads(node)):
-        return node
-    places = itertools.product(
-        *([(a.name, Index((), n)) for n in range(a.extent)] for a in node.axes)
-    )
-    terms = [substitute(node.body, dict(place)) for place in places]
-    return _balanced(COMBINERS[node.kind], terms)
-
-
-def _balanced(function: str, terms: list[Expr]) -> Expr:
-    """Combines the terms two at a time, in a tree that is as shallow as can be."""
-    while len(terms) > 1:
-        pairs = [Call(function, pair) for pair in zip(terms[::2], terms[1::2], strict=False)]
-        terms = [*pairs, *terms[2 * len(pairs) :]]
-    return terms[0]
-
-
-def _is_arg_reduction(expr: Expr) -> bool:
-    return isinstance(expr, Reduce) and expr.kind in ARG_REDUCTIONS
-
-
-class _Hoister:
-    """Turns one stage of a program into flat stages, with ids like `s0.sum0` for its reductions."""
-
-    def __init__(self, base: str, dtypes: Mapping[str, str]) -> None:
-        self._base, self._dtypes = base, dtypes
-        self._stages: list[FlatStage] = []
-        self._count = 0
-
-    def flatten(self, name: str, axes: tuple[Axis, ...], body: Expr) -> list[FlatStage]:
-        """Adds the stage `name` after the reductions inside it, and gives all the stages so far."""
-        if isinstance(body, Reduce) and not _is_arg_reduction(body):
-            inner = self._hoist(body.body, axes + body.axes)
-            self._stages.append(FlatStage(name, axes, inner, body.kind, body.axes))
-        else:
-            inner = self._hoist(body, axes)
-            self._stages.append(FlatStage(name, axes, inner))
-        return self._stages
-
-    def _hoist(self, expr: Expr, scope: tuple[Axis, ...]) -> Expr:
-        """Gives `expr` with each reduction replaced by a read of a new stage over the axes that it
-        uses.
-        """
-        if isinstance(expr, Call):
-            return Call(expr.function, tuple([self._hoist(part, scope) for part in expr.arguments]))
-        if not isinstance(expr, Reduce):
-            return expr
-        used = variables(expr)
-        axes = tuple(axis for axis in scope if axis.name in used)
-        name = f"{self._base}.{expr.kind}{self._count}"
-        self._count += 1
-        if _is_arg_reduction(expr):
-            return self._first_place(name, axes, expr)
-        self.flatten(name, axes, expr)
-        return read_at(name, axes)
-
-    def _first_place(self, name: str, axes: tuple[Axis, ...], reduction: Reduce) -> Expr:
-        """Adds the two stages of an argmax or an argmin, and gives its value.
-
-            argmax[k](e)   becomes   best = max over k of e
-                                     min over k of where(e == best or e != e, k, the last k)
-
-        Both read the same stages for any reductions inside `e`, so `e` has the same bits in both.
-        """
-        (along,) = reduction.axes
-        term = self._hoist(reduction.body, (*axes, along))
-        best = FlatStage(f"{name}.best", axes, term, ARG_REDUCTIONS[reduction.kind], (along,))
-        is_found = Call("eq", (term, best.write))
-        if not is_integer(reduction.body, self._dtypes):  # a NaN is the best, and equals nothing
-            is_found = Call("or", (is_found, Call("ne", (term, term))))
-        dtype = "int32" if most(along.extent) <= INTEGER_RANGES["int32"][1] else "int64"
-        places = IndexValue(Index.of(along.name)), float_number(along.extent - 1)
-        place = Call("where", (is_found, *(Call(dtype, (each,)) for each in places)))
-        first = FlatStage(name, axes, place, "min", (along,))
-        self._stages += [best, first]
-        return Call("int64", (first.write,))
 
 
 def _without_unit_axes(graph: Graph) -> Graph:

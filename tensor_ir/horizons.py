@@ -15,7 +15,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensor_ir.expression import Call, Const, Expr, IndexTest, Read
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 
 _IDENTITIES = {"sum": 0.0, "max": -math.inf}

@@ -11,7 +11,8 @@ from dataclasses import replace
 from codegen.exports.formulas import INFIX, Dialect, identifier, result_of
 from codegen.exports.interface import ELEMENTS
 from codegen.exports.subject import Subject, filled
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.plan.fusion import stage_formula
 from tensor_ir.plan.nest import BasePlan
 from tensor_ir.plan.planner import graph_for

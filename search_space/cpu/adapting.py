@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from search_space.cpu.draft import CpuSketch, Draft, Item, PackMark, Tile, from_schedule
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.plan.nest import Plan
 from tensor_ir.schedule import Loop, LoopKind
 from tensor_ir.targets.cpu import Target

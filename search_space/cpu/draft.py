@@ -16,7 +16,8 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from search_space.sketch import Sketch
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import (
     INLINE,

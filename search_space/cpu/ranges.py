@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from search_space.cpu.draft import CpuSketch, Draft, PackMark
 from tensor_ir.errors import ScheduleError
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.plan.pieces import SMALL_CONSTANT_BYTES
 from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import Loop, LoopKind

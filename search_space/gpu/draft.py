@@ -16,7 +16,8 @@ from search_space.gpu.factors import WHOLE, Draft, Factors
 from search_space.gpu.handover import following, taken_read
 from search_space.sketch import Sketch
 from tensor_ir.expression import Read
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.plan.fusion import Group
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, MATRIX_ROWS, Tile

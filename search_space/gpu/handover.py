@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from search_space.gpu.factors import WHOLE, Draft, Factors
 from tensor_ir.expression import Read
-from tensor_ir.graph import FlatStage
+from tensor_ir.flat_stage import FlatStage
 from tensor_ir.plan.fusion import Group
 from tensor_ir.plan.gpu.handover import producer_axes
 from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS

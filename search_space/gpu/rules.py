@@ -22,7 +22,8 @@ from search_space.gpu.tensor_cores import sample_giving
 from search_space.rules import Draw, NestRules
 from search_space.sketch import Epilogues
 from tensor_ir.errors import ScheduleError
-from tensor_ir.graph import FlatStage, build_graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import build_graph
 from tensor_ir.plan.fusion import fuse
 from tensor_ir.plan.gpu.matrices import has_matrix_product
 from tensor_ir.plan.gpu.plan import GpuPlan

@@ -2,7 +2,8 @@
 
 import math
 
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.targets.cpu import Target
 from tilewright_runtime.tensors import DTYPE_BYTES
 
@@ -32,7 +33,7 @@ def described(stage: FlatStage, target: Target) -> str:
     """Names a stage's instruction, and says so if the target has to do without it."""
     assert stage.instruction
     name = stage.instruction.name
-    return name if is_native(stage, target) else f"the portable twin of {name}"
+    return name if is_native(stage, target) else f"{name}'s portable twin"
 
 
 def peak_gain(graph: Graph, target: Target) -> float:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from tensor_ir.expression import Call, Expr
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.instructions.table import Instruction
 from tensor_ir.instructions.values import Span, exact_dtype, span_of
 from tilewright_runtime.tensors import INTEGERS

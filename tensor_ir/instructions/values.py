@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tensor_ir.dtypes import computed_dtype
 from tensor_ir.expression import DISPLACED, NIBBLE, Call, Const, Expr, Read
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tilewright_runtime.sizes import most
 from tilewright_runtime.tensors import INTEGER_RANGES
 

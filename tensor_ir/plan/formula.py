@@ -26,7 +26,8 @@ from tensor_ir.expression import (
     Reduce,
     indices_of,
 )
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.sizes import least, most

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 
 from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import Read, substitute
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.index import Index, Wrapped
 from tensor_ir.plan.bounds import Extremes
 from tensor_ir.plan.formula import MAX_WORK, Formula, build_formula

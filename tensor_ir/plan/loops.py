@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensor_ir.dependence import Dependence
 from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import text
-from tensor_ir.graph import FlatStage
+from tensor_ir.flat_stage import FlatStage
 from tensor_ir.plan.nest import CONCURRENT, WALKING, Loops, PlannedLoop, Range
 from tensor_ir.rounding import ceil_div, round_up
 from tensor_ir.schedule import Loop, LoopKind, PlaceKind, StageSchedule

@@ -12,7 +12,8 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from tensor_ir.errors import ScheduleError
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 from tensor_ir.plan.bounds import (
     Reader,

@@ -29,7 +29,8 @@ from tensor_ir.expression import (
     substitute,
     variables,
 )
-from tensor_ir.graph import FlatStage, Graph, unused_id
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph, unused_id
 from tensor_ir.index import Index
 from tensor_ir.instructions import values
 from tensor_ir.instructions.matching import can_accumulate, factors_of, takes

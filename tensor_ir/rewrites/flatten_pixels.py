@@ -12,7 +12,8 @@ from collections.abc import Set
 from dataclasses import replace
 
 from tensor_ir.expression import Axis, Expr, Read, indices_of, map_reads, substitute
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 from tensor_ir.rounding import round_up
 

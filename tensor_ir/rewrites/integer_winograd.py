@@ -8,7 +8,8 @@ from collections.abc import Set
 from dataclasses import replace
 
 from tensor_ir.expression import DISPLACED, SHIFTED, Call, Expr, Read, reads
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.instructions.matching import factors_of, holds
 from tensor_ir.instructions.values import Span, span_of
 from tensor_ir.rewrites import integer_tiles

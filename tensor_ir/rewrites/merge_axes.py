@@ -12,7 +12,8 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tensor_ir.expression import Axis, Expr, Read, indices_of, map_reads, walk
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 
 _DimensionPair: TypeAlias = tuple[str, int]  # a tensor, and the first of two neighbours

@@ -20,7 +20,8 @@ from tensor_ir.expression import (
     Const,
     Expr,
 )
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.instructions.values import Span, span_of
 from tensor_ir.rewrites.words import opened, whole
 from tilewright_runtime.tensors import DTYPE_BYTES, INTEGERS

@@ -13,7 +13,8 @@ from collections.abc import Set
 from dataclasses import replace
 
 from tensor_ir.expression import INNER_SUM, Axis, Call, Read, map_reads, substitute
-from tensor_ir.graph import FlatStage, Graph, unused_id
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph, unused_id
 from tensor_ir.index import Index
 from tensor_ir.rewrites.words import opened
 from tilewright_runtime.sizes import is_ranged

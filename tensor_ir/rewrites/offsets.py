@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from tensor_ir.expression import Call, Expr, variables
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.instructions.values import Span, span_of
 from tensor_ir.rewrites.words import whole
 

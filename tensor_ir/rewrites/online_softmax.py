@@ -26,7 +26,8 @@ from tensor_ir.expression import (
     read_at,
     substitute,
 )
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 from tensor_ir.rewrites.weighted_sums import WeightedSum, WeightedSums, is_row_maximum
 

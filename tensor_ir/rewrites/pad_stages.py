@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from tensor_ir.errors import VariableSizeError
 from tensor_ir.expression import Axis, Expr, Read, map_reads
-from tensor_ir.graph import FlatStage, Graph, unused_id
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph, unused_id
 from tensor_ir.index import Index
 from tilewright_runtime.sizes import capacities, least, most
 

@@ -30,7 +30,8 @@ from tensor_ir.expression import (
     substitute,
     variables,
 )
-from tensor_ir.graph import FlatStage, Graph, unused_id
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph, unused_id
 from tensor_ir.index import Index
 from tensor_ir.rewrites.linear_steps import Linear, linear_form
 from tensor_ir.rounding import ceil_div

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensor_ir.expression import Axis, Call, Read, substitute
-from tensor_ir.graph import FlatStage
+from tensor_ir.flat_stage import FlatStage
 from tensor_ir.index import Index
 from tensor_ir.rounding import ceil_div
 

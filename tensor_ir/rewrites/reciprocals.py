@@ -24,7 +24,8 @@ from tensor_ir.expression import (
     transform,
     variables,
 )
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 from tilewright_runtime.tensors import INTEGERS
 

@@ -17,7 +17,8 @@ import numpy as np
 
 from tensor_ir.dtypes import is_integer
 from tensor_ir.expression import Call, Const, Expr, IndexTest, Read, substitute, transform
-from tensor_ir.graph import FlatStage, Graph, unused_id
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph, unused_id
 from tensor_ir.index import Index
 from tensor_ir.rewrites.weighted_sums import (
     ONE,

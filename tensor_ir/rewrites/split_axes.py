@@ -7,7 +7,8 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from tensor_ir.expression import NIBBLE, Axis, Call, Expr, Read, indices_of, substitute, walk
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.index import Index, Wrapped
 from tilewright_runtime.sizes import is_ranged
 

@@ -13,7 +13,8 @@ from collections.abc import Callable, Set
 from dataclasses import replace
 
 from tensor_ir.expression import COMBINERS, Axis, Call, Expr, substitute
-from tensor_ir.graph import FlatStage, Graph, unused_id
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph, unused_id
 from tensor_ir.index import Index
 
 _LEAST_POINTS = 1 << 15  # a reduction with fewer terms in all is never split

@@ -13,7 +13,8 @@ from collections.abc import Set
 from dataclasses import replace
 
 from tensor_ir.expression import Axis, Call, Read, read_at
-from tensor_ir.graph import FlatStage, Graph, unused_id
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph, unused_id
 from tensor_ir.targets.gpu import ACCESS_BYTES
 from tilewright_runtime.tensors import DTYPE_BYTES
 

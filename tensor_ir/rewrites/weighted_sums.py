@@ -19,7 +19,8 @@ from tensor_ir.expression import (
     substitute,
     variables,
 )
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 
 # Definitions are followed only while fewer stages than this depend on the maximum, since each one

@@ -14,7 +14,8 @@ from functools import partial
 from typing import NamedTuple
 
 from tensor_ir.expression import Axis, Call, Expr, IndexTest, Read, count_of, substitute, variables
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 from tensor_ir.rewrites import toom_cook
 from tensor_ir.rewrites.phases import in_phases

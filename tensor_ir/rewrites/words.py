@@ -32,7 +32,8 @@ from tensor_ir.expression import (
     variables,
     walk,
 )
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 from tensor_ir.rounding import ceil_div
 from tilewright_runtime.sizes import most

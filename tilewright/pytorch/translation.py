@@ -19,7 +19,12 @@ from model_graph.origins import Origin
 from tensor_ir.errors import VariableSizeError
 from tensor_ir.ops.formulas import function
 from tilewright.pytorch.aten.calls import HALVES, Call, promoted
-from tilewright.pytorch.aten.operators import OPERATORS, UNPROMOTED_ARGUMENTS, UNPROMOTED_OPERATORS
+from tilewright.pytorch.aten.operators import (
+    NORMS,
+    OPERATORS,
+    UNPROMOTED_ARGUMENTS,
+    UNPROMOTED_OPERATORS,
+)
 from tilewright.pytorch.capture import NO_PROGRAM, facts, layout_of
 from tilewright.pytorch.eager import Eager
 from tilewright.pytorch.recording import arguments_of, is_aten, operator_name
@@ -102,11 +107,15 @@ class Translation:
             return made
         if _further_outputs_are_used(node):
             raise UnsupportedError("its further outputs are used")
-        if (made.size, made.dtype) != (math.prod(call.shape), kernel_dtype(call.dtype)):
+        is_narrowed = call.dtype in HALVES and operator_name(node) in NORMS
+        if (made.size, call.dtype if is_narrowed else made.dtype) != (
+            math.prod(call.shape),
+            kernel_dtype(call.dtype),
+        ):
             raise UnsupportedError("it changes the dtype")
-        if made.dtype in HALVES and made.producer and made.producer.kind not in VIEWS:
+        if call.dtype in HALVES and made.producer and made.producer.kind not in VIEWS:
             # A kernel computes in float32, but eager rounds each result, and so may overflow.
-            made = self.network.map(function(made.dtype), made)
+            made = self.network.map(function(call.dtype), made, dtype=call.dtype)
         made.name = made.name or node.name
         if made.shape != call.shape:
             made = self.network.reshape(made, call.shape)
@@ -121,7 +130,10 @@ class Translation:
             raise UnsupportedError(f"it converts float64 to {dtype}")
         if dtype == "float64" and dtype not in read:
             raise UnsupportedError("it converts to float64")
-        promotes, given = operator_name(node) not in UNPROMOTED_OPERATORS, arguments_of(node)
+        promotes, given = (
+            operator_name(node) not in UNPROMOTED_OPERATORS | NORMS,
+            arguments_of(node),
+        )
         dtypes = {name: self._dtype(x) for name, x in given.items() if isinstance(x, Node)}
 
         def converted(source: Any) -> Value:

@@ -21,7 +21,10 @@ def check_sample(graph: ModelGraph, sample: Mapping[str, Any]) -> None:
         given = ", ".join(map(str, sample)) if isinstance(sample, Mapping) else shown(sample)
         raise InputError(f"the sample must have the inputs {', '.join(graph.inputs)}, not {given}")
     tensors = [Tensor(name, value.shape, value.dtype) for name, value in graph.inputs.items()]
-    arrays = [np.asarray(sample[tensor.name]) for tensor in tensors]
+    try:
+        arrays = [np.asarray(sample[tensor.name]) for tensor in tensors]
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"the sample's inputs must be arrays: {error}") from None
     try:
         point = (
             graph.sizing.point_of(tensors, [array.shape for array in arrays])

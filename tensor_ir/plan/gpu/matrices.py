@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import Read
-from tensor_ir.graph import FlatStage, Graph
+from tensor_ir.flat_stage import FlatStage
+from tensor_ir.graph import Graph
 from tensor_ir.instructions.matching import can_accumulate, factors_of
 from tensor_ir.instructions.table import GPU_INSTRUCTIONS
 from tensor_ir.instructions.values import HALVES, exact_dtype

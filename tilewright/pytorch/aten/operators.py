@@ -127,6 +127,8 @@ OPERATORS: dict[str, Callable[[Call], Value | list[Value]]] = {
 
 # PyTorch converts every tensor argument to the result's dtype first, except for these.
 UNPROMOTED_OPERATORS = frozenset({*_COMPARISONS, "_to_copy", "argmax", "argmin"})
+# Under autocast these get 16-bit floats with float32 parameters, and round only their result.
+NORMS = frozenset({*_BATCH_NORMS, "native_layer_norm", "native_group_norm"})
 UNPROMOTED_ARGUMENTS = frozenset({"mask", "condition", "attn_mask", "index", "indices"})
 # These raise an error for some values of their indices.
 GATHERS = frozenset({"embedding", "index_select", "gather", "index"})
