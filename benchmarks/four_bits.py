@@ -24,7 +24,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import tilewright as tw
 from benchmarks.arena import alternate, alternate_in_bursts, speedup
-from benchmarks.model_runtimes import LOADERS
+from benchmarks.model_runtimes import LOADERS, Call
 from examples import generate_text
 from measure.roofline import measure_roofline
 from tensor_ir.targets.host_cpu import host_target
@@ -61,7 +61,7 @@ def row(folder: Path, seconds: float | None) -> None:
     for level, meaning in _ACCURACY_LEVELS.items():
         size = _write_row(path := folder / "row.onnx", level)
         model = tw.compile_model(path, seconds=seconds, threads=_THREADS, db=folder / "tuned.db")
-        calls = {
+        calls: dict[str, Call] = {
             "ours": partial(model.run, feed),
             "theirs": LOADERS["onnxruntime"](str(path), feed, _THREADS, {}),
         }

@@ -55,7 +55,10 @@ _OURS, _FLOAT32 = "tilewright", "float32"
 
 
 def _int8_arrays(kernel: Any) -> Arrays:
-    rng, shapes = np.random.default_rng(0), {tensor.name: tensor.shape for tensor in kernel.inputs}
+    rng, shapes = (
+        np.random.default_rng(0),
+        {tensor.name: tensor.shape for tensor in kernel.workload.inputs},
+    )
     x = rng.integers(0, 256, shapes["X"], np.uint8)
     w = rng.integers(-_LARGEST_WEIGHT, _LARGEST_WEIGHT + 1, shapes["W"], np.int8)
     scale = _OUTPUT_SPREAD / (x.std() * w.std() * np.sqrt(w[0].size))
@@ -123,7 +126,7 @@ def _pytorch_bfloat16(layer: Mapping[str, Any], arrays: Arrays) -> Callable[[], 
 
 def _bound(kernel: Any, arrays: Mapping[str, Any]) -> Callable[[], Any]:
     """Gives a call of a kernel on arrays in the order of its inputs, with all but the first bound."""
-    pairs = zip(kernel.inputs, arrays.values(), strict=True)
+    pairs = zip(kernel.workload.inputs, arrays.values(), strict=True)
     (_, x), *constants = ((t.name, np.asarray(array, t.array_dtype)) for t, array in pairs)
     bound = kernel.bind(**dict(constants))
     return partial(bound, x, out=bound(x))
@@ -145,13 +148,17 @@ def _contests(
     kernel = tune(plain)
     floats = {
         name: rng.standard_normal(tensor.shape, np.float32)
-        for name, tensor in zip(("X", "W", "bias"), kernel.inputs, strict=True)
+        for name, tensor in zip(("X", "W", "bias"), kernel.workload.inputs, strict=True)
     }
     in_float32 = {_FLOAT32: _bound(kernel, floats)}
     kernel = tune(layer | {"op": f"quantized_{layer['op']}", "y_dtype": "uint8"})
     arrays = _int8_arrays(kernel)
     _write_onnx(layer, arrays, path)
-    calls = {_OURS: _bound(kernel, {tensor.name: arrays[tensor.name] for tensor in kernel.inputs})}
+    calls = {
+        _OURS: _bound(
+            kernel, {tensor.name: arrays[tensor.name] for tensor in kernel.workload.inputs}
+        )
+    }
     calls |= {
         f"pytorch/{engine}": _pytorch_int8(layer, arrays, engine) for engine in ("x86", "onednn")
     }

@@ -47,4 +47,7 @@ class Factors(NamedTuple):
             return Operand(shape, lambda at, _=None: own.read(broadcast(at, shape, zero.shape)))
 
         pairs = zip(self.values, self.zero_points, strict=True)
-        return [centred(scope.operand(x), zero and stretched(zero, x.shape)) for x, zero in pairs]
+        return [
+            centred(scope.operand(x), stretched(zero, x.shape) if zero else None)
+            for x, zero in pairs
+        ]

@@ -7,8 +7,9 @@
 - `ops` defines the named operators, and `dtypes` the rules for the types of values. `gathers` has
   those for reads at indices that come from data.
 - `targets` describes CPUs and GPUs.
-- `graph` is a program with each reduction as a stage of its own, and `dependence` describes its
-  recurrences. `rewrites` turn one graph into another, and mark `constants` for the code generator.
+- `graph` is a program with each reduction as a `flat_stage` of its own, which `hoisting` makes.
+  `dependence` describes its recurrences, and `instructions` the dot products that it may use.
+  `rewrites` turn one graph into another, and mark `constants` for the code generator.
 - `schedule` records every choice of loops, places and packs.
 - `plan` works out a schedule's nests and buffers, or refuses it.
 - `errors` has Tilewright's errors, `fields` the checks of a user's JSON, and `limits` the limits on

@@ -29,15 +29,22 @@ _COMPUTED = ("int32", "int64")  # the integers that arithmetic is done in
 _UNTYPED = (*COMPARISONS, "and", "or", "not")  # these give a condition, and no number
 
 
+def cpu_rewrite_obstacle(plan: BasePlan) -> str | None:
+    """Names the rewrite of a plan that only our own lowering understands, if it has one."""
+    if not plan.graph.is_for_cpus:
+        return None
+    return f"its schedule has the rewrite {plan.schedule.rewrites[-1]}, which this export lacks"
+
+
 def typed_obstacle(plan: BasePlan) -> str | None:
     """Gives the reason why TVM and Halide cannot express this plan, or None if they can."""
     graph = plan.graph
     if any(stage.dependences for stage in graph.stages):
         return RECURRENCE
-    if graph.is_for_cpus:
-        return f"its schedule has the rewrite {plan.schedule.rewrites[-1]}, which this export lacks"
     if others := sorted(graph.used_dtypes - {graph.dtype, *INTEGERS}):
         return f"it has {others[0]} values, and this export's floats are all float32 or all float64"
+    if reason := cpu_rewrite_obstacle(plan):
+        return reason
     nests = (nest for launch in plan.bind + plan.run for nest in launch.walk())
     typed = (TypedFormula(plan, n, f) for n in nests for f in (n.formula, n.epilogue) if f)
     return next((reason for formula in typed for reason in formula.obstacles()), None)

@@ -16,6 +16,7 @@ from codegen.exports.definitions import (
     shapes_of,
 )
 from codegen.exports.formulas import identifier
+from codegen.exports.integers import cpu_rewrite_obstacle
 from codegen.exports.linalg import Function, is_mapped
 from codegen.exports.subject import Subject
 from tensor_ir.plan.nest import BasePlan, Plan, PlannedLoop, Storage
@@ -119,13 +120,11 @@ def obstacle(plan: BasePlan) -> str | None:
     graph = plan.graph
     if any(stage.dependences for stage in graph.stages):
         return RECURRENCE
-    if graph.is_for_cpus:
-        return f"its schedule has the rewrite {plan.schedule.rewrites[-1]}, which this export lacks"
     if graph.fault:
         return "it takes a tensor as an index"
     if others := sorted(graph.used_dtypes - {graph.dtype}):
         return f"it has {others[0]} values, and this export has only those of one float32 or float64 dtype"
-    return None
+    return cpu_rewrite_obstacle(plan)
 
 
 def as_module(subject: Subject[Plan]) -> str:

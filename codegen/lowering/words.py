@@ -73,7 +73,7 @@ class _Widening:
         if calls[0].function in (DISPLACED, POSITION, WORD, INNER_SUM):
             return None
         columns = list(zip(*(call.arguments for call in calls), strict=True))
-        values = [value for column in columns if (value := self.of(column))]
+        values = list(filter(None, map(self.of, columns)))
         if len(values) < len(columns) or len({column[0] for column in columns}) < len(set(columns)):
             return None
         lanes = max(value.type.lanes for value in values)

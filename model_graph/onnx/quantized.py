@@ -49,7 +49,7 @@ def form_of(c: Call) -> Quantization:
         raise MalformedError("its zero points and its scales differ in number")
     axis = None if scale.size == 1 else c.axis(1)
     if axis is not None:
-        each = (x.shape[axis],)
+        each: tuple[int, ...] = (x.shape[axis],)
         if block > 0:
             each = tuple(ceil_div(n, block) if d == axis else n for d, n in enumerate(x.shape))
         if block < 0 or each != scale.shape or (zero and zero.shape != each):
@@ -104,7 +104,8 @@ def integer_matmul(c: Call) -> Value:
         rows = c.net.reshape(rows, (rows.size, 1) if rows.size > 1 else ())
     if columns and columns.size == 1:
         columns = c.net.reshape(columns, ())
-    return c.net.matmul(*_factors(c), zero_points=[rows, columns])
+    x, weights = _factors(c)
+    return c.net.matmul(x, weights, [rows, columns])
 
 
 def integer_convolution(c: Call) -> Value:

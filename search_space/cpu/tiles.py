@@ -172,7 +172,7 @@ class TileRanker:
             shared, own = _memory_cost(read, vector, lanes, vectors, partner)
             shared_loads, own_loads = shared_loads + shared, own_loads + own
         shared_stores, own_stores = _memory_cost(self._write, vector, lanes, vectors, partner)
-        operations, shared_operations = max(1, len(self._term_steps) - len(self._reads)), 0
+        operations, shared_operations = max(1, len(self._term_steps) - len(self._reads)), 0.0
         if nest.group.stage.fields:  # rows share the unpacking of their weights
             operations, shared_operations = 1, _UNPACKING_COST * vectors
         temporaries = 1 + spare_registers(nest.group.stage, nest.target)

@@ -93,6 +93,7 @@ def stages_after(workload, *rewrites):
 def test_the_search_uses_the_released_names():
     assert CPU_SEARCHED == (
         "split_reductions", "online_softmax", "flatten_pixels", "winograd_4", "winograd_6",
+        "narrow_lanes",
     )  # fmt: skip
     assert GPU_SEARCHED == (
         "split_in_4", "split_in_16", "split_in_64", "split_in_512",
@@ -269,6 +270,11 @@ def random_rewrites(workload, rng):
     graph, rewrites, wanted = build_graph(workload.program), [], rng.randint(2, 6)
     for _ in range(60):
         record = random_record(graph, rng)
+        if (
+            rewrites
+            and DEFINITIONS[record.name].phase < DEFINITIONS[Rewrite.parse(rewrites[-1]).name].phase
+        ):
+            continue
         rewritten = record.apply(graph)
         if rewritten.stages != graph.stages:
             graph = rewritten

@@ -114,7 +114,7 @@ print(*{"onnx", "torch", "sqlalchemy", "xgboost", "tensor_ir", "codegen", "tuner
         ({"dims": {"batch": (1, 8)}, "expected": {"batch": [9]}}, "an expected batch must"),
         ({"dims": [1]}, "dims must map"),
         ({"seconds": 0}, "seconds must be above 0"),
-        ({"precision": "int8"}, "unknown precision 'int8'"),
+        ({"precision": "int3"}, "unknown precision 'int3'"),
         ({"server": "http://127.0.0.1", "db": "a.db"}, "exclude each other"),
         ({"progress": "yes"}, "progress must be"),
     ],

@@ -90,9 +90,8 @@ def _headed(answer: Answer, rows: Mapping[str, str]) -> str:
 
 def tuning_report(outcome: Outcome, database: str) -> str:
     answer, comparison = outcome.answer, outcome.comparison
-    peak = (
-        outcome.roofline and outcome.roofline.flops(answer.plan.graph.dtype) * answer.plan.peak_gain
-    )
+    roofline, plan = outcome.roofline, answer.plan
+    peak = roofline.flops(plan.graph.dtype) * plan.peak_gain if roofline else None
     rows = {"latency": f"{_speed(answer, peak)} (re-timed median)"}
     if comparison:
         rows["NumPy"] = (

@@ -3,7 +3,6 @@
 Integers are multiplied as float64, which holds their sums exactly and lets BLAS do the work.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -46,7 +45,7 @@ def block_matmul(
     """Computes MatMulNBits. At the accuracy level of int8, each block of the input is rounded to that."""
     outputs, depth, block, bits = given["N"], given["K"], given["block_size"], given.get("bits", 4)
     levels = _unpacked(weights.reshape(outputs, -1), bits).reshape(outputs, -1, block)
-    blocks, middle = levels.shape[1], np.float32(1 << bits - 1)
+    blocks, middle = levels.shape[1], np.array(1 << bits - 1, np.float32)
     may_round = given.get("accuracy_level") == _INT8_ACCURACY_LEVEL
     if zeros is not None:
         is_packed = zeros.dtype == np.uint8
@@ -62,4 +61,4 @@ def block_matmul(
     return x @ real.T + (0 if bias is None else bias)
 
 
-INTEGER_OPERATORS: dict[str, Callable[..., Any]] = {"MatMulInteger": _matmul, "ConvInteger": _conv}
+INTEGER_OPERATORS: dict[str, Any] = {"MatMulInteger": _matmul, "ConvInteger": _conv}

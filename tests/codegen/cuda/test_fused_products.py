@@ -202,7 +202,7 @@ def test_products_that_do_not_fit_together_are_refused(changes, message):
 
 def test_running_softmax_is_the_last_rewrite_and_only_for_a_gpu():
     work = attention(heads=1, m=64, d=16, dtype="float32")
-    with pytest.raises(tw.ScheduleError, match="no rewrite can follow running_softmax"):
+    with pytest.raises(tw.ScheduleError, match="it cannot follow running_softmax"):
         planned(work, rewrites=("running_softmax", "split_in_4"))
     rewrites = ("running_softmax",)
     graph = graph_for(Task.parse(work).workload.program, rewrites)

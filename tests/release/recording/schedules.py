@@ -1,5 +1,6 @@
 """Workloads with their keys, and schedules that between them use every part of the record."""
 
+import itertools
 import random
 
 from codegen.binary import build
@@ -82,6 +83,24 @@ _CPU_WORKLOADS = [
         "inputs": {"X": [50]},
     },
 ]
+_BYTES = {"op": "quantized_dense", "m": 9, "n": 20, "k": 64}
+_NIBBLES = _BYTES | {"x_dtype": "int8", "w_dtype": "int4", "scales": 32}
+_BFLOAT16 = {"op": "dense", "m": 9, "n": 20, "k": 12, "dtype": "bfloat16"}
+_BYTE_BLUR = {
+    "program": "Y[x:37] = (X[x] + 2 * X[x+1] + X[x+2]) / 4",
+    "inputs": {"X": [39]},
+    "dtype": "uint8",
+}
+# Each of these needs a target that has some instruction.
+NARROW_WORKLOADS = [
+    ({"op": "quantized_conv2d", **_IMAGE, "c": 16, "k": 16, "layout": "nhwc"}, "cpu:avx2"),
+    (_NIBBLES, "cpu:avx2"),
+    (_BYTE_BLUR, "cpu:avx2"),
+    (_BYTES | {"zero_points": True, "y_dtype": "uint8"}, "cpu:avx512vnni"),
+    (_BFLOAT16, "cpu:avx512bf16"),
+    (_BYTES, "cpu:i8mm"),
+    (_BFLOAT16, "cpu:i8mm"),
+]
 _RANDOM_PROGRAMS = 12
 _GPU_WORKLOADS = [
     HALF_MATMUL,
@@ -96,13 +115,13 @@ _DRAWS = 20  # from each space, enough to meet even the rare fields
 
 def recorded_schedules():
     """Each schedule is checked against the reference here, so a later failure is a later change."""
-    ops = {work["op"] for work in _CPU_WORKLOADS if "op" in work}
-    assert ops == set(OPS), f"add a workload for {set(OPS) - ops}"
     workloads = _CPU_WORKLOADS + [random_workload(n).to_json() for n in range(_RANDOM_PROGRAMS)]
+    pairs = [*zip(workloads, itertools.cycle(PRESETS)), *NARROW_WORKLOADS]
+    ops = {work["op"] for work, _ in pairs if "op" in work}
+    assert ops == set(OPS), f"add a workload for {set(OPS) - ops}"
     rng, unused, records = random.Random(0), _all_traits(), []
-    presets = list(PRESETS)
-    for number, work in enumerate(workloads):
-        task = Task.parse(work, presets[number % len(presets)], 2)
+    for work, target in pairs:
+        task = Task.parse(work, target, 2)
         space = space_for(task.workload.program, task.target)
         chosen = [*_first_of_each_rewrite(space), wild_schedule(space, rng)]
         unused -= {trait for schedule in chosen for trait in _traits(schedule)}

@@ -40,7 +40,7 @@ def test_the_option_lowers_the_products_and_reports_the_error(torch, counts, pre
     assert least < error(fast(x), model(x)) < most
     assert region.error == pytest.approx(error(fast(x), model(x)), rel=0.01)
     assert "error" in str(tw.torch_reports()[-1]).lower()
-    model[3].weight.mul_(-1)
+    model[-3].weight.mul_(-1)
     assert error(fast(x), model(x)) < most
 
 
@@ -60,7 +60,7 @@ def test_autocast_gives_eagers_dtypes(torch, counts, is_inside):
         def run(x):
             with torch.autocast("cpu", torch.bfloat16):
                 y = call(x)
-            return y, y.float() @ model[5].weight
+            return y, y.float() @ model[-1].weight
 
         return run
 
