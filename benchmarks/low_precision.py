@@ -51,6 +51,7 @@ LAYERS = {
     "mobilenet_depthwise": _conv(56, 144, 144, 3, groups=144),
 }
 _LARGEST_WEIGHT, _ZERO, _OUTPUT_SPREAD, _ROUNDS = 63, 120, 30, 11
+_SCALE = 0.5  # of the input and the output; at 1, OpenVINO crashes on a depthwise layer
 _OURS, _FLOAT32 = "tilewright", "float32"
 
 
@@ -63,8 +64,8 @@ def _int8_arrays(kernel: Any) -> Arrays:
     w = rng.integers(-_LARGEST_WEIGHT, _LARGEST_WEIGHT + 1, shapes["W"], np.int8)
     scale = _OUTPUT_SPREAD / (x.std() * w.std() * np.sqrt(w[0].size))
     each = {"w_scale": scale * rng.uniform(0.5, 1, len(w)), "bias": rng.uniform(-9, 9, len(w))}
-    ones = {"x_scale": 1, "y_scale": 1}
-    arrays = {name: np.array(value, np.float32) for name, value in (each | ones).items()}
+    common = {"x_scale": _SCALE, "y_scale": _SCALE}
+    arrays = {name: np.array(value, np.float32) for name, value in (each | common).items()}
     return (
         arrays | {"X": x, "W": w} | dict.fromkeys(["x_zero", "y_zero"], np.array(_ZERO, np.uint8))
     )
@@ -81,11 +82,12 @@ def _write_onnx(layer: Mapping[str, Any], arrays: Arrays, path: Path) -> None:
     is_image, is_quantized, w, bias = layer["op"] == "conv2d", "w_scale" in arrays, "W", "bias"
     x = add("Transpose", "X", perm=[0, 3, 1, 2]) if is_image else "X"
     if is_quantized:
-        constants["bias"] = np.rint(arrays["bias"] / arrays["w_scale"]).astype(np.int32)
+        constants["bias_scale"] = arrays["w_scale"] * arrays["x_scale"]
+        constants["bias"] = np.rint(arrays["bias"] / constants["bias_scale"]).astype(np.int32)
         constants["w_zero"] = np.zeros(len(arrays["W"]), np.int8)
         x = add("DequantizeLinear", x, "x_scale", "x_zero")
         w = add("DequantizeLinear", w, "w_scale", "w_zero", axis=0)
-        bias = add("DequantizeLinear", bias, "w_scale", axis=0)
+        bias = add("DequantizeLinear", bias, "bias_scale", axis=0)
     if is_image:
         sides = {"pads": [layer["pad"]] * 4, "strides": [layer.get("stride", 1)] * 2}
         y = add("Conv", x, w, bias, group=layer.get("groups", 1), **sides)
@@ -107,12 +109,12 @@ def _pytorch_int8(layer: Mapping[str, Any], arrays: Arrays, engine: str) -> Call
     torch.backends.quantized.engine, operators = engine, torch.ops.quantized
     x, w, scales, bias = (torch.from_numpy(arrays[name]) for name in ("X", "W", "w_scale", "bias"))
     w = torch._make_per_channel_quantized_tensor(w, scales.double(), torch.zeros(len(w)).long(), 0)
-    x = torch._make_per_tensor_quantized_tensor(x, 1.0, _ZERO)
+    x = torch._make_per_tensor_quantized_tensor(x, _SCALE, _ZERO)
     if layer["op"] == "dense":
-        return partial(operators.linear, x, operators.linear_prepack(w, bias), 1.0, _ZERO)
+        return partial(operators.linear, x, operators.linear_prepack(w, bias), _SCALE, _ZERO)
     sides = ([size] * 2 for size in (layer.get("stride", 1), layer["pad"], 1))
     packed = operators.conv2d_prepack(w, bias, *sides, layer.get("groups", 1))
-    return partial(operators.conv2d, x.permute(0, 3, 1, 2), packed, 1.0, _ZERO)
+    return partial(operators.conv2d, x.permute(0, 3, 1, 2), packed, _SCALE, _ZERO)
 
 
 def _pytorch_bfloat16(layer: Mapping[str, Any], arrays: Arrays) -> Callable[[], Any]:

@@ -47,8 +47,9 @@ def quantized_dense(
         along += b * block
     total = Reduce("sum", (places,), x.read([i, along]) * weights.read([j, along]))
     if block < depth:
-        return own.finish(axes, Reduce("sum", (blocks,), total * own.weight_scale([j, b])), j)
-    return own.finish(axes, total * own.weight_scale([j]), j)
+        total = Reduce("sum", (blocks,), total * own.weight_scale([j, b]))
+        return own.finish(axes, total, j)
+    return own.finish(axes, total, j, own.weight_scale([j]))
 
 
 def quantized_conv2d(
@@ -68,7 +69,7 @@ def quantized_conv2d(
     placed, scope = layer.windows(), NamedScope(["c", *layer.tap_names])
     axes = layer.output_axes(Axis("f", shape[0]), placed.counts)
     total = windows.convolution(scope, image, weights, placed, count, at := place_of(axes))
-    return own.finish(layer.laid_out(axes), total * own.weight_scale([at[1]]), at[1])
+    return own.finish(layer.laid_out(axes), total, at[1], own.weight_scale([at[1]]))
 
 
 class _Quantized:
@@ -121,16 +122,20 @@ class _Quantized:
         zero = self._constant("x_zero", [], "uint8")
         return centred(x, Operand(x.shape, lambda *_: zero.read([])))
 
-    def finish(self, axes: Sequence[Axis], value: Expr, channel: Index) -> ProgramBuilder:
-        """Ends the layer with the input's scale, the bias, the activation and the output's quantization."""
+    def finish(
+        self, axes: Sequence[Axis], value: Expr, channel: Index, scale: Expr | None = None
+    ) -> ProgramBuilder:
+        """Ends the layer with its scales, the bias, the activation and the output's quantization."""
         program, dtype = self._program, self._y_dtype
-        value = value * self._x_scale.read([]) if self._x_scale else value
+        if self._x_scale:
+            scale = self._x_scale.read([]) if scale is None else scale * self._x_scale.read([])
+        value = value if scale is None else value * scale
         value += self._constant("bias", [self._channels]).read([channel])
         program.activated(axes, value, self._given["activation"])
         if dtype != "float32":
-            scale = self._constant("y_scale", []).read([])
+            inverse = 1 / self._constant("y_scale", []).read([])
             zero = self._constant("y_zero", [], dtype).read([]) if dtype == "uint8" else None
             real = program.stages.pop().body
-            program.stage("Y", axes, quantization.rounded(real / scale, dtype, zero))
+            program.stage("Y", axes, quantization.rounded(real * inverse, dtype, zero))
         program.outputs = {"Y": dtype}
         return program
