@@ -5,7 +5,8 @@ python -m benchmarks.four_bits tokens FOLDER --seconds 120
 
 `row` runs one `MatMulNBits` file in Tilewright and ONNX Runtime at two of its accuracy levels.
 `tokens` adds 64 tokens to an empty cache of a Llama-style model, beside llama.cpp with the same weights
-all in Q4_0. It needs `llama-quantize` and `llama-bench` on the PATH. Ours includes picking each token.
+all in Q4_0. It needs `llama-quantize` and `llama-bench` on the PATH. Build those for this processor, since
+conda-forge's have no AVX2. Our time includes picking each token.
 """
 
 import argparse

@@ -3,13 +3,14 @@
 python -m benchmarks.low_precision [LAYER ...] --seconds 10
 
 An int8 layer takes and gives uint8, has a scale for each output, and keeps images with their channels last.
-Its weights are small enough that no peer saturates, so all must agree, but only our kernel is exact for any.
+Its weights are small enough that no peer saturates, so all must agree. Our `int8` kernel is exact for any
+weights, and the `reduced` one is told their range. Without VNNI, the peers are exact only in that range.
 """
 
 import argparse
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -26,6 +27,8 @@ from tensor_ir.targets.host_cpu import host_target
 
 Calls: TypeAlias = dict[str, Callable[[], Any]]
 Arrays: TypeAlias = dict[str, Any]
+Layer: TypeAlias = dict[str, Any]
+Tune: TypeAlias = Callable[[Layer], Any]
 
 
 def _dense(m: int, n: int, k: int) -> dict[str, Any]:
@@ -71,7 +74,7 @@ def _int8_arrays(kernel: Any) -> Arrays:
     )
 
 
-def _write_onnx(layer: Mapping[str, Any], arrays: Arrays, path: Path) -> None:
+def _write_onnx(layer: Layer, arrays: Arrays, path: Path) -> None:
     """Writes a layer of floats, or one in the QDQ format if it has scales."""
     nodes, constants = list[Any](), {name: x for name, x in arrays.items() if name != "X"}
 
@@ -105,7 +108,7 @@ def _write_onnx(layer: Mapping[str, Any], arrays: Arrays, path: Path) -> None:
     )
 
 
-def _pytorch_int8(layer: Mapping[str, Any], arrays: Arrays, engine: str) -> Callable[[], Any]:
+def _pytorch_int8(layer: Layer, arrays: Arrays, engine: str) -> Callable[[], Any]:
     torch.backends.quantized.engine, operators = engine, torch.ops.quantized
     x, w, scales, bias = (torch.from_numpy(arrays[name]) for name in ("X", "W", "w_scale", "bias"))
     w = torch._make_per_channel_quantized_tensor(w, scales.double(), torch.zeros(len(w)).long(), 0)
@@ -117,7 +120,7 @@ def _pytorch_int8(layer: Mapping[str, Any], arrays: Arrays, engine: str) -> Call
     return partial(operators.conv2d, x.permute(0, 3, 1, 2), packed, _SCALE, _ZERO)
 
 
-def _pytorch_bfloat16(layer: Mapping[str, Any], arrays: Arrays) -> Callable[[], Any]:
+def _pytorch_bfloat16(layer: Layer, arrays: Arrays) -> Callable[[], Any]:
     x, w, bias = (torch.from_numpy(arrays[name]).bfloat16() for name in ("X", "W", "bias"))
     if layer["op"] == "dense":
         return partial(torch.nn.functional.linear, x, w, bias)
@@ -141,40 +144,47 @@ def _as_floats(result: Any) -> Any:
     return np.asarray(result[0] if isinstance(result, list | tuple) else result, np.float32)
 
 
-def _contests(
-    layer: dict[str, Any], tune: Callable[..., Any], path: Path
-) -> Iterator[tuple[str, Calls]]:
-    """Yields each precision with its contenders. Our float32 kernel is the last of them."""
-    threads, rng = torch.get_num_threads(), np.random.default_rng(0)
-    plain = layer | ({"bias": True} if layer["op"] == "conv2d" else {})
-    kernel = tune(plain)
-    floats = {
-        name: rng.standard_normal(tensor.shape, np.float32)
-        for name, tensor in zip(("X", "W", "bias"), kernel.workload.inputs, strict=True)
-    }
-    in_float32 = {_FLOAT32: _bound(kernel, floats)}
-    kernel = tune(layer | {"op": f"quantized_{layer['op']}", "y_dtype": "uint8"})
+def _float_kernel(layer: Layer, tune: Tune, dtype: str) -> tuple[Callable[[], Any], Arrays]:
+    """Gives a call of our kernel for floats of this dtype, and the float32 arrays that it was given."""
+    kernel = tune(layer | {"dtype": dtype} | ({"bias": True} if layer["op"] == "conv2d" else {}))
+    rng, tensors = (
+        np.random.default_rng(0),
+        zip(("X", "W", "bias"), kernel.workload.inputs, strict=True),
+    )
+    arrays = {name: rng.standard_normal(tensor.shape, np.float32) for name, tensor in tensors}
+    return _bound(kernel, arrays), arrays
+
+
+def _bfloat16_calls(layer: Layer, tune: Tune, path: Path) -> Calls:
+    """Gives the contenders in bfloat16. ONNX Runtime has no such products for a CPU."""
+    ours, arrays = _float_kernel(layer, tune, "bfloat16")
+    arrays["W"] = arrays["W"].T.copy() if layer["op"] == "dense" else arrays["W"]
+    _write_onnx(layer, arrays, path)
+    openvino = partial(
+        openvino_session(str(path), torch.get_num_threads(), hint="bf16"), {"X": arrays["X"]}
+    )
+    return {_OURS: ours, "pytorch": _pytorch_bfloat16(layer, arrays), "openvino": openvino}
+
+
+def _int8_calls(layer: Layer, tune: Tune, path: Path, **options: bool) -> Calls:
+    kernel = tune(layer | {"op": f"quantized_{layer['op']}", "y_dtype": "uint8"} | options)
     arrays = _int8_arrays(kernel)
     _write_onnx(layer, arrays, path)
     calls = {
-        _OURS: _bound(
-            kernel, {tensor.name: arrays[tensor.name] for tensor in kernel.workload.inputs}
-        )
+        _OURS: _bound(kernel, {each.name: arrays[each.name] for each in kernel.workload.inputs})
     }
-    calls |= {
-        f"pytorch/{engine}": _pytorch_int8(layer, arrays, engine) for engine in ("x86", "onednn")
-    }
+    for engine in ("x86", "onednn"):
+        calls[f"pytorch/{engine}"] = _pytorch_int8(layer, arrays, engine)
     for name in ("onnxruntime", "openvino"):
-        calls[name] = LOADERS[name](str(path), {"X": arrays["X"]}, threads, {})
-    yield "int8", calls | in_float32
-    calls = {_OURS: _bound(tune(plain | {"dtype": "bfloat16"}), floats)}
-    floats["W"] = floats["W"].T.copy() if layer["op"] == "dense" else floats["W"]
-    _write_onnx(layer, floats, path)  # ONNX Runtime has no bfloat16 products for a CPU
-    calls["pytorch"] = _pytorch_bfloat16(layer, floats)
-    calls["openvino"] = partial(
-        openvino_session(str(path), threads, hint="bf16"), {"X": floats["X"]}
-    )
-    yield "bfloat16", calls | in_float32
+        calls[name] = LOADERS[name](str(path), {"X": arrays["X"]}, torch.get_num_threads(), {})
+    return calls
+
+
+_CONTESTS: dict[str, Callable[[Layer, Tune, Path], Calls]] = {
+    "int8": _int8_calls,
+    "reduced": partial(_int8_calls, reduce_range=True),
+    "bfloat16": _bfloat16_calls,
+}
 
 
 def _lead(name: str, precision: str, calls: Calls) -> float:
@@ -196,6 +206,7 @@ def _lead(name: str, precision: str, calls: Calls) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("layers", nargs="*", default=list(LAYERS))
+    parser.add_argument("--precision", action="append", choices=list(_CONTESTS))
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
@@ -207,7 +218,10 @@ def main() -> None:
             tw.tune, seconds=options.seconds, threads=options.threads, db=f"{folder}/tuned.db"
         )
         for name in options.layers:
-            for precision, calls in _contests(LAYERS[name], tune, Path(folder, "layer.onnx")):
+            in_float32, _ = _float_kernel(LAYERS[name], tune, "float32")
+            for precision in options.precision or _CONTESTS:
+                calls = _CONTESTS[precision](LAYERS[name], tune, Path(folder, "layer.onnx"))
+                calls[_FLOAT32] = in_float32
                 leads.setdefault(precision, []).append(_lead(name, precision, calls))
     for precision, own in leads.items():
         print(

@@ -51,7 +51,7 @@ class Quantization(NamedTuple):
     block: int = (
         0  # if so many neighbours along it share one, they have the integers' other dimensions too
     )
-    bound: int | None = None  # on the magnitude of constant integers, if that is known to be small
+    is_small: bool = False  # whether constant integers are known to lie in the reduced range
     nibbles: int | None = None  # for integers of 4 bits, the least that they can be
 
 

@@ -19,10 +19,11 @@ from model_graph.definitions import Convolution, Transposition
 from model_graph.derivations import derived
 from model_graph.model import stored_value
 from model_graph.nodes import Node, Value
-from model_graph.passes.integer_products import dense_order, fits_int32
+from model_graph.passes.integer_products import dense_order
 from model_graph.passes.sweep import Sweep
 from tensor_ir.ops.contractions import Contraction
 from tensor_ir.ops.formulas import function
+from tensor_ir.ops.quantization import fits_int32
 from tensor_ir.rounding import ceil_div
 
 BLOCK = 32  # of the 4-bit weights that share a scale

@@ -90,10 +90,8 @@ def quantize_dynamically(
 
 def bounded(net: Network, form: Quantization) -> Value:
     """Gives a value's integers. If they are known to be small, it states that for the kernel's use."""
-    q, bound = form.integers, form.bound
-    if bound is None:
-        return q
-    return net.map(lambda x: minimum(maximum(x, -bound), bound), q, dtype=q.dtype)
+    q = form.integers
+    return net.map(quantization.small, q, dtype=q.dtype) if form.is_small else q
 
 
 class BlockWeights(NamedTuple):

@@ -8,13 +8,12 @@ from model_graph.nodes import Quantization, UnsupportedError, Value
 from model_graph.onnx import layers, windows
 from model_graph.onnx.calls import Call
 from model_graph.onnx.failures import MalformedError
-from model_graph.passes.integer_products import fits_int32
+from tensor_ir.ops.quantization import SMALL_WEIGHT, fits_int32
 from tensor_ir.rounding import ceil_div
 
 _QUANTIZED = ("uint8", "int8", "uint16", "int16")
 # A 4-bit constant is read as this dtype, and this is the least that it can hold.
 _NIBBLES = {"uint4": ("uint8", 0), "int4": ("int8", -8)}
-_SMALL_WEIGHT = 64  # quantizers keep within this, if asked, so that AVX2 can multiply bytes
 # MatMulNBits may round its input to this dtype at each of its accuracy levels.
 _ACCURACY_LEVELS = {0: None, 1: None, 2: "int16", 3: "int16", 4: "int8"}
 
@@ -35,10 +34,9 @@ def _zero_point(c: Call, number: int) -> Value | None:
     return _term(c, number) if known is None or known.astype(float).any() else None
 
 
-def _bound(c: Call, number: int) -> int | None:
+def _is_small(c: Call, number: int) -> bool:
     known = c.elements(number) if c.dtypes[number] == "int8" else None
-    is_small = known is not None and -_SMALL_WEIGHT <= known.min() <= known.max() <= _SMALL_WEIGHT
-    return _SMALL_WEIGHT if is_small else None
+    return known is not None and bool(-SMALL_WEIGHT <= known.min() <= known.max() <= SMALL_WEIGHT)
 
 
 def form_of(c: Call) -> Quantization:
@@ -55,8 +53,8 @@ def form_of(c: Call) -> Quantization:
         if block < 0 or each != scale.shape or (zero and zero.shape != each):
             raise MalformedError("its scales do not fit its input, its axis and its block_size")
     least = _NIBBLES[c.dtypes[0]][1] if c.dtypes[0] in _NIBBLES else None
-    bound = None if least is not None else _bound(c, 0)
-    return Quantization(x, scale, zero, axis, 0 if axis is None else block, bound, least)
+    is_small = least is None and _is_small(c, 0)
+    return Quantization(x, scale, zero, axis, 0 if axis is None else block, is_small, least)
 
 
 def quantize(c: Call) -> Value:
@@ -92,7 +90,7 @@ def quantize_dynamically(c: Call) -> list[Value]:
 
 def _factors(c: Call) -> list[Value]:
     """Gives the first two inputs, with what is known of the second's magnitude."""
-    weights = Quantization(c.input(1), c.input(1), bound=_bound(c, 1))
+    weights = Quantization(c.input(1), c.input(1), is_small=_is_small(c, 1))
     return [c.x, quantized.bounded(c.net, weights)]
 
 

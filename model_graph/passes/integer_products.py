@@ -14,10 +14,8 @@ from model_graph.derivations import derived
 from model_graph.nodes import Kind, Node, Quantization, Value
 from model_graph.passes.sweep import Sweep
 from tensor_ir.ops.contractions import Contraction
-from tensor_ir.ops.quantization import NIBBLES_PER_BYTE
+from tensor_ir.ops.quantization import NIBBLES_PER_BYTE, fits_int32
 from tensor_ir.rounding import ceil_div, round_up
-from tilewright_runtime.sizes import most
-from tilewright_runtime.tensors import INTEGER_RANGES
 
 _NEAR_STEPS = 8  # between an integer product and a quantizer that is taken to be its own
 
@@ -40,12 +38,6 @@ def multiply_integers(sweep: Sweep, node: Node) -> Value | None:
     if all(forms) or (weights and weights.integers.is_constant and not forms[0]):
         return _contraction(net, node, how, forms)
     return None
-
-
-def fits_int32(terms: int, *dtypes: str) -> bool:
-    """Says whether no sum of so many products can overflow, whatever their zero points are."""
-    widths = (greatest - least for least, greatest in map(INTEGER_RANGES.__getitem__, dtypes))
-    return most(terms) * math.prod(widths) <= INTEGER_RANGES["int32"][1]
 
 
 def _zeros(net: Network, forms: Sequence[Quantization | None]) -> list[Value | None]:

@@ -1,15 +1,18 @@
 """Quantized numbers. Each stands for `(q - zero) * scale`, where `q` and the zero point are integers."""
 
+import math
 from functools import reduce
 
 from tensor_ir.expression import NIBBLE, Expr, IndexValue, call
 from tensor_ir.index import Index
 from tensor_ir.ops.formulas import both, function, is_at_most, is_below, maximum, minimum, where
 from tensor_ir.ops.operands import At, Operand
-from tilewright_runtime.tensors import DTYPE_BYTES
+from tilewright_runtime.sizes import most
+from tilewright_runtime.tensors import DTYPE_BYTES, INTEGER_RANGES
 
 NIBBLES_PER_BYTE = 2
 MIDDLE_NIBBLE = 8  # the zero point of 4-bit weights that state none
+SMALL_WEIGHT = 64  # quantizers keep within this, if asked, so that AVX2 can multiply bytes
 _BEYOND_16_BITS = 2.0**17  # no zero point brings a number this large back into 16 bits
 
 
@@ -21,6 +24,17 @@ def rounded(scaled: Expr, dtype: str, zero: Expr | None = None) -> Expr:
         return function(dtype)(function("int16")(scaled) + zero)
     bounded = minimum(maximum(scaled, -_BEYOND_16_BITS), _BEYOND_16_BITS)
     return function(dtype)(function("int32")(bounded) + zero)
+
+
+def fits_int32(terms: int, *dtypes: str) -> bool:
+    """Says whether no sum of so many products can overflow, whatever their zero points are."""
+    widths = (greatest - least for least, greatest in map(INTEGER_RANGES.__getitem__, dtypes))
+    return most(terms) * math.prod(widths) <= INTEGER_RANGES["int32"][1]
+
+
+def small(weight: Expr) -> Expr:
+    """Clamps a weight to the reduced range, from which a kernel can prove that nothing saturates."""
+    return minimum(maximum(weight, -SMALL_WEIGHT), SMALL_WEIGHT)
 
 
 def centred(q: Operand, zero: Operand | None) -> Operand:

@@ -93,9 +93,7 @@ class Accuracy:
     """What compiling in a lower precision has done to a model, on one input."""
 
     precision: str
-    instructions: tuple[
-        str, ...
-    ]  # for dot products; none if the processor only computes in float32
+    instructions: tuple[str, ...]  # for dot products; without any it computes in float32
     is_sample_given: bool  # otherwise the input was random
     # For each output: the length of its difference from the float32 one, as a share of that one's length.
     errors: tuple[float, ...]
@@ -103,7 +101,10 @@ class Accuracy:
     def __str__(self) -> str:
         used = ", ".join(self.instructions) or "float32 arithmetic"
         sample = "the sample" if self.is_sample_given else "a random input"
-        errors = ", ".join(f"{error:.2%}" for error in self.errors)
+        first, *others = self.errors
+        errors = f"{first:.2%}"
+        if others:
+            errors += f" in the first output, and up to {max(others):.2%} in the others"
         return f"{self.precision}, with {used}: on {sample} the error against float32 is {errors}"
 
 

@@ -1,5 +1,6 @@
 """The named ops for quantized layers: integer products, with scales and zero points around them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ def quantized_dense(
     m: object, n: object, k: object,
     x_dtype: object = "uint8", w_dtype: object = "int8", y_dtype: object = "float32",
     scales: object = "channel", zero_points: object = False, activation: object = None,
+    reduce_range: object = False,
 ) -> ProgramBuilder:  # fmt: skip
     """Builds a dense layer with quantized weights, which have a row for each output."""
     rows, columns, depth = size_or_range("m", m), whole_number("n", n), whole_number("k", k)
@@ -58,6 +60,7 @@ def quantized_conv2d(
     layout: object = "nchw",
     x_dtype: object = "uint8", w_dtype: object = "int8", y_dtype: object = "float32",
     scales: object = "channel", zero_points: object = False, activation: object = None,
+    reduce_range: object = False,
 ) -> ProgramBuilder:  # fmt: skip
     """Builds a convolution of quantized images and filters. With `groups` equal to `c` it is depthwise."""
     given = locals()
@@ -97,8 +100,18 @@ class _Quantized:
         is_packed, dtype = self._w_dtype == _NIBBLES, self._w_dtype.replace(_NIBBLES, "uint8")
         if is_packed and shape[-1] % NIBBLES_PER_BYTE:
             raise WorkloadError(f"a byte holds two int4 weights, so k cannot be {shown(shape[-1])}")
+        terms = math.prod(shape[1:]) // blocks
+        if self._x_dtype != "float32" and not quantization.fits_int32(terms, self._x_dtype, dtype):
+            raise WorkloadError(
+                f"a sum of {terms:,} products of {self._x_dtype} and {self._w_dtype} could overflow int32; "
+                "a dense layer can have scales for shorter blocks"
+            )
         stored = self._constant("W", [*shape[:-1], shape[-1] // (1 + is_packed)], dtype)
         weights = quantization.unpacked(stored) if is_packed else stored
+        if flag("reduce_range", self._given["reduce_range"]):
+            if self._w_dtype != "int8":
+                raise WorkloadError(f"reduce_range is for int8 weights, not {self._w_dtype}")
+            weights = stored._replace(read=lambda at, _=None: quantization.small(stored.read(at)))
         each = [] if self._given["scales"] == "tensor" else [shape[0], blocks][: 1 + (blocks > 1)]
         self._channels, self._w_scale = shape[0], self._constant("w_scale", each)
         if flag("zero_points", self._given["zero_points"]):
