@@ -253,3 +253,13 @@ def test_operators_of_many_nodes_run_on_a_gpu(cupy, tmp_path):
     made = model_from_text(text, 20, step_sizes=[3, 1, 6], flat_size=[6], k=[2], **weights)
     onnx.save(made, path := tmp_path / "many.onnx")
     assert_right(tw.compile_model(path, target="cuda"), path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["int8", "int4", "bfloat16"])
+def test_a_lower_precision_works_on_a_gpu_too(cupy, precision, tmp_path, monkeypatch):
+    monkeypatch.setattr(building, "lookup", plain_answer)
+    compiled = tw.compile_model(
+        saved(tmp_path, DENSE, w=(32, 24)), target="cuda", precision=precision
+    )
+    assert 1e-4 < compiled.accuracy.errors[0] < 0.2

@@ -13,7 +13,7 @@ def evaluated(work):
     """Gives a workload's inputs by name, and its result."""
     workload = tw.Workload.parse(work)
     inputs = extreme_inputs(workload.program, 0)
-    named = {t.name: inputs[workload.labels.tensor(t.name)] for t in workload.inputs}
+    named = {workload.labels.tensor(name): array for name, array in inputs.items()}
     if "y_scale" in named:
         named["y_scale"][...] = 400
     return {name: x.astype(float) for name, x in named.items()}, run_in_numpy(

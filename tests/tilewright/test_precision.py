@@ -129,3 +129,22 @@ def test_the_command_line_reports_the_error_on_a_sample(tmp_path):
     result = CliRunner().invoke(app, [*words.split(), "--output", f"{tmp_path}/m.tw"])
     assert result.exit_code == 0 and "on the sample" in result.output
     assert tw.load(tmp_path / "m.tw").accuracy.precision == "int8"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ERRORS)
+def test_weights_that_a_batch_norm_is_folded_into(precision, tmp_path):
+    text = """normed (float[2,8,6,6] x) => (float[2,16] y) {
+        a = Conv(x, w1)
+        b = BatchNormalization(a, scale, shift, mean, variance)
+        c = Flatten(b)
+        d = MatMul(c, w2)
+        y = BatchNormalization(d, scale, shift, mean, variance) }"""
+    terms = {name: normal(16, seed=n) for n, name in enumerate(["scale", "shift", "mean"])}
+    made = model(
+        text, w1=normal(16, 8, 3, 3), w2=normal(256, 16), variance=normal(16) ** 2, **terms
+    )
+    onnx.save(made, path := tmp_path / "model.onnx")
+    assert (
+        1e-4 < tw.compile_model(path, precision=precision).accuracy.errors[0] < ERRORS[precision][1]
+    )

@@ -28,6 +28,7 @@ _FIRST_LARGE = 240  # about as large as a last-level cache, where streaming star
 _FIRST_IMAGE = 270  # as large, with windows over images
 _FIRST_REWRITTEN = 306  # another algorithm may pay
 _FIRST_STRIDED = 350  # windows have strides, or weights outgrow the L2 caches
+_FIRST_NARROW = 390  # factors are quantized
 
 
 def corpus(count: int) -> list[tuple[Workload, int]]:
@@ -49,6 +50,8 @@ def corpus(count: int) -> list[tuple[Workload, int]]:
             kind, points = (_small_window, 4e7) if number % 4 else (_narrow_rows, 5e5)
         if number >= _FIRST_STRIDED:
             kind, points = (_strided_window, 4e7) if number % 2 else (_heavy_weights, 1.5e6)
+        if number >= _FIRST_NARROW:
+            kind, points = _NARROW_KINDS[number % len(_NARROW_KINDS)]
         name = f"{kind.__name__.removeprefix('_')}_{number}"
         workload = None
         while workload is None:
@@ -272,6 +275,51 @@ def _stencils(rng: random.Random) -> _Description:
     return {"program": lines, "inputs": {"S0": shape}}
 
 
+def _quantization(rng: random.Random) -> _Description:
+    dtypes = {
+        "x_dtype": rng.choice(["uint8"] * 4 + ["int8"]),
+        "y_dtype": rng.choice(["uint8", "float32"]),
+    }
+    return dtypes | {"reduce_range": rng.random() < 0.3, "activation": rng.choice([None, "relu"])}
+
+
+def _byte_product(rng: random.Random) -> _Description:
+    m = _size(rng, 1, 16) if rng.random() < 0.25 else _size(rng, 16, 3000)
+    sizes = {"m": m, "n": _size(rng, 48, 5000), "k": _size(rng, 48, 5000)}
+    return {"op": "quantized_dense"} | sizes | _quantization(rng)
+
+
+def _byte_convolution(rng: random.Random) -> _Description:
+    layer = rng.choice([_small_window, _convolution, _pointwise, _first_layer, _depthwise])(rng)
+    if layer["op"] == "depthwise_conv2d":
+        layer |= {"k": layer["c"], "groups": layer["c"]}
+    del layer["bias"]
+    return layer | {"op": "quantized_conv2d", "layout": "nhwc"} | _quantization(rng)
+
+
+def _nibble_product(rng: random.Random) -> _Description:
+    """Draws a few rows times 4-bit weights. Most quantize their own blocks first, as a model's layers do."""
+    m, n, blocks = (
+        rng.choice([1, 1, 1, _size(rng, 2, 200)]),
+        _size(rng, 200, 9000),
+        _size(rng, 12, 150),
+    )
+    if (dtype := rng.choice(["int16", "int16", "int8", "float32"])) == "float32":
+        sizes = {"m": m, "n": n, "k": 32 * blocks, "scales": 32}
+        return {"op": "quantized_dense", "x_dtype": dtype, "w_dtype": "int4"} | sizes
+    lines = [
+        f"T[i,b:{blocks}] = max[k:32](abs(X[i,32*b+k])) * 0.0079",
+        f"Q[i,b,k:32] = cast(X[i,32*b+k] / T[i,b], {dtype})",
+        "Y[i,j] = sum[b](sum[k](Q[i,b,k] * (nibble(W[j,b,k//2], k%2) - 8)) * (S[j,b] * T[i,b]))",
+    ]
+    weights = {"W": {"shape": [n, blocks, 16], "dtype": "uint8"}, "S": [n, blocks]}
+    return {
+        "program": lines,
+        "inputs": {"X": [m, 32 * blocks]} | weights,
+        "constants": list(weights),
+    }
+
+
 def _other(rng: random.Random) -> _Description:
     m, n, k = _size(rng, 32, 1500), _size(rng, 32, 1500), _size(rng, 8, 300)
     equation = rng.choice(["abk,kcd->acbd", "akb,ckd->abcd", "abcd,dbk->kca"])
@@ -297,6 +345,9 @@ _KINDS: list[tuple[Callable[[random.Random], _Description], int, float]] = [
     (_stencils, 2, 1e6), (_other, 2, 1e6),
 ]  # fmt: skip
 _LARGE_KINDS = [_transpose, _rows, _transpose, _rows, _elementwise, _reduction]
+_NARROW_KINDS = [
+    (_byte_product, 4e6), (_byte_convolution, 3e6), (_nibble_product, 2e5), (_byte_convolution, 2e7),
+]  # fmt: skip
 _IMAGE_KINDS = [
     _large_image,
     _plain_depthwise,

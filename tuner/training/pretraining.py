@@ -16,7 +16,7 @@ from tuner.training.refreshing import load_examples
 from tuner.training.shipping import write_model
 
 ARCHIVE = Path("training/cpu-trials.jsonl.xz")
-WORKLOADS, TRIALS = 390, 130
+WORKLOADS, TRIALS = 438, 130
 
 
 def main() -> None:
