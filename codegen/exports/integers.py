@@ -90,7 +90,7 @@ class TypedFormula:
 
     def obstacles(self) -> Iterator[str]:
         """Yields what stops the formula being spelt."""
-        conversions = [(self.dtypes[-1], self._written)]
+        conversions = []
         for step, dtype in zip(self._steps, self.dtypes, strict=True):
             if isinstance(step, Apply) and dtype in INTEGERS:
                 first = step.arguments[0]
@@ -100,7 +100,7 @@ class TypedFormula:
                     yield "it unpacks nibbles"
                 elif step.function in CASTS and not self._is_whole(self._steps[first], dtype):
                     conversions.append((self.dtypes[first], dtype))
-        for source, target in conversions:
+        for source, target in [*conversions, (self.dtypes[-1], self._written)]:
             if target in INTEGERS and not (source in _COMPUTED and target in _COMPUTED):
                 yield f"it converts {source} values to {target}"
 

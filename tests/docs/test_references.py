@@ -59,6 +59,6 @@ def test_the_cost_model_page_counts_the_trials_of_each_processor():
         for task in map(json.loads, archive):
             trials[task["target"]["id"]] += len(task["trials"])
     page = (CHECKOUT / "docs/cost-model.md").read_text()
-    listed = re.findall(r"(?m)^\|.* \| \d+ to \d+ \| .* \| ([\d,]+) \|$", page)
+    listed = re.findall(r"(?m)^\|.* \| \d+ to [^|]+ \| .* \| ([\d,]+) \|$", page)
     assert sorted(listed) == sorted(f"{count:,}" for count in trials.values())
     assert f"{trials.total():,} measured trials" in page
