@@ -42,6 +42,11 @@ def provide_what_is_named(text):
         import onnx
 
         onnx.save(onnx.parser.parse_model(SMALL_MODEL), "model.onnx")
+    if "layer.onnx" in text:
+        from tests.tilewright.test_models import saved
+
+        text = "layer (float[batch,64] x) => (float[batch,32] y) { y = MatMul(x, w) }"
+        saved(Path(), text, w=(64, 32)).rename("layer.onnx")
 
 
 @pytest.mark.parametrize(

@@ -304,13 +304,18 @@ class _Capture:
 
 @contextmanager
 def _without_cached_casts() -> Iterator[None]:
-    """Has autocast cast each weight anew, so that a recording shows where the result comes from."""
-    was_enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
+    """Has autocast cast each weight anew, so that a recording shows where the result comes from.
+
+    The guards of other threads' functions see this setting, so it changes only if it has to.
+    """
+    is_caching = torch._C._is_any_autocast_enabled() and torch.is_autocast_cache_enabled()
+    if is_caching:
+        torch.set_autocast_cache_enabled(False)
     try:
         yield
     finally:
-        torch.set_autocast_cache_enabled(was_enabled)
+        if is_caching:
+            torch.set_autocast_cache_enabled(True)
 
 
 def _function_of(node: Any, module: Any) -> Callable[..., Any]:

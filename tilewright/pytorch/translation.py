@@ -107,15 +107,13 @@ class Translation:
             return made
         if _further_outputs_are_used(node):
             raise UnsupportedError("its further outputs are used")
-        is_narrowed = call.dtype in HALVES and operator_name(node) in NORMS
-        if (made.size, call.dtype if is_narrowed else made.dtype) != (
-            math.prod(call.shape),
-            kernel_dtype(call.dtype),
-        ):
-            raise UnsupportedError("it changes the dtype")
-        if call.dtype in HALVES and made.producer and made.producer.kind not in VIEWS:
-            # A kernel computes in float32, but eager rounds each result, and so may overflow.
+        if call.dtype in HALVES and made.dtype == "float32" and operator_name(node) in NORMS:
             made = self.network.map(function(call.dtype), made, dtype=call.dtype)
+        if (made.size, made.dtype) != (math.prod(call.shape), kernel_dtype(call.dtype)):
+            raise UnsupportedError("it changes the dtype")
+        if made.dtype in HALVES and made.producer and made.producer.kind not in VIEWS:
+            # A kernel computes in float32, but eager rounds each result, and so may overflow.
+            made = self.network.map(function(made.dtype), made)
         made.name = made.name or node.name
         if made.shape != call.shape:
             made = self.network.reshape(made, call.shape)
@@ -130,10 +128,8 @@ class Translation:
             raise UnsupportedError(f"it converts float64 to {dtype}")
         if dtype == "float64" and dtype not in read:
             raise UnsupportedError("it converts to float64")
-        promotes, given = (
-            operator_name(node) not in UNPROMOTED_OPERATORS | NORMS,
-            arguments_of(node),
-        )
+        promotes, given = operator_name(node) not in UNPROMOTED_OPERATORS, arguments_of(node)
+        promotes &= not (dtype in HALVES and operator_name(node) in NORMS)
         dtypes = {name: self._dtype(x) for name, x in given.items() if isinstance(x, Node)}
 
         def converted(source: Any) -> Value:
