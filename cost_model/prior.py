@@ -38,7 +38,7 @@ _PARAMETERS = {
 # Fast trials outweigh slow ones less than within a search (see `Sample.weights`), since a lookup has
 # no trials to save it from a very slow pick.
 _FOCUS = 0.6
-_LEAST_ROUNDS, _MOST_ROUNDS, _TRIALS_PER_ROUND = 30, 400, 60
+_LEAST_ROUNDS, _MOST_ROUNDS, _TRIALS_PER_ROUND = 30, 380, 60
 _ROUGH_ETA, _ROUGH_SPEEDUP = 0.25, 5  # the first fit takes longer steps, in a fifth of the rounds
 _ID_DIGITS = 16
 
