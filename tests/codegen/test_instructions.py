@@ -152,7 +152,7 @@ def run_here(task, schedule, inputs):
     ]
 
 
-@pytest.mark.parametrize("seed", slow_after(4, range(len(PROGRAMS))))
+@pytest.mark.parametrize("seed", slow_after(2, range(len(PROGRAMS))))
 def test_every_instruction_gives_the_exact_result_on_this_machine(seed):
     task = Task.parse(PROGRAMS[seed % len(PROGRAMS)], host_target().with_threads(2))
     program, rng = task.workload.program, random.Random(seed)

@@ -31,7 +31,7 @@ def error_of(compiled, path, feed):
     return np.linalg.norm(compiled.run(feed)[0] - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("precision", ERRORS)
+@pytest.mark.parametrize("precision", slow_after(1, list(ERRORS)))
 def test_the_reported_error_is_that_on_the_sample(precision, tmp_path):
     path, sample, lines = saved(tmp_path, TEXT, **TEXT_WEIGHTS), {"x": normal(1, 5, 80)}, []
     tw.compile_model(
