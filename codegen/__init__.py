@@ -6,6 +6,7 @@
 
 - `ir` defines the loop IR, `builder` makes it, and `pseudocode` prints it for people. Start with `ir`.
 - `lowering` turns a CPU plan into loop IR, which `llvm` and `c` print. `binary` compiles a CPU plan.
+- `loops` does the same for the plan of a loop nest.
 - `cuda` lowers, prints and compiles a GPU plan.
 - `exports` writes a plan in each of the formats that a user can ask for.
 

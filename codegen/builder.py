@@ -20,9 +20,11 @@ from codegen.ir import (
     INDEX,
     Address,
     Block,
+    Call,
     Exit,
     Fence,
     For,
+    Fork,
     If,
     Intrinsic,
     Let,
@@ -180,7 +182,7 @@ class Builder:
     def fence(self) -> None:
         self.mark(Fence())
 
-    def mark(self, statement: Fence | Phase | Exit) -> None:
+    def mark(self, statement: Fence | Call | Phase | Exit) -> None:
         """Appends a statement after which no earlier load is reused."""
         self._loaded.clear()
         self._blocks[-1].statements.append(statement)
@@ -245,6 +247,13 @@ class Builder:
         counter = self._var(INDEX, 0)
         block = self._closed(lambda: body(counter))
         self._blocks[-1].statements.append(Parallel(counter, iterations, threads, block))
+
+    def fork(self, count: Value, threads: int, body: Callable[[Value], Sequence[Value]]) -> None:
+        """Emits a parallel loop around `body(counter)` inside serial code, whose values stay usable."""
+        counter, known = self._var(INDEX, 0), self._known
+        block = self._closed(lambda: body(counter))
+        self._known = known
+        self._blocks[-1].statements.append(Fork(counter, count, threads, block))
 
     def function(self, body: Callable[[], Value]) -> Block:
         """Builds a block that uses no value from outside, and yields the integer that `body` gives."""

@@ -1,7 +1,7 @@
 """The loop IR is a small language with structured control flow, single assignment and explicit vectors.
 
     module    := buffers, bind: statement*, run: statement*
-    statement := Let | Load | Store | Prefetch | Fence | For | If | Parallel
+    statement := Let | Load | Store | Prefetch | Fence | For | If | Parallel | Fork | Call
                  and on a GPU: Grid | Exit | Intrinsic | Phase
     value     := Var | Literal
 
@@ -46,6 +46,7 @@ class Type(NamedTuple):
 
 
 INDEX = Type("int64")
+LIBRARY = "libm."
 
 
 @dataclass(eq=False, slots=True)
@@ -103,7 +104,8 @@ class Let(NamedTuple):
     booleans     and or not any
     vectors      splat, and shuffle, which takes `picks` from its arguments' lanes laid end to end;
                  opaque gives its argument, and stops the compiler searching for a shorter shuffle
-    on a CPU     the dot products of `codegen.intrinsics`, where the processor has them, and join
+    on a CPU     the dot products of `codegen.intrinsics`, where the processor has them, and join;
+                 LIBRARY and a name, such as "libm.tan", calls that function of the C library on scalars
     on a GPU     also exp log tanh erf rsqrt pow, max and min of floats, xor, and join, which makes
                  a vector of scalars. There, vectors are only loaded, stored, joined and picked from.
                  to_int32 rounds and saturates. to_bfloat16, quick_exp2 and quick_reciprocal are
@@ -198,6 +200,25 @@ class Parallel(NamedTuple):
     body: Block
 
 
+class Fork(NamedTuple):
+    """A fork is a parallel loop that may stand anywhere in serial code. Its `count` may be 0.
+
+    Its body uses no value from outside.
+    """
+
+    counter: Var
+    count: Value
+    threads: int
+    body: Block
+
+
+class Call(NamedTuple):
+    """A call runs the serial `run` block of another module, with these addresses as its table."""
+
+    body: Block
+    table: tuple[Address, ...]
+
+
 class Grid(NamedTuple):
     """A grid is one GPU launch. It runs `body` on every `thread` of every `block`.
 
@@ -242,8 +263,9 @@ class Phase(NamedTuple):
 
 
 Statement: TypeAlias = (
-    Let | Load | Store | Prefetch | Fence | For | If | Parallel | Grid | Exit | Intrinsic | Phase
-)
+    Let | Load | Store | Prefetch | Fence | For | If | Parallel | Fork | Call
+    | Grid | Exit | Intrinsic | Phase
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,12 @@ def _statement(statement: ir.Statement) -> Iterator[str]:
             count = "count" if isinstance(iterations, ir.Block) else iterations
             yield f"parallel({threads}) {counter.name} in range({count}):"
             yield from _block(body)
+        case ir.Fork(counter, trips, threads, body):
+            yield f"parallel({threads}) {counter.name} in range({_value(trips)}):"
+            yield from _block(body)
+        case ir.Call(body, table):
+            yield f"call with the table {', '.join(map(_element, table))}:"
+            yield from _block(body)
         case ir.Grid(block, thread, blocks, threads, _, body):
             yield f"block {block.name} in range({blocks}), thread {thread.name} in range({threads}):"
             yield from _block(body)

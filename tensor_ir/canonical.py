@@ -155,6 +155,8 @@ def describe(program: Program) -> dict[str, Any]:
 
     `inputs` has each shape at its capacity, and `shapes` has those with run-time sizes again.
     """
+    if own := program.described():
+        return own
     lines = []
     for stage in program.stages:
         axes = ",".join(axis.text() for axis in stage.axes)

@@ -24,3 +24,10 @@ CONDITIONS = 256  # on the dims
 EXPECTED_VALUES = 10_000  # of one dim
 NAME_CHARACTERS = 200
 THREADS = 1024  # of a target or a schedule
+
+# Plain loops.
+LOOP_DEPTH = 8  # of loops inside one another
+SCHEDULED_DEPTH = 32  # the same in a schedule, where each level of tiles counts
+LOOP_STATEMENTS = 256  # once each case of a statement stands alone
+READING_STEPS = 20_000  # statements that the reader visits, since it visits some for each case
+ANALYSIS_OPERATIONS = 20_000_000  # of isl, for one step of analysis; a few seconds

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tensor_ir.expression import (
     Axis,
@@ -86,6 +87,15 @@ class Program:
         """Gives the shape of every input and stage, by its name."""
         shapes = {tensor.name: tensor.shape for tensor in self.inputs}
         return shapes | {stage.name: stage.shape for stage in self.stages}
+
+    @property
+    def is_loops(self) -> bool:
+        """Whether it is a `LoopNest`. Asking this does not import isl."""
+        return not self.stages
+
+    def described(self) -> dict[str, Any] | None:
+        """Gives the JSON that identifies a program with no stages, and None for any other."""
+        return None
 
     def at(self, point: Point) -> "Program":
         """Gives the program with fixed sizes that this one is at a point."""

@@ -16,6 +16,7 @@ from tensor_ir import limits
 from tensor_ir.canonical import digest
 from tensor_ir.errors import ScheduleError, shown
 from tensor_ir.fields import choice, flag, listed, record, whole_number
+from tensor_ir.loops.tree import LoopSchedule
 from tensor_ir.rewrites import MAX_REWRITES, REWRITES, canonical_spelling
 from tilewright_runtime.caching import cached_property
 
@@ -195,7 +196,7 @@ class Schedule:
     here, and `tensor_ir.rewrites.Rewrite.parse` gives the record for one.
 
     If the workload has ranges, a call takes the first of the `pieces` that fits its sizes, and this
-    schedule's own stages if none does.
+    schedule's own stages if none does. A workload of plain loops has `loops` and no stages.
     """
 
     rewrites: tuple[str, ...]
@@ -203,6 +204,7 @@ class Schedule:
     threads: int
     version: int = SCHEDULE_VERSION
     pieces: tuple[Piece, ...] = ()
+    loops: LoopSchedule | None = None
 
     def __post_init__(self) -> None:
         # The search makes many schedules, and its spellings are canonical already.
@@ -223,13 +225,14 @@ class Schedule:
             "threads": self.threads,
             "stages": [stage.to_json() for stage in self.stages],
             **({"pieces": [piece.to_json() for piece in self.pieces]} if self.pieces else {}),
+            **({"loops": self.loops.to_json()} if self.loops else {}),
         }
 
     @staticmethod
     def from_json(value: object) -> Schedule:
         """Reads what `to_json` gives. Raises ScheduleError if it is malformed or from a later version."""
         fields = _record(
-            "a schedule", value, ["version", "stages", "threads"], ["rewrites", "pieces"]
+            "a schedule", value, ["version", "stages", "threads"], ["rewrites", "pieces", "loops"]
         )
         if fields["version"] != SCHEDULE_VERSION:
             raise ScheduleError(
@@ -241,7 +244,14 @@ class Schedule:
             tuple(StageSchedule.from_json(stage) for stage in _list(fields, "stages")),
             whole_number("threads", fields["threads"], 1, limits.THREADS, ScheduleError),
             pieces=tuple(map(Piece.from_json, _list(fields, "pieces", MAX_PIECES))),
+            loops=LoopSchedule.from_json(fields["loops"], _kernel) if "loops" in fields else None,
         )
+
+
+def _kernel(value: object) -> Schedule:
+    if isinstance(value, Mapping) and "loops" in value:
+        raise ScheduleError("a product's kernel is the schedule of a tensor program, with no loops")
+    return Schedule.from_json(value)
 
 
 def _loop(value: object) -> Loop:

@@ -43,7 +43,8 @@ from tilewright_runtime.sizes import MOST_DIMS, Dim, Point, Size, dims_of, writt
 from tilewright_runtime.sizing import Condition, Sizing
 from tilewright_runtime.tensors import DTYPE_BYTES, Tensor
 
-# The fields that a description may have in either form.
+FORMS = ("op", "program", "loops")  # a description has one of these fields
+# The fields that an op and a program may both have.
 _SHARED_FIELDS = (
     "name",
     "dtype",
@@ -81,10 +82,14 @@ class Workload:
 
     @staticmethod
     def parse(description: object) -> Workload:
-        """Checks a description in either form, a named op or a program."""
+        """Checks a description in any of its forms: a named op, a program or plain loops."""
         if isinstance(description, Workload):
             return description
         fields = _in_one_form(description)
+        if "loops" in fields:
+            from tensor_ir.loops.workload import LoopWorkload  # only loops need isl
+
+            return LoopWorkload.from_fields(fields)
         if "op" in fields:
             return Workload._from_op(fields)
         record("a workload", fields, ["program"], ["inputs", *_SHARED_FIELDS])
@@ -138,7 +143,7 @@ class Workload:
         fields: Mapping[str, Any], listing_for: Callable[[Shapes, Dims], Listing]
     ) -> Workload:
         dims = _dims(fields.get("dims") or {})
-        dtype = _dtype(fields.get("dtype") or "float32")
+        dtype = checked_dtype(fields.get("dtype") or "float32")
         inputs = _inputs(fields.get("inputs", {}), dtype, fields.get("constants") or [], dims)
         lines, stages, conditions = listing_for(
             {tensor.name: tensor.shape for tensor in inputs}, dims
@@ -173,7 +178,7 @@ class Workload:
             build_graph(program)  # this finds the dtypes, and refuses an index that is no integer
         elif any(NIBBLE in line for line in lines):
             build_graph(program)  # this refuses a nibble of what is no integer
-        name = _name(fields.get("name") or outputs[-1].name)
+        name = checked_name(fields.get("name") or outputs[-1].name)
         expected = parse_expected(fields.get("expected") or {}, sizing.dims)
         fixed = {name: size for name, size in dims.items() if not isinstance(size, Size)}
         return Workload(
@@ -191,6 +196,10 @@ class Workload:
     @staticmethod
     def from_definition(name: str, definition: Mapping[str, Any]) -> Workload:
         """Reads back what `describe` wrote. The names are then the canonical ones."""
+        if "loops" in definition:
+            from tensor_ir.loops.workload import LoopWorkload
+
+            return LoopWorkload.from_definition(name, definition)
         inputs, ranged = definition["inputs"], definition.get("shapes", {})
         fields = {
             "name": name,
@@ -258,19 +267,19 @@ class Workload:
 
 
 def _in_one_form(description: object) -> Mapping[str, Any]:
-    """Gives the description back if it is an object with either an op or a program."""
+    """Gives the description back if it is an object with just one of an op, a program and loops."""
     if not isinstance(description, Mapping):
         raise WorkloadError(
             f"a workload is an object with an op or a program, not {shown(description)}"
         )
-    if ("op" in description) == ("program" in description):
+    if sum(form in description for form in FORMS) != 1:
         raise WorkloadError(
-            f"a workload has either an op ({', '.join(OPS)}) or a program with its inputs"
+            f"a workload has either an op ({', '.join(OPS)}) or a program or loops with their inputs"
         )
     return description
 
 
-def _name(name: object) -> str:
+def checked_name(name: object) -> str:
     if not isinstance(name, str) or len(name) > limits.NAME_CHARACTERS or not name.isprintable():
         raise WorkloadError(
             f"name must be one line of at most {limits.NAME_CHARACTERS} characters, with no control "
@@ -279,7 +288,7 @@ def _name(name: object) -> str:
     return name
 
 
-def _dtype(value: object) -> str:
+def checked_dtype(value: object) -> str:
     """Gives a dtype's name, from the name itself or from a NumPy dtype or scalar type."""
     name = getattr(value, "__name__", None) or getattr(value, "name", value)
     return choice("dtype", name, DTYPE_BYTES)
@@ -291,7 +300,10 @@ def _inputs(declared: object, dtype: str, constants: object, dims: Dims) -> tupl
         raise WorkloadError(f"inputs must map each name to a shape, not {shown(declared)}")
     if len(declared) > limits.INPUTS:
         raise WorkloadError(f"there are {len(declared)} inputs; the limit is {limits.INPUTS}")
-    tensors = [_input(name, value, dtype, dims) for name, value in declared.items()]
+    tensors = [
+        checked_input(_input_name(name, dims), value, dtype, dims)
+        for name, value in declared.items()
+    ]
     names = [constants] if isinstance(constants, str) else listed("constants", constants)
     fixed = {choice("constant", name, declared) for name in names}
     if ranged := [t.name for t in tensors if t.name in fixed and dims_of(*t.shape)]:
@@ -299,17 +311,21 @@ def _inputs(declared: object, dtype: str, constants: object, dims: Dims) -> tupl
     return tuple(replace(tensor, constant=tensor.name in fixed) for tensor in tensors)
 
 
-def _input(name: object, value: object, dtype: str, dims: Dims) -> Tensor:
-    """Checks one input, whose `value` is a shape or an object with a shape and a dtype."""
+def _input_name(name: object, dims: Dims) -> str:
     if not (isinstance(name, str) and is_identifier(name)):
         raise WorkloadError(f"input name {shown(name)} must be an identifier, like X or bias")
     if name == "out":
         raise WorkloadError("an input cannot be called out, which is a kernel's output argument")
     if name in dims:
         raise WorkloadError(f"{name} is both an input and one of the dims; rename one")
+    return name
+
+
+def checked_input(name: str, value: object, dtype: str, dims: Dims) -> Tensor:
+    """Checks one input, whose `value` is a shape or an object with a shape and a dtype."""
     if isinstance(value, Mapping):
         fields = record(f"input {name}", value, ["shape"], ["dtype"])
-        value, dtype = fields["shape"], _dtype(fields.get("dtype") or dtype)
+        value, dtype = fields["shape"], checked_dtype(fields.get("dtype") or dtype)
     sizes = listed(f"the shape of {name}", value)
     if len(sizes) > limits.RANK:
         raise WorkloadError(f"{name} has rank {len(sizes)}; the limit is {limits.RANK}")
@@ -333,7 +349,7 @@ def _outputs(
     names = [choice("output", name, shapes) for name, _ in pairs]
     if not names or len(set(names)) < len(names):
         raise WorkloadError("outputs must list at least one stage, and each only once")
-    return tuple(Tensor(name, shapes[name], _dtype(kind)) for name, kind in pairs)
+    return tuple(Tensor(name, shapes[name], checked_dtype(kind)) for name, kind in pairs)
 
 
 def _dims(declared: object) -> dict[str, int]:

@@ -5,6 +5,7 @@ does each run of serial code. The text relies on `exports/prelude.c.txt` for `sp
 macros.
 """
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -69,6 +70,9 @@ class _Printer:
         self._buffers = {buffer: f"b{number}" for number, buffer in enumerate(module.buffers)}
         self._used: dict[ir.BufferRef, None] = {}
         self._has_streamed = False
+        self._called: dict[
+            int, str
+        ] = {}  # the function of each block that a `Call` runs, by its id
         # For each product with a constant, this has its other factor.
         self._scaled: dict[ir.Value, ir.Value] = {}
 
@@ -114,7 +118,7 @@ class _Printer:
 
     def _function(self, body: ir.Block, counter: str) -> str:
         """Prints a function that runs the body for a range of iterations, and gives its name."""
-        name, self._used, self._has_streamed = f"tasks{len(self.functions)}", {}, False
+        self._used, self._has_streamed = {}, False
         lines = [
             f"for (int64_t {counter} = first; {counter} < end; {counter}++) {{",
             *self._block(body),
@@ -122,6 +126,7 @@ class _Printer:
         ]
         if self._has_streamed:  # such stores are not ordered with the signal that a thread is done
             lines.append("__atomic_thread_fence(__ATOMIC_SEQ_CST);")
+        name = f"tasks{len(self.functions)}"
         head = (
             f"TW_TASKS void {name}(char *const *table, "
             f"int64_t thread, int64_t first, int64_t end) {{"
@@ -186,6 +191,14 @@ class _Printer:
                 if others := self._block(otherwise, results):
                     yield from ("} else {", *others)
                 yield "}"
+            case ir.Fork(counter, count, threads, body):
+                function = copy.copy(self)._function(body, counter.name)
+                yield f"spread({function}, table, {self._name(count)}, {threads});"
+            case ir.Call(body, table):
+                if id(body) not in self._called:
+                    self._called[id(body)] = copy.copy(self)._function(body, "task")
+                slots = ", ".join(f"(char *)({self._pointer(address)})" for address in table)
+                yield f"{self._called[id(body)]}((char *const[]){{{slots}}}, 0, 0, 1);"
 
     def _declared(self, variable: ir.Var) -> str:
         return f"{self.support.type(variable.type)} {variable.name}"
@@ -249,6 +262,8 @@ class _Printer:
             return self._compared(source, f" {_COMPARISONS[op]} ".join(names))
         if op in _LIBRARY or (op == "abs" and kind.lanes == 1):
             return f"{support.arithmetic(op, kind)}({', '.join(names)})"
+        if op.startswith(ir.LIBRARY):
+            return f"{support.arithmetic(op.removeprefix(ir.LIBRARY), kind)}({', '.join(names)})"
         if op in SPELLINGS:
             return f"{support.dot_product(op, kind, len(names))}({', '.join(names)})"
         match op:

@@ -12,6 +12,7 @@ iterations of a parallel loop among threads:
 A `tasks` function runs the iterations of one parallel loop from `first` up to `end`.
 """
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -61,10 +62,14 @@ class _Printer:
         self._numbers = itertools.count()
         self.functions: list[str] = []
         self.declarations: dict[str, None] = {}
+        self._called: dict[
+            int, str
+        ] = {}  # the function of each block that a `Call` runs, by its id
         # The rest describes the function that is being printed.
         self._lines: list[str] = []
         self._label = ""  # of the current basic block
-        self._has_streamed = False
+        self._has_streamed = self._has_forked = False
+        self._tables: list[str] = []  # the instructions that make room for its calls' tables
         self._used: dict[ir.BufferRef, None] = {}
         self._pointers: dict[tuple[ir.BufferRef, ir.Value], str] = {}
 
@@ -96,7 +101,8 @@ class _Printer:
             statements = list(run)
             if not is_parallel:
                 function = self._function(ir.Block(statements))
-                yield f"call void {function}(ptr %table, i64 0, i64 0, i64 1)"
+                more = ", ptr %run_tasks" if self._has_forked else ""
+                yield f"call void {function}(ptr %table, i64 0, i64 0, i64 1{more})"
             for loop in (s for s in statements if isinstance(s, ir.Parallel)):
                 function, count = self._function(loop.body, loop.counter), loop.iterations
                 tasks = f"%count{len(self.functions)}" if isinstance(count, ir.Block) else count
@@ -122,8 +128,8 @@ class _Printer:
 
     def _function(self, body: ir.Block, counter: ir.Var | None = None) -> str:
         """Prints a `tasks` function and gives its symbol. Without a counter, the body runs once."""
-        symbol = f"@tasks{len(self.functions)}"
         self._lines, self._label, self._used, self._pointers = [], "entry", {}, {}
+        self._tables, self._has_forked = [], False
         if counter is None:
             self._block(body)
         else:
@@ -131,12 +137,34 @@ class _Printer:
         if self._has_streamed:  # such stores are not ordered with the signal that a thread is done
             self._emit("fence seq_cst")
             self._has_streamed = False
-        header = (
-            f"define internal void {symbol}(ptr %table, i64 %thread, i64 %first, i64 %end) #0 {{"
+        symbol, more = (
+            f"@tasks{len(self.functions)}",
+            ", ptr %run_tasks" if self._has_forked else "",
         )
-        lines = [header, "entry:", *self._buffer_pointers(), *self._lines, "  ret void", "}"]
-        self.functions.append("\n".join(lines))
+        header = f"define internal void {symbol}(ptr %table, i64 %thread, i64 %first, i64 %end{more}) #0 {{"
+        lines = [header, "entry:", *self._tables, *self._buffer_pointers(), *self._lines]
+        self.functions.append("\n".join([*lines, "  ret void", "}"]))
         return symbol
+
+    def _inner_function(self, body: ir.Block, counter: ir.Var | None = None) -> str:
+        """Does what `_function` does, in the middle of printing another function."""
+        return copy.copy(self)._function(body, counter)
+
+    def _fork(self, fork: ir.Fork) -> None:
+        function, self._has_forked = self._inner_function(fork.body, fork.counter), True
+        self._emit(
+            f"call void %run_tasks(ptr {function}, ptr %table, {typed(fork.count)}, i64 {fork.threads})"
+        )
+
+    def _call_module(self, call: ir.Call) -> None:
+        if id(call.body) not in self._called:
+            self._called[id(call.body)] = self._inner_function(call.body)
+        table = f"%table{next(self._numbers)}"
+        self._tables.append(f"  {table} = alloca ptr, i64 {len(call.table)}")
+        for slot, address in enumerate(call.table):
+            entry = self._temporary(f"getelementptr ptr, ptr {table}, i64 {slot}")
+            self._emit(f"store ptr {self._pointer(address)}, ptr {entry}")
+        self._emit(f"call void {self._called[id(call.body)]}(ptr {table}, i64 0, i64 0, i64 1)")
 
     def _buffer_pointers(self) -> Iterable[str]:
         """Yields the instructions that find the start of each buffer that the function used."""
@@ -196,6 +224,10 @@ class _Printer:
                     self._merge(results, [(body.yields, last)])
                 case ir.If():
                     self._branch(statement)
+                case ir.Fork():
+                    self._fork(statement)
+                case ir.Call():
+                    self._call_module(statement)
         self._pointers = outer
 
     def _loop(
@@ -264,6 +296,12 @@ class _Printer:
             )
         if op in SPELLINGS:
             return self._dot_product(let)
+        if op.startswith(ir.LIBRARY):
+            function = op.removeprefix(ir.LIBRARY) + ("f" if result.type.bits == 32 else "")
+            self.declarations[
+                f"declare {made} @{function}({', '.join([made] * len(arguments))})"
+            ] = None
+            return f"call {made} @{function}({', '.join(map(typed, arguments))})"
         if op == "join":
             vector = "poison"
             for lane, value in enumerate(arguments):

@@ -42,7 +42,7 @@ _Values: TypeAlias = Sequence[Value]
 
 def lower(plan: Plan) -> Module:
     """Gives the loop IR of a CPU plan."""
-    plans, hardware = cast("list[Plan]", plan.with_pieces), _hardware(plan.target)
+    plans, hardware = cast("list[Plan]", plan.with_pieces), hardware_of(plan.target)
     references = {own: buffer_references(own, own.buffers) for own in plans}
 
     def lowered(owners: Sequence[Plan], is_bind: bool) -> Block:
@@ -62,7 +62,7 @@ def lower(plan: Plan) -> Module:
     return Module(tuple(buffers), lowered(plans, True), lowered([plan], False), tuple(pieces))
 
 
-def _hardware(target: Target) -> Hardware:
+def hardware_of(target: Target) -> Hardware:
     features = frozenset(target.features)
     if target.architecture == "aarch64":
         return Hardware(features=features)
