@@ -24,6 +24,7 @@ from db.readers import BEST, check_trial, read_best_latency, read_best_schedule,
 from db.results import stored_best
 from db.rows import (
     count_change,
+    input_shapes,
     stored_targets,
     stored_tasks,
     target_of,
@@ -89,7 +90,7 @@ def _listed(row: Row) -> Listed:
     name, shapes = whole_task_row(row).name, [shape for _, shape, *_ in row.definition["inputs"]]
     dims = row.definition.get("dims", {})
     if tuned := tuned_description(row):
-        shapes, dims = [x["shape"] for x in tuned["inputs"].values()], tuned.get("dims", {})
+        shapes, dims = input_shapes(tuned), tuned.get("dims", {})
         if dims:
             shapes = [list(capacities(x.shape)) for x in Workload.parse(tuned).inputs]
     return Listed(

@@ -22,6 +22,9 @@ _IS_TRAINABLE = sa.and_(
     ~_trials.c.is_disturbed,
 )
 
+# The definition is searched as text, since SQL's JSON functions would fail on one that is damaged.
+_IS_TENSOR_PROGRAM = ~sa.cast(tables.workloads.c.definition, sa.Text).contains('"loops"')
+
 
 class Lesson(NamedTuple):
     """The part of a trial that training needs. Its latency is None if it failed."""
@@ -56,8 +59,8 @@ def _model(row: Row) -> StoredModel:
 class Learning:
     """The cost model's store.
 
-    It sees only the trials worth training on: those of this generator that are neither duplicates
-    nor disturbed.
+    It sees only the trials worth training on: those of tensor programs and of this generator that
+    are neither duplicates nor disturbed.
     """
 
     def __init__(self, database: Database) -> None:
@@ -72,7 +75,8 @@ class Learning:
 
     def _count(self, kind: str, condition: sa.ColumnElement[bool]) -> int:
         with self._database.reading() as connection:
-            keys = sa.select(tables.tasks.c.key).where(is_kind(connection, kind))
+            keys = sa.select(tables.tasks.c.key).join(tables.workloads)
+            keys = keys.where(is_kind(connection, kind), _IS_TENSOR_PROGRAM)
             query = sa.select(sa.func.count()).where(_IS_TRAINABLE, condition)
             return connection.scalar(query.where(_trials.c.task_key.in_(keys))) or 0
 
@@ -82,8 +86,10 @@ class Learning:
         Each task is read in a transaction of its own, so that tuning goes on meanwhile.
         """
         with self._database.reading() as connection:
-            tasks = stored_tasks().where(is_kind(connection, kind)).order_by(tables.tasks.c.key)
-            rows = select_whole(connection, tasks, whole_task_row, "task")
+            tasks = stored_tasks().where(is_kind(connection, kind), _IS_TENSOR_PROGRAM)
+            rows = select_whole(
+                connection, tasks.order_by(tables.tasks.c.key), whole_task_row, "task"
+            )
         features = sa.case((_trials.c.feature_layout == layout, _trials.c.features))
         query = sa.select(_trials.c.id, _trials.c.latency_s, features).where(_IS_TRAINABLE)
         for row in rows:

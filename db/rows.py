@@ -136,6 +136,11 @@ def task_of(row: Row) -> Task | None:
     return task if task.key == row.key else None
 
 
+def input_shapes(description: Mapping[str, Any]) -> list[list[int]]:
+    """Gives the shapes in a workload's JSON. A loop nest's fixed numbers have none."""
+    return [x["shape"] for x in description["inputs"].values() if not isinstance(x, int)]
+
+
 def tuned_description(row: Row) -> dict[str, Any] | None:
     """Gives the workload with the names and order that it was tuned with, if they were kept."""
     with suppress(*MALFORMED):
@@ -143,7 +148,7 @@ def tuned_description(row: Row) -> dict[str, Any] | None:
         if "dims" in description:
             require(Workload.parse(description).key == row.workload_key, "differs")
             return description
-        shapes = sorted(tensor["shape"] for tensor in description["inputs"].values())
+        shapes = sorted(input_shapes(description))
         require(shapes == sorted(shape for _, shape, *_ in row.definition["inputs"]), "differs")
         return description
     return None

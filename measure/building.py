@@ -2,7 +2,8 @@
 
 import gc
 import hashlib
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 from codegen.binary import build, llvm_text
 from tensor_ir.plan.planner import plan
@@ -13,6 +14,14 @@ from tilewright_runtime.cpu.binary import Binary
 from tilewright_runtime.gpu.binary import GpuBinary
 
 AnyBinary: TypeAlias = Binary | GpuBinary
+
+
+@dataclass(frozen=True)
+class LoopBinary(Binary):
+    """A candidate of a loop nest. If it names one of Numba's kernels, it has no code of its own."""
+
+    is_exact: bool = False
+    numba: str = ""
 
 
 class Built(NamedTuple):
@@ -34,7 +43,24 @@ class BuildService:
 
     def build(self, program: Program, schedule: Schedule, target: Target, known: set[str]) -> Built:
         """Compiles a schedule for the CPU, unless the key of its code is among the `known`."""
+        if program.is_loops:
+            return _built_loops(program, schedule, target, known)
         planned = plan(program, schedule, target)
         text = llvm_text(planned)
         code_key = code_key_of(text)
         return Built(code_key, None if code_key in known else build(planned, text))
+
+
+def _built_loops(nest: Any, schedule: Schedule, target: Target, known: set[str]) -> Built:
+    from codegen.loops import binary  # only loops need isl
+    from tensor_ir.loops.planner import plan_loops
+
+    if schedule.loops and (numba := schedule.loops.numba):
+        return Built(code_key_of(numba), LoopBinary(b"", 0, 0, frozenset(), numba=numba))
+    planned = plan_loops(nest, schedule, target)
+    text = binary.llvm_text(planned)
+    if (code_key := code_key_of(text)) in known:
+        return Built(code_key, None)
+    return Built(
+        code_key, LoopBinary(**vars(binary.build(planned, text)), is_exact=planned.is_exact)
+    )

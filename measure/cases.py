@@ -30,6 +30,7 @@ _LONG_TRUNCATED_SUM = 4096  # on tensor cores the bound reaches the size of one 
 # Magnitudes stay clear of zero, so that no term of a sum is too small to be missed.
 _DRAWS = ((1.0, True), (1.0, False), (1 / 16, True), (1 / 64, False), (8.0, False))  # scale, signed
 
+_LOOP_OUTPUT_COPIES = 4
 _TELLING_ENOUGH = 0.5  # a draw with a greater `telling_share` ends the search for a better one
 _FILLED_AT_ONCE = 1 << 18  # elements
 
@@ -135,6 +136,8 @@ def at_largest(program: Program) -> Program:
 
 def memory_needed_bytes(program: Program) -> int:
     """Estimates the memory for checking: tensors, reference and an unfused kernel's scratch."""
+    if program.is_loops:  # what is written is also kept as it was, and as it should be
+        return sum(t.size_bytes for t in (*program.inputs, *program.outputs * _LOOP_OUTPUT_COPIES))
     program = at_largest(program)
     inputs = sum(tensor.size_bytes * (2 if tensor.constant else 1) for tensor in program.inputs)
     outputs = sum(tensor.size_bytes for tensor in program.outputs)
@@ -144,6 +147,8 @@ def memory_needed_bytes(program: Program) -> int:
 
 def reference_estimate_s(program: Program) -> float:
     """Estimates how long `draw_cases` takes. `MAX_COST` is about a second's work."""
+    if program.is_loops:  # its reference is compiled, and has the usual time limit alone
+        return 0
     program = at_largest(program)
     cost = total_cost(program, choose_grids(program, np.random.default_rng(0)))
     drawing_s = 3 * sum(tensor.size_bytes for tensor in program.inputs) / _CHECKED_BYTES_PER_S

@@ -11,7 +11,7 @@ from typing import Any
 
 from measure.breakdown import doing
 from measure.builders import Builders
-from measure.building import AnyBinary, Built
+from measure.building import AnyBinary, Built, LoopBinary
 from measure.cases import (
     WrongAnswerError,
     WrongOutputError,
@@ -318,7 +318,8 @@ class Measurer(Measuring):
         if not self._await_runner(deadline):
             return None
         start = time.monotonic()
-        if self.trial_s < math.inf:
+        is_numba = isinstance(binary, LoopBinary) and binary.numba  # which the runner compiles
+        if self.trial_s < math.inf and not is_numba:
             timeout_s = _TRIAL_TIMEOUT_S + _TIMEOUT_FACTOR * self.trial_s
         else:
             timeout_s = _FIRST_TRIAL_TIMEOUT_S
@@ -342,7 +343,8 @@ class Measurer(Measuring):
             }
             status, detail = statuses.get(error.kind, Status.CRASHED), error.message or error.kind
         else:
-            self.trial_s = min(self.trial_s, time.monotonic() - start)
+            if not is_numba:
+                self.trial_s = min(self.trial_s, time.monotonic() - start)
             self._binaries[schedule] = binary
             return Trial(schedule, Status.OK, latency_s, code_key)
         return Trial(schedule, status, None, code_key, detail)

@@ -33,6 +33,9 @@ class Measuring(ABC):
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def await_reference(self) -> None:  # noqa: B027 (a fleet's workers each wait for their own)
+        """Waits until candidates can be checked."""
+
     @property
     def width(self) -> int:
         """The number of workers that it is as quick as."""

@@ -2,6 +2,7 @@
 
 import statistics
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from measure.cases import WrongAnswerError
 from measure.contention import Period
@@ -18,11 +19,15 @@ from tilewright_runtime.cpu.loader import Executable
 from tilewright_runtime.cpu.native import runtime
 from tilewright_runtime.sizes import Point
 
+if TYPE_CHECKING:
+    from tensor_ir.loops.program import LoopNest
+
 _THREADS_SETTLE_S = 0.012  # how long idle OpenMP and BLAS threads keep spinning
 _HOPELESS = 3.0  # a candidate so many times slower than the best so far is not timed again
 _COLD_START_S = 1e-3  # what waking threads and filling caches may add to a first call
 _DISTURBANCE_S = 0.03  # a first call up to this long may only have been unlucky
 _TOO_LONG_S = 0.25  # a call longer than this is not worth repeating
+_TOO_LONG_LOOPS_S = 0.03  # less, since the arguments must be put back before each call
 
 
 class RunService:
@@ -31,7 +36,17 @@ class RunService:
     def prepare(self, program: Program) -> None:
         """Turns to a program: draws its test cases and computes their reference."""
         self.__dict__.clear()  # frees the last program's tensors first
-        self._program, self._testbench, self._batches = program, Testbench(program), TimingBatches()
+        self._program, self._batches = program, TimingBatches()
+        if program.is_loops:
+            from measure.loops.testbench import LoopTestbench  # only loops need Numba
+
+            self._check, self._too_long_s = (
+                LoopTestbench(cast("LoopNest", program)).check,
+                _TOO_LONG_LOOPS_S,
+            )
+        else:
+            self._testbench = Testbench(program)
+            self._check, self._too_long_s = self._testbench.check, _TOO_LONG_S
         self._period: Period | None = None  # begins with the first trial of each timing batch
         runtime().keep_whole_teams()
 
@@ -41,16 +56,16 @@ class RunService:
         A candidate that is hopeless or very slow is not called again, and keeps that latency.
         """
         self._period = self._period or Period()
-        call, cold_s = self._testbench.check(binary)
+        call, cold_s = self._check(binary)
         if _HOPELESS * best_s < cold_s < _DISTURBANCE_S:
             cold_s = min(cold_s, seconds_for(call))
-        is_dropped = cold_s > min(_HOPELESS * best_s + _COLD_START_S, _TOO_LONG_S)
+        is_dropped = cold_s > min(_HOPELESS * best_s + _COLD_START_S, self._too_long_s)
         self._batches.add(None if is_dropped else call, cold_s)
         return cold_s
 
     def add_baseline(self, binary: Binary, latency_s: float) -> None:
         """Puts later timings on the scale of another process, in which this candidate took so long."""
-        self._batches.add_baseline(self._testbench.check(binary)[0], latency_s)
+        self._batches.add_baseline(self._check(binary)[0], latency_s)
 
     def time_batch(self) -> list[float]:
         """Times the candidates of all trials since the last call together, and gives their latencies."""
@@ -59,7 +74,7 @@ class RunService:
 
     def race(self, binaries: list[Binary], seconds: float) -> list[list[float]]:
         """Checks the candidates again, and gives each one's latency in each round of a race."""
-        return race([self._testbench.check(binary)[0] for binary in binaries], seconds)
+        return race([self._check(binary)[0] for binary in binaries], seconds)
 
     def sweep(self, binaries: list[Binary], point: Point, seconds: float) -> list[float | str]:
         """Checks the candidates at one point of the program's ranges, and races them there.
@@ -84,9 +99,7 @@ class RunService:
     def beside_numpy(self, binary: Binary, seconds: float) -> Comparison:
         """Races a candidate against the same program in NumPy."""
         in_numpy = partial(run_in_numpy, self._testbench.timed.program, self._testbench.inputs)
-        ours, theirs = race(
-            [self._testbench.check(binary)[0], in_numpy], seconds, _THREADS_SETTLE_S
-        )
+        ours, theirs = race([self._check(binary)[0], in_numpy], seconds, _THREADS_SETTLE_S)
         return Comparison(statistics.median(ours), statistics.median(theirs))
 
     def roofline(self, target: Target) -> Roofline:

@@ -8,6 +8,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from measure.contention import Laps
 from tensor_ir.disturbance import Disturbed
@@ -21,8 +22,25 @@ _RACE_TURN_S = 0.004  # the length of one call's turn in a race, without pauses
 _RACE_ROUNDS = 8  # turns are shorter if that is needed to fit so many rounds in
 
 
+class Resetting(NamedTuple):
+    """A call that changes its own inputs, with what puts them back. That is not timed."""
+
+    run: Call
+    reset: Callable[[], None]
+
+    def __call__(self) -> object:
+        self.reset()
+        return self.run()
+
+
 def seconds_for(call: Call, repeats: int = 1) -> float:
     """Gives the mean time of so many calls in a row."""
+    if isinstance(call, Resetting):
+        total_s = 0.0
+        for _ in range(repeats):
+            call.reset()
+            total_s += seconds_for(call.run)
+        return total_s / repeats
     start = time.perf_counter()
     for _ in range(repeats):
         call()

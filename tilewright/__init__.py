@@ -6,7 +6,7 @@
     c = kernel(a, b)
 
 This package is the public face: the Python API (`api`, `models`), the REST client (`client`), the command
-line (`cli`) and the `torch.compile` backend (`pytorch`). It may import all of Tilewright's other packages,
+line (`cli`), `jit` (`jitting`) and the `torch.compile` backend (`pytorch`). It may import all of Tilewright's other packages,
 and none of those is public.
 """
 
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from tensor_ir.workload import Workload
     from tilewright.api import compile, lookup, tune, tune_parameters
     from tilewright.client import Client
+    from tilewright.jitting.decorator import jit
     from tilewright.models import compile_model
     from tilewright.pytorch.report import torch_reports
     from tilewright.study import Study
@@ -46,7 +47,7 @@ __all__ = [
     "ArgumentError", "BestConfig", "Client", "DatabaseError", "GpuTarget", "InputError", "Kernel",
     "Model", "Progress", "Schedule", "ScheduleError", "ServerError", "Study", "Target", "TargetError",
     "TilewrightError", "TuningError", "Workload", "WorkloadError", "compile",
-    "compile_model", "load", "lookup", "torch_reports", "tune", "tune_parameters",
+    "compile_model", "jit", "load", "lookup", "torch_reports", "tune", "tune_parameters",
 ]  # fmt: skip
 
 # Names load on first use, so that `tilewright --help` does not wait for NumPy and LLVM.
@@ -63,6 +64,7 @@ _MODULES = {
     "Workload": "tensor_ir.workload",
     "compile": "tilewright.api",
     "compile_model": "tilewright.models",
+    "jit": "tilewright.jitting.decorator",
     "load": "tilewright_runtime.model",
     "lookup": "tilewright.api",
     "torch_reports": "tilewright.pytorch.report",

@@ -22,14 +22,27 @@ def cache_location() -> Path:
     return Path(os.environ.get("TILEWRIGHT_CACHE") or user_cache_path("tilewright"))
 
 
+def _plain_file(db: Location | None) -> Path | None:
+    location = database_location(db)
+    is_plain = isinstance(location, str | os.PathLike) and "://" not in os.fspath(location)
+    return Path(location).expanduser().absolute() if is_plain else None
+
+
+def result_state(db: Location | None, task_key: str) -> object:
+    """Gives a value that stays the same for as long as one task's result does."""
+    if (path := _plain_file(db)) and os.path.lexists(path):
+        with suppress(sqlite3.Error, OSError), closing(sqlite3.connect(path)) as connection:
+            query = "SELECT measured_at FROM best_schedules WHERE task_key = ?"
+            return connection.execute(query, [task_key]).fetchone()
+    return database_state(db)
+
+
 def database_state(db: Location | None) -> object:
     """Gives a value that stays the same for as long as every lookup in a database has the same answer.
 
     A plain file is asked directly, since importing SQLAlchemy takes longer than loading a model.
     """
-    location = database_location(db)
-    if isinstance(location, str | os.PathLike) and "://" not in (name := os.fspath(location)):
-        path = Path(name).expanduser().absolute()
+    if path := _plain_file(db):
         if not os.path.lexists(path):
             return None
         with suppress(sqlite3.Error, OSError), closing(sqlite3.connect(path)) as connection:

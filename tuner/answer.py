@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from codegen.exports import export
 from codegen.exports.subject import Subject
@@ -53,6 +53,10 @@ class Answer:
 
     @property
     def loop_nest(self) -> str:
+        if self.schedule.loops:
+            from tensor_ir.loops.printer import format_loops  # only loops need isl
+
+            return format_loops(cast(Any, self.plan))
         return format_plan(self.plan, self.task.workload.labels)
 
     def subject(self, prefix: str | None = None) -> Subject[BasePlan]:

@@ -16,6 +16,7 @@ from cost_model.features import FEATURE_LAYOUT
 from db.results import Best, Note, Results
 from measure.breakdown import added, doing, recording
 from measure.measuring import Measuring
+from search_space.space import ScheduleSpace
 from tensor_ir.schedule import Schedule
 from tensor_ir.task import Task
 from tensor_ir.trial import Comparison, Roofline, Status, Trial
@@ -55,7 +56,7 @@ class Driver:
         self._progress, self._must_stop, self._turns = progress, must_stop, turns or Turns()
         results.register(task)
         measurer.load(task.workload.program)  # its children load while the model does
-        self._space = space_for(task.workload.program, task.target)
+        self._space = self._new_space()
         self._search = self._new_search(seed)
         self._history = History(self._space, self._search, results.trials(task))
         self._costs = Costs()
@@ -170,8 +171,11 @@ class Driver:
     def _measure(self, batch: list[Schedule]) -> None:
         """Measures a batch, and stores and reports its trials as they come."""
         deadline = self._pacing.batch_deadline(self._history.best_s)
-        search_end = self._pacing.search_end(self._history.best_s)
-        for trials in self._measurer.timing_batches(batch, deadline, search_end):
+        self._measure_until(batch, deadline, self._pacing.search_end(self._history.best_s))
+
+    def _measure_until(self, batch: list[Schedule], deadline: float, search_end: float) -> None:
+        for measured in self._measurer.timing_batches(batch, deadline, search_end):
+            trials = [*map(self._judged, measured)]
             notes = [self._note(trial.schedule) for trial in trials]
             self._results.add_trials(self._task, trials, notes)
             for trial in trials:
@@ -181,6 +185,13 @@ class Driver:
                 self._report(self._search.phase)
         if self._history.has_result and not self._measurer.outstanding:
             self._update_roofline(deadline)
+
+    def _judged(self, trial: Trial) -> Trial:
+        """Gives a trial as it is to be stored."""
+        return trial
+
+    def _new_space(self) -> ScheduleSpace:
+        return space_for(self._task.workload.program, self._task.target)
 
     def _new_search(self, seed: int) -> Search[Schedule]:
         """Makes a search that starts from the schedules that a lookup would choose from."""

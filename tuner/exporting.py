@@ -41,9 +41,12 @@ def lookup_for(
 def _alternatives(best: Answer, results: Results | None) -> Iterator[Answer]:
     """Only rewrites decide what a format can express, so this gives the best under each other choice."""
     task, seen = best.task, {best.schedule.rewrites}
-    for trial in sorted(
-        results.trials(task) if results else [], key=lambda t: t.latency_s or math.inf
-    ):
+    trials = sorted(results.trials(task) if results else [], key=lambda t: t.latency_s or math.inf)
+    if task.workload.program.is_loops:  # where it is whether the kernel is Numba's own
+        yield from (Answer(task, t.schedule, "exact", t.latency_s) for t in trials if t.latency_s)
+        yield lookup(task, None)
+        return
+    for trial in trials:
         if trial.latency_s and trial.schedule.rewrites not in seen:
             seen.add(trial.schedule.rewrites)
             yield Answer(task, trial.schedule, "exact", trial.latency_s)

@@ -49,6 +49,13 @@ class History:
     def begin_run(self) -> None:
         self.earlier, self.current = self.earlier + self.current, []
 
+    def turn_to(self, space: ScheduleSpace, search: Search[Schedule]) -> None:
+        """Goes on with another space and its search, which is told all that has been measured."""
+        self.space, self.search = space, search
+        self._resume()
+        for trial in self.current:
+            self._tell_search(trial)
+
     def add_predictions(self, batch: Sequence[Schedule]) -> None:
         """Keeps what the model expects of these schedules, before it learns their results."""
         self.predicted_s.update(zip(batch, self.search.predict_s(batch), strict=True))

@@ -11,12 +11,11 @@ from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.task import Task
-from tilewright_runtime.sizes import capacities
 from tuner.answer import Answer
 from tuner.backends import backend_for
 from tuner.collector import collector_paused
 from tuner.exemplars import exemplars
-from tuner.nearest import adapted_winners
+from tuner.nearest import adapted_winners, named_source
 from tuner.ranges.instances import from_tuned_range
 from tuner.ranges.joining import part_task, with_pieces
 from tuner.ranges.parts import PREDICTED_ENDS, parts_of
@@ -44,6 +43,10 @@ def lookup(task: Task, results: Results | None, may_predict: bool = True) -> Ans
     """
     if answer := stored_answer(task, results):
         return answer
+    if task.workload.program.is_loops:
+        from tuner.loops.choosing import predicted_answer  # only loops need isl
+
+        return predicted_answer(task, results)
     answer = _unmeasured(task, results, may_predict)
     if not task.workload.sizing:
         return answer
@@ -66,7 +69,9 @@ def _unmeasured(task: Task, results: Results | None, may_predict: bool) -> Answe
         "has_trials_from_hardware": prior.knows(target.key),
     }
     if found := from_tuned_range(task, results):
-        return Answer(task, found[0], "nearest", origin=origin | {"adapted_from": _named(found[1])})
+        return Answer(
+            task, found[0], "nearest", origin=origin | {"adapted_from": named_source(found[1])}
+        )
     space = space_for(program, target)
     adapted = adapted_winners(task, space, results)
     schedule, predicted_s = _predicted(program, target, prior, bool(adapted))
@@ -75,7 +80,10 @@ def _unmeasured(task: Task, results: Results | None, may_predict: bool) -> Answe
         nearest, nearest_s = min(zip(adapted, costs_s, strict=True), key=lambda pair: pair[1])
         if nearest_s <= _TRUST * predicted_s or not may_predict:
             return Answer(
-                task, nearest, "nearest", origin=origin | {"adapted_from": _named(adapted[nearest])}
+                task,
+                nearest,
+                "nearest",
+                origin=origin | {"adapted_from": named_source(adapted[nearest])},
             )
     return Answer(task, schedule, "predicted", origin=origin)
 
@@ -83,16 +91,6 @@ def _unmeasured(task: Task, results: Results | None, may_predict: bool) -> Answe
 def _only_maps(program: Program) -> bool:
     """Says whether a program has no reduction."""
     return not any(isinstance(node, Reduce) for s in program.stages for node in walk(s.body))
-
-
-def _named(task: Task) -> dict[str, Any]:
-    ranges = {name: [first, last] for name, first, last in task.workload.program.sizing.dims}
-    return {
-        "id": task.key,
-        "name": task.workload.name,
-        "input_shapes": [list(capacities(tensor.shape)) for tensor in task.workload.program.inputs],
-        "target": str(task.target),
-    } | ({"dims": ranges} if ranges else {})
 
 
 @functools.lru_cache(maxsize=256)

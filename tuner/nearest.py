@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from db.results import Results, Winner
 from search_space.space import ScheduleSpace
@@ -52,3 +53,14 @@ def adapted(space: ScheduleSpace, source: Task, schedule: Schedule) -> Iterator[
     except ScheduleError:  # one that an older generator stored may no longer be legal
         return iter(())
     return space.adapted(plan)
+
+
+def named_source(task: Task) -> dict[str, Any]:
+    """Describes the task that a schedule was adapted from, for an answer's origin."""
+    ranges = {name: [first, last] for name, first, last in task.workload.program.sizing.dims}
+    return {
+        "id": task.key,
+        "name": task.workload.name,
+        "input_shapes": [list(capacities(tensor.shape)) for tensor in task.workload.program.inputs],
+        "target": str(task.target),
+    } | ({"dims": ranges} if ranges else {})

@@ -110,6 +110,11 @@ class Pacing:
         self.finals_s = min(_FINALS_SHARE * self._seconds, _MAX_FINALS_S)
 
     @property
+    def budget_s(self) -> float:
+        """The seconds of the budget, which are infinite if it is in trials alone."""
+        return self._seconds
+
+    @property
     def elapsed_s(self) -> float:
         """The time charged to the budget so far, which leaves out waiting for the machine."""
         return self._clock() - self._started

@@ -80,7 +80,10 @@ class Share:
     @cached_property
     def _work(self) -> tuple[int, int, str]:
         """The bytes that the workload moves, its operations, and their dtype."""
-        graph = graph_for(self.task.workload.program, ())
+        program = self.task.workload.program
+        if program.is_loops:  # its operations are not counted
+            return sum(t.size_bytes for t in program.inputs + program.outputs), 0, program.dtype
+        graph = graph_for(program, ())
         return sum(t.size_bytes for t in graph.inputs + graph.outputs), graph.flops, graph.dtype
 
 

@@ -53,7 +53,7 @@ def tune_task(
     if measurer is None:
         require_tunable(task)
     backend = backend_for(task.target)
-    compare_numpy &= backend.races_numpy
+    compare_numpy &= backend.races_numpy and not task.workload.program.is_loops
     turns = Turns()
     with (
         ending_in_order(),

@@ -9,6 +9,7 @@ folder.
   `c_library` joins the C of many kernels into a whole model.
 - `tvm`, `halide` and `mlir` restate the plan's nests and leave lowering to that compiler. They build on
   `definitions` and `formulas`. `integers` serves TVM and Halide, `even_tiling` TVM, and `linalg` MLIR.
+- `loops` writes the C and the JSON of a loop nest.
 - `triton` gives only hints for block sizes.
 """
 
@@ -45,6 +46,7 @@ FORMATS = {
     "mlir": Format(mlir.as_module, ".mlir", ("cpu",), mlir.obstacle),
     "triton": Format(triton.as_module, ".py", ("cuda",), triton.obstacle),
 }
+_LOOP_FORMATS = ("c", "json")
 _HEADER_AND_SOURCE: dict[str, Callable[[Subject[Any]], tuple[str, str]]] = {
     "c": c.as_header_and_source,
     "cuda": cuda.as_header_and_source,
@@ -74,6 +76,10 @@ def require_kind(name: str, kind: str) -> None:
 def obstacle(name: str, plan: BasePlan) -> str | None:
     """Gives the reason why the format cannot express this plan at all, or None if it can."""
     require_kind(name, plan.target.kind)
+    if loops := plan.schedule.loops:
+        if name not in _LOOP_FORMATS:
+            return f"it is a loop nest, which only these take: {', '.join(_LOOP_FORMATS)}"
+        return "the kernel is Numba's own" if loops.numba and name != "json" else None
     if (plan.graph.dims or plan.graph.updates) and not FORMATS[name].takes_sizes:
         others = ", ".join(other for other, format in FORMATS.items() if format.takes_sizes)
         return (
@@ -86,13 +92,22 @@ def export(subject: Subject[BasePlan], name: str) -> str:
     """Writes the subject as one text in the named format, or raises InputError if it cannot."""
     if reason := obstacle(name, subject.plan):
         raise InputError(f"the {name} format cannot express this kernel: {reason}")
+    if subject.plan.schedule.loops:
+        from codegen.exports import loops  # only loops need isl
+
+        return loops.WRITERS[name](subject)
     return FORMATS[name].write(subject)
 
 
 def export_files(subject: Subject[BasePlan], name: str) -> dict[str, str]:
     """Gives the text of each file of an export, by file name. C and CUDA have a header and a source."""
     require_kind(name, subject.plan.target.kind)
-    if name in _HEADER_AND_SOURCE:
-        header, source = _HEADER_AND_SOURCE[name](subject)
+    write = _HEADER_AND_SOURCE.get(name)
+    if write and subject.plan.schedule.loops:
+        from codegen.exports import loops
+
+        write = None if obstacle(name, subject.plan) else loops.as_header_and_source
+    if write:
+        header, source = write(subject)
         return {f"{subject.prefix}.h": header, subject.prefix + FORMATS[name].suffix: source}
     return {subject.prefix + FORMATS[name].suffix: export(subject, name)}

@@ -54,7 +54,10 @@ _ASK_FOR_AVX_VNNI = """\
 
 def as_one_file(subject: Subject[Plan]) -> str:
     """Gives one file, which can also be included as its own header."""
-    header, source = _header(subject), _source(subject)
+    return one_file(_header(subject), _source(subject))
+
+
+def one_file(header: str, source: str) -> str:
     return (
         f"{header}\n// To include only the declarations above, define "
         f"this first.\n#ifndef TW_HEADER_ONLY\n{source}#endif\n"

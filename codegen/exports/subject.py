@@ -144,6 +144,20 @@ class Subject(Generic[_PlanT]):
 
         `usage` says how to call the export, and `lost` lists what the format could not express.
         """
+        lines = [*usage.strip("\n").split("\n"), ""]
+        lines += ["The tensors, in the order in which the workload declares them:"]
+        lines += [f"  {self.described(name)}{self._origin(name)}" for name in self.parameters]
+        lines += ["", "It computes:"]
+        lines += [f"  {self._statement(stage)}" for stage in self.workload.program.stages]
+        missing = [f"  - {item}" for item in dict.fromkeys(lost)]
+        if missing:
+            lines += ["", "Not expressed:", *missing]
+        else:
+            lines += ["", "The whole schedule is expressed."]
+        return self.commented(comment, lines)
+
+    def commented(self, comment: str, lines: Iterable[str]) -> str:
+        """Writes these lines as a comment, after a paragraph on what was scheduled for which target."""
         timing = "This schedule has not been measured."
         if self.latency_s:
             timing = (
@@ -154,21 +168,8 @@ class Subject(Generic[_PlanT]):
             f"{json.dumps(self.workload.name)}, scheduled by Tilewright "
             f"for {json.dumps(str(self.plan.target))}."
         )
-        lines = [
-            *textwrap.wrap(f"{opening} {timing}", _HEADING_COLUMNS, break_long_words=False),
-            "",
-            *usage.strip("\n").split("\n"),
-            "",
-        ]
-        lines += ["The tensors, in the order in which the workload declares them:"]
-        lines += [f"  {self.described(name)}{self._origin(name)}" for name in self.parameters]
-        lines += ["", "It computes:"]
-        lines += [f"  {self._statement(stage)}" for stage in self.workload.program.stages]
-        missing = [f"  - {item}" for item in dict.fromkeys(lost)]
-        if missing:
-            lines += ["", "Not expressed:", *missing]
-        else:
-            lines += ["", "The whole schedule is expressed."]
+        wrapped = textwrap.wrap(f"{opening} {timing}", _HEADING_COLUMNS, break_long_words=False)
+        lines = [*wrapped, "", *lines]
         # A wrapped name must not end a line with a backslash, which would continue a comment in C.
         return "".join(
             f"{comment} {line}".rstrip(" \\/") + "\n" if line else f"{comment}\n" for line in lines

@@ -12,7 +12,7 @@ from codegen.loops.coordinates import Position, guard_in
 from codegen.loops.values import Evaluator, Lanes
 from codegen.lowering.shuffles import across_lanes
 from tensor_ir.loops.affine import Affine, Atom
-from tensor_ir.loops.planned import ALWAYS, STRIP, Assignment, Scan
+from tensor_ir.loops.planned import ALWAYS, STRIP, Assignment, Guard, Scan
 from tensor_ir.loops.reductions import combined, identity
 from tensor_ir.loops.values import (
     Apply,
@@ -52,16 +52,36 @@ class Statements:
         self._trip(_all_copies(steps, position), position, Lanes(), {}, ())
 
     def loop(self, scan: Scan, position: Position, first: ir.Value, last: ir.Value) -> None:
-        """Emits a scan of assignments from `first` to `last`, which is at least one trip."""
-        b, steps = position.b, _all_copies(cast("Sequence[Assignment]", scan.body), position)
-        hoisted = self._hoisted(steps, scan.depth, position)
-        for width in (*scan.widths, 1):
+        """Emits a scan of assignments from `first` to `last`, which is at least one trip.
+
+        Guards that no trip changes are tested once. Where they all hold, a version without them runs.
+        """
+        steps = _all_copies(cast("Sequence[Assignment]", scan.body), position)
+        steady = [s.guard for s in steps if s.guard != ALWAYS and scan.depth not in s.guard.counters]
+        bare = [replace(step, guard=ALWAYS) if step.guard in steady else step for step in steps]
+        stages = functools.partial(self._stages, scan.depth, position, first, last)
+        position.b.branch(
+            position.test(functools.reduce(Guard.__and__, steady, ALWAYS)),
+            lambda: stages(bare, scan.widths),
+            lambda: stages(steps, scan.widths[-1:]),
+        )
+
+    def _stages(
+        self,
+        depth: int,
+        position: Position,
+        first: ir.Value,
+        last: ir.Value,
+        steps: list[Assignment],
+        widths: Sequence[int],
+    ) -> Values:
+        b, hoisted = position.b, self._hoisted(steps, depth, position)
+        for width in (*widths, 1):
             trips = b.op("div", b.op("add", b.op("sub", last, first), 1), width)
-            stage = functools.partial(
-                self._stage, steps, position, Lanes(scan.depth, width), hoisted, first, trips
-            )
+            stage = functools.partial(self._stage, steps, position, Lanes(depth, width), hoisted, first, trips)
             b.branch(b.op("lt", 0, trips), stage)
             first = b.op("add", first, b.op("mul", trips, width))
+        return ()
 
     def _stage(
         self,

@@ -52,7 +52,7 @@ class RowFinder:
         `band` has the rows just chosen for these same tiles, which the statements should not repeat.
         """
         choices = [_FIRST_SKEWS, *[_OTHER_SKEWS] * len(outer)][: len(outer)]
-        for factors in sorted(itertools.product(*choices), key=sum):
+        for factors in sorted(itertools.product(*choices), key=lambda own: (sum(own[1:]), own)):
             self._tries = _TRIES_PER_STATEMENT * len(self._order)
             skew = list(zip(factors, outer, strict=True))
             first = {self._leader.name: _skewed(self._leader, counter, skew)}

@@ -70,7 +70,8 @@ def report(listing: Listing, as_json: bool) -> str:
         shapes = ", ".join(
             "x".join(map(str, tensor.shape)) or "scalar" for tensor in workload.inputs
         )
-        rows.append(
-            [workload.name, count, f"{build_graph(workload.program).flops / 1e6:,.1f}", shapes]
+        work = (
+            "" if workload.program.is_loops else f"{build_graph(workload.program).flops / 1e6:,.1f}"
         )
+        rows.append([workload.name, count, work, shapes])
     return reports.columns(rows, right=(1, 2))

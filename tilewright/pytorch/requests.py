@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tensor_ir.errors import TargetError
+from tilewright import code_cache
 from tilewright.pytorch import background, cache, judging
 from tilewright.pytorch.aliasing import remove_private_updates
 from tilewright.pytorch.constants import detach_fills, mark_weights
@@ -63,7 +64,7 @@ class Request:
             kept = len(found.regions)
             found = judging.timed_again(found, graph, samples, options.precision)
             if len(found.regions) > kept:
-                cache.write(path, found)
+                code_cache.write(path, found)
         if found and not found.served:
             return found
         from tilewright.pytorch import compiling  # here, since it takes long to import
@@ -71,7 +72,9 @@ class Request:
         if not (found and compiling.is_still_served(found, options, target)):
             found = compiling.compile_regions(graph, samples, self._device, target, options, tunes)
             if found.is_checked:  # or a warm-up on `torch.empty` would slow all later processes
-                cache.write(cache.path_for(self._digest, target, options) if tunes else path, found)
+                code_cache.write(
+                    cache.path_for(self._digest, target, options) if tunes else path, found
+                )
         if options.tune_on_miss:
             compiling.queue_misses(found, options, target)
         return found

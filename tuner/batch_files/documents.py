@@ -9,6 +9,7 @@ from typing import Any
 
 from tensor_ir.entries import Entry
 from tensor_ir.errors import InputError, shown
+from tensor_ir.workload import FORMS
 from tuner.batch_files.listing import Listing
 from tuner.batch_files.text import parse_json
 from tuner.batch_files.yaml_text import parse_yaml
@@ -52,7 +53,7 @@ def _listing(items: Iterator[tuple[str, Any]], op: str | None) -> Listing:
     for place, item in items:
         if isinstance(item, dict) and "workload" in item:
             item = {key: value for key, value in item.items() if key not in _NOTES}
-        elif isinstance(item, dict) and op and "program" not in item:
+        elif isinstance(item, dict) and op and item.keys().isdisjoint(FORMS):
             item = {"op": op} | item
         try:
             listing.entries.append(Entry.parse(item))

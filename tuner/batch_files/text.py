@@ -12,6 +12,7 @@ TEXT_PARAMETERS = (
     "name",
     "equation",
     "program",
+    "loops",
 )  # their values are never parsed as numbers or lists
 
 

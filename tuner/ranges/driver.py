@@ -277,5 +277,9 @@ def _ending(outcomes: Sequence[Outcome], is_all: bool) -> Ending:
 
 def driver_for(task: Task) -> type[Driver] | type[RangeDriver]:
     """Gives the class that tunes a task."""
+    if task.workload.program.is_loops:
+        from tuner.loops.driver import LoopDriver  # only loops need isl
+
+        return LoopDriver
     is_ranged = any(dim.least < dim.most for dim in task.workload.program.sizing.dims)
     return RangeDriver if is_ranged else Driver

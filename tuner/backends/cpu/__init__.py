@@ -69,6 +69,10 @@ class CpuBackend(Backend[Target, Plan]):
         }
 
     def kernel(self, answer: Answer) -> Kernel:
+        if answer.schedule.loops:
+            from tuner.loops.kernel import LoopKernel  # only loops need isl
+
+            return LoopKernel(answer)
         return cpu_kernel(answer)
 
     def binary(self, plan: Plan) -> Binary:

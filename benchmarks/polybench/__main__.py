@@ -1,0 +1,112 @@
+"""Tunes each kernel, checks it against plain Numba, and races it against its peers in alternating rounds."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from scipy.linalg import blas, lapack
+
+import tilewright as tw
+from benchmarks.polybench import in_c
+from benchmarks.polybench.cases import CASES, Case, copied
+from tensor_ir.targets.host_cpu import host_target
+
+Kernel = Callable[..., Any]
+
+_ROUNDS, _SLOW_ROUND_S = 5, 1.5  # a contender whose call takes longer than this runs only twice
+_SETTLING_S = 0.15  # for the threads of the one before to stop spinning
+# The routines work in place on the transpose, which is what Fortran sees.
+_LIBRARY: dict[str, Kernel] = {
+    "gemm": lambda alpha, beta, C, A, B: blas.dgemm(alpha, B.T, A.T, beta, C.T, overwrite_c=True),
+    "syrk": lambda alpha, beta, C, A: blas.dsyrk(alpha, A.T, beta, C.T, trans=1, overwrite_c=True),
+    "cholesky": lambda A: lapack.dpotrf(A.T, clean=False, overwrite_a=True),
+    "lu": lambda A: lapack.dgetrf(A.T, overwrite_a=True),
+}
+
+
+def _seconds(kernel: Kernel, arguments: list[Any], working: list[Any]) -> float:
+    for original, own in zip(arguments, working, strict=True):
+        if isinstance(own, np.ndarray):
+            own[...] = original
+    time.sleep(_SETTLING_S)
+    start = time.perf_counter()
+    kernel(*working)
+    return time.perf_counter() - start
+
+
+def _race(contenders: dict[str, Kernel], arguments: list[Any]) -> dict[str, float]:
+    """Gives each contender's median, and checks that all but the library's agree with ours."""
+    working, ours = copied(arguments), copied(arguments)
+    contenders["ours"](*ours)
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(_ROUNDS):
+        for name, kernel in contenders.items():
+            if number < 2 or min(samples[name]) < _SLOW_ROUND_S:
+                samples[name].append(_seconds(kernel, arguments, working))
+            for got, wanted in (
+                zip(ours, working, strict=True) if not number and name != "library" else ()
+            ):
+                np.testing.assert_allclose(got, wanted, rtol=1e-7, atol=1e-9, err_msg=name)
+    return {name: statistics.median_low(own) for name, own in samples.items()}
+
+
+def _contenders(
+    name: str, case: Case, arguments: list[Any], peers: list[str], folder: Path
+) -> dict[str, Kernel]:
+    found = {
+        peer: in_c.compiled(case.function, arguments, peer, folder)
+        for peer in peers
+        if peer in in_c.COMPILERS
+    }
+    if "numba" in peers:
+        found["numba"] = numba.njit(case.function, parallel=True, fastmath=True)
+        found["numba"].compile(tuple(map(numba.typeof, arguments)))  # type: ignore[attr-defined]
+    return found | ({"library": _LIBRARY[name]} if name in _LIBRARY else {})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(CASES))
+    parser.add_argument("--seconds", type=float, default=10, help="0 takes the predicted schedule")
+    parser.add_argument("--peers", default="numba,gcc,polly")
+    parser.add_argument("--db", help="a database to keep the results in; by default an empty one")
+    parser.add_argument("--show", action="store_true", help="print each transformed nest")
+    options = parser.parse_args()
+    print(f"{host_target()}; ours in ms, and how many times as long each peer takes")
+    ratios: dict[str, list[float]] = {"numba": [], "best C": []}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in options.names:
+            case, start = CASES[name], time.perf_counter()
+            arguments = case.arguments(case.size)
+            ours = tw.jit(
+                case.function, options.seconds or None, db=options.db or Path(folder, "loops.db")
+            )
+            ours(*copied(arguments))
+            first_s = time.perf_counter() - start
+            peers = _contenders(name, case, arguments, options.peers.split(","), Path(folder))
+            times = _race({"ours": ours, **peers}, arguments)
+            own = {peer: times[peer] / times["ours"] for peer in peers}
+            listed = "  ".join(f"{peer} {ratio:.2f}" for peer, ratio in own.items())
+            print(
+                f"{name:<15}{1e3 * times['ours']:9.1f}  {listed}  (first call {first_s:.0f} s)",
+                flush=True,
+            )
+            ratios["numba"] += [own["numba"]] if "numba" in own else []
+            ratios["best C"] += sorted(own[peer] for peer in in_c.COMPILERS if peer in own)[:1]
+            if options.show:
+                print(ours.report())
+    for peer, found in ratios.items():
+        if found:
+            print(
+                f"{peer}: geometric mean {statistics.geometric_mean(found):.2f}, least {min(found):.2f}"
+            )
+
+
+if __name__ == "__main__":
+    main()
