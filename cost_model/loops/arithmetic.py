@@ -1,25 +1,38 @@
 """Estimates the cycles of innermost loops and of products, with all their data in the first cache."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from tensor_ir.loops.legality import distances
 from tensor_ir.loops.sites import Site
 from tensor_ir.loops.statements import Body, Statement
 from tensor_ir.loops.structure import widths_of
-from tensor_ir.loops.tree import Loop
+from tensor_ir.loops.tree import Kind, Loop
 from tensor_ir.loops.values import LIBRARY_FUNCTIONS, Apply, Element, Number, Value, walk
 from tensor_ir.targets.cpu import Target
 
 # What a core does in a cycle.
 _LOADS, _STORES, _OPERATIONS, _INSTRUCTIONS = 2, 1, 2.5, 4
 _UNALIGNED = 1.3  # the cost of a vector access, since some straddle two lines
+_GATHERED = 1.5  # the cost of each lane of a strided one
+_WORKING_REGISTERS = 4
 _DIVIDE_CYCLES = 5  # for a scalar or a vector alike
 _LIBRARY_OPERATIONS = 40
 # Latencies in cycles.
 _ADD_LATENCY, _DIVIDE_LATENCY, _FORWARDING_LATENCY = 3.5, 14, 6
 _LOOP_START_CYCLES, _ACCUMULATOR_CYCLES, _GUARD_CYCLES = 14, 8, 2
+_TRIP_CYCLES = 0.25
+_PER_COPY = (
+    0.006  # of a loop's time, for each vector in its body: for the code's size, and for spills
+)
+_STALLED_LOAD_LATENCY, _NEAR_TRIPS = (
+    16,
+    16,
+)  # a load that overlaps part of a recent store waits for it
+_CHAINED_COPIES = 0.5
 _SPILL_PER_REGISTER = 0.5  # loads a trip, for each value beyond the registers
 
 # A kernel's share of the peak, and how many rows, columns and terms its overheads are worth.
@@ -71,78 +84,132 @@ def instance_cycles(statement: Statement) -> float:
 
 def pass_cycles(body: Body, loop: Loop, site: Site, target: Target) -> float:
     """Gives the cycles of one pass through an innermost loop, with all its jammed copies."""
+    copies, peeled = math.prod(own.unroll for own in site.jammed), _peeled_share(body, site)
+    together = _pass_cycles(body, loop, site, site.jammed, target)
+    if not peeled:
+        return together
+    alone = copies * (_pass_cycles(body, loop, site, [], target) + 2 * _LOOP_START_CYCLES)
+    return (1 - peeled) * together + peeled * alone + 2 * copies * _LOOP_START_CYCLES
+
+
+def _peeled_share(body: Body, site: Site) -> float:
+    """Gives the share of the instances that jammed copies run alone, since their inner bounds differ."""
+    name = max(site.tiles, key=lambda own: site.tiles[own].size)
+    statement, shared = body.named[name], 1.0
+    for place, jam in ((n, loop) for n, loop in enumerate(site.loops) if loop.is_jammed):
+        moved = jam.row_of[name].affine.counters
+        for tiles in (loop for loop in site.loops[:place] if loop.step > 1):
+            row = tiles.row_of[name].affine
+            slide = sum(abs(row.slope(c) or 0) for c in moved) if row.counters - moved else 0
+            shared *= max(0, 1 - slide * (jam.unroll - 1) / tiles.step)
+        if any(x.counters & moved and x.counters - moved for x in statement.domain):
+            shared *= max(0, 1 - jam.unroll / max(site.tiles[name].sides))
+    return 1 - shared
+
+
+def _pass_cycles(
+    body: Body, loop: Loop, site: Site, jammed: Sequence[Loop], target: Target
+) -> float:
     statements = [body.named[name] for name in loop.row_of]
     counters = {name: site.tiles[name].counter_of(row) for name, row in loop.rows}
-    trips = max(site.tiles[name].sides[c] if c is not None else 1 for name, c in counters.items())
-    is_uniform = len({(frozenset(s.domain), loop.row_of[s.name].shift) for s in statements}) == 1
-    has_holes = any(
-        c is not None and x.slope(c) is None
-        for s in statements
-        for x in s.domain
-        for c in [counters[s.name]]
-    )
-    widths = widths_of(loop, body, target) if is_uniform and not has_holes else ()
-    carried = site.pending.carried(loop.row_of)
-    if widths:
-        latency = (
-            _ADD_LATENCY if any(d.is_reduction and d.source is d.sink for d in carried) else 0.0
-        )
-    else:
-        written = frozenset(d.source.target.array for d in carried if d.verbs[0] == "writes")
-        latency = max(0, *(_latency(statement.value, written) for statement in statements))
-    copies = math.prod(own.unroll for own in site.jammed)
-    cycles = _LOOP_START_CYCLES + (
-        _ACCUMULATOR_CYCLES * copies * len(statements) if widths and latency else 0
-    )
-    left = float(trips)
+    left = float(max(1 if c is None else site.tiles[name].sides[c] for name, c in counters.items()))
+    widths, copies = widths_of(loop, body, target), math.prod(own.unroll for own in jammed)
+    is_aligned = bool(widths) or site.are_aligned(body, loop.row_of)
+    guards = 0 if is_aligned else _GUARD_CYCLES * copies * len(statements)
+    latency, cycles = _trip_latency(loop, site, statements, bool(jammed)), float(_LOOP_START_CYCLES)
+    if widths and latency:
+        cycles += _ACCUMULATOR_CYCLES * copies * len(statements) * loop.unroll
     for width in (*widths, 1):
         lanes = min(width, widths[-1]) if widths else 1
-        busy = _trip_cycles(body, statements, counters, site, lanes, target) * width / lanes
-        guards = 0 if is_uniform else _GUARD_CYCLES * copies * len(statements)
-        count = (
-            left if width == 1 else max(0, (left - (width - 1) / 2) / width) if left >= width else 0
-        )
-        cycles += count * max(busy + guards + 0.25, latency)
+        busy = _trip_cycles(body, statements, counters, jammed, lanes, target) * width / lanes
+        count = left if width == 1 else (left - (width - 1) / 2) / width if left >= width else 0
+        cycles += count * max(busy + guards + _TRIP_CYCLES, latency)
         left -= count * width
-    return cycles
+    return cycles * (1 + _PER_COPY * copies * loop.unroll)
+
+
+def _trip_latency(
+    loop: Loop, site: Site, statements: Sequence[Statement], is_jammed: bool
+) -> float:
+    """Gives the least cycles that a trip takes because it waits for its own results, or for the last one's."""
+    carried = site.pending.carried(loop.row_of)
+    between_copies = [
+        d for d in site.pending.jammed if is_jammed and d.verbs == ("writes", "reads")
+    ]
+    if loop.kind is Kind.VECTOR:
+        flows = [d for d in (*carried, *between_copies) if d.verbs == ("writes", "reads")]
+        if any(0 < distances(d, loop.row_of)[1] < _NEAR_TRIPS for d in flows):
+            return (
+                _STALLED_LOAD_LATENCY * len(statements) * math.prod(o.unroll for o in site.jammed)
+            )
+        return _ADD_LATENCY if any(d.is_reduction and d.source is d.sink for d in carried) else 0
+    written = frozenset(d.source.target.array for d in carried if d.verbs[0] == "writes")
+    own = max(0, *(_latency(statement.value, written) for statement in statements))
+    # Copies that wait for each other overlap only as far as the processor looks ahead.
+    return own * math.prod(o.unroll for o in site.jammed) ** (
+        _CHAINED_COPIES if between_copies else 0
+    )
 
 
 def _trip_cycles(
     body: Body,
     statements: Sequence[Statement],
     counters: dict[str, int | None],
-    site: Site,
+    jammed: Sequence[Loop],
     lanes: int,
     target: Target,
 ) -> float:
     """Gives the cycles that one vector of every copy keeps the busiest unit of a core."""
-    loads, stores, operations, divisions, held = dict[Element, float](), 0.0, 0.0, 0.0, 0.0
+    loads, stores, held = dict[Hashable, float](), dict[Hashable, float](), set[Hashable]()
     written = {statement.target.array for statement in statements}
     for statement in statements:
-        jams = [(own.row_of[statement.name].affine.counters, own.unroll) for own in site.jammed]
-        counter, copies = counters[statement.name], math.prod(unroll for _, unroll in jams)
-        for element in statement.accesses:
-            offset = body.arrays[element.array].offset(element.subscripts)
-            slope = 0 if counter is None else offset.slope(counter)
-            distinct = math.prod(unroll for moved, unroll in jams if moved & offset.counters)
-            cost = distinct * (
-                1 if lanes == 1 or slope == 0 else _UNALIGNED if slope in (1, -1) else 1.5 * lanes
+        jams = tuple(
+            (max(own.row_of[statement.name].affine.counters, default=-1), own.unroll)
+            for own in jammed
+        )
+        for element, slope, places in _accesses(body, statement, counters[statement.name], jams):
+            is_target = element == statement.target
+            cost = (
+                1
+                if lanes == 1 or slope == 0
+                else _UNALIGNED
+                if slope in (1, -1)
+                else _GATHERED * lanes
             )
-            if slope == 0 and (
-                element.array not in written or (element == statement.target and lanes > 1)
-            ):
-                held += distinct
+            if slope == 0 and (element.array not in written or (is_target and lanes > 1)):
+                held.update(places)
                 continue
-            stores += cost if element == statement.target else 0
-            if element in statement.reads:
-                loads[element] = cost
-        operations += copies * _work(statement).operations
-        divisions += copies * _work(statement).divisions
-    loaded = sum(loads.values()) + _SPILL_PER_REGISTER * max(0, held + 4 - target.vector_registers)
-    busiest = max(
-        loaded / _LOADS, stores / _STORES, operations / _OPERATIONS, divisions * _DIVIDE_CYCLES
+            loads |= dict.fromkeys(places if element in statement.reads else (), cost)
+            stores |= dict.fromkeys(places if is_target else (), cost)
+    copies = math.prod(own.unroll for own in jammed)
+    operations, divisions = (
+        copies * sum(column) for column in zip(*map(_work, statements), strict=True)
     )
-    return max(busiest, (loaded + stores + operations) / _INSTRUCTIONS)
+    spilled = max(0, len(held) + _WORKING_REGISTERS - target.vector_registers)
+    loaded, stored = sum(loads.values()) + _SPILL_PER_REGISTER * spilled, sum(stores.values())
+    busiest = max(
+        loaded / _LOADS, stored / _STORES, operations / _OPERATIONS, divisions * _DIVIDE_CYCLES
+    )
+    return float(max(busiest, (loaded + stored + operations) / _INSTRUCTIONS))
+
+
+@functools.lru_cache(maxsize=4096)
+def _accesses(
+    body: Body, statement: Statement, counter: int | None, jams: tuple[tuple[int, int], ...]
+) -> list[tuple[Element, int | None, frozenset[Hashable]]]:
+    """Gives each access with its stride in the loop, and the distinct addresses that the copies have for it."""
+    found = []
+    for element in statement.accesses:
+        offset = body.offset(element)
+        shifts = itertools.product(
+            *([n * (offset.slope(c) or 0) for n in range(count)] for c, count in jams)
+        )
+        stream = hash((element.array, offset.terms))
+        places: frozenset[Hashable] = frozenset(
+            (stream, offset.constant + sum(own)) for own in shifts
+        )
+        found.append((element, 0 if counter is None else offset.slope(counter), places))
+    return found
 
 
 def term_cycles(sides: Sequence[int], dtype: str, target: Target) -> float:

@@ -25,11 +25,11 @@ from tensor_ir.targets.cpu import Target
 
 _USABLE_CACHE = (0.8, 0.6, 0.3)  # of each level; the last is shared with other programs too
 _BYTES_PER_CYCLE = (28, 13, 4.5)  # into one core's first, second and third level
-_RUN_CYCLES = (0, 25, 110)  # until a prefetcher follows a new run of addresses
+_RUN_CYCLES = (0, 60, 350)  # until a prefetcher follows a new run of addresses
 _WRITE_BACK = (0.3, 0.5, 0.7)  # the cost of a written byte's way out, relative to its way in
 _CORES_FILLING_MEMORY = 6
 _UNHIDDEN = 0.45  # of the time of the resources that are not the busiest
-_FORK_CYCLES = 6000
+_FORK_CYCLES, _TASK_CYCLES = 6000, 100
 _TRIP_CYCLES = 6  # of a loop that is not innermost
 _DIAGONAL_TILES = (
     2.2  # in a triangular product, for each row of tiles and relative to its mean length
@@ -199,9 +199,13 @@ class _Walker:
             self.cycles.threads += passes * sum(trips) * _FORK_CYCLES
             busy = min(threads, *trips)
             return max(1, busy / (1 + (busy - 1) * sum(trips) / (2 * tasks * math.sqrt(filled))))
+        if tasks <= 1:
+            return 1
         summed = {d.source.target.array for d in site.pending.carried(loop.row_of)}
         partial_bytes = tasks * sum(self._stored_bytes[name] for name in summed)
-        self.cycles.threads += passes * (_FORK_CYCLES + 2 * partial_bytes / _BYTES_PER_CYCLE[1])
+        self.cycles.threads += passes * (
+            _FORK_CYCLES + tasks * _TASK_CYCLES + 2 * partial_bytes / _BYTES_PER_CYCLE[1]
+        )
         rounds = math.ceil(tasks / threads) if tasks < 2 * threads else tasks / threads
         uneven = 0.25 if filled > 0.9 else 1  # tasks that the threads wait for at the end
         return max(1, tasks / (rounds + uneven * (threads - 1) / threads))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from search_space.loops.rows import RowFinder
+from search_space.loops.rows import Question
 from tensor_ir.errors import ScheduleError
 from tensor_ir.loops.legality import Rows
 from tensor_ir.loops.partials import summed_arrays
@@ -41,15 +41,16 @@ class Group:
         return self.site.tiles[self.leader.name]
 
     @cached_property
-    def finder(self) -> RowFinder:
-        return RowFinder(self.body, self.site, self.leader, self.is_fused)
+    def finder(self) -> Question:
+        free = tuple((name, tile.free) for name, tile in self.site.tiles.items())
+        return Question(self.body, self.site.pending, free, self.leader, self.is_fused)
 
     @cached_property
     def order(self) -> list[int]:
         """The leader's free counters as the source nests them, but with the best one for vectors last."""
         free = self.tile.free
-        written = self.body.arrays[self.leader.target.array].offset(self.leader.target.subscripts)
-        offsets = [self.body.arrays[e.array].offset(e.subscripts) for e in self.leader.accesses]
+        written = self.body.offset(self.leader.target)
+        offsets = [self.body.offset(e) for e in self.leader.accesses]
         long = [c for c in free if self.tile.sides[c] > _STRIDED_COST // 2] or free
 
         def cost(counter: int) -> tuple[int, bool, int]:

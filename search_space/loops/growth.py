@@ -54,6 +54,10 @@ class Grower:
             return _in_order(site.pending, list(site.tiles))
         return tuple(node for group in self._groups(site) for node in self._nodes(group))
 
+    @property
+    def _threads(self) -> int:
+        return self.target.threads if self.style.forks else 1
+
     def _whim(self) -> bool:
         return self.rng.random() < self.style.noise
 
@@ -74,39 +78,23 @@ class Grower:
         return chosen
 
     def _fused(self, site: Site, parts: Sequence[Group]) -> Group | None:
-        """Gives the parts as one group, if the first and the last share data and no parallelism is lost."""
+        """Gives the parts as one group, if both ends share data with the rest and no parallelism is lost."""
         if not all(part.tile.free for part in parts):
             return None
-        group = Group(
-            self.body, site.among([s.name for part in parts for s in part.statements]), True
-        )
-        is_innermost = len(group.tile.free) == 1
-        first, later = (
-            {e.array for p in own for s in p.statements for e in s.accesses}
-            for own in (parts[:1], parts[1:])
-        )
-        last = {
-            element.array for statement in parts[-1].statements for element in statement.accesses
-        }
-        earlier = {e.array for part in parts[:-1] for s in part.statements for e in s.accesses}
-        for shared in (first & later, earlier & last):
-            arrays = [self.body.arrays[name] for name in shared]
-            if not any(
-                a.shape and (is_innermost or a.is_local or a.size_bytes > self.target.l1_bytes)
-                for a in arrays
-            ):
-                return None
-        if is_innermost and len({frozenset(s.domain) for s in group.statements}) > 1:
+        is_innermost = all(len(part.tile.free) == 1 for part in parts)
+        least_bytes = 0 if is_innermost else self.target.l1_bytes
+        if not all(_share_data(parts[:n], parts[n:], least_bytes) for n in (1, len(parts) - 1)):
             return None
+        names = [name for part in parts for name in part.site.tiles]
+        group = Group(self.body, site.among(names), is_fused=True)
         if not group.plain_rows:
             return None
         if is_innermost:
             is_lost = not self._is_vector(group) and any(map(self._is_vector, parts))
         else:
+            had_threads = any(part.is_parallel for part in parts)
             is_lost = (
-                tiling.may_fork(group, self.target.threads)
-                and not group.is_parallel
-                and any(p.is_parallel for p in parts)
+                tiling.may_fork(group, self._threads) and had_threads and not group.is_parallel
             )
         return None if is_lost else group
 
@@ -117,7 +105,7 @@ class Grower:
     # The loops of one group.
 
     def _nodes(self, group: Group) -> tuple[Node, ...]:
-        site, threads = group.site, self.target.threads
+        site, threads = group.site, self._threads
         if not group.tile.free:
             return _in_order(site.pending, list(site.tiles))
         if products := self._products(group):
@@ -194,6 +182,8 @@ class Grower:
         if any(tile.free for tile in inside.tiles.values()):
             return None
         loop = replace(loop, body=_in_order(inside.pending, list(site.tiles)))
+        if not site.are_aligned(self.body, rows):
+            return loop
         is_sum = any(d.is_reduction for d in site.pending.carried(rows))
         unroll = 1 if site.jammed else VECTOR_UNROLLS[-1] if is_sum else VECTOR_UNROLLS[1]
         vector = replace(
@@ -249,6 +239,18 @@ class Grower:
             return (self._nested(site, loops),)
         plain = replace(self, style=self.style._replace(hands_over=False, tiles=False))
         return (plain._plain_loop(group, group.order),)
+
+
+def _share_data(first: Sequence[Group], second: Sequence[Group], least_bytes: int) -> bool:
+    """Tells whether two runs of groups use one array that is large, or that fusing them may shrink."""
+    ours, theirs = (
+        {element.array for group in own for s in group.statements for element in s.accesses}
+        for own in (first, second)
+    )
+    shared = (first[0].body.arrays[name] for name in ours & theirs)
+    return any(
+        array.shape and (array.is_local or array.size_bytes > least_bytes) for array in shared
+    )
 
 
 def _in_order(pending: Pending, names: list[str]) -> tuple[str, ...]:

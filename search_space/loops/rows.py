@@ -4,14 +4,17 @@ Each other statement gets the counter that keeps its instances nearest to those 
 then make every distance positive. Where none can, multiples of outer rows are added, which is skewing.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tensor_ir.loops.dependences import Dependence
-from tensor_ir.loops.legality import Rows
-from tensor_ir.loops.sites import Site
+from tensor_ir.loops.legality import Pending, Rows
 from tensor_ir.loops.statements import Body, Statement
 from tensor_ir.loops.tree import Row
+
+_ListedRows = tuple[tuple[tuple[str, Row], ...], ...]
 
 _FIRST_SKEWS = (
     0,
@@ -27,22 +30,20 @@ _TRIES_PER_STATEMENT = 3
 _MOST_FUSING_SHIFT = 8  # statements that lie further apart share nothing by being in one loop
 
 
-class RowFinder:
-    """Finds loops for all the statements of a site.
+class Question(NamedTuple):
+    """All that the rows of a loop depend on, apart from its counter.
 
-    If they are `is_fused` by choice, and not by a cycle of dependences, each must advance along with the
-    leader.
+    If the statements `are_fused` by choice, and not by a cycle of dependences, each must advance along with
+    the leader.
     """
 
-    def __init__(self, body: Body, site: Site, leader: Statement, is_fused: bool) -> None:
-        self._body, self._site, self._leader, self._is_fused = body, site, leader, is_fused
-        self._strict = site.pending.strict
-        self._touching: dict[str, list[Dependence]] = {name: [] for name in site.tiles}
-        for dependence in dict.fromkeys((*site.pending.tied, *site.pending.jammed)):
-            for name in {dependence.source.name, dependence.sink.name}:
-                self._touching[name].append(dependence)
-        self._order = self._connected_order()
-        self._tries = 0
+    body: Body
+    pending: Pending
+    free: tuple[
+        tuple[str, tuple[int, ...]], ...
+    ]  # each statement's counters that no loop has fixed
+    leader: Statement
+    are_fused: bool
 
     def rows(
         self, counter: int, outer: Sequence[Rows] = (), band: Sequence[Rows] = ()
@@ -51,6 +52,28 @@ class RowFinder:
 
         `band` has the rows just chosen for these same tiles, which the statements should not repeat.
         """
+        return _answer(
+            self, counter, *(tuple(tuple(rows.items()) for rows in own) for own in (outer, band))
+        )
+
+
+@functools.lru_cache(maxsize=4096)  # a search asks the same at the same places again and again
+def _answer(question: Question, counter: int, outer: _ListedRows, band: _ListedRows) -> Rows | None:
+    return _RowFinder(question).rows(counter, [*map(dict, outer)], [*map(dict, band)])
+
+
+class _RowFinder:
+    def __init__(self, question: Question) -> None:
+        self._body, pending, free, self._leader, self._is_fused = question
+        self._free, self._strict = dict(free), pending.strict
+        self._touching: dict[str, list[Dependence]] = {name: [] for name in self._free}
+        for dependence in dict.fromkeys((*pending.tied, *pending.jammed)):
+            for name in {dependence.source.name, dependence.sink.name}:
+                self._touching[name].append(dependence)
+        self._order = self._connected_order()
+        self._tries = 0
+
+    def rows(self, counter: int, outer: Sequence[Rows], band: Sequence[Rows]) -> Rows | None:
         choices = [_FIRST_SKEWS, *[_OTHER_SKEWS] * len(outer)][: len(outer)]
         for factors in sorted(itertools.product(*choices), key=lambda own: (sum(own[1:]), own)):
             self._tries = _TRIES_PER_STATEMENT * len(self._order)
@@ -67,9 +90,9 @@ class RowFinder:
             ends = (end for d in self._touching[statement.name] for end in (d.source, d.sink))
             order += [end for end in dict.fromkeys(ends) if end not in order]
             if statement is order[-1]:
-                order += [
-                    s for name in self._site.tiles if (s := self._body.named[name]) not in order
-                ][:1]
+                order += [s for name in self._free if (s := self._body.named[name]) not in order][
+                    :1
+                ]
         return order
 
     def _extended(
@@ -100,7 +123,7 @@ class RowFinder:
         band: Sequence[Rows],
     ) -> list[Row]:
         """Gives a statement's possible rows, the most promising first."""
-        unused, own = self._unused(statement, band), self._site.tiles[statement.name].free
+        unused, own = self._unused(statement, band), self._free[statement.name]
         must_advance = len(unused) >= len(self._unused(self._leader, band))
 
         def rank(option: int | None) -> tuple[bool, int, int, bool]:
@@ -120,7 +143,7 @@ class RowFinder:
         return [_skewed(statement, option, skew) for option in sorted(options, key=rank)]
 
     def _unused(self, statement: Statement, band: Sequence[Rows]) -> list[int]:
-        free = self._site.tiles[statement.name].free
+        free = self._free[statement.name]
         return [c for c in free if not any(rows[statement.name].coefficients[c] for rows in band)]
 
     def _shifts(self, rows: Rows) -> dict[str, int] | None:
@@ -152,6 +175,7 @@ def _skewed(statement: Statement, counter: int | None, skew: Sequence[tuple[int,
     return Row(coefficients)
 
 
+@functools.lru_cache(maxsize=4096)
 def _shared_bytes(body: Body, *walkers: tuple[Statement, int | None]) -> int:
     """Gives the size of the arrays along one axis of which both statements' counters move."""
     first, second = (set(_axes_moved(*walker)) for walker in walkers)

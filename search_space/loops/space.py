@@ -14,10 +14,10 @@ from tensor_ir.loops.plan import LoopPlan
 from tensor_ir.loops.planner import plan_loops
 from tensor_ir.loops.products import Axes, addends_of, kernel_workload
 from tensor_ir.loops.program import LoopNest
-from tensor_ir.loops.sites import Site
+from tensor_ir.loops.sites import Site, instance_count
 from tensor_ir.loops.statements import Statement
 from tensor_ir.loops.structure import require_well_formed, source_order
-from tensor_ir.loops.tree import Kind, Loop, LoopSchedule, Node, Product, names_in, walk
+from tensor_ir.loops.tree import Kind, Loop, LoopSchedule, Node, Product, names_in
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.cpu import Target
@@ -26,6 +26,7 @@ from tilewright_runtime.caching import cached_property
 _REGROWN_SHARE = 0.5  # of mutations; the others change a number
 _TOP_SHARE = 0.4  # of regrowths, which start from the top
 _STATEMENTS_PER_EFFORT = 2
+_HEAVY_SHARE = 0.05  # of the instances of the statement that has the most
 
 
 class LoopSpace:
@@ -44,6 +45,10 @@ class LoopSpace:
         self.nest, self.target, self.is_exact = nest, target, is_exact
         self._choose_kernel, self._top = choose_kernel, Site.top(nest, is_exact)
         self._kernels: dict[tuple[Statement, Axes, int], Schedule | None] = {}
+        counts = {statement.name: instance_count(statement) for statement in nest.body.statements}
+        self._heavy = {
+            name for name, count in counts.items() if count >= _HEAVY_SHARE * max(counts.values())
+        }
         self.rejections = Counter[str]()
         self.effort = (
             1 + len(nest.body.statements) / _STATEMENTS_PER_EFFORT
@@ -104,11 +109,18 @@ class LoopSpace:
                 yield found
 
     def structure(self, schedule: Schedule) -> Hashable:
-        """Gives a schedule without its numbers."""
-        nodes = walk(schedule.loops.nests if schedule.loops else ())
-        return tuple(
-            (n.rows, n.kind, n.step > 1, n.is_jammed) for n in nodes if isinstance(n, Loop)
-        )
+        """Gives the loops around the statements that run most often, without their numbers."""
+        return tuple(self._outline(schedule.loops.nests if schedule.loops else ()))
+
+    def _outline(self, nodes: tuple[Node, ...]) -> Iterator[Hashable]:
+        handed = {node.statement for node in nodes if isinstance(node, Product)}
+        yield from sorted(handed)
+        for node in nodes:
+            if isinstance(node, Loop) and (
+                rows := tuple(r for r in node.rows if r[0] in self._heavy - handed)
+            ):
+                yield rows, node.kind, node.step > 1, node.is_jammed
+                yield from self._outline(node.body)
 
     def plan(self, schedule: Schedule) -> LoopPlan:
         return plan_loops(self.nest, schedule, self.target)

@@ -22,7 +22,7 @@ _STRIP_MULTIPLE = 8  # a thread's share is a multiple of this, which suits vecto
 
 # First guesses for the sides of a tile, which the search then changes.
 _OUTER_SIDE = 16
-_INNERMOST_SIDE = {2: 1024, 3: 256}  # by the number of free counters; with more, as with 3
+_INNERMOST_SIDE = {2: 1024, 3: 512}  # by the number of free counters; with more, as with 3
 _PRODUCT_SIDES = Axes(row=288, column=288, term=256)
 _WAVEFRONT_PRODUCT_SIDE = 192  # a wavefront needs more tiles to keep the threads busy
 _LEFTOVER_PRODUCT_SIDE = 24
@@ -70,7 +70,8 @@ def cache_tiles(group: Group, threads: int, rng: random.Random, noise: float) ->
             counter: max(2, int(step * rng.choice((0.25, 0.5, 2, 4))))
             for counter, step in steps.items()
         }
-    loops = [Loop(sorted_rows(rows), (), steps[counter]) for counter, rows in band.items()]
+    cut = (c for c in band if c not in tile.tiled or 2 * steps[c] <= tile.sides[c])
+    loops = [Loop(sorted_rows(band[counter]), (), steps[counter]) for counter in cut]
     if not may_fork(group, threads):
         return loops
     return _threaded(group, loops, is_wavefront_inner=len(loops) > 2 and rng.random() < noise)

@@ -109,15 +109,22 @@ class Assignments:
         Once those stand apart, the others can run in parallel.
         """
         scope = self._scope
+        crossings = []
         for read in (e for e in elements(value) if e.array == target.array):
-            gaps = [
-                a - b for a, b in zip(target.subscripts, read.subscripts, strict=True) if a != b
-            ]
-            if len(gaps) == 1 and len(gaps[0].terms) > 1:
-                least, greatest = scope.range_of(gaps[0])
-                if least < greatest and least <= 0 <= greatest:
-                    scope.decide(scope.at_least_zero(-gaps[0] - 1))
-                    scope.decide(scope.at_least_zero(-gaps[0]))
+            gaps = [a - b for a, b in zip(target.subscripts, read.subscripts, strict=True)]
+            axes = [axis for axis, gap in enumerate(gaps) if gap != constant(0)]
+            crossings += (
+                [(axes[0], gaps[axes[0]])]
+                if len(axes) == 1 and len(gaps[axes[0]].terms) > 1
+                else []
+            )
+        for _, gap in sorted(
+            crossings, key=lambda crossing: crossing[0]
+        ):  # a row's pieces stay together
+            least, greatest = scope.range_of(gap)
+            if least < greatest and least <= 0 <= greatest:
+                scope.decide(scope.at_least_zero(-gap - 1))
+                scope.decide(scope.at_least_zero(-gap))
 
     def _allocated(self, call: ast.Call, label: str) -> View:
         """Reads a call such as `numpy.zeros((n, m), dtype=A.dtype)`."""

@@ -6,14 +6,16 @@ Sizes here are rough: a tile is taken to be a box, and a triangle to be its shar
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from tensor_ir.loops import scanning
+from tensor_ir.loops.affine import Affine
 from tensor_ir.loops.legality import Pending
 from tensor_ir.loops.program import LoopNest
-from tensor_ir.loops.statements import Statement
+from tensor_ir.loops.statements import Body, Statement
 from tensor_ir.loops.tree import Kind, Loop, Row
 
 _SAMPLES = 16  # paths through a domain that is no box, to count its instances
@@ -35,9 +37,7 @@ def instance_count(statement: Statement) -> float:
     if all(len(constraint.counters) <= 1 for constraint in statement.domain):
         return math.prod(statement.extents)
     shadows = scanning.shadows(statement.points)
-    bounds = [
-        scanning.bounds_in(inner, outer) for outer, inner in zip(shadows, shadows[1:], strict=False)
-    ]
+    bounds = [scanning.bounds_in(inner, outer) for outer, inner in itertools.pairwise(shadows)]
     total = 0
     for sample in range(_SAMPLES):
         point, count = list[int](), 1
@@ -57,9 +57,10 @@ class Tile:
     sides: tuple[int, ...]  # the values of each counter, for one value of the others
     free: tuple[int, ...]  # the counters that no loop has fixed yet
     tiled: frozenset[int] = frozenset()  # the counters that a loop over tiles has cut
-    skews: tuple[
-        tuple[int, Row], ...
-    ] = ()  # the counters whose range slides with others, by that row
+    # The counters whose range slides with others, each by its row.
+    skews: tuple[tuple[int, Row], ...] = ()
+    # For two counters that bound each other: once the first is fixed, the second has so many values.
+    couplings: tuple[tuple[int, int, int], ...] = ()
 
     def counter_of(self, row: Row) -> int | None:
         """Gives the counter that a loop with this row walks, or None if it walks none."""
@@ -71,14 +72,19 @@ class Tile:
         if (counter := self.counter_of(row)) is None:
             return self
         together = loop.step * (loop.unroll if loop.is_jammed else 1)
-        sides = tuple(min(n, together) if c == counter else n for c, n in enumerate(self.sides))
-        if loop.step == 1:
-            free = tuple(c for c in self.free if c != counter)
-            return Tile(sides, free, self.tiled, tuple(s for s in self.skews if s[0] != counter))
-        is_skewed = sum(map(bool, row.coefficients)) > 1
-        return Tile(
-            sides, self.free, self.tiled | {counter}, self.skews + ((counter, row),) * is_skewed
+        sides = [min(n, together) if c == counter else n for c, n in enumerate(self.sides)]
+        skew = ((counter, row),) * (sum(map(bool, row.coefficients)) > 1)
+        if loop.step > 1:
+            return Tile(
+                tuple(sides), self.free, self.tiled | {counter}, self.skews + skew, self.couplings
+            )
+        for first, second, side in self.couplings:
+            sides[second] = min(sides[second], side) if first == counter else sides[second]
+        free, others = (
+            tuple(c for c in self.free if c != counter),
+            tuple(s for s in self.skews if s[0] != counter),
         )
+        return Tile(tuple(sides), free, self.tiled, others + skew, self.couplings)
 
     @property
     def size(self) -> int:
@@ -89,11 +95,25 @@ class Tile:
         """The values of each counter in the whole tile."""
         spans = list(self.sides)
         for counter, row in self.skews:
-            slide = sum(
-                abs(row.coefficients[c]) * (self.sides[c] - 1) for c in self.free if c != counter
-            )
+            others = (c for c in range(len(spans)) if c != counter)
+            slide = sum(abs(row.coefficients[c]) * (self.sides[c] - 1) for c in others)
             spans[counter] = self.sides[counter] + slide
         return spans
+
+
+@functools.lru_cache(maxsize=1024)
+def _whole_tile(statement: Statement) -> Tile:
+    """Gives the tile of all instances. In a triangle, a row is taken to be half as long as the longest."""
+    couplings = []
+    for first, second in itertools.permutations(range(statement.depth), 2):
+        if any({first, second} <= constraint.counters for constraint in statement.domain):
+            least, most = statement.solver.range(
+                statement.points, Affine.of(first) - Affine.of(second)
+            )
+            couplings.append(
+                (first, second, min(most - least + 1, statement.extents[second] // 2 + 1))
+            )
+    return Tile(tuple(statement.extents), tuple(range(statement.depth)), couplings=tuple(couplings))
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,9 +126,7 @@ class Site:
 
     @staticmethod
     def top(nest: LoopNest, is_exact: bool) -> Site:
-        tiles = {
-            s.name: Tile(tuple(s.extents), tuple(range(s.depth))) for s in nest.body.statements
-        }
+        tiles = {statement.name: _whole_tile(statement) for statement in nest.body.statements}
         return Site(Pending(nest.dependences(is_exact)), tiles)
 
     def among(self, names: Collection[str]) -> Site:
@@ -122,6 +140,30 @@ class Site:
         own = self.among(loop.row_of)
         tiles = {name: own.tiles[name].inside(row, loop) for name, row in loop.rows}
         return replace(own, pending=own.pending.inside(loop), tiles=tiles, loops=(*own.loops, loop))
+
+    def are_aligned(self, body: Body, rows: Mapping[str, Row]) -> bool:
+        """Tells whether the statements would all run on the same trips of an innermost loop, with no holes.
+
+        If not, each trip needs tests, and the loop cannot have vectors.
+        """
+        ranges = set()
+        for name, row in rows.items():
+            statement, counter = body.named[name], self.tiles[name].counter_of(row)
+            if counter is None or any(x.slope(counter) is None for x in statement.domain):
+                return False
+            coupled = frozenset(
+                x for x in statement.domain if x.slope(counter) and len(x.terms) > 1
+            )
+            outer = [(loop.step, loop.row_of[name]) for loop in self.loops]
+            moving = [own for _, own in outer if own.coefficients[counter]] + [row]
+            others = {c for x in (*coupled, *(own.affine for own in moving)) for c in x.counters}
+            fixing = [
+                own for step, own in outer if step == 1 and any(own.coefficients[c] for c in others)
+            ]
+            ranges.add(
+                (statement.ranges[counter], coupled, *(own.shift for own in moving + fixing))
+            )
+        return len(ranges) == 1
 
     @property
     def jammed(self) -> list[Loop]:

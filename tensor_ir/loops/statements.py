@@ -143,6 +143,15 @@ class Body:
     def named(self) -> dict[str, Statement]:
         return {statement.name: statement for statement in self.statements}
 
+    def offset(self, element: Element) -> Affine:
+        """Gives how many elements of its array lie before one that a statement touches."""
+        return self._offsets[element]
+
+    @cached_property
+    def _offsets(self) -> dict[Element, Affine]:
+        touched = (element for statement in self.statements for element in statement.accesses)
+        return {e: self.arrays[e.array].offset(e.subscripts) for e in touched}
+
     @cached_property
     def written(self) -> frozenset[str]:
         return frozenset(statement.target.array for statement in self.statements)

@@ -4,6 +4,7 @@ One call of a large nest may take a second, so a run has few trials. Most of the
 """
 
 import functools
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,7 +31,7 @@ _LOOKUP_EFFORT = 160
 _KERNEL_EFFORT, _KERNEL_CANDIDATES = 100, 4
 _CLIMBERS = 4  # the best schedules of so many structures are improved side by side
 _DRAWN_ONE_IN = 8
-_MOST_STATEMENTS_AT_FULL_EFFORT = 48
+_DEPENDENCES_AT_FULL_EFFORT = 30  # and statements; with more, each change takes longer
 _NEIGHBOURS = 3
 _TRUST = 1.25  # a neighbour's winner was measured, so it wins unless estimated this much slower
 _LEAST_CLIMBED_INSTANCES = 2**14  # a smaller nest takes microseconds whatever its schedule
@@ -73,11 +74,10 @@ class Chooser:
 
         for start in (*space.seeds(), *starts):
             consider(start)
-        for step in range(
-            effort
-            * _MOST_STATEMENTS_AT_FULL_EFFORT
-            // max(len(statements), _MOST_STATEMENTS_AT_FULL_EFFORT)
-        ):
+        share = math.sqrt(
+            _DEPENDENCES_AT_FULL_EFFORT / (len(self._nest.dependences()) + len(statements))
+        )
+        for step in range(int(effort * min(1, share))):
             leaders = ranked()[:_CLIMBERS]
             parent = leaders[min(rng.randrange(len(leaders)), rng.randrange(len(leaders)))]
             consider(space.mutate(parent, rng) if step % _DRAWN_ONE_IN else space.sample(rng))
