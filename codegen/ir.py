@@ -201,13 +201,13 @@ class Parallel(NamedTuple):
 
 
 class Fork(NamedTuple):
-    """A fork is a parallel loop that may stand anywhere in serial code. Its `count` may be 0.
+    """A fork is a parallel loop that may stand anywhere in serial code. It may have no `tasks`.
 
     Its body uses no value from outside.
     """
 
     counter: Var
-    count: Value
+    tasks: Value
     threads: int
     body: Block
 

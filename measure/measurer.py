@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from measure.breakdown import doing
 from measure.builders import Builders
@@ -30,6 +30,9 @@ from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.trial import Comparison, Roofline, Status, Trial, leaders
 from tilewright_runtime.machine import available_memory_bytes
 
+if TYPE_CHECKING:
+    from tensor_ir.loops.program import LoopNest
+
 _MAX_BUILDERS = 12
 
 # When the runner is taken to hang.
@@ -50,6 +53,10 @@ _FAILURES = (ChildDiedError, ChildTimeoutError, RequestFailedError)
 
 def require_memory(program: Program) -> int:
     """Gives the bytes that are left for scratch while tuning, or refuses a program that does not fit."""
+    if program.is_loops:
+        from measure.loops.samples import require_few_instances  # only loops need isl
+
+        require_few_instances(cast("LoopNest", program))
     needed, available = memory_needed_bytes(program), available_memory_bytes()
     if needed > available:
         raise WorkloadError(

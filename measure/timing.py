@@ -8,7 +8,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from measure.contention import Laps
 from tensor_ir.disturbance import Disturbed
@@ -22,7 +22,8 @@ _RACE_TURN_S = 0.004  # the length of one call's turn in a race, without pauses
 _RACE_ROUNDS = 8  # turns are shorter if that is needed to fit so many rounds in
 
 
-class Resetting(NamedTuple):
+@dataclass(frozen=True)
+class Resetting:
     """A call that changes its own inputs, with what puts them back. That is not timed."""
 
     run: Call

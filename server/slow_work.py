@@ -40,7 +40,8 @@ class SlowWork:
         task = Catalog(self._database).task(key)
         if not (task and (answer := stored_answer(task, self._results))):
             return None
-        about = {"workload": task.workload.to_json(), "formats": formats_for(task.target.kind)}
+        formats = formats_for(task.target.kind, task.workload.program.is_loops)
+        about = {"workload": task.workload.to_json(), "formats": formats}
         return answer.to_json() | about | explanation(answer, self._results.roofline(task.target))
 
     def export(self, key: str, format: str, description: object = None) -> str | None:

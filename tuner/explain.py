@@ -14,6 +14,10 @@ _UNFUSED_DRAWS = 150  # for a graph that is as quick to plan as a lone nest
 
 def explanation(answer: Answer, roofline: Roofline | None) -> dict[str, Any]:
     """Gives the data of `tilewright explain`. Nothing under "estimated" has been measured."""
+    if answer.schedule.loops:
+        from tuner.loops import explaining  # only loops need isl
+
+        return explaining.explanation(answer)
     plan, backend = answer.plan, backend_for(answer.task.target)
     estimated = backend.estimate_report(plan)
     return {

@@ -58,8 +58,9 @@ def check_format(name: object) -> str:
     return choice("export format", name, FORMATS, InputError)
 
 
-def formats_for(kind: str) -> list[str]:
-    return [name for name, format in FORMATS.items() if kind in format.kinds]
+def formats_for(kind: str, is_loops: bool = False) -> list[str]:
+    usable = (name for name, format in FORMATS.items() if kind in format.kinds)
+    return [name for name in usable if name in _LOOP_FORMATS or not is_loops]
 
 
 def require_kind(name: str, kind: str) -> None:

@@ -153,7 +153,7 @@ class _Printer:
     def _fork(self, fork: ir.Fork) -> None:
         function, self._has_forked = self._inner_function(fork.body, fork.counter), True
         self._emit(
-            f"call void %run_tasks(ptr {function}, ptr %table, {typed(fork.count)}, i64 {fork.threads})"
+            f"call void %run_tasks(ptr {function}, ptr %table, {typed(fork.tasks)}, i64 {fork.threads})"
         )
 
     def _call_module(self, call: ir.Call) -> None:

@@ -48,7 +48,10 @@ class Position:
         b = self.b
         terms = [b.op("mul", self._atom(atom), coefficient) for atom, coefficient in affine.terms]
         terms.sort(key=lambda term: term.depth if isinstance(term, Var) else -1)
-        return functools.reduce(functools.partial(b.op, "add"), terms, index(affine.constant))
+        total: Value = index(affine.constant)
+        for term in terms:
+            total = b.op("add", total, term)
+        return total
 
     def _atom(self, atom: Atom) -> Value:
         b = self.b

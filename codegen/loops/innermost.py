@@ -57,7 +57,9 @@ class Statements:
         Guards that no trip changes are tested once. Where they all hold, a version without them runs.
         """
         steps = _all_copies(cast("Sequence[Assignment]", scan.body), position)
-        steady = [s.guard for s in steps if s.guard != ALWAYS and scan.depth not in s.guard.counters]
+        steady = [
+            s.guard for s in steps if s.guard != ALWAYS and scan.depth not in s.guard.counters
+        ]
         bare = [replace(step, guard=ALWAYS) if step.guard in steady else step for step in steps]
         stages = functools.partial(self._stages, scan.depth, position, first, last)
         position.b.branch(
@@ -78,7 +80,9 @@ class Statements:
         b, hoisted = position.b, self._hoisted(steps, depth, position)
         for width in (*widths, 1):
             trips = b.op("div", b.op("add", b.op("sub", last, first), 1), width)
-            stage = functools.partial(self._stage, steps, position, Lanes(depth, width), hoisted, first, trips)
+            stage = functools.partial(
+                self._stage, steps, position, Lanes(depth, width), hoisted, first, trips
+            )
             b.branch(b.op("lt", 0, trips), stage)
             first = b.op("add", first, b.op("mul", trips, width))
         return ()
@@ -98,10 +102,10 @@ class Statements:
             [(step, step.accumulated.kind) for step in steps if step.accumulated],
         )
         nothing = (identity(kind, step.target.dtype) for step, kind in summing)
-        initial = [ir.Literal(ir.Type(own.dtype, lanes.count), own.value) for own in nothing]
+        initial = [ir.Literal(ir.Type(own.dtype, lanes.width), own.value) for own in nothing]
 
         def trip(counter: ir.Value, totals: Values) -> Values:
-            inner = position.at(lanes.depth, b.op("add", first, b.op("mul", counter, lanes.count)))
+            inner = position.at(lanes.depth, b.op("add", first, b.op("mul", counter, lanes.width)))
             return self._trip(steps, inner, lanes, hoisted, totals)
 
         for (step, kind), total in zip(summing, b.loop(trips, initial, trip), strict=True):
@@ -159,7 +163,7 @@ class Statements:
                 evaluator.flush()
                 taken, skipped = (
                     functools.partial(guarded, step, total),
-                    functools.partial(list, total),
+                    total.copy,
                 )
                 after += position.b.branch(position.test(step.guard), taken, skipped)
         evaluator.flush()

@@ -33,7 +33,7 @@ class Lanes(NamedTuple):
     """The lanes of a vector are so many trips of the loop at a depth. A scalar has one."""
 
     depth: int = -1
-    count: int = 1
+    width: int = 1
 
 
 class Evaluator:
@@ -110,7 +110,7 @@ class Evaluator:
                     b, "pow", [self.value(base), ir.Literal(ir.Type(value.dtype), float(exponent))]
                 )
             case Apply(function, (operand,)) if (
-                function in _OWN_FUNCTIONS and self._lanes.count > 1
+                function in _OWN_FUNCTIONS and self._lanes.width > 1
             ):
                 return apply_function(b, function, [self.value(operand)])
         return None
@@ -164,10 +164,10 @@ class Evaluator:
         return [affine.replaced({depth: Affine.of(depth) + lane}) for lane in range(count)]
 
     def _slope(self, affine: Affine) -> int | None:
-        return affine.slope(self._lanes.depth) if self._lanes.count > 1 else 0
+        return affine.slope(self._lanes.depth) if self._lanes.width > 1 else 0
 
     def _index(self, affine: Affine) -> ir.Value:
-        slope, count = self._slope(affine), self._lanes.count
+        slope, count = self._slope(affine), self._lanes.width
         if slope is None:
             return self._b.join([*map(self._position.value, self._in_each_lane(affine))])
         steps = ir.Literal(ir.Type("int64", count), tuple(slope * lane for lane in range(count)))
@@ -186,7 +186,7 @@ class Evaluator:
         if element.array in self._held and self._held[element.array][0] == element:
             return self._held[element.array][1]
         self._release(element.array)
-        b, (offset,), count = self._b, element.subscripts, self._lanes.count
+        b, (offset,), count = self._b, element.subscripts, self._lanes.width
         match self._slope(offset):
             case 0:
                 loaded = b.load(self.address(element.array, offset), 1)
@@ -215,7 +215,7 @@ class Evaluator:
         if array not in self._held:
             return
         element, value = self._held.pop(array)
-        b, (offset,), count = self._b, element.subscripts, self._lanes.count
+        b, (offset,), count = self._b, element.subscripts, self._lanes.width
         value = self._as_number(value, "int8") if element.dtype == "bool" else value
         match self._slope(offset):
             case 1:

@@ -15,8 +15,8 @@ from tensor_ir.loops.values import LIBRARY_FUNCTIONS, Apply, Element, Number, Va
 from tensor_ir.targets.cpu import Target
 
 # What a core does in a cycle.
-_LOADS, _STORES, _OPERATIONS, _INSTRUCTIONS = 2, 1, 2.5, 4
-_UNALIGNED = 1.3  # the cost of a vector access, since some straddle two lines
+_LOADS, _STORES, _OPERATIONS, _INSTRUCTIONS = 2, 1, 2.5, 3
+_UNALIGNED = 1.1  # the cost of a vector access, since some straddle two lines
 _GATHERED = 1.5  # the cost of each lane of a strided one
 _WORKING_REGISTERS = 4
 _DIVIDE_CYCLES = 5  # for a scalar or a vector alike
@@ -146,9 +146,8 @@ def _trip_latency(
     written = frozenset(d.source.target.array for d in carried if d.verbs[0] == "writes")
     own = max(0, *(_latency(statement.value, written) for statement in statements))
     # Copies that wait for each other overlap only as far as the processor looks ahead.
-    return own * math.prod(o.unroll for o in site.jammed) ** (
-        _CHAINED_COPIES if between_copies else 0
-    )
+    copies = math.prod(o.unroll for o in site.jammed) if between_copies else 1
+    return own * math.pow(copies, _CHAINED_COPIES)
 
 
 def _trip_cycles(

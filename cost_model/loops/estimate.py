@@ -23,13 +23,13 @@ from tensor_ir.loops.structure import widths_of
 from tensor_ir.loops.tree import Kind, Loop, LoopSchedule, Node, Product, band_of, names_in, walk
 from tensor_ir.targets.cpu import Target
 
-_USABLE_CACHE = (0.8, 0.6, 0.3)  # of each level; the last is shared with other programs too
-_BYTES_PER_CYCLE = (28, 13, 4.5)  # into one core's first, second and third level
-_RUN_CYCLES = (0, 60, 350)  # until a prefetcher follows a new run of addresses
+_USABLE_CACHE = (0.8, 0.8, 0.5)  # of each level; the last is shared with other programs too
+_BYTES_PER_CYCLE = (48, 13, 4.5)  # into one core's first, second and third level
+_RUN_CYCLES = (0, 30, 350)  # until a prefetcher follows a new run of addresses
 _WRITE_BACK = (0.3, 0.5, 0.7)  # the cost of a written byte's way out, relative to its way in
 _CORES_FILLING_MEMORY = 6
 _UNHIDDEN = 0.45  # of the time of the resources that are not the busiest
-_FORK_CYCLES, _TASK_CYCLES = 6000, 100
+_FORK_CYCLES, _TASK_CYCLES = 12_000, 100  # the first includes moving the data to the other cores
 _TRIP_CYCLES = 6  # of a loop that is not innermost
 _DIAGONAL_TILES = (
     2.2  # in a triangular product, for each row of tiles and relative to its mean length

@@ -6,11 +6,23 @@ from typing import Any
 
 import numpy as np
 
+from tensor_ir import limits
+from tensor_ir.errors import WorkloadError
 from tensor_ir.loops.program import LoopNest
+from tensor_ir.loops.sites import instance_count
 from tilewright_runtime.cpu.loader import Array
 from tilewright_runtime.tensors import Tensor
 
 _MOST_INTEGER = 4  # small, so that tests for equality come out both ways
+
+
+def require_few_instances(nest: LoopNest) -> None:
+    """Refuses a nest whose reference could not end within the measurer's time limit."""
+    if (count := sum(map(instance_count, nest.body.statements))) > limits.TUNED_INSTANCES:
+        raise WorkloadError(
+            f"these loops run about {count:.1e} statements, and tuning runs them once as they are written; "
+            f"the limit is {limits.TUNED_INSTANCES:.0e}, so tune with fewer steps or a smaller shape"
+        )
 
 
 def save_samples(nest: LoopNest, arguments: Sequence[Any], folder: str) -> LoopNest:

@@ -79,9 +79,22 @@ class _RowFinder:
             self._tries = _TRIES_PER_STATEMENT * len(self._order)
             skew = list(zip(factors, outer, strict=True))
             first = {self._leader.name: _skewed(self._leader, counter, skew)}
-            if found := self._extended(first, counter, skew, band):
+            if found := self._as_in_source(counter, skew) or self._extended(
+                first, counter, skew, band
+            ):
                 return found
         return None
+
+    def _as_in_source(self, counter: int, skew: Sequence[tuple[int, Rows]]) -> Rows | None:
+        """Gives every statement the same counter, if they all lie in that loop of the source."""
+        for statement in self._order:
+            if (
+                statement.shared_depth(self._leader) <= counter
+                or counter not in self._free[statement.name]
+            ):
+                return None
+        rows = {statement.name: _skewed(statement, counter, skew) for statement in self._order}
+        return self._shifted(rows)
 
     def _connected_order(self) -> list[Statement]:
         """Orders the statements from the leader on, each after one that it shares a dependence with."""
@@ -104,10 +117,10 @@ class _RowFinder:
     ) -> Rows | None:
         """Chooses the other statements' rows by backtracking."""
         self._tries -= 1
-        if self._tries < 0 or (shifts := self._shifts(chosen)) is None:
+        if self._tries < 0 or (shifted := self._shifted(chosen)) is None:
             return None
         if len(chosen) == len(self._order):
-            return {name: row._replace(shift=shifts[name]) for name, row in chosen.items()}
+            return shifted
         statement = self._order[len(chosen)]
         for row in self._candidates(statement, chosen, counter, skew, band):
             if found := self._extended(chosen | {statement.name: row}, counter, skew, band):
@@ -146,8 +159,8 @@ class _RowFinder:
         free = self._free[statement.name]
         return [c for c in free if not any(rows[statement.name].coefficients[c] for rows in band)]
 
-    def _shifts(self, rows: Rows) -> dict[str, int] | None:
-        """Gives the least shifts under which no distance is negative (Bellman-Ford), or None."""
+    def _shifted(self, rows: Rows) -> Rows | None:
+        """Gives the rows with the least shifts under which no distance is negative (Bellman-Ford), or None."""
         gaps = [
             (d.source.name, d.sink.name, d.distances(rows[d.source.name], rows[d.sink.name])[0])
             for d in self._strict
@@ -157,8 +170,11 @@ class _RowFinder:
         for _ in range(len(rows) + 1):
             late = [gap for gap in gaps if shifts[gap[1]] - shifts[gap[0]] + gap[2] < 0]
             if not late:
+                is_too_far = self._is_fused and max(shifts.values()) > _MOST_FUSING_SHIFT
                 return (
-                    None if self._is_fused and max(shifts.values()) > _MOST_FUSING_SHIFT else shifts
+                    None
+                    if is_too_far
+                    else {n: row._replace(shift=shifts[n]) for n, row in rows.items()}
                 )
             for source, sink, least in late:
                 shifts[sink] = max(shifts[sink], shifts[source] - least)

@@ -19,18 +19,20 @@ function exportsOf(schedule) {
 export async function schedulePage(signal, id) {
   const [schedule, trials] = await Promise.all([get(`schedules/${id}`), getAll(`schedules/${id}/trials`, 3000)]);
   const { latency_s: latency, workload } = schedule;
-  const inputs = Object.entries(workload.inputs).map(([name, { shape, dtype }]) => `${name}: ${dtype}[${shape}]`);
+  const inputs = Object.entries(workload.inputs).map(([name, input]) =>
+    input.dtype ? `${name}: ${input.dtype}[${input.shape}]` : `${name} = ${input}`);
+  const speed = schedule.flops === null ? "" : `, ${flops(schedule.flops / latency)}`;
   return [
     el("section", {},
       el("h1", {}, schedule.name),
       facts({
         Target: hardware(schedule.target),
-        Latency: latency ? `${seconds(latency)}, ${flops(schedule.flops / latency)}` : "stale: tune it again",
+        Latency: latency ? seconds(latency) + speed : "stale: tune it again",
         "Of the roofline": percent(schedule.roofline?.share),
         "Limited by": `${Object.keys(schedule.estimated.limits)[0]} (estimated)`,
         Memory: `${bytes(schedule.scratch_bytes)} of scratch, ${bytes(schedule.packed_bytes)} packed`,
         Inputs: inputs.join(", "),
-        Program: el("pre", {}, workload.program.join("\n")),
+        Program: el("pre", {}, workload.loops ?? workload.program.join("\n")),
       }),
     ),
     section("Loop nest", el("pre", {}, schedule.loop_nest)),

@@ -35,6 +35,12 @@ class Dependence:
     _distances: dict[_Direction, tuple[int, int]] = field(default_factory=dict, init=False)
     _ties: dict[tuple[_Direction, int], Dependence | None] = field(default_factory=dict, init=False)
 
+    def __str__(self) -> str:
+        later = "a later instance of it" if self.sink is self.source else self.sink
+        first, second = self.verbs
+        text = f"{self.source} {first} an element of {self.label} that {later} {second} afterwards"
+        return f"{text}, as part of a reduction" if self.is_reduction else text
+
     def distances(self, source: Row, sink: Row) -> tuple[int, int]:
         """Gives the least and the most trips by which the sink follows the source, in a loop."""
         key, shift = (source.coefficients, sink.coefficients), sink.shift - source.shift

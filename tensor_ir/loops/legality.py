@@ -6,6 +6,7 @@ inside must order those. A loop over tiles settles none, so that legality never 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -91,9 +92,14 @@ class Pending:
     def require_order(self, body: Sequence[Node]) -> None:
         """Checks that no node of a body needs what a later one does."""
         places = {name: place for place, node in enumerate(body) for name in names_in(node)}
-        are_statements = all(isinstance(node, str) for node in body)  # copies then run one by one
-        for dependence in Pending(self.tied).strict if are_statements else self.strict:
-            if places[dependence.source.name] > places[dependence.sink.name]:
+        # Statements that stand together run for one jammed copy after another, and loops for all at once.
+        loops_before = [*itertools.accumulate(isinstance(node, Loop) for node in body)]
+        for dependence in self.strict:
+            source, sink = places[dependence.source.name], places[dependence.sink.name]
+            stand_together = (
+                isinstance(body[sink], str) and loops_before[source] == loops_before[sink]
+            )
+            if source > sink and not (stand_together and dependence not in self.tied):
                 raise _broken(dependence, "the schedule lists the second before the first")
 
     def against_product(self, body: Sequence[Node], product: Product) -> list[Dependence]:
@@ -110,8 +116,4 @@ def _tied(dependences: Sequence[Dependence], rows: Rows) -> tuple[Dependence, ..
 
 
 def _broken(dependence: Dependence, how: str) -> ScheduleError:
-    source, sink, (first, second) = dependence.source, dependence.sink, dependence.verbs
-    return ScheduleError(
-        f"the schedule breaks a dependence: {source} {first} an element of {dependence.label} that "
-        f"{'a later instance of it' if sink is source else sink} {second} afterwards, and {how}"
-    )
+    return ScheduleError(f"the schedule breaks a dependence: {dependence}, and {how}")

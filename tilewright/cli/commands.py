@@ -50,6 +50,10 @@ class Source(NamedTuple):
 
 def _steps(answer: Answer) -> dict[str, Callable[[], str]]:
     """The result of each pass, as text."""
+    if answer.schedule.loops:
+        from tuner.loops import explaining  # only loops need isl
+
+        return explaining.steps(answer)
     plan = answer.plan
     steps: dict[str, Callable[[], str]] = {
         "program": lambda: "\n".join(describe(answer.task.workload.program)["program"]),

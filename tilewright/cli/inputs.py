@@ -10,7 +10,7 @@ from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.kinds import KINDS, resolve_target
 from tensor_ir.targets.matching import is_hardware_id
 from tensor_ir.workload import Workload
-from tuner.batch_files.text import TEXT_PARAMETERS, parse_json, parse_value
+from tuner.batch_files.text import TEXT_PARAMETERS, decode, parse_json, parse_value
 
 _MAX_FILE_BYTES = 8 * 2**20
 
@@ -35,12 +35,14 @@ def target_description(name: str) -> Any:
 
 
 def read_workload(words: list[str]) -> Workload:
-    """`op name=value...`, or a file whose fields any `name=value` after it overrides."""
+    """`op name=value...`, or a JSON or Python file whose fields any `name=value` after it overrides."""
     first, *rest = words
     if first in OPS:
         description: Any = {"op": first}
     elif first.lstrip().startswith("{"):
         description = parse_json(first, "the workload")
+    elif first.lower().endswith(".py") and "=" not in first:
+        description = {"loops": decode(read_bytes(first), first)}
     elif first == "-" or _looks_like_file(first):
         description = read_json(first)
     elif "=" in first:

@@ -74,7 +74,7 @@ def _speed(answer: Answer, peak_flops: float | None = None) -> str:
         return "not measured"
     if answer.is_disturbed:
         return f"{format_seconds(answer.latency_s)}, but disturbed and perhaps far too high"
-    rate = answer.plan.graph.flops / answer.latency_s
+    rate = 0 if answer.schedule.loops else answer.plan.graph.flops / answer.latency_s
     parts = [format_seconds(answer.latency_s), *([format_flops(rate)] if rate >= 1e8 else [])]
     return ", ".join(
         parts + ([f"{rate / peak_flops:.0%} of peak"] if peak_flops and rate >= 1e8 else [])
@@ -83,14 +83,14 @@ def _speed(answer: Answer, peak_flops: float | None = None) -> str:
 
 def _headed(answer: Answer, rows: Mapping[str, str]) -> str:
     task = answer.task
-    if used := answer.plan.instructions:
+    if not answer.schedule.loops and (used := answer.plan.instructions):
         rows = {"instructions": ", ".join(used), **rows}
     return f"{task.workload.name} on {task.target}\n\n{answer.loop_nest}\n\n{table(rows)}"
 
 
 def tuning_report(outcome: Outcome, database: str) -> str:
     answer, comparison = outcome.answer, outcome.comparison
-    roofline, plan = outcome.roofline, answer.plan
+    roofline, plan = None if answer.schedule.loops else outcome.roofline, answer.plan
     peak = roofline.flops(plan.graph.dtype) * plan.peak_gain if roofline else None
     rows = {"latency": f"{_speed(answer, peak)} (re-timed median)"}
     if comparison:
@@ -129,14 +129,13 @@ def explain_report(answer: Answer, details: Mapping[str, Any]) -> str:
     rows = {
         "match": match_line(answer),
         "latency": _speed(answer, roofline and roofline["peak_flops"]),
-        "work": f"{flops:,} operations on {format_bytes(tensor_bytes)} of tensors, "
-        f"{flops / tensor_bytes:.3g} per byte",
+        "work": _work(flops, tensor_bytes),
         "memory": f"{scratch} of scratch, {packed} packed",
-        **({} if "kernels" in estimated else _roofline_rows(roofline)),
+        **({} if "kernels" in estimated or flops is None else _roofline_rows(roofline)),
         "estimate": f"{format_seconds(estimated['latency_s'])} by the analytical model, "
         f"as are the next lines",
         "limited by": ", then ".join(limits[:3]),
-        "traffic": ", ".join(traffic),
+        **({"traffic": ", ".join(traffic)} if traffic else {}),
     }
     if sizing := answer.task.workload.sizing:
         ranges = ", ".join(map(str, [*sizing.dims, *sizing.conditions]))
@@ -150,6 +149,16 @@ def explain_report(answer: Answer, details: Mapping[str, Any]) -> str:
     if gain := estimated["gain_over_unfused"]:
         rows["fusion"] = f"{gain:.2f} times as fast as with every stage in a nest of its own"
     return _headed(answer, rows)
+
+
+def _work(flops: int | None, tensor_bytes: int) -> str:
+    """Describes a workload's size. A loop nest's operations are not counted."""
+    tensors = f"{format_bytes(tensor_bytes)} of tensors"
+    return (
+        tensors
+        if flops is None
+        else f"{flops:,} operations on {tensors}, {flops / tensor_bytes:.3g} per byte"
+    )
 
 
 def _roofline_rows(roofline: Mapping[str, Any] | None) -> dict[str, str]:

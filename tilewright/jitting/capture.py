@@ -50,9 +50,9 @@ class Captured:
 
     def defining(self, tree: ast.FunctionDef, more: dict[str, Any] | None = None) -> Captured:
         """Makes a function from a tree that was cut from this one, with the same names from outside."""
-        names = self.namespace | (more or {})
+        names, defined = self.namespace | (more or {}), dict[str, Any]()
         module = ast.fix_missing_locations(ast.Module([tree], []))
-        exec(compile(module, self.function.__code__.co_filename, "exec"), names, defined := {})
+        exec(compile(module, self.function.__code__.co_filename, "exec"), names, defined)
         return Captured(defined[tree.name], tree)
 
     @cached_property

@@ -11,7 +11,7 @@ import textwrap
 import threading
 import types
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -26,7 +26,7 @@ from tensor_ir.targets.host_cpu import host_target
 from tilewright.jitting.capture import Captured
 from tilewright.jitting.compiling import Options, compiled_for
 from tilewright.jitting.splitting import count_nests, split
-from tilewright.jitting.versions import Affine, NumbaFunction, UnderNumba, Version
+from tilewright.jitting.versions import NumbaFunction, Transformed, UnderNumba, Version
 from tilewright.locations import Location
 from tilewright_runtime.cpu.functions import DECLINED
 from tilewright_runtime.tensors import Tensor
@@ -94,8 +94,8 @@ class Jitted:
             captured.function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
         )
         self._count = len(captured.parameters)
-        self._versions: dict[Hashable, Version] = {}
-        self._values = Counter[Hashable]()  # how many versions differ only in their shaping numbers
+        self._versions: dict[object, Version] = {}
+        self._values = Counter[object]()  # how many versions differ only in their shaping numbers
         self._last: Version | None = None
         self._quick: Callable[[Sequence[Any]], Any] = lambda _: DECLINED
         self._lock = threading.RLock()
@@ -126,7 +126,7 @@ class Jitted:
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Pickles by name where it has replaced its function, as a decorator does."""
         if self.py_func.__globals__.get(self.py_func.__qualname__) is self:
-            return self.py_func.__qualname__
+            return str(self.py_func.__qualname__)
         return functools.partial(jit, **self._options._asdict()), (self.py_func,)
 
     def _call_slowly(self, arguments: Sequence[Any]) -> Any:
@@ -140,7 +140,7 @@ class Jitted:
             arguments, kinds, numbers
         )
         self._last = version
-        if isinstance(version, Affine):
+        if isinstance(version, Transformed):
             self._quick = version.quick
             result = version.quick(arguments)
             return version(arguments) if result is DECLINED else result
@@ -156,7 +156,7 @@ class Jitted:
                 array[...] = before
             raise
 
-    def _version_for(self, arguments: Sequence[Any], kinds: Hashable, numbers: Hashable) -> Version:
+    def _version_for(self, arguments: Sequence[Any], kinds: object, numbers: object) -> Version:
         with self._lock:
             if self._values[kinds] >= _MOST_VALUES:
                 reason = f"a whole number in its bounds or indices has had more than {_MOST_VALUES} values"
@@ -172,7 +172,7 @@ class Jitted:
             return self._under_numba("its source cannot be found, as for a lambda or at a prompt")
         try:
             function = normal_form(tree, captured.outside)
-            return Affine(
+            return Transformed(
                 captured,
                 compiled_for(function, *self._described(arguments), arguments, self._options),
             )
@@ -258,7 +258,7 @@ class _InParts:
         return "\n".join([f"runs in parts, with Python between them: {self._reason}", *parts])
 
 
-def _kind(argument: Any) -> Hashable:
+def _kind(argument: Any) -> object:
     """Gives what a version depends on, of an argument."""
     if isinstance(argument, np.ndarray):
         return argument.shape, argument.dtype, type(argument)

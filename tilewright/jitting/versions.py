@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -29,7 +29,7 @@ class NumbaFunction:
     def __init__(self, function: Callable[..., Any], **options: bool) -> None:
         self._function, self._options = function, options
         self._dispatcher: Any = None
-        self._runners: dict[Hashable, Callable[..., Any]] = {}
+        self._runners: dict[object, Callable[..., Any]] = {}
         self.refusal = ""  # Numba's last
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
@@ -72,7 +72,7 @@ class UnderNumba(NamedTuple):
         return f"runs under Numba: {self.reason}"
 
 
-class Affine:
+class Transformed:
     """A version of an affine function. `quick` takes contiguous arrays that do not overlap."""
 
     def __init__(self, captured: Captured, compiled: Compiled) -> None:
@@ -101,7 +101,9 @@ class Affine:
         self._note = "" if is_plain else "\nThe last call copied its strided arrays."
         plain = list(arguments)
         for place, array in arrays.items():
-            plain[place] = np.require(array, requirements="CAE").view(array.dtype.name)
+            plain[place] = np.require(np.asarray(array), requirements=["C", "A"]).view(
+                array.dtype.name
+            )
         if (result := self.quick(plain)) is DECLINED:
             return self._under_numba(arguments, "a number does not fit in 64 bits")
         for place in self._written:

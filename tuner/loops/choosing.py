@@ -32,6 +32,7 @@ _KERNEL_EFFORT, _KERNEL_CANDIDATES = 100, 4
 _CLIMBERS = 4  # the best schedules of so many structures are improved side by side
 _DRAWN_ONE_IN = 8
 _DEPENDENCES_AT_FULL_EFFORT = 30  # and statements; with more, each change takes longer
+_RIVALS, _RIVAL_SLOWDOWN = 3, 1.8
 _NEIGHBOURS = 3
 _TRUST = 1.25  # a neighbour's winner was measured, so it wins unless estimated this much slower
 _LEAST_CLIMBED_INSTANCES = 2**14  # a smaller nest takes microseconds whatever its schedule
@@ -82,6 +83,14 @@ class Chooser:
             parent = leaders[min(rng.randrange(len(leaders)), rng.randrange(len(leaders)))]
             consider(space.mutate(parent, rng) if step % _DRAWN_ONE_IN else space.sample(rng))
         return ranked()
+
+    def plain_rivals(self, best: Schedule) -> list[Schedule]:
+        """Gives the best few seeds of other structures. A climb also finds the estimate's mistakes."""
+        limit_s, found = _RIVAL_SLOWDOWN * self.estimate_s(best), {self.space.structure(best): best}
+        for seed in sorted(self.space.seeds(), key=self.estimate_s):
+            if self.estimate_s(seed) < limit_s:
+                found.setdefault(self.space.structure(seed), seed)
+        return list(found.values())[1 : 1 + _RIVALS]
 
     def neighbours(self) -> dict[Schedule, Task]:
         """Gives the winners of this function at other sizes that are legal here, each with its task."""

@@ -78,9 +78,12 @@ class LoopDriver(Driver):
         )
         starts, self._has_climbed = list(self._chooser.neighbours()), True
         with self._pacing.searching(Effort(0, effort)):
-            self._search.suggest(
-                starts + self._chooser.climbed(int(effort), self._seed, starts)[:_SUGGESTED]
-            )
+            climbed = self._chooser.climbed(int(effort), self._seed, starts)
+        self._search.suggest(starts + climbed[:_SUGGESTED])
+        tried = {trial.schedule for trial in self._history.earlier}
+        self._plain = [
+            s for s in starts[:1] + self._chooser.plain_rivals(climbed[0]) if s not in tried
+        ]
 
     def _find_first_result(self) -> None:
         """Tries candidates until one passes. Till then, the pacing would plan for calls as slow as Numba's."""
@@ -144,7 +147,11 @@ class LoopDriver(Driver):
             )
             if is_near and "numba.prange" in "".join(self._task.workload.lines):
                 self._try_numba("parallel")
-        return super()._choose(count)
+        plain, self._plain = self._plain, []
+        for schedule in (plain := [s for s in plain if s not in self._history.predicted_s][:count]):
+            self._search.skip(schedule)
+        self._history.add_predictions(plain)
+        return plain or super()._choose(count)
 
     def _judged(self, trial: Trial) -> Trial:
         """A result that differs is no bug if the schedule was free to round differently."""
