@@ -31,4 +31,6 @@ SCHEDULED_DEPTH = 32  # the same in a schedule, where each level of tiles counts
 LOOP_STATEMENTS = 256  # once each case of a statement stands alone
 READING_STEPS = 20_000  # statements that the reader visits, since it visits some for each case
 ANALYSIS_OPERATIONS = 20_000_000  # of isl, for one step of analysis; a few seconds
+ANALYSIS_SECONDS = 10  # of the processor, for the same
+STATEMENT_QUOTIENTS = 6  # distinct `//` and `%` of counters in its bounds and indices
 TUNED_INSTANCES = 10**12  # executions of statements in one call

@@ -1,6 +1,7 @@
 """Tunes each kernel, checks it against plain Numba, and races it against its peers in alternating rounds."""
 
 import argparse
+import inspect
 import statistics
 import tempfile
 import time
@@ -16,10 +17,12 @@ import tilewright as tw
 from benchmarks.polybench import in_c
 from benchmarks.polybench.cases import CASES, Case, copied
 from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.task import Task
+from tuner.loops.choosing import Chooser
 
 Kernel = Callable[..., Any]
 
-_ROUNDS, _SLOW_ROUND_S = 5, 1.5  # a contender whose call takes longer than this runs only twice
+_ROUNDS, _RACING_S = 5, 4.0  # a contender leaves the race once its calls have taken so long
 _SETTLING_S = 0.15  # for the threads of the one before to stop spinning
 # The routines work in place on the transpose, which is what Fortran sees.
 _LIBRARY: dict[str, Kernel] = {
@@ -47,13 +50,26 @@ def _race(contenders: dict[str, Kernel], arguments: list[Any]) -> dict[str, floa
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(_ROUNDS):
         for name, kernel in contenders.items():
-            if number < 2 or min(samples[name]) < _SLOW_ROUND_S:
+            if sum(samples[name]) < _RACING_S:
                 samples[name].append(_seconds(kernel, arguments, working))
             for got, wanted in (
                 zip(ours, working, strict=True) if not number and name != "library" else ()
             ):
                 np.testing.assert_allclose(got, wanted, rtol=1e-7, atol=1e-9, err_msg=name)
     return {name: statistics.median_low(own) for name, own in samples.items()}
+
+
+def _untiled(case: Case, arguments: list[Any]) -> Kernel:
+    """Gives our own best kernel by the estimate that runs one step of time after another."""
+    shapes = (list(x.shape) if isinstance(x, np.ndarray) else x for x in arguments)
+    inputs = dict(zip(inspect.signature(case.function).parameters, shapes, strict=True))
+    task = Task.parse(
+        {"loops": inspect.getsource(case.function), "inputs": inputs, "dtype": "float64"}
+    )
+    chooser = Chooser(task, None)
+    seeds = sorted(chooser.space.seeds(), key=chooser.estimate_s)
+    plain = next(s for s in seeds if s.loops and getattr(s.loops.nests[0], "step", 1) == 1)
+    return tw.compile(task.workload, plain)
 
 
 def _contenders(
@@ -67,6 +83,8 @@ def _contenders(
     if "numba" in peers:
         found["numba"] = numba.njit(case.function, parallel=True, fastmath=True)
         found["numba"].compile(tuple(map(numba.typeof, arguments)))  # type: ignore[attr-defined]
+    if name == "jacobi_2d":
+        found["our untiled"] = _untiled(case, arguments)
     return found | ({"library": _LIBRARY[name]} if name in _LIBRARY else {})
 
 

@@ -105,9 +105,11 @@ class _Walker:
         caches = (target.l1_bytes, target.l2_bytes, target.l3_bytes / target.threads)
         self._capacities = [share * size for share, size in zip(_USABLE_CACHE, caches, strict=True)]
         self._body_cost([node], site, dict.fromkeys(site.tiles, 1.0), speedup=1, levels=len(caches))
-        own = sum(size for name, size in self._stored_bytes.items() if body.arrays[name].is_local)
-        given = sum(tensor.size_bytes for tensor in nest.inputs + nest.outputs)
-        if own > _MOST_SCRATCH_BYTES + _SCRATCH_PER_ARGUMENT_BYTE * given:
+        expanded = sum(
+            size for name, size in self._stored_bytes.items() if body.arrays[name].is_expanded
+        )
+        given = sum(array.size_bytes for array in body.arrays.values() if not array.is_expanded)
+        if expanded > _MOST_SCRATCH_BYTES + _SCRATCH_PER_ARGUMENT_BYTE * given:
             self.cycles.threads += _HOPELESS_CYCLES
 
     def _passes(self, site: Site, shares: Mapping[str, float]) -> float:

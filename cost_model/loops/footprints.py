@@ -1,6 +1,7 @@
 """Estimates the bytes of whole cache lines that the statements of a tile touch."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,6 +11,9 @@ from tensor_ir.loops.statements import Array, Body, Statement
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 from tilewright_runtime.tensors import DTYPE_BYTES
 
+_WIDEST_HALO = (
+    16  # accesses that lie further apart, as across a periodic edge, are separate streams
+)
 _PAGE_BYTES = 4096  # addresses so far apart compete for the same set of a cache
 _MOST_CONFLICT = 8  # times its size that such a footprint seems to have
 
@@ -37,14 +41,20 @@ class Footprint(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def streams_of(statement: Statement, body: Body) -> list[Stream]:
-    alike: dict[tuple[str, tuple[Affine, ...]], list[tuple[int, ...]]] = {}
+    alike: list[tuple[str, tuple[Affine, ...], list[tuple[int, ...]]]] = []
     for element in statement.accesses:
         varying = tuple(Affine(subscript.terms) for subscript in element.subscripts)
-        alike.setdefault((element.array, varying), []).append(
-            tuple(x.constant for x in element.subscripts)
-        )
+        own = tuple(subscript.constant for subscript in element.subscripts)
+        for name, terms, constants in alike:
+            if (name, terms) == (element.array, varying) and math.dist(
+                own, constants[0]
+            ) <= _WIDEST_HALO:
+                constants.append(own)
+                break
+        else:
+            alike.append((element.array, varying, [own]))
     streams: list[Stream] = []
-    for (name, varying), constants in alike.items():
+    for name, varying, constants in alike:
         array = body.arrays[name]
         halo = tuple(
             (_axis_stride(array, axis), max(own) - min(own))

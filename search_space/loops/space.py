@@ -140,6 +140,8 @@ class LoopSpace:
         return list(dict.fromkeys(filter(None, map(self._schedule, grown)))) or [self.as_written()]
 
     def _grown(self, site: Site, style: Style, rng: random.Random) -> tuple[Node, ...] | None:
+        if self.nest.body.solver.is_strained:
+            return None
         grower = Grower(
             self.nest.body, self.target, None if self.is_exact else self._kernel_for, style, rng
         )

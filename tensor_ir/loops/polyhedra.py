@@ -4,6 +4,7 @@ A polyhedron is given here as its constraints: affine expressions that are all a
 """
 
 import math
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -20,6 +21,7 @@ Map: TypeAlias = Any
 
 SET_DIM, IN_DIM, OUT_DIM = isl.dim_type.set, isl.dim_type.in_, isl.dim_type.out
 _MOST_DIMENSIONS = 2 * (limits.LOOP_DEPTH + limits.SCHEDULED_DEPTH)
+_HARD_QUESTION_S, _MOST_HARD_SECONDS = 0.02, 2.0  # a usual question takes a hundredth of the first
 _NAMES = [f"x{number}" for number in range(_MOST_DIMENSIONS)]
 
 
@@ -30,25 +32,49 @@ class Solver:
         self._context = isl.Context()
         self._context.set_max_operations(limits.ANALYSIS_OPERATIONS)
         self._functions: dict[tuple[int, Affine], Any] = {}
+        self._deadline, self._hard_s = math.inf, 0.0
 
     @contextmanager
     def bounded(self, error: type[InputError]) -> Iterator[None]:
-        """Gives a block a fresh allowance of work, and raises `error` if that runs out."""
+        """Gives a block a fresh allowance of work, and raises `error` if that runs out.
+
+        isl's steps get dearer as its numbers grow, so the block's processor time is limited too.
+        """
         self._context.reset_operations()
+        self._deadline = time.thread_time() + limits.ANALYSIS_SECONDS
         try:
             yield
-        except isl.Error as problem:
-            if "maximal number of operations" not in str(problem):
+        except (isl.Error, TimeoutError) as problem:
+            if isinstance(problem, isl.Error) and not self._is_exhausted():
                 raise
             raise error(
-                f"analysing these loops takes more than the limit of {limits.ANALYSIS_OPERATIONS:,} "
-                f"steps; split the function, or simplify its bounds and indices"
+                f"analysing these loops takes more than the limit of {limits.ANALYSIS_OPERATIONS:,} steps or "
+                f"{limits.ANALYSIS_SECONDS} s; split the function, or simplify its bounds and indices"
             ) from None
         finally:
             self._context.reset_operations()
+            self._deadline = math.inf
+
+    @property
+    def is_strained(self) -> bool:
+        """Whether its questions have proved so hard that a search should ask no new ones."""
+        return self._hard_s > _MOST_HARD_SECONDS
+
+    def _check_time(self) -> None:
+        if time.thread_time() > self._deadline:
+            raise TimeoutError
+
+    def _is_exhausted(self) -> bool:
+        """Tries a trivial step, since isl may report running out of steps as any other error."""
+        try:
+            isl.Set.read_from_str(self._context, "{ [x] }")
+        except isl.Error:
+            return True
+        return False
 
     def set(self, dimensions: int, constraints: Iterable[Affine] = ()) -> Set:
         """Makes the set of the points at which every constraint is at least 0."""
+        self._check_time()
         text = f"{{ [{', '.join(_NAMES[:dimensions])}] : {_conjunction(constraints)} }}"
         return isl.Set.read_from_str(self._context, text)
 
@@ -60,6 +86,8 @@ class Solver:
 
     def least(self, points: Set, value: Affine) -> float:
         """Gives the least value at any of the points, which is infinite if there is none."""
+        self._check_time()
+        started = time.thread_time()
         key = (points.dim(SET_DIM), Affine(value.terms))
         if any(not isinstance(atom, int) for atom, _ in value.terms):
             found = points.apply(self.map(key[0], [key[1]])).dim_min_val(0)
@@ -68,6 +96,8 @@ class Solver:
                 text = f"{{ [{', '.join(_NAMES[: key[0]])}] -> [{_text(key[1])}] }}"
                 self._functions[key] = isl.Aff.read_from_str(self._context, text)
             found = points.min_val(self._functions[key])
+        if (spent_s := time.thread_time() - started) > _HARD_QUESTION_S:
+            self._hard_s += spent_s
         if found.is_int():
             return int(found.to_python()) + value.constant
         return -math.inf if found.is_neginfty() else math.inf

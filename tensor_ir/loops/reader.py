@@ -4,10 +4,12 @@ The reader walks the function once, as if running it on all counters at a time.
 
 - A condition on the counters splits the domain, and the statement is read for each part.
 - A condition on data becomes a value. Both arms are then computed, and `where` picks the results.
+- A short loop over a window is written out.
 - A loop that swaps two arrays is unrolled twice, so that each name means one array in each statement.
 """
 
 import ast
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -35,6 +37,7 @@ from tensor_ir.loops.values import (
 )
 from tilewright_runtime.tensors import Tensor
 
+_MOST_WINDOW_TRIPS, _MOST_WINDOW_COPIES, _LEAST_TRIPS_AROUND_WINDOW = 5, 27, 256
 _MOST_RAW_STATEMENTS = 8 * limits.LOOP_STATEMENTS  # before those that nothing needs are dropped
 
 
@@ -55,6 +58,7 @@ class _Reader:
         self._expressions = Expressions(self._scope)
         self._assignments = Assignments(self._scope, self._expressions)
         self._results, self._steps = Results(), 0
+        self._copies = 1  # of the present statement, from the loops that are being written out
         self._last_in_loop: ast.stmt | None = None
 
     def body(
@@ -205,6 +209,15 @@ class _Reader:
             raise scope.refusal("a loop's step must be a constant that is not 0")
         if len(scope.loops) == limits.LOOP_DEPTH:
             raise scope.refusal(f"its loops are more than {limits.LOOP_DEPTH} deep")
+        trips = fixed_number(Index(-((start - stop) // step)))
+        if trips is not None and self._is_window(trips, body):
+            self._copies *= trips
+            try:
+                for trip in range(trips):
+                    self._trip(name, start + trip * step, body)
+            finally:
+                self._copies //= trips
+            return
         counter = Affine.of(len(scope.loops))
         sign, undo, line = (1 if step > 0 else -1), scope.checkpoint(), scope.line
         if abs(step) == 1:  # the counter is then the variable itself, or its negative
@@ -216,7 +229,7 @@ class _Reader:
         if has_ended:
             return
         undo()
-        scope.line, trips = line, fixed_number(Index(-((start - stop) // step)))
+        scope.line = line
         if trips is not None:
             pairs = scope.at_least_zero(counter, constant(trips // 2 - 1) - counter)
             first = start + counter * (2 * step)
@@ -225,6 +238,21 @@ class _Reader:
             raise NotAffineError("a name means another array on each trip of this loop", line)
         if trips % 2:
             self._trip(name, start + (trips - 1) * step, body)
+
+    def _is_window(self, trips: int, body: list[ast.stmt]) -> bool:
+        """Tells whether a loop is a short one inside long ones that only works on scalars, as over a window.
+
+        Written out, such loops become one expression.
+        """
+        scope, nodes = self._scope, [node for statement in body for node in ast.walk(statement)]
+        is_short = 0 < trips <= _MOST_WINDOW_TRIPS and self._copies * trips <= _MOST_WINDOW_COPIES
+        if not is_short or any(
+            isinstance(getattr(node, "ctx", None), ast.Store) and isinstance(node, ast.Subscript)
+            for node in nodes
+        ):
+            return False
+        ranges = (scope.range_of(Affine.of(counter)) for counter in range(len(scope.loops)))
+        return math.prod(most - least + 1 for least, most in ranges) >= _LEAST_TRIPS_AROUND_WINDOW
 
     def _loop(self, name: str, values: list[Affine], inside: Set, body: list[ast.stmt]) -> bool:
         """Reads a loop whose body runs once for each of the variable's `values`.

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from tensor_ir import limits
-from tensor_ir.loops.affine import Affine
+from tensor_ir.loops.affine import Affine, Quotient
 from tensor_ir.loops.polyhedra import SET_DIM, Set, Solver, pieces
 from tensor_ir.loops.statements import Array, NotAffineError, SourceLoop, Statement
 from tensor_ir.loops.values import Apply, Element, Value, elements, walk
@@ -123,7 +123,13 @@ class Scope:
         depth = len(self.loops)
         own = self.domain.project_out(SET_DIM, depth, limits.LOOP_DEPTH - depth)
         position = self.next_position()
+        subscripts = [x for element in (target, *elements(value)) for x in element.subscripts]
         for piece in pieces(own):
+            atoms = {atom for affine in (*piece, *subscripts) for atom in affine.atoms()}
+            if sum(isinstance(atom, Quotient) for atom in atoms) > limits.STATEMENT_QUOTIENTS:
+                raise self.refusal(
+                    f"its bounds and indices have more than {limits.STATEMENT_QUOTIENTS} quotients"
+                )
             self.statements.append(
                 Statement("", self.line, self.loops, position, piece, target, value, self.solver)
             )

@@ -44,6 +44,7 @@ class Array:
     dtype: str
     label: str  # what the source calls it
     is_local: bool = True  # whether it is neither an argument nor a result
+    is_expanded: bool = False  # whether it stands for a temporary on many trips of a loop
 
     @property
     def size(self) -> int:

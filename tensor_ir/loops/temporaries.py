@@ -131,7 +131,9 @@ def _expanded(
         for c, first in zip(counters, least, strict=True)
     )
     prefix = tuple(Affine.of(c) - first for c, first in zip(counters, least, strict=True))
-    return replace(array, name=name, shape=(*sizes, *array.shape), is_local=True), prefix
+    return replace(
+        array, name=name, shape=(*sizes, *array.shape), is_local=True, is_expanded=True
+    ), prefix
 
 
 def _moved(element: Element, array: Array, prefix: tuple[Affine, ...]) -> Element:
