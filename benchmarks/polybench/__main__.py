@@ -5,6 +5,7 @@ import inspect
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,9 @@ def main() -> None:
     parser.add_argument("--db", help="a database to keep the results in; by default an empty one")
     parser.add_argument("--show", action="store_true", help="print each transformed nest")
     options = parser.parse_args()
+    warnings.simplefilter(
+        "ignore", numba.NumbaPerformanceWarning
+    )  # some kernels have no parallel loop
     print(f"{host_target()}; ours in ms, and how many times as long each peer takes")
     ratios: dict[str, list[float]] = {"numba": [], "best C": []}
     with tempfile.TemporaryDirectory() as folder:

@@ -27,9 +27,11 @@ _USABLE_CACHE = (0.8, 0.8, 0.5)  # of each level; the last is shared with other 
 _BYTES_PER_CYCLE = (48, 13, 4.5)  # into one core's first, second and third level
 _RUN_CYCLES = (0, 30, 350)  # until a prefetcher follows a new run of addresses
 _WRITE_BACK = (0.3, 0.5, 0.7)  # the cost of a written byte's way out, relative to its way in
+# A prefetcher runs only so far ahead of each stream, so a few at once get more of the bandwidth.
+_LONE_STREAM_SLOWDOWN, _MOST_USEFUL_JAM = 0.5, 4
 _CORES_FILLING_MEMORY = 6
 _UNHIDDEN = 0.45  # of the time of the resources that are not the busiest
-_FORK_CYCLES, _TASK_CYCLES = 12_000, 100  # the first includes moving the data to the other cores
+_FORK_CYCLES, _TASK_CYCLES = 12_000, 300  # the first includes moving the data to the other cores
 _TRIP_CYCLES = 6  # of a loop that is not innermost
 _DIAGONAL_TILES = (
     2.2  # in a triangular product, for each row of tiles and relative to its mean length
@@ -161,7 +163,10 @@ class _Walker:
                 if loop.is_innermost
                 else sum(occupied > size for size in self._capacities[:levels])
             )
-            self._add_traffic(range(missing, levels), self._footprint(site), passes, speedup)
+            slowdown = 1 + _LONE_STREAM_SLOWDOWN / self._streams(loop, site)
+            self._add_traffic(
+                range(missing, levels), self._footprint(site), passes * slowdown, speedup
+            )
             levels = missing
         if loop.is_innermost:
             self.cycles.loops += (
@@ -170,6 +175,18 @@ class _Walker:
         else:
             self.cycles.loops += self._passes(inside, shares) * _TRIP_CYCLES / speedup
             self._body_cost(loop.body, inside, shares, speedup, levels)
+
+    def _streams(self, loop: Loop, site: Site) -> int:
+        """Gives how many long runs of addresses a loop's largest statement reads side by side."""
+        name = max(site.tiles, key=lambda own: site.tiles[own].size)
+        loops = (
+            n for n in (*site.loops, *walk([loop])) if isinstance(n, Loop) and name in n.row_of
+        )
+        arrays = {element.array for element in self._body.named[name].accesses}
+        large = sum(self._stored_bytes[array] > self._target.l2_bytes for array in arrays)
+        return max(large, 1) * min(
+            _MOST_USEFUL_JAM, math.prod(n.unroll for n in loops if n.is_jammed)
+        )
 
     def _footprint(self, site: Site) -> Footprint:
         return footprint(self._body, site.tiles, self._stored_bytes)
