@@ -5,9 +5,9 @@
     kernel = tw.tune({"op": "matmul", "m": 512, "n": 512, "k": 512}, seconds=10)
     c = kernel(a, b)
 
-This package is the public face: the Python API (`api`, `models`), the REST client (`client`), the command
-line (`cli`), `jit` (`jitting`) and the `torch.compile` backend (`pytorch`). It may import all of Tilewright's other packages,
-and none of those is public.
+This package is the public face: the Python API (`api`, `models`), `jit` (`jitting`), the REST client
+(`client`), the command line (`cli`) and the `torch.compile` backend (`pytorch`). It may import all of
+Tilewright's other packages, and none of those is public.
 """
 
 import importlib

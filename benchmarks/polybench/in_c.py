@@ -86,7 +86,8 @@ class _Translator:
                 ):
                     shape = np.atleast_1d(self._evaluated(size)).tolist()
                     allocated.append(name)
-                    yield f"{_pointer(name, shape)} = {'calloc(8, ' if kind == 'zeros' else 'malloc(8 * '}{np.prod(shape)}ul);"
+                    allocation = "calloc(8, {}ul)" if kind == "zeros" else "malloc(8 * {}ul)"
+                    yield f"{_pointer(name, shape)} = {allocation.format(np.prod(shape))};"
                 case ast.Assign([target], value) if ".shape" in ast.unparse(value):
                     sizes = np.atleast_1d(self._evaluated(value)).tolist()
                     self._known |= dict(zip(assigned_names([target]), sizes, strict=True))
@@ -132,7 +133,8 @@ class _Translator:
             case ast.IfExp(test, if_true, if_false):
                 return f"({self._value(test)} ? {self._value(if_true)} : {self._value(if_false)})"
             case ast.Call(function, operands):
-                return f"{ast.unparse(function).removeprefix('math.')}({', '.join(map(self._value, operands))})"
+                name = ast.unparse(function).removeprefix("math.")
+                return f"{name}({', '.join(map(self._value, operands))})"
         return ast.unparse(node)
 
 

@@ -131,7 +131,7 @@ def _pass_cycles(
 def _trip_latency(
     loop: Loop, site: Site, statements: Sequence[Statement], is_jammed: bool
 ) -> float:
-    """Gives the least cycles that a trip takes because it waits for its own results, or for the last one's."""
+    """Gives the least cycles that a trip takes because it waits for earlier results."""
     carried = site.pending.carried(loop.row_of)
     between_copies = [
         d for d in site.pending.jammed if is_jammed and d.verbs == ("writes", "reads")
@@ -196,7 +196,7 @@ def _trip_cycles(
 def _accesses(
     body: Body, statement: Statement, counter: int | None, jams: tuple[tuple[int, int], ...]
 ) -> list[tuple[Element, int | None, frozenset[Hashable]]]:
-    """Gives each access with its stride in the loop, and the distinct addresses that the copies have for it."""
+    """Gives each access with its stride in the loop, and the addresses that the copies have for it."""
     found = []
     for element in statement.accesses:
         offset = body.offset(element)

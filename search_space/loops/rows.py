@@ -160,7 +160,7 @@ class _RowFinder:
         return [c for c in free if not any(rows[statement.name].coefficients[c] for rows in band)]
 
     def _shifted(self, rows: Rows) -> Rows | None:
-        """Gives the rows with the least shifts under which no distance is negative (Bellman-Ford), or None."""
+        """Gives the rows with the least shifts that leave no distance negative (Bellman-Ford)."""
         gaps = [
             (d.source.name, d.sink.name, d.distances(rows[d.source.name], rows[d.sink.name])[0])
             for d in self._strict

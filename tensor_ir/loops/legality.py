@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from tensor_ir.errors import ScheduleError
 from tensor_ir.loops.dependences import Dependence
+from tensor_ir.loops.statements import Statement
 from tensor_ir.loops.tree import Kind, Loop, Node, Product, Row, names_in
 
 Rows = Mapping[str, Row]
@@ -42,6 +43,10 @@ class Pending:
     def carried(self, rows: Rows) -> list[Dependence]:
         """Gives those that join different trips of a loop with these rows."""
         return [d for d in self.tied if distances(d, rows) != (0, 0)]
+
+    def summing(self, rows: Rows) -> set[Statement]:
+        """Gives the statements that reduce into one element on several trips of a loop with these rows."""
+        return {d.source for d in self.carried(rows) if d.is_reduction and d.source is d.sink}
 
     def inside(self, loop: Loop) -> Pending:
         """Checks a loop, all of whose statements these dependences are among, and gives what it leaves."""
@@ -80,9 +85,7 @@ class Pending:
         for dependence in carried:
             if loop.body.index(dependence.source.name) >= loop.body.index(dependence.sink.name):
                 raise _broken(dependence, "a vector loop would run them at the same time")
-        summing = {
-            d.source for d in self.carried(loop.row_of) if d.is_reduction and d.source is d.sink
-        }
+        summing = self.summing(loop.row_of)
         for dependence in self.strict:
             if dependence.source in summing:
                 raise _broken(

@@ -160,50 +160,44 @@ class _Planner:
 
     def _band(self, loop: Loop, place: _Place) -> list[Step]:
         """Plans a loop, with those that its threads share out along with it."""
-        depth, names = len(place.levels), list(loop.row_of)
-        band, pending, context = levels_of(loop, depth), place.pending, place.context
-        entry, leftovers = self._entry_guard(names, place)
-        summed = partials.summed_arrays(self._body, [level.loop for level in band], pending)
-        all_bounds, shared = [], []
-        for number, level in enumerate(band):
-            before_last, pending = pending, pending.inside(level.loop)
-            hull = scanning.hull(self._shadows[name][depth + number + 1] for name in names)
-            all_bounds.append(scanning.bounds_in(hull, context))
-            shared.append(
-                scanning.bounds_in(hull.remove_dims(SET_DIM, depth, number), place.context)
-            )
-            context = context.add_dims(SET_DIM, 1).intersect(hull)
-        all_bounds[0] = all_bounds[0]._replace(guard=entry & all_bounds[0].guard)
-        own_partials = self._partials(summed, depth, context)
+        depth = len(place.levels)
+        band = levels_of(loop, depth)
+        loops = [level.loop for level in band]
+        summed = partials.summed_arrays(self._body, loops, place.pending)
+        pending = functools.reduce(Pending.inside, loops, place.pending)
+        entry, leftovers = self._entry_guard(list(loop.row_of), place)
+        bounds, boxes, context = self._bounds(loops, place)
+        bounds[0] = boxes[0] = bounds[0]._replace(guard=entry & bounds[0].guard)
+        own = self._partials(summed, depth, context)
         inner = _Place(
-            pending, context, (*place.levels, *band), leftovers, {**place.partials, **own_partials}
+            pending, context, (*place.levels, *band), leftovers, {**place.partials, **own}
         )
         body = (
-            *(own.clearing() for own in own_partials.values()),
-            *self.body(band[-1].loop.body, inner),
+            *(partial.clearing() for partial in own.values()),
+            *self.body(loops[-1].body, inner),
         )
         if entry == NEVER:  # it has been checked all the same
             return []
         if loop.kind is Kind.VECTOR:
-            return [
-                self._vector_scan(
-                    loop, all_bounds[0], cast("tuple[Assignment, ...]", body), before_last, inner
-                )
-            ]
+            return [self._vector_scan(loop, bounds[0], body, place.pending, inner)]
+        shared = {Kind.PARALLEL: {0: boxes}, Kind.WAVEFRONT: {1: bounds[1:]}}.get(loop.kind, {})
         for number in reversed(range(len(band))):
-            is_fork = loop.kind is Kind.PARALLEL and number == 0
-            box = (
-                (all_bounds[0], *shared[1:])
-                if is_fork
-                else (all_bounds[1],)
-                if band[number].is_wave
-                else ()
-            )
-            label, note = self._named(band, number)
-            body = (
-                Scan(depth + number, label, all_bounds[number], body, loop.unroll, (), box, note),
-            )
-        return [*body, *(own.gathering(all_bounds[0]) for own in own_partials.values())]
+            (label, note), box = self._named(loops, number), tuple(shared.get(number, ()))
+            body = (Scan(depth + number, label, bounds[number], body, loop.unroll, (), box, note),)
+        return [*body, *(partial.gathering(bounds[0]) for partial in own.values())]
+
+    def _bounds(
+        self, loops: Sequence[Loop], place: _Place
+    ) -> tuple[list[Bounds], list[Bounds], Set]:
+        """Gives each loop's bounds, its range whatever the band's others do, and the context inside all."""
+        depth, context, bounds, boxes = len(place.levels), place.context, [], []
+        for number, loop in enumerate(loops):
+            hull = scanning.hull(self._shadows[name][depth + number + 1] for name in loop.row_of)
+            bounds.append(scanning.bounds_in(hull, context))
+            alone = hull.remove_dims(SET_DIM, depth, number)
+            boxes.append(scanning.bounds_in(alone, place.context) if number else bounds[0])
+            context = context.add_dims(SET_DIM, 1).intersect(hull)
+        return bounds, boxes, context
 
     def _entry_guard(
         self, names: Sequence[str], place: _Place
@@ -212,12 +206,10 @@ class _Planner:
         left = [place.leftovers.get(name, ALWAYS) for name in names]
         if len(set(left)) == 1:
             return left[0], {}
-        reached = (
-            scanning.guard_for(self._shadows[n][len(place.levels)], place.context) for n in names
-        )
-        return Guard(
-            tuple(a & b for a, b in zip(left, reached, strict=True)), is_any=True
-        ), place.leftovers
+        shadows = (self._shadows[name][len(place.levels)] for name in names)
+        reached = (scanning.guard_for(shadow, place.context) for shadow in shadows)
+        cases = tuple(a & b for a, b in zip(left, reached, strict=True))
+        return Guard(cases, is_any=True), place.leftovers
 
     def _partials(
         self, summed: Mapping[str, str], depth: int, context: Set
@@ -235,45 +227,36 @@ class _Planner:
         return found
 
     def _vector_scan(
-        self,
-        loop: Loop,
-        bounds: Bounds,
-        body: tuple[Assignment, ...],
-        pending: Pending,
-        inner: _Place,
+        self, loop: Loop, bounds: Bounds, body: tuple[Step, ...], pending: Pending, inner: _Place
     ) -> Scan:
         """Plans a vector loop. It stays scalar if its lanes would differ in what they do."""
-        depth, label = len(inner.levels) - 1, self._named(inner.levels[-1:], 0)[0]
-        summing = {
-            d.source for d in pending.carried(loop.row_of) if d.is_reduction and d.source is d.sink
-        }
-        is_uniform = all(
-            depth not in step.guard.counters
-            and (step.statement not in summing or depth not in counters_in(step.target))
-            for step in body
-        )
-        if not is_uniform:
-            return Scan(depth, label, bounds, body)
-        steps = []
-        for step in body:
-            if step.statement in summing and step.statement.reduction and step.counters is not None:
-                kind, term = step.statement.reduction
-                step = replace(
-                    step, accumulated=Reduction(kind, self._placed(term, step.counters, inner))
-                )
-            steps.append(step)
-        return Scan(
-            depth, label, bounds, tuple(steps), widths=widths_of(loop, self._body, self._target)
-        )
+        depth, (label, note) = len(inner.levels) - 1, self._named([loop], 0)
+        summing, steps = pending.summing(loop.row_of), []
+        for step in cast("tuple[Assignment, ...]", body):
+            is_sum = step.statement in summing
+            if depth in step.guard.counters or (is_sum and depth in counters_in(step.target)):
+                return Scan(depth, label, bounds, body, note=note)
+            steps.append(self._accumulating(step, inner) if is_sum else step)
+        widths = widths_of(loop, self._body, self._target)
+        return Scan(depth, label, bounds, tuple(steps), widths=widths, note=note)
 
-    def _named(self, band: Sequence[Level], number: int) -> tuple[str, str]:
-        """Gives a label for a coordinate, and says what its loop walks."""
-        if band[0].loop.kind is Kind.WAVEFRONT and number == 0:
-            return (
+    def _accumulating(self, step: Assignment, place: _Place) -> Assignment:
+        assert step.statement and step.statement.reduction and step.counters is not None
+        kind, term = step.statement.reduction
+        return replace(step, accumulated=Reduction(kind, self._placed(term, step.counters, place)))
+
+    def _named(self, band: Sequence[Loop], number: int) -> tuple[str, str]:
+        """Gives a label for one of a band's coordinates, and says what it walks."""
+        if band[0].kind is Kind.WAVEFRONT:
+            (label, first), (other, second) = (self._walked(loop) for loop in band)
+            diagonal = (
                 "diagonal",
-                f"a wavefront; the rest is {self._named(band[1:], 0)[1] or 'the next loop'}",
+                f"a wavefront: {label} + {other}{f', with {second}' if second else ''}",
             )
-        loop = band[0 if band[number].is_wave and len(band) > 1 else number].loop
+            return (label, first) if number else diagonal
+        return self._walked(band[number])
+
+    def _walked(self, loop: Loop) -> tuple[str, str]:
         statement = max((self._body.named[name] for name in loop.row_of), key=lambda s: s.depth)
         row, labels = loop.row_of[statement.name].affine, [own.label for own in statement.loops]
         label = labels[max(row.counters)] if row.terms else "once"

@@ -1,9 +1,11 @@
 """Finds the matrix products in a statement, and writes them as tensor programs for the generator.
 
-    C[i, j] += alpha * A[i, k] * A[j, k]      becomes      P[i:m, j:n] = sum[k:d](x0[900 i + k] * x1[900 j + k])
+    C[i, j] += alpha * A[i, k] * A[j, k]      becomes
 
-with `C[i, j] += alpha * P[i, j]` after it. The kernel's sizes come with each call, and its inputs start at a
-tile's corner, so one kernel serves every tile.
+    P[i:m, j:n] = sum[k:d](x0[900 * i + k] * x1[900 * j + k])      and then      C[i, j] += alpha * P[i, j]
+
+The kernel's sizes come with each call, and its inputs start at a tile's corner, so one kernel serves every
+tile.
 """
 
 import functools
@@ -54,7 +56,8 @@ def product_axes(statement: Statement) -> Iterator[Axes]:
         kept = sorted(axis_of, key=lambda counter: (axis_of[counter], counter))
         summed = [counter for counter in range(statement.depth) if counter not in axis_of]
         for (row, column), term in itertools.product(itertools.combinations(kept, 2), summed):
-            if addends_of(statement, Axes(row, column, term)):
+            is_linear = all(x.slope(c) is not None for x in subscripts for c in (row, column))
+            if is_linear and addends_of(statement, Axes(row, column, term)):
                 yield Axes(row, column, term)
 
 

@@ -6,6 +6,8 @@ The reader walks the function once, as if running it on all counters at a time.
 - A condition on data becomes a value. Both arms are then computed, and `where` picks the results.
 - A short loop over a window is written out.
 - A loop that swaps two arrays is unrolled twice, so that each name means one array in each statement.
+
+Stored schedules name statements by their order, so a released function must keep its statements.
 """
 
 import ast

@@ -2,7 +2,16 @@
 
 from typing import NamedTuple
 
-from tensor_ir.loops.values import Apply, Element, Number, Value, elements, is_float, where
+from tensor_ir.loops.values import (
+    Apply,
+    Element,
+    Number,
+    Value,
+    common_dtype,
+    elements,
+    is_float,
+    where,
+)
 
 
 class Reduction(NamedTuple):
@@ -47,7 +56,8 @@ def _folded(target: Element, value: Value) -> tuple[str, Value | None] | None:
     if value.function == "convert":
         # A sum that is kept in fewer bits differs only in rounding, or wraps around just the same.
         is_alike = is_float(value.dtype) == is_float(value.operands[0].dtype)
-        return _folded(target, value.operands[0]) if is_alike else None
+        keeps_bits = common_dtype(value.dtype, target.dtype) == value.dtype
+        return _folded(target, value.operands[0]) if is_alike and keeps_bits else None
     if value.function == "where":
         return _extreme(target, value) if holding[0] else _conditional(target, value)
     if value.function not in ("add", "sub", "mul") or sum(holding) != 1:

@@ -18,7 +18,6 @@ class Level(NamedTuple):
 
     loop: Loop
     trip: Affine
-    is_wave: bool = False  # whether it is the inner loop of a wavefront
 
 
 def solved_counters(
@@ -27,7 +26,7 @@ def solved_counters(
     """Gives each counter by the coordinates. Those that are `free` become the next coordinates."""
     known: dict[Atom, Affine] = {c: Affine.of(_UNSOLVED + c) for c in range(statement.depth)}
     known |= {counter: Affine.of(len(levels) + n) for n, counter in enumerate(free)}
-    for loop, trip, _ in levels:
+    for loop, trip in levels:
         gap = loop.row_of[statement.name].affine.replaced(known) - trip
         for atom, coefficient in gap.terms if loop.step == 1 else ():
             if isinstance(atom, int) and atom >= _UNSOLVED and abs(coefficient) == 1:
@@ -44,7 +43,7 @@ def solved_counters(
 def on_trips(name: str, levels: Sequence[Level], counters: dict[Atom, Affine]) -> list[Affine]:
     """Gives the constraints that put a statement's instance on the present trip of every level."""
     found = []
-    for loop, trip, _ in levels:
+    for loop, trip in levels:
         within = loop.row_of[name].affine.replaced(counters) - trip * loop.step
         found += [within, -within + (loop.step - 1)]
     return [constraint for constraint in found if constraint.terms or constraint.constant < 0]

@@ -50,7 +50,7 @@ def levels_of(loop: Loop, depth: int) -> list[Level]:
     band = band_of(loop)
     if loop.kind is Kind.WAVEFRONT and len(band) == 2:
         diagonal, place = Affine.of(depth), Affine.of(depth + 1)
-        return [Level(loop, place), Level(band[1], diagonal - place, is_wave=True)]
+        return [Level(loop, place), Level(band[1], diagonal - place)]
     return [Level(own, Affine.of(depth + number)) for number, own in enumerate(band)]
 
 
@@ -68,7 +68,7 @@ def storage_of(
         if len(holders) != 1 or not isinstance(loop := holders[0], Loop):
             break
         levels, windows = levels_of(loop, depth), dict(storage.windows)
-        for own, trip, _ in levels:
+        for own, trip in levels:
             if not (matched := _matching_axis(array, users, own)):
                 return storage
             axis, shift = matched

@@ -78,7 +78,7 @@ def _require_body(
             ]
             if node.statement not in later or nodes.count(node) > 1 or schedule.is_exact:
                 raise ScheduleError(
-                    "a product stands once before a loop that holds its statement, and never in an exact schedule"
+                    "a product stands once before a loop that holds its statement, and is never exact"
                 )
         elif isinstance(node, Loop):
             band, forks = band_of(node), node.kind in (Kind.PARALLEL, Kind.WAVEFRONT)

@@ -41,6 +41,14 @@ class _Flow(NamedTuple):
     instances: Map
 
 
+class _Web(NamedTuple):
+    writers: list[Statement]
+    reads: list[_Read]
+    # The outer loops within one trip of which all its values stay. It is None if no value flows, or if one
+    # comes from before the function.
+    private_depth: int | None
+
+
 def tidied(body: Body) -> Body:
     """Gives the body with its temporaries expanded, without what is unused, and with names for all."""
     body = _needed(body)
@@ -76,43 +84,49 @@ def _with_webs_expanded(body: Body, array: Array) -> Body:
     is_reused = any(_reusing_loops([s], s.depth) for s in writers)
     if len(writers) + len(reads) > _MOST_TEMPORARY_ACCESSES or (array.shape and not is_reused):
         return body
-    flows, from_outside = list[_Flow](), set[_Read]()
-    for read in reads:
-        own, unfed = _flows_into(read, writers)
-        flows += own
-        from_outside |= set() if unfed.is_empty() else {read}
     final_writes = {} if array.is_local else _final_writes(writers)
-    links: dict[object, list[object]] = defaultdict(list)
-    for flow in flows:
-        links[flow.source].append(flow.read)
-        links[flow.read].append(flow.source)
     arrays, changed = dict(body.arrays), {s: [s] for s in body.statements}
-    for web in components([*writers, *reads], links):
-        own_writers, own_reads = [s for s in writers if s in web], [r for r in reads if r in web]
-        if not own_reads and not any(s in final_writes for s in own_writers):
-            changed |= {writer: [] for writer in own_writers}
-        if not (own_reads and own_writers) or from_outside.intersection(own_reads):
+    for web in _webs(writers, reads):
+        if not web.reads and final_writes.keys().isdisjoint(web.writers):
+            changed |= {writer: [] for writer in web.writers}
+        if web.private_depth is None:
             continue
-        depth = min(_private_depth(flow) for flow in flows if flow.source in web)
-        depth = min(depth, *(s.shared_depth(own_writers[0]) for s in own_writers))
-        counters = _reusing_loops(own_writers, depth)
+        counters = _reusing_loops(web.writers, web.private_depth)
         if not counters and (array.shape or not array.is_local):
             continue
-        users = [*own_writers, *(read.statement for read in own_reads)]
+        users = [*web.writers, *(read.statement for read in web.reads)]
         copy, prefix = _expanded(array, f"{array.name}/{len(arrays)}", counters, users)
         arrays[copy.name] = copy
-        for statement, element in own_reads:
+        for statement, element in web.reads:
             changed[statement][:1] = [
                 _reading(s, element, copy, prefix) for s in changed[statement][:1]
             ]
-        for writer in own_writers:
+        for writer in web.writers:  # an argument must still get the values that are written last
             target = _moved(writer.target, copy, prefix)
-            changed[writer] = [replace(changed[writer][0], target=target)]
-            for domain in pieces(final_writes[writer]) if writer in final_writes else ():
-                changed[writer].append(replace(writer, domain=domain, value=target))
-    return replace(
-        body, arrays=arrays, statements=tuple(s for own in changed.values() for s in own)
-    )
+            last = pieces(final_writes[writer]) if writer in final_writes else []
+            copying_out = (replace(writer, domain=domain, value=target) for domain in last)
+            changed[writer] = [replace(changed[writer][0], target=target), *copying_out]
+    statements = tuple(statement for own in changed.values() for statement in own)
+    return replace(body, arrays=arrays, statements=statements)
+
+
+def _webs(writers: Sequence[Statement], reads: Sequence[_Read]) -> Iterator[_Web]:
+    flows, unfed = list[_Flow](), set[_Read]()
+    links: dict[object, list[object]] = defaultdict(list)
+    for read in reads:
+        own, outside = _flows_into(read, writers)
+        flows += own
+        unfed.update([] if outside.is_empty() else [read])
+        for flow in own:
+            links[flow.source].append(read)
+            links[read].append(flow.source)
+    for members in components([*writers, *reads], links):
+        web = _Web([s for s in writers if s in members], [r for r in reads if r in members], None)
+        if web.writers and web.reads and unfed.isdisjoint(web.reads):
+            depths = [_private_depth(flow) for flow in flows if flow.source in members]
+            depths += [writer.shared_depth(web.writers[0]) for writer in web.writers]
+            web = web._replace(private_depth=min(depths))
+        yield web
 
 
 def _reusing_loops(writers: Sequence[Statement], depth: int) -> list[int]:

@@ -134,7 +134,8 @@ def test_a_kernel_reads_nothing_beyond_its_tiles():
 
 
 SWEEP = {
-    "loops": "def f(A):\n for i in range(1, 9):\n  for j in range(1, 8):\n   A[i, j] = A[i - 1, j + 1] + A[i, j - 1]",
+    "loops": "def f(A):\n for i in range(1, 9):\n  for j in range(1, 8):\n"
+    "   A[i, j] = A[i - 1, j + 1] + A[i, j - 1]",
     "inputs": {"A": [9, 9]},
 }
 _I, _J = {"rows": {"s0": [1, 0, 0]}}, {"rows": {"s0": [0, 1, 0]}}
@@ -150,7 +151,9 @@ def nested(outer, inner, body="s0"):
 
 
 ILLEGAL = {
-    r"s0 \(line 4\) writes an element of A that a later instance of it reads afterwards, and a loop would run": nested(_J, _I),
+    r"s0 \(line 4\) writes an element of A that a later instance of it reads afterwards": (
+        nested(_J, _I)
+    ),
     "a parallel loop would run them at the same time": nested(_I | {"kind": "parallel"}, _J),
     "a vector loop would run them at the same time": nested(_I, _J | {"kind": "vector"}),
     "would run the second before the first": nested(_I | {"unroll": 2}, _J),

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("programs", 150), ("constraints", 300), ("tables", 200), ("schedules", 300)],
+    [("programs", 150), ("constraints", 300), ("tables", 200), ("schedules", 300), ("loops", 80)],
 )
 def test_changed_inputs_are_read_or_refused(name, count):
     parser, rng = importlib.import_module(f"fuzz.{name}"), random.Random(0)

@@ -55,11 +55,13 @@ MEANINGS = {
     "a temporary outlives its source": (looping("t = x[i]", "x[i] = 0", "y[i] = t"), [X, Y]),
     "the last temporary": (looping("t = x[i] * 2", "y[i] = t", after=["return t"]), [X, Y]),
     "arrays swapped an odd number of times": (
-        looping("for j in range(1, 22):", "    y[j] = x[j - 1] + x[j + 1]", "x, y = y, x", over="5", after=["return x"]),
+        looping("for j in range(1, 22):", "    y[j] = x[j - 1] + x[j + 1]", "x, y = y, x",
+                over="5", after=["return x"]),
         [X, Y],
     ),
     "an argument as scratch": (
-        looping("for j in range(19):", "    y[j] = A[i, j] * 2", "for j in range(19):", "    A[i, j] = y[18 - j]",
+        looping("for j in range(19):", "    y[j] = A[i, j] * 2",
+                "for j in range(19):", "    A[i, j] = y[18 - j]",
                 parameters="A, y", over="len(A)"),
         [A, Y],
     ),
@@ -79,7 +81,8 @@ MEANINGS = {
         looping("y[i] = math.floor(9 * x[i]) + np.ceil(y[i]) + round(x[i] * 4) + int(x[i] * 3)"), [X, Y],
     ),
     "functions": (
-        looping("y[i] = math.exp(x[i]) + np.arctan2(x[i], y[i]) + math.tan(y[i]) + abs(x[i]) ** 1.3 + x[i] ** -2"),
+        looping("y[i] = math.exp(x[i]) + np.arctan2(x[i], y[i]) + math.tan(y[i])",
+                "y[i] += abs(x[i]) ** 1.3 + x[i] ** -2"),
         [X, Y],
     ),
     "NaN in extremes": (
@@ -91,11 +94,13 @@ MEANINGS = {
     ),
     "scalars and checks": (
         looping("x[i] = x[i] * c + n", parameters="x, c, n", over="n",
-                before=["assert n <= len(x), 'short'", "if n < 0:", "    raise ValueError('negative')", "c = c + 1"]),
+                before=["assert n <= len(x), 'short'", "if n < 0:", "    raise ValueError('negative')",
+                        "c = c + 1"]),
         [X, 0.5, 11],
     ),
     "a window": (
-        looping("for j in range(1, 18):", "    s = 0.0", "    for d in range(-1, 2):", "        s += A[i, j + d]",
+        looping("for j in range(1, 18):", "    s = 0.0", "    for d in range(-1, 2):",
+                "        s += A[i, j + d]",
                 "    B[i, j] = s", parameters="A, B", over="23"),
         [A, A],
     ),
@@ -170,7 +175,8 @@ def test_analysis_stops_at_its_limit(monkeypatch):
 
 def test_names_layout_and_line_ends_make_no_difference_to_the_key():
     first = tw.Workload.parse(description_of(looping("y[i] = 2 * np.sqrt(x[i])"), [X, Y]))
-    text = "\ufefffrom numpy import sqrt\r\nK = 2\r\ndef g(a, b):\r\n\t'Doc.'\r\n\tfor n in range(len(a)): b[n] = K*sqrt(a[n])"
+    text = "\ufefffrom numpy import sqrt\r\nK = 2\r\ndef g(a, b):\r\n\t'Doc.'\r\n"
+    text += "\tfor n in range(len(a)): b[n] = K*sqrt(a[n])"
     second = tw.Workload.parse(
         {"loops": text, "inputs": {"b": [23], "a": [23]}, "dtype": "float64"}
     )
@@ -189,7 +195,8 @@ def test_a_private_scalar_joins_no_trips_and_a_sum_is_a_reduction():
     )
     nest = nest_of(source, [A, Y])
     assert [str(d) for d in nest.dependences() if d.source is d.sink] == [
-        "s1 (line 5) writes an element of s that a later instance of it writes afterwards, as part of a reduction"
+        "s1 (line 5) writes an element of s that a later instance of it writes afterwards, "
+        "as part of a reduction"
     ]
     space = space_of(nest)
     assert [buffer.size for buffer in space.plan(space.as_written()).local_buffers.values()] == [1]

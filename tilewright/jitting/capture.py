@@ -79,7 +79,7 @@ class Captured:
 
     @cached_property
     def shaping_places(self) -> frozenset[int]:
-        """The arguments that may reach a bound, a subscript, a shape or a test, so that their values matter."""
+        """The arguments that may reach a bound, a subscript, a shape or a test."""
         names = shaping_names(self.tree.body) if self.tree else set()
         return frozenset(place for place, name in enumerate(self.parameters) if name in names)
 

@@ -16,28 +16,26 @@ from typing import Any, overload
 
 import numpy as np
 
-from tensor_ir import limits
 from tensor_ir.errors import InputError, TuningError, WorkloadError, shown
 from tensor_ir.fields import flag
 from tensor_ir.loops.source import normal_form
 from tensor_ir.loops.statements import NotAffineError, OutOfBoundsError
-from tensor_ir.loops.values import DTYPES
 from tensor_ir.targets.host_cpu import host_target
+from tilewright.jitting.arguments import Binder, kinds_of, shaping_numbers, tensor_for
 from tilewright.jitting.capture import Captured
 from tilewright.jitting.compiling import Options, compiled_for
 from tilewright.jitting.splitting import count_nests, split
 from tilewright.jitting.versions import NumbaFunction, Transformed, UnderNumba, Version
 from tilewright.locations import Location
 from tilewright_runtime.cpu.functions import DECLINED
-from tilewright_runtime.tensors import Tensor
 from tuner.budget import Budget
 
 logger = logging.getLogger("tilewright")
 
-# A whole number that shapes the loops is part of the code. One that keeps changing is left to Numba.
-_MOST_VALUES = 8
+# Shapes, and whole numbers that shape the loops, are part of the code. Calls in which they keep changing
+# are left to Numba.
+_MOST_VALUES, _MOST_VERSIONS = 8, 32
 _LARGE_ELEMENTS = 4096  # with arrays this large, Python may run a loop over time
-_PYTHON_SCALARS = {bool: "bool", int: "int64", float: "float64"}
 
 
 @overload
@@ -73,6 +71,10 @@ def jit(  # type: ignore[misc]
             raise InputError(
                 f"jit takes a Python function, not {shown(given)}; give seconds by name"
             )
+        if plain.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+            raise InputError(
+                f"jit cannot take {plain.__name__}, which has *args or **kwargs; name each argument"
+            )
         return Jitted(Captured.of(plain), options)
 
     return decorate if function is None else decorate(function)
@@ -83,39 +85,24 @@ class Jitted:
 
     def __init__(self, captured: Captured, options: Options, is_part: bool = False) -> None:
         functools.update_wrapper(self, captured.function)
-        self.py_func, self._captured, self._options, self._is_part = (
-            captured.function,
-            captured,
-            options,
-            is_part,
-        )
-        self._signature = inspect.signature(captured.function, follow_wrapped=False)
-        self._is_variadic = bool(
-            captured.function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-        )
-        self._count = len(captured.parameters)
+        self.py_func, self._captured, self._options = captured.function, captured, options
+        self._undoes = options.boundscheck and not is_part  # a part leaves that to its function
+        self._count, self._in_order = len(captured.parameters), Binder(captured.function)
         self._versions: dict[object, Version] = {}
         self._values = Counter[object]()  # how many versions differ only in their shaping numbers
         self._last: Version | None = None
-        self._quick: Callable[[Sequence[Any]], Any] = lambda _: DECLINED
+        self._quick: Callable[[Sequence[Any]], Any] = _decline
         self._lock = threading.RLock()
         # Numba's threads cannot raise an IndexError, so with checks its `prange` stays serial.
-        forks = (
-            not options.boundscheck
-            and captured.tree is not None
-            and "prange" in ast.unparse(captured.tree)
-        )
+        has_prange = captured.tree is not None and "prange" in ast.unparse(captured.tree)
+        checks = options.boundscheck
         self._numba = NumbaFunction(
-            captured.function, boundscheck=options.boundscheck, parallel=forks
+            self.py_func, boundscheck=checks, parallel=has_prange and not checks
         )
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         if named or len(arguments) != self._count:
-            if self._is_variadic and named:
-                return self.py_func(*arguments, **named)  # Numba takes no **kwargs
-            bound = self._signature.bind(*arguments, **named)
-            bound.apply_defaults()
-            arguments = (*bound.args, *bound.kwargs.values())
+            arguments = self._in_order(arguments, named)
         result = self._quick(arguments)
         return self._call_slowly(arguments) if result is DECLINED else result
 
@@ -130,24 +117,15 @@ class Jitted:
         return functools.partial(jit, **self._options._asdict()), (self.py_func,)
 
     def _call_slowly(self, arguments: Sequence[Any]) -> Any:
-        kinds = tuple(map(_kind, arguments))
-        numbers = tuple(
-            x
-            for n in self._captured.shaping_places
-            if isinstance(x := arguments[n], int | np.integer)
-        )
-        version = self._versions.get((kinds, numbers)) or self._version_for(
-            arguments, kinds, numbers
-        )
-        self._last = version
+        fixed = shaping_numbers(self._captured, arguments)
+        key = kinds_of(arguments), *fixed.values()
+        self._last = version = self._versions.get(key) or self._version_for(key, arguments, fixed)
         if isinstance(version, Transformed):
             self._quick = version.quick
             result = version.quick(arguments)
             return version(arguments) if result is DECLINED else result
-        self._quick = lambda _: DECLINED
-        if self._is_part or not self._options.boundscheck:
-            return version(arguments)
-        written = (arguments[place] for place in self._captured.written_places)
+        self._quick = _decline
+        written = (arguments[place] for place in self._captured.written_places if self._undoes)
         saved = [(x, x.copy()) for x in written if isinstance(x, np.ndarray) and x.flags.writeable]
         try:
             return version(arguments)
@@ -156,77 +134,56 @@ class Jitted:
                 array[...] = before
             raise
 
-    def _version_for(self, arguments: Sequence[Any], kinds: object, numbers: object) -> Version:
+    def _version_for(
+        self, key: tuple[object, ...], arguments: Sequence[Any], fixed: dict[str, int]
+    ) -> Version:
         with self._lock:
-            if self._values[kinds] >= _MOST_VALUES:
-                reason = f"a whole number in its bounds or indices has had more than {_MOST_VALUES} values"
-                return self._versions.setdefault((kinds, None), self._under_numba(reason))
-            if (kinds, numbers) not in self._versions:
-                self._versions[kinds, numbers] = self._new_version(arguments)
-                self._values[kinds] += 1
-            return self._versions[kinds, numbers]
+            if key in self._versions:  # another thread has just made it
+                return self._versions[key]
+            if self._values[key[0]] >= _MOST_VALUES:
+                return UnderNumba(
+                    self._numba, f"{' or '.join(fixed)} has had more than {_MOST_VALUES} values"
+                )
+            if len(self._versions) >= _MOST_VERSIONS:
+                return UnderNumba(
+                    self._numba, f"it has been called with more than {_MOST_VERSIONS} shapes"
+                )
+            self._versions[key] = version = self._new_version(arguments, fixed)
+            self._values[key[0]] += 1
+            return version
 
-    def _new_version(self, arguments: Sequence[Any]) -> Version:
+    def _new_version(self, arguments: Sequence[Any], fixed: dict[str, int]) -> Version:
         captured, tree = self._captured, self._captured.tree
         if tree is None:
-            return self._under_numba("its source cannot be found, as for a lambda or at a prompt")
+            return UnderNumba(
+                self._numba, "its source cannot be found, as for a lambda or at a prompt"
+            )
         try:
-            function = normal_form(tree, captured.outside)
+            function, named = (
+                normal_form(tree, captured.outside),
+                zip(captured.parameters, arguments, strict=True),
+            )
+            tensors = [tensor_for(name, argument) for name, argument in named if name not in fixed]
             return Transformed(
-                captured,
-                compiled_for(function, *self._described(arguments), arguments, self._options),
+                captured, compiled_for(function, tensors, fixed, arguments, self._options)
             )
         except OutOfBoundsError as error:
             raise IndexError(f"in {tree.name}, {error}; nothing was written") from None
         except NotAffineError as error:
-            text = linecache.getline(
-                captured.function.__code__.co_filename, error.line or 0
-            ).strip()
-            reason = f"{error}\n    {text}" if text else str(error)
-            is_large = any(
-                isinstance(x, np.ndarray) and x.size >= _LARGE_ELEMENTS for x in arguments
-            )
-            if parts := split(tree, captured.parameters, error.line, is_large):
-                return _InParts(captured, *parts, reason, self._options)
-            return self._under_numba(reason)
-        except (WorkloadError, TuningError) as error:
+            return self._not_affine(tree, error, arguments)
+        except (WorkloadError, TuningError, OSError) as error:
             logger.warning("%s runs under Numba, since it cannot be tuned: %s", tree.name, error)
-            return self._under_numba(str(error))
+            return UnderNumba(self._numba, str(error))
 
-    def _under_numba(self, reason: str) -> Version:
+    def _not_affine(
+        self, tree: ast.FunctionDef, error: NotAffineError, arguments: Sequence[Any]
+    ) -> Version:
+        text = linecache.getline(self.py_func.__code__.co_filename, error.line or 0).strip()
+        reason = f"{error}\n    {text}" if text else str(error)
+        is_large = any(isinstance(x, np.ndarray) and x.size >= _LARGE_ELEMENTS for x in arguments)
+        if parts := split(tree, self._captured.parameters, error.line, is_large):
+            return _InParts(self._captured, *parts, reason, self._options)
         return UnderNumba(self._numba, reason)
-
-    def _described(self, arguments: Sequence[Any]) -> tuple[list[Tensor], dict[str, int]]:
-        """Gives the arrays and run-time scalars of a call, and the numbers that shape its loops."""
-        tensors, fixed = [], {}
-        for place, (name, x) in enumerate(zip(self._captured.parameters, arguments, strict=True)):
-            dtype = (
-                x.dtype.name
-                if isinstance(x, np.ndarray | np.generic)
-                else _PYTHON_SCALARS.get(type(x))
-            )
-            shape = x.shape if isinstance(x, np.ndarray) else ()
-            is_usual = not isinstance(x, np.ndarray) or (
-                x.ndim and x.size and x.dtype.isnative and type(x) in (np.ndarray, np.memmap)
-            )
-            if (
-                isinstance(x, int | np.integer)
-                and dtype != "bool"
-                and place in self._captured.shaping_places
-            ):
-                fixed[name] = int(x)
-            elif dtype in DTYPES and is_usual and len(shape) <= limits.RANK:
-                tensors.append(Tensor(name, shape, dtype))
-            else:
-                kind = (
-                    f"{type(x).__name__} of {x.dtype}{list(shape)}"
-                    if isinstance(x, np.ndarray)
-                    else type(x).__name__
-                )
-                raise NotAffineError(
-                    f"the argument {name} is a {kind}, and only numbers and arrays of {', '.join(DTYPES)} are tuned"
-                )
-        return tensors, fixed
 
 
 class _InParts:
@@ -258,8 +215,5 @@ class _InParts:
         return "\n".join([f"runs in parts, with Python between them: {self._reason}", *parts])
 
 
-def _kind(argument: Any) -> object:
-    """Gives what a version depends on, of an argument."""
-    if isinstance(argument, np.ndarray):
-        return argument.shape, argument.dtype, type(argument)
-    return type(argument)
+def _decline(_: Sequence[Any]) -> Any:
+    return DECLINED

@@ -22,7 +22,7 @@ from tilewright_runtime.cpu.functions import DECLINED, FunctionSignature
 
 
 class CheckedKernel:
-    """Numba's kernel, behind the checks of our own: it was proved to stay inside arrays of just these shapes."""
+    """Numba's kernel behind checks of our own, since it was proved safe for just these shapes."""
 
     def __init__(self, signature: FunctionSignature, source: str, kind: str) -> None:
         try:

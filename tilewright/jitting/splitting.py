@@ -20,16 +20,11 @@ from tensor_ir.loops.source import function_of
 from tilewright.jitting.capture import shaping_names
 
 _LOOPS = (ast.For, ast.While)
-# These would change their meaning in a function of their own.
+# Inside these a loop would run in Python, or a name would change its meaning in a function of its own.
 _IMMOVABLE = (
-    ast.Yield,
-    ast.YieldFrom,
-    ast.Global,
-    ast.Nonlocal,
-    ast.Delete,
-    ast.FunctionDef,
-    ast.Lambda,
-)
+    ast.Try, ast.With, ast.Match, ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal, ast.Delete,
+    ast.FunctionDef, ast.Lambda,
+)  # fmt: skip
 
 
 class Split(NamedTuple):
@@ -47,20 +42,27 @@ def split(
     Only if its arrays are `is_large` may Python run a loop.
     """
     body = copy.deepcopy(function.body)
-    if (
-        any(isinstance(node, _IMMOVABLE) for node in _nodes(body))
-        or function.args.vararg
-        or function.args.kwarg
-    ):
+    if any(isinstance(node, _IMMOVABLE) for node in _nodes(body)):
         return None
     splitter = _Splitter(function.name, line, is_large)
-    glue = splitter.block(body, set(parameters), needed=set(), is_outermost=True)
-    is_whole = len(splitter.parts) == 1 and not splitter.has_left_work
-    if is_whole or not any(isinstance(node, ast.For) for node in _nodes(splitter.parts)):
-        return None
-    return Split(
-        ast.copy_location(function_of(function.name, parameters, glue), function), splitter.parts
+    glue, parts = (
+        splitter.block(body, set(parameters), needed=set(), is_outermost=True),
+        splitter.parts,
     )
+    is_finer = all(_size(part) < _size(function) for part in parts)
+    is_useful = (len(parts) > 1 or splitter.has_taken_cause) and any(
+        count_nests(p.body) for p in parts
+    )
+    if splitter.has_kept_loop or not (is_finer and is_useful):
+        return None
+    return Split(ast.copy_location(function_of(function.name, parameters, glue), function), parts)
+
+
+def _size(function: ast.FunctionDef) -> int:
+    """Counts the statements, but for a `return` of plain names, which every part may have."""
+    plain = (ast.Return, ast.Tuple, ast.Name, ast.Load)
+    statements = (node for node in ast.walk(function) if isinstance(node, ast.stmt))
+    return sum(not all(isinstance(n, plain) for n in ast.walk(node)) for node in statements)
 
 
 def count_nests(body: Sequence[ast.stmt]) -> int:
@@ -77,7 +79,10 @@ class _Splitter:
     def __init__(self, name: str, line: int | None, is_large: bool) -> None:
         self._name, self._line, self._is_large = name, line, is_large
         self.parts: list[ast.FunctionDef] = []
-        self.has_left_work = False  # whether the glue has taken over the cause of the split
+        self.has_taken_cause = False  # whether the glue now does what was not affine
+        self.has_kept_loop = (
+            False  # whether a loop that must not run in Python could not be cut out
+        )
 
     def block(
         self, body: list[ast.stmt], known: set[str], needed: set[str], is_outermost: bool = False
@@ -88,11 +93,8 @@ class _Splitter:
         for role, run in itertools.groupby(body, self._role):
             own = list(run)
             if role == "returns":  # a part can return only for the whole function
-                return (
-                    [*glue, self._part(body[done:], known, None)]
-                    if is_outermost
-                    else [*glue, *body[done:]]
-                )
+                self.has_kept_loop |= not is_outermost
+                return [*glue, self._part(body[done:], known, None)]
             for statements in [own] if role == "loops" else [[node] for node in own]:
                 done += len(statements)
                 after = needed | exposed_names(body[done:])
@@ -112,7 +114,7 @@ class _Splitter:
         if not isinstance(node, _LOOPS) or (
             self._is_time_loop(node) and (is_cause or isinstance(node, ast.While))
         ):
-            self.has_left_work |= is_cause
+            self.has_taken_cause |= is_cause
             return "glue"
         if _returns(node):
             return "returns"

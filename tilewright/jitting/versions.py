@@ -24,7 +24,7 @@ class Version(Protocol):
 
 
 class NumbaFunction:
-    """A function as Numba compiles it, for any types. For those that Numba cannot, it runs as plain Python."""
+    """A function as Numba compiles it. For types that Numba refuses, it runs as plain Python."""
 
     def __init__(self, function: Callable[..., Any], **options: bool) -> None:
         self._function, self._options = function, options

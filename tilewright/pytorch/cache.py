@@ -1,4 +1,4 @@
-"""Keeps compiled graphs on disk, each under a digest of all that its code depends on. They hold no weights."""
+"""Keeps compiled graphs on disk, each under a digest of all that its code depends on."""
 
 import hashlib
 import sys

@@ -86,7 +86,7 @@ class LoopDriver(Driver):
         ]
 
     def _find_first_result(self) -> None:
-        """Tries candidates until one passes. Till then, the pacing would plan for calls as slow as Numba's."""
+        """Tries candidates until one passes, or the pacing would plan for calls as slow as Numba's."""
         history = self._history
         for attempt in range(_FIRST_ATTEMPTS):
             has_passed = any(
