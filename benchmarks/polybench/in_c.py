@@ -16,7 +16,8 @@ import numpy as np
 from tensor_ir.loops.names import assigned_names, exposed_names
 
 _COMMON = ["-O3", "-march=native", "-ffast-math", "-fPIC", "-c"]
-_POLLY = ["polly", "polly-parallel", "polly-vectorizer=stripmine"]
+# At its usual position in the pipeline, Polly 14 gives wrong results for four kernels.
+_POLLY = ["polly", "polly-position=early", "polly-parallel", "polly-vectorizer=stripmine"]
 COMPILERS = {
     "gcc": ["gcc", *_COMMON, "-fopenmp"],
     "polly": ["clang", *_COMMON, *(word for flag in _POLLY for word in ("-mllvm", f"-{flag}"))],

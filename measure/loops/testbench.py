@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numba
@@ -65,8 +64,9 @@ class LoopTestbench:
         if binary.scratch_bytes > len(self._scratch.bytes):
             self._scratch = Guarded(binary.scratch_bytes, 0)
         function = CompiledFunction(self._nest.signature, binary)
-        state = function.new_state(self._scratch.bytes)
-        return Resetting(partial(function.run, state, self._arguments, self._new), self._reset)
+        return Resetting(
+            function.native_call(self._arguments, self._new, self._scratch.bytes), self._reset
+        )
 
     def _numba_call(self, kind: str) -> Resetting:
         kernel: Any = numba_kernel(self._nest.source, kind, clears_arrays=True)

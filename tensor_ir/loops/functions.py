@@ -3,7 +3,8 @@
 import ast
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from tensor_ir.limits import INDEX_MAGNITUDE
 from tensor_ir.loops.affine import Affine
@@ -12,6 +13,7 @@ from tensor_ir.loops.source import CASTS
 from tensor_ir.loops.statements import NotAffineError
 from tensor_ir.loops.values import (
     LIBRARY_FUNCTIONS,
+    Apply,
     Index,
     Number,
     Value,
@@ -27,6 +29,11 @@ from tensor_ir.loops.values import (
 
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
 _MOST_MULTIPLIED_EXPONENT = 8  # beyond this, a power would repeat its base too often
+_FOLDED: dict[str, Callable[..., float]] = {
+    "add": float.__add__, "sub": float.__sub__, "mul": float.__mul__, "div": float.__truediv__,
+    "neg": float.__neg__, "sqrt": math.sqrt, "log2": math.log2, "pow": math.pow,
+    "floor": lambda x: float(math.floor(x)), "round": lambda x: float(round(x)),
+}  # fmt: skip
 _OTHER_NAMES = {"absolute": "abs", "power": "pow", "rint": "round"}
 
 
@@ -143,7 +150,7 @@ def called(full_name: str, operands: Sequence[Value]) -> Value:
     name = _OTHER_NAMES.get(name, name.replace("arc", "a"))
     match name, operands:
         case _, [operand] if full_name in CASTS:
-            return converted(operand, CASTS[full_name])
+            return _cast(operand, CASTS[full_name])
         case "min" | "max", [_, _, *_]:
             return _extreme(name, operands)
         case "minimum" | "maximum", [first, second]:  # unlike Python's, these let any NaN through
@@ -158,7 +165,7 @@ def called(full_name: str, operands: Sequence[Value]) -> Value:
             return applied("abs", operand)
         case "floor" | "ceil" | "round", [operand]:
             rounded = _rounded(name, converted(operand, _float_dtype(operand)))
-            return rounded if module == "numpy" else converted(rounded, "int64")
+            return rounded if module == "numpy" else _cast(rounded, "int64")
         case "isnan" | "isinf" | "isfinite", [operand]:
             size = applied("abs", operand, dtype=_float_dtype(operand))
             limit = size if name == "isnan" else Number(math.inf, size.dtype)
@@ -167,6 +174,23 @@ def called(full_name: str, operands: Sequence[Value]) -> Value:
     if counts.get(name) != len(operands):
         raise NotAffineError(f"{full_name} is not supported with {len(operands)} argument(s) here")
     return applied(name.replace("fabs", "abs"), *operands, dtype=_float_dtype(*operands))
+
+
+def _cast(operand: Value, dtype: str) -> Value:
+    """Converts a value. A size such as `int(math.sqrt(n))` is worked out, so that it can be a bound."""
+    with suppress(KeyError, ArithmeticError, ValueError):
+        if dtype == "int64" and operand.dtype == "float64":
+            return number(int(_constant(operand)))
+    return converted(operand, dtype)
+
+
+def _constant(value: Value) -> float:
+    """Gives a float64 that follows from constants alone, or raises KeyError."""
+    if isinstance(value, Number):
+        return float(value.value)
+    if not isinstance(value, Apply) or value.dtype != "float64":
+        raise KeyError(value)
+    return _FOLDED[value.function](*map(_constant, value.operands))
 
 
 def _float_dtype(*operands: Value) -> str:

@@ -4,6 +4,7 @@ import ast
 import doctest
 import io
 import json
+import linecache
 import re
 import shlex
 import subprocess
@@ -18,11 +19,12 @@ from tilewright.cli.main import app
 SERVER = "127.0.0.1:8000"
 
 # A budget ends at its first limit, so a count of trials shortens a run without timing the test.
-# The PyTorch backend and `compile` take only seconds.
+# The PyTorch backend, `compile` and `jit` take only seconds.
 _SHORTER_BUDGETS = {
     r"(tilewright (?!compile).*--seconds \d+)": r"\1 --trials 3",
     r"(tilewright compile .*--seconds) \d+": r"\1 3",
-    r"\bseconds=\d+": r"\g<0>, trials=3",
+    r"(?<=jit\(seconds=)\d+": "1",
+    r"(?<!jit\()\bseconds=\d+": r"\g<0>, trials=3",
     r'(?<=, )"seconds": \d+': r'\g<0>, "trials": 3',
     r'options={"seconds": \d+': 'options={"seconds": 3',
 }
@@ -60,7 +62,14 @@ class Reader:
 
     def _run_python(self, block):
         with redirect_stdout(io.StringIO()) as printed:
-            exec(compile(self._adapted(block), block.place, "exec"), self._variables)
+            text = self._adapted(block)
+            linecache.cache[block.place] = (
+                len(text),
+                None,
+                text.splitlines(True),
+                block.place,
+            )  # for `jit`
+            exec(compile(text, block.place, "exec"), self._variables)
         return printed.getvalue()
 
     def _run_shell(self, block):

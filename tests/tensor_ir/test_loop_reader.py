@@ -98,6 +98,12 @@ MEANINGS = {
                         "c = c + 1"]),
         [X, 0.5, 11],
     ),
+    "a size from a float": (
+        looping("y[i] = x[i]", over="int(math.sqrt(len(x))) + math.ceil(23 / 2)"), [X, Y],
+    ),
+    "a sum that is cut short is no reduction": (
+        looping("s = np.int8(s) + x[i]", before=["s = 0"], after=["return s"], parameters="x"), [N + 60],
+    ),
     "a window": (
         looping("for j in range(1, 18):", "    s = 0.0", "    for d in range(-1, 2):",
                 "        s += A[i, j + d]",
@@ -181,6 +187,7 @@ def test_names_layout_and_line_ends_make_no_difference_to_the_key():
         {"loops": text, "inputs": {"b": [23], "a": [23]}, "dtype": "float64"}
     )
     assert first.key == second.key == tw.Workload.parse(second.to_json()).key
+    assert first.key == "ffc29d331224b671da93bf91f4e4414f"  # results are stored under it
     assert first.key == tw.Workload.from_definition("f", first.program.described()).key
 
 

@@ -140,6 +140,25 @@ def test_the_sweep_inside_a_while_loop_is_compiled():
     assert "a while loop" in jitted.report() and "predicted" in jitted.report()
 
 
+def first_negative(x, y):
+    for i in range(len(x)):
+        y[i] = x[i] - 0.5
+    seen = 0.0
+    for i in range(len(y)):
+        seen += y[int(x[i] * 3)]
+    for i in range(len(y)):
+        if y[i] < 0:
+            return i, seen
+    return -1, np.sum(y)
+
+
+def test_parts_pass_on_their_variables_and_may_return_early():
+    jitted = tw.jit(first_negative)
+    for x in (np.array([0.9, 0.7, 0.2, 0.1]), np.full(4, 0.8)):
+        assert_same(outcome(jitted, [x, np.zeros(4)]), outcome(first_negative, [x, np.zeros(4)]))
+    assert jitted.report().count("predicted") == 1
+
+
 def test_a_bound_that_keeps_changing_is_left_to_numba():
     jitted, x = tw.jit(smooth), RNG.random(16)
     for first in range(1, 11):

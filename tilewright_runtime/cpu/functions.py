@@ -1,6 +1,7 @@
 """Calls a compiled loop nest as the Python function that it was made from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ class CompiledFunction:
     """A compiled function. It may be called from several threads at once."""
 
     def __init__(self, signature: FunctionSignature, binary: Binary) -> None:
-        self._signature, self._binary = signature, binary
+        self._signature = signature
         tensors, parameters = signature.inputs + signature.outputs, signature.parameters
         self._caller = Caller(
             Executable(Tensors(signature.inputs, signature.outputs), binary), {}, signature.inputs
@@ -53,7 +54,7 @@ class CompiledFunction:
         names = [*parameters, *(tensor.name for tensor in self._new)]
         self._places = [names.index(tensor.name) for tensor in tensors]
         self._results = [names.index(name) for name in signature.results]
-        self._idle: list[tuple[Frame, list[Array]]] = []
+        self._idle: list[tuple[Frame, list[Array]]] = []  # each with the holders of its scalars
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
         """Runs the kernel and gives the function's result, or runs nothing and gives DECLINED."""
@@ -63,30 +64,37 @@ class CompiledFunction:
         try:
             state = self._idle.pop()
         except IndexError:
-            state = self.new_state()
+            state = self._caller.new_frame(), self._new_holders()
         try:
-            return self.run(state, arguments)
+            listed = [*arguments, *[np.empty(t.shape, t.array_dtype) for t in self._new]]
+            is_held = self._hold_scalars(listed, state[1])
+            if not (is_held and self._caller.call(state[0], *[listed[n] for n in self._places])):
+                return DECLINED
         finally:
             self._idle.append(state)
-
-    def new_state(self, scratch: Array | None = None) -> tuple[Frame, list[Array]]:
-        """Gives the memory that one call at a time needs: a frame, and an array for each scalar."""
-        return self._caller.new_frame(scratch), [np.zeros((), dtype) for *_, dtype in self._scalars]
-
-    def run(
-        self, state: tuple[Frame, list[Array]], arguments: Sequence[Any], new: Sequence[Array] = ()
-    ) -> Any:
-        """Does a call with this state. The results go into the arrays `new`, if those are given."""
-        frame, holders = state
-        listed = [*arguments, *(new or [np.empty(t.shape, t.array_dtype) for t in self._new])]
-        for (place, types, _), holder in zip(self._scalars, holders):  # noqa: B905 (it is quicker)
-            value = listed[place]
-            if type(value) not in types or (type(value) is int and abs(value) >= _INT64_LIMIT):
-                return DECLINED
-            holder[()], listed[place] = value, holder
-        if not self._caller.call(frame, *[listed[place] for place in self._places]):
-            return DECLINED
         if not self._results:
             return None
         results = [own if (own := listed[place]).ndim else own.item() for place in self._results]
         return tuple(results) if self._signature.returns_tuple else results[0]
+
+    def native_call(
+        self, arguments: Sequence[Any], results: Sequence[Array], scratch: Array
+    ) -> Callable[[], bool]:
+        """Gives the bare call of the kernel on this memory, for timing it."""
+        listed = [*arguments, *results]
+        self._hold_scalars(listed, self._new_holders())
+        return partial(
+            self._caller.call, self._caller.new_frame(scratch), *[listed[n] for n in self._places]
+        )
+
+    def _new_holders(self) -> list[Array]:
+        return [np.zeros((), dtype) for *_, dtype in self._scalars]
+
+    def _hold_scalars(self, listed: list[Any], holders: list[Array]) -> bool:
+        """Replaces each scalar by an array that holds it, and tells whether all had the right type."""
+        for (place, types, _), holder in zip(self._scalars, holders):  # noqa: B905 (it is quicker)
+            value = listed[place]
+            if type(value) not in types or (type(value) is int and abs(value) >= _INT64_LIMIT):
+                return False
+            holder[()], listed[place] = value, holder
+        return True
