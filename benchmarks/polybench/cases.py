@@ -38,7 +38,7 @@ def _steps(n: int, steps: int) -> int:
     return min(steps, n // 4)
 
 
-# At these sizes the arrays have 34 to 500 MB, but for Durbin's, which would then take days.
+# At these sizes the arrays have 32 to 400 MB, but for Durbin's, whose time grows with their square.
 CASES = {
     "gemm": Case(algebra.gemm, 2000, lambda n: [ALPHA, BETA, *_squares(n, 3)]),
     "gemver": Case(algebra.gemver, 5000, lambda n: [ALPHA, BETA, *_random((n, n), *[n] * 8)]),

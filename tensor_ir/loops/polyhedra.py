@@ -19,7 +19,7 @@ Constraints: TypeAlias = tuple[Affine, ...]
 Set: TypeAlias = Any  # of isl, which has no usable annotations
 Map: TypeAlias = Any
 
-SET_DIM, IN_DIM, OUT_DIM = isl.dim_type.set, isl.dim_type.in_, isl.dim_type.out
+SET_DIM, IN_DIM = isl.dim_type.set, isl.dim_type.in_
 _MOST_DIMENSIONS = 2 * (limits.LOOP_DEPTH + limits.SCHEDULED_DEPTH)
 _HARD_QUESTION_S, _MOST_HARD_SECONDS = 0.02, 2.0  # a usual question takes a hundredth of the first
 _NAMES = [f"x{number}" for number in range(_MOST_DIMENSIONS)]

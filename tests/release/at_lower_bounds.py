@@ -63,6 +63,18 @@ def test_the_shipped_model_scores_as_it_does_with_the_pinned_versions():
     assert shipped_scores() == pytest.approx(pinned, abs=1e-6)
 
 
+def test_it_tunes_plain_loops():
+    @tw.jit(seconds=1)
+    def sweep(x):
+        for _ in range(9):
+            for i in range(1, len(x), 2):
+                x[i] = (x[i - 1] + x[i]) / 2
+
+    sweep(ours := A.ravel().copy())
+    sweep.py_func(theirs := A.ravel().copy())
+    assert np.allclose(ours, theirs) and "checked against Numba" in sweep.report()
+
+
 def test_it_tunes_learns_backs_up_and_restores(tmp_path):
     batch = tmp_path / "layers.yaml"
     batch.write_text(f"- {MATMUL}\n- {{op: dense, m: 8, n: 32, k: 16, activation: gelu}}")

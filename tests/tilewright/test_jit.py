@@ -13,9 +13,10 @@ import pytest
 from numba import prange
 
 import tilewright as tw
+from db.results import Best
 from tensor_ir.task import Task
 from tensor_ir.trial import Status
-from tests.loop_nests import assert_same, description_of, outcome
+from tests.loop_nests import assert_same, description_of, outcome, space_of
 
 RNG = np.random.default_rng(0)
 WEIGHT = 0.25
@@ -205,6 +206,24 @@ def test_tuning_runs_on_copies_and_a_second_process_compiles_nothing(tmp_path):
     first, second = (subprocess.check_output([sys.executable, script], text=True) for _ in range(2))
     assert "tuned and checked against Numba" in first and "sqlalchemy" in first
     assert second.startswith(first.rpartition(" {")[0]) and second.endswith("set()\n")
+
+
+@pytest.mark.slow
+def test_where_numba_has_won_its_kernel_runs_and_ours_is_exported(results):
+    jitted, arguments = tw.jit(smooth), [RNG.random(50), np.zeros(50), 2.0]
+    source = f"from math import sqrt\nWEIGHT = {WEIGHT}\n{inspect.getsource(smooth)}"
+    inputs = {"x": [50], "y": [50], "scale": 1.0, "first": 1}
+    task = Task.parse({"loops": source, "inputs": inputs, "dtype": "float64"})
+    results.register(task)
+    results.publish(task, Best(space_of(task.workload.program).as_written("parallel"), 1e-6), None)
+    assert_same(outcome(jitted, arguments), outcome(smooth, arguments))
+    assert "as written, under numba.njit(parallel=True" in jitted.report()
+    ours, theirs = arguments[0].copy(), arguments[0].copy()
+    assert_same([jitted(ours, ours)], [smooth(theirs, theirs)])
+    assert "overlap" in jitted.report()
+    with pytest.raises(IndexError):
+        jitted(np.ones(60), np.zeros(50))
+    assert "tw_smooth_run" in tw.lookup(task.workload, format="c").export("c")
 
 
 @pytest.mark.slow
