@@ -32,13 +32,25 @@ _BODIES = (
     "for i in range(7, 0, -1):\n  M[i] = x[i] < c\n  N[i] = max(N[i - 1], i) if c else 3",
 )
 _OPERAND = re.compile(r"\b[AxNM]\[[^][]*\]|\b[ijtcns]\b(?! in)|\b\d+\b")
-_TEMPLATES = (
-    "(@ + ?)", "(? * @)", "(@ / ?)", "(@ // 2)", "(@ % ?)", "(@ ** ?)", "(-@)", "(not @)", "(@ < ?)", "(@ & ?)",
-    "(@ if ? else 0)", "(@ or ?)", "(@, ?)", "@[?]", "@.shape", "A[?]", "None", "True", "1e400",
-    *(f"{name}({operands})" for name in sorted({*FUNCTIONS, *CASTS, *ALLOCATIONS}) for operands in ("@", "@, ?")),
+_OPERATORS = (
+    "(@ + ?)", "(? * @)", "(@ / ?)", "(@ // 2)", "(@ % ?)", "(@ ** ?)", "(-@)", "(not @)", "(@ < ?)",
+    "(@ & ?)", "(@ if ? else 0)", "(@ or ?)", "(@, ?)", "@[?]", "@.shape", "A[?]", "None", "True", "1e400",
 )  # fmt: skip
-_PLAIN_TEMPLATES = 19  # the first ones, which are drawn as often as all the calls together
-WORDS = ["for ", " in range(", "if ", "else:", "continue", "return ", "np.", "math.", ".copy()", *_INPUTS]
+_CALLS = [
+    f"{name}({x})" for name in sorted({*FUNCTIONS, *CASTS, *ALLOCATIONS}) for x in ("@", "@, ?")
+]
+WORDS = [
+    "for ",
+    " in range(",
+    "if ",
+    "else:",
+    "continue",
+    "return ",
+    "np.",
+    "math.",
+    ".copy()",
+    *_INPUTS,
+]
 
 
 def seeds() -> list[bytes]:
@@ -50,7 +62,7 @@ def mutate(data: bytes, rng: random.Random) -> bytes:
     operands = list(_OPERAND.finditer(body))
     if not operands or rng.random() < 0.2:
         return (head + colon + with_other_number(body, rng)).encode()
-    chosen, template = rng.choice(operands), rng.choice(rng.choice([_TEMPLATES[:_PLAIN_TEMPLATES], _TEMPLATES]))
+    chosen, template = rng.choice(operands), rng.choice(rng.choice([_OPERATORS, _CALLS]))
     new = template.replace("?", rng.choice(operands)[0]).replace("@", chosen[0])
     return (head + colon + body[: chosen.start()] + new + body[chosen.end() :]).encode()
 
