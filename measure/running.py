@@ -37,16 +37,13 @@ class RunService:
         """Turns to a program: draws its test cases and computes their reference."""
         self.__dict__.clear()  # frees the last program's tensors first
         self._program, self._batches = program, TimingBatches()
+        self._too_long_s = _TOO_LONG_LOOPS_S if program.is_loops else _TOO_LONG_S
         if program.is_loops:
             from measure.loops.testbench import LoopTestbench  # only loops need Numba
 
-            self._check, self._too_long_s = (
-                LoopTestbench(cast("LoopNest", program)).check,
-                _TOO_LONG_LOOPS_S,
-            )
+            self._checker: Testbench | LoopTestbench = LoopTestbench(cast("LoopNest", program))
         else:
-            self._testbench = Testbench(program)
-            self._check, self._too_long_s = self._testbench.check, _TOO_LONG_S
+            self._checker = self._testbench = Testbench(program)
         self._period: Period | None = None  # begins with the first trial of each timing batch
         runtime().keep_whole_teams()
 
@@ -56,7 +53,7 @@ class RunService:
         A candidate that is hopeless or very slow is not called again, and keeps that latency.
         """
         self._period = self._period or Period()
-        call, cold_s = self._check(binary)
+        call, cold_s = self._checker.check(binary)
         if _HOPELESS * best_s < cold_s < _DISTURBANCE_S:
             cold_s = min(cold_s, seconds_for(call))
         is_dropped = cold_s > min(_HOPELESS * best_s + _COLD_START_S, self._too_long_s)
@@ -65,7 +62,7 @@ class RunService:
 
     def add_baseline(self, binary: Binary, latency_s: float) -> None:
         """Puts later timings on the scale of another process, in which this candidate took so long."""
-        self._batches.add_baseline(self._check(binary)[0], latency_s)
+        self._batches.add_baseline(self._checker.check(binary)[0], latency_s)
 
     def time_batch(self) -> list[float]:
         """Times the candidates of all trials since the last call together, and gives their latencies."""
@@ -74,7 +71,7 @@ class RunService:
 
     def race(self, binaries: list[Binary], seconds: float) -> list[list[float]]:
         """Checks the candidates again, and gives each one's latency in each round of a race."""
-        return race([self._check(binary)[0] for binary in binaries], seconds)
+        return race([self._checker.check(binary)[0] for binary in binaries], seconds)
 
     def sweep(self, binaries: list[Binary], point: Point, seconds: float) -> list[float | str]:
         """Checks the candidates at one point of the program's ranges, and races them there.
@@ -99,7 +96,7 @@ class RunService:
     def beside_numpy(self, binary: Binary, seconds: float) -> Comparison:
         """Races a candidate against the same program in NumPy."""
         in_numpy = partial(run_in_numpy, self._testbench.timed.program, self._testbench.inputs)
-        ours, theirs = race([self._check(binary)[0], in_numpy], seconds, _THREADS_SETTLE_S)
+        ours, theirs = race([self._checker.check(binary)[0], in_numpy], seconds, _THREADS_SETTLE_S)
         return Comparison(statistics.median(ours), statistics.median(theirs))
 
     def roofline(self, target: Target) -> Roofline:

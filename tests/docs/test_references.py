@@ -32,7 +32,9 @@ def test_relative_links_resolve(page):
 def test_named_paths_and_benchmarks_exist(page):
     text = "\n".join(code(page))
     paths = re.findall(rf"(?<![\w/.-])(?:{FOLDERS})/[\w/.-]*", text)
-    paths += [f"benchmarks/{name}.py" for name in re.findall(r"\bbenchmarks\.([a-z_]+)", text)]
+    for name in re.findall(r"\bbenchmarks\.([a-z_]+)", text):
+        is_package = (CHECKOUT / "benchmarks" / name).is_dir()
+        paths.append(f"benchmarks/{name}/__main__.py" if is_package else f"benchmarks/{name}.py")
     assert [path for path in paths if not (CHECKOUT / path).exists()] == []
 
 
