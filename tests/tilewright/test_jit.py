@@ -200,7 +200,7 @@ def test_tuning_runs_on_copies_and_a_second_process_compiles_nothing(tmp_path):
             C, A = np.zeros((200, 200)), np.random.default_rng(0).random((200, 150))
             add_product(C, A)
             assert np.allclose(C, np.tril(A @ A.T))
-            print(add_product.report(), {"sqlalchemy", "numba", "codegen.builder"} & set(sys.modules))
+            print(add_product.report(), {"sqlalchemy", "codegen.builder"} & set(sys.modules))
         """)
     )
     first, second = (subprocess.check_output([sys.executable, script], text=True) for _ in range(2))

@@ -62,7 +62,6 @@ def test_a_second_process_has_its_own_weights_and_loads_no_compiler(torch, db_pa
 
 
 def test_all_that_the_code_depends_on_is_in_the_key(torch, compiles, monkeypatch, db_path):
-    from tilewright.pytorch import cache
 
     def model(slope=0.1):
         return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LeakyReLU(slope))
@@ -79,7 +78,7 @@ def test_all_that_the_code_depends_on_is_in_the_key(torch, compiles, monkeypatch
     for size in (4, 5):
         tw.tune({"op": "matmul", "m": size, "n": 4, "k": 4}, trials=1, db=db_path)
         assert compiles(model(), x, threads=1) and not compiles(model(), x, threads=1)
-    monkeypatch.setattr(cache, "_release_digest", lambda: "another")
+    monkeypatch.setattr("tilewright.code_cache.release_digest", lambda: "another")
     assert compiles(model(), x, threads=1)
 
 
@@ -126,9 +125,10 @@ def test_a_folder_that_cannot_be_written_costs_only_a_warning(torch, compiles, f
 
 
 def test_the_files_that_were_used_longest_ago_make_room(torch, compiles, folder, monkeypatch):
-    from tilewright.pytorch import cache
 
     model, x = torch.nn.Linear(4, 4), torch.randn(3, 4)
     compiles(model, x[:1]), compiles(model, x[:2]), compiles(model, x[:1])
-    monkeypatch.setattr(cache, "_MOST_BYTES", 1.3 * sum(f.stat().st_size for f in folder.iterdir()))
+    monkeypatch.setattr(
+        "tilewright.code_cache._MOST_BYTES", 1.3 * sum(f.stat().st_size for f in folder.iterdir())
+    )
     assert compiles(model, x) and not compiles(model, x[:1]) and compiles(model, x[:2])
