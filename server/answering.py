@@ -1,6 +1,7 @@
 """The main loop of a child: it takes one request at a time from the server, and answers it."""
 
 import asyncio
+import importlib
 import json
 import logging
 import os
@@ -65,6 +66,8 @@ class Answering:
             Effort.STORED: Lookups(service, only_stored=True, parsing=nullcontext),
         }
         service.work  # noqa: B018 (so that the template imports it for all children)
+        # A brief attempt at parsing may be interrupted, and isl does not survive that in its import.
+        importlib.import_module("tensor_ir.loops.workload")
 
     def serve(self, channel: socket.socket) -> None:
         """Answers the requests on `channel`. It ends with EOFError when the server closes that."""

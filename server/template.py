@@ -54,8 +54,6 @@ def _load_model() -> None:
     for layer in shipped_prior("cpu").layers:
         layer.booster  # noqa: B018 (it loads on first use)
     importlib.import_module("sklearn.neighbors")
-    # A brief attempt at parsing may be interrupted, and isl does not survive that in its import.
-    importlib.import_module("tensor_ir.loops.workload")
 
 
 def _fork(
