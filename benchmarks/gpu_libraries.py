@@ -19,8 +19,8 @@ from codegen.cuda.compiler import build_gpu
 from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.task import Task
 from tensor_ir.workload import Workload
-from tilewright.units import format_seconds
 from tilewright_runtime.tensors import Tensor
+from tuner.units import format_seconds
 
 _ROUNDS = 9
 _GRAPH_S, _MOST_CALLS = 5e-3, 50  # a graph repeats its call for about so long

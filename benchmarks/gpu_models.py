@@ -23,8 +23,8 @@ from typing import Any
 import tilewright as tw
 from benchmarks.arena import speedup
 from benchmarks.onnx_models import RECIPES, example_inputs, export, random_model
-from tilewright.units import format_seconds
 from tilewright_runtime.model import Profile
+from tuner.units import format_seconds
 
 _ROUNDS, _CALLS = 15, 10
 _WARMING_CALLS = 4  # PyTorch compiles in the first, and records its CUDA graph in the next ones

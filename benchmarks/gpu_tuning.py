@@ -14,7 +14,7 @@ from measure.gpu.measurer import GpuMeasurer
 from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.task import Task
 from tensor_ir.trial import Status, Trial
-from tilewright.units import format_seconds
+from tuner.units import format_seconds
 
 _SHOWN_FAILURES = 8
 _measurers: list[

@@ -18,7 +18,7 @@ from benchmarks.cases import Case, select_cases
 from benchmarks.schedules import keep
 from tensor_ir.targets.kinds import resolve_target
 from tensor_ir.task import Task
-from tilewright.units import format_seconds
+from tuner.units import format_seconds
 
 PEERS = ("numpy", "torch", "onnxruntime", "halide")
 

@@ -18,7 +18,7 @@ from benchmarks.cases import Case, select_cases
 from measure.child import Child
 from measure.lock import machine_lock
 from tilewright.cli.model_plots import import_figure
-from tilewright.units import format_seconds
+from tuner.units import format_seconds
 
 _WORKLOADS = ("gemm_1024", "gemm_prime", "conv_3x3", "softmax")
 _OUR_SECONDS = (0, 2, 5, 10)  # 0 is a lookup

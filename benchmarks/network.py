@@ -17,7 +17,7 @@ from pathlib import Path
 from benchmarks.arena import Arena, speedup
 from benchmarks.cases import Case
 from tensor_ir.workload import Workload
-from tilewright.units import format_seconds
+from tuner.units import format_seconds
 
 _CONTENDERS, _ROUNDS = ("tilewright", "onnxruntime"), 6
 

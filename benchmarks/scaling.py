@@ -15,10 +15,10 @@ from benchmarks.overheads import tune_and_watch
 from db.connection import Database
 from db.results import Results
 from tensor_ir.task import Task
-from tilewright.units import format_seconds
 from tuner.budget import Budget
 from tuner.lookup import lookup
 from tuner.tuning import tune_task
+from tuner.units import format_seconds
 
 
 def pipeline(stages: int, height: int = 1080, width: int = 1920) -> dict[str, Any]:

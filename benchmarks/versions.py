@@ -20,7 +20,7 @@ from typing import Any
 from benchmarks.arena import speedup
 from benchmarks.cases import Case, select_cases
 from tensor_ir.targets.kinds import resolve_target
-from tilewright.units import format_seconds
+from tuner.units import format_seconds
 
 _HERE = Path(__file__).resolve().parent
 

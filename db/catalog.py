@@ -1,8 +1,12 @@
 """Reads stored results for the service, which hands them out as JSON and a page at a time."""
 
+import itertools
+import json
 import sqlite3
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -20,6 +24,7 @@ from db.damage import (
     select_whole,
 )
 from db.jobs import submitted_workload
+from db.names import Alias, aliases_of, index_result, matching
 from db.readers import BEST, check_trial, read_best_latency, read_best_schedule, require_legal
 from db.results import stored_best
 from db.rows import (
@@ -84,25 +89,47 @@ class Listed(NamedTuple):
     latency_s: float
     generator_version: int
     measured_at: float
+    aliases: Sequence[Alias] = ()
 
 
 def _listed(row: Row) -> Listed:
     name, shapes = whole_task_row(row).name, [shape for _, shape, *_ in row.definition["inputs"]]
     dims = row.definition.get("dims", {})
     if tuned := tuned_description(row):
-        shapes, dims = input_shapes(tuned), tuned.get("dims", {})
+        name, shapes, dims = str(tuned["name"]), input_shapes(tuned), tuned.get("dims", {})
         if dims:
             shapes = [list(capacities(x.shape)) for x in Workload.parse(tuned).inputs]
     return Listed(
         row.key,
         name,
         shapes,
-        dims,
+        {dim: ends for dim, ends in dims.items() if isinstance(ends, list)},
         target_of(row),
         read_best_latency(row),
         row.generator_version,
         row.measured_at,
     )
+
+
+def _found(
+    connection: sa.Connection,
+    results: sa.Select[Any],
+    keys: sa.Select[Any],
+    before: tuple[float, str] | None,
+    limit: int,
+) -> list[Listed]:
+    """Gives the latest of the results with these keys. It asks again if some were damaged."""
+    order = tables.search_index.c.measured_at, tables.search_index.c.task_key
+    keys = keys.where(sa.tuple_(*order) < before) if before else keys
+    keys = keys.order_by(*map(sa.desc, order)).limit(limit)
+    found: list[Listed] = []
+    for offset in itertools.count(0, limit):
+        part = connection.scalars(keys.offset(offset)).all()
+        own = results.where(_best.c.task_key.in_(part))
+        found += select_whole(connection, own, _listed, "result")
+        if len(found) >= limit or len(part) < limit:
+            break
+    return found[:limit]
 
 
 def _trial(row: Row) -> dict[str, Any]:
@@ -168,36 +195,40 @@ class Catalog:
         return count if isinstance(count, int) else 0  # the next change makes it a number again
 
     def latest(
-        self, before: tuple[float, str] | None, limit: int, name: str = "", target_key: str = ""
+        self,
+        before: tuple[float, str] | None,
+        limit: int,
+        name: str = "",
+        target_key: str = "",
+        search: str = "",
     ) -> list[Listed]:
         """Gives a page of results, the latest first.
 
-        `before` is the time and id of the last result of the previous page. `name` keeps only the
-        workloads whose name contains it, and `target_key` only the results of that target.
+        `before` is the time and id of the last result of the previous page. The other arguments
+        narrow the list down, as `names.matching` says.
         """
         order = _best.c.measured_at, _best.c.task_key
-        query = (
-            stored_tasks()
-            .join(_best)
-            .add_columns(
-                _best.c.latency_s, _best.c.is_disturbed, _best.c.generator_version, order[0]
-            )
-        )
-        if before:
-            query = query.where(sa.tuple_(*order) < before)
-        if name:
-            query = query.where(tables.workloads.c.name.icontains(name, autoescape=True))
-        if target_key:
-            query = query.where(tables.tasks.c.target_key == target_key)
-        query = query.order_by(*map(sa.desc, order))
+        figures = _best.c.latency_s, _best.c.is_disturbed, _best.c.generator_version, order[0]
+        query = stored_tasks().join(_best).add_columns(*figures).order_by(*map(sa.desc, order))
         with self._database.reading() as connection:
-            return select_whole(connection, query, _listed, "result", limit=limit)
+            if name or search or target_key:
+                found = _found(connection, query, matching(name, search, target_key), before, limit)
+            else:
+                query = query.where(sa.tuple_(*order) < before) if before else query
+                found = select_whole(connection, query, _listed, "result", limit=limit)
+            aliases = aliases_of(connection, [result.id for result in found])
+        return [result._replace(aliases=aliases[result.id]) for result in found]
 
-    def task(self, key: str) -> Task | None:
-        """Gives the task with this key, or None if there is none.
+    def aliases(self, key: str) -> list[Alias]:
+        with self._database.reading() as connection:
+            return aliases_of(connection, [key])[key]
 
-        Its workload has the names and the order that it was tuned with, where those are known.
-        Otherwise, as for a result that an earlier release tuned without a job, it is canonical.
+    def task(self, key: str, alias_key: str | None = None) -> Task | None:
+        """Gives the task with this key, or None if there is none or it lacks the alias.
+
+        Its workload has the names and the order of that alias, or else those that it was tuned with.
+        Where those are unknown, as for a result that an earlier release tuned without a job, it is
+        canonical.
         """
         query = stored_tasks().where(tables.tasks.c.key == key)
         damaged: list[Row] = []
@@ -208,11 +239,20 @@ class Catalog:
             if not rows:
                 return None
             description = tuned_description(rows[0]) or submitted_workload(connection, key)
+            aliases = {alias.key: alias for alias in aliases_of(connection, [key])[key]}
+        alias = aliases.get(alias_key or Alias("", "", json.dumps(description)).key)
+        if alias_key and not alias:
+            return None
+        if alias and alias.workload:
+            description = json.loads(alias.workload)
+        task = None
         with suppress(WorkloadError):
-            tuned = Task(Workload.parse(description), target_of(rows[0]))
-            if tuned.key == key:
-                return tuned
-        return task_of(rows[0])
+            task = Task(Workload.parse(description), target_of(rows[0]))
+        if not (task and task.key == key):
+            task = task_of(rows[0])
+        if task and alias:
+            task = Task(replace(task.workload, name=alias.name, from_op=alias.from_op), task.target)
+        return task
 
     def trials(self, after: int, limit: int, **owner: str) -> list[dict[str, Any]]:
         """Gives a page of the trials of one `job_id` or one `task_key`, oldest first."""
@@ -240,5 +280,6 @@ class Catalog:
             is_there = connection.execute(sa.delete(_best).filter_by(task_key=key)).rowcount == 1
             if is_there:
                 connection.execute(sa.delete(_trials).filter_by(task_key=key))
+                index_result(connection, key)
                 count_change(connection)
             return is_there

@@ -18,9 +18,10 @@ from db.soundness import LASTING_TABLES, Sieve, all_rows, reachable_rows, requir
 from tensor_ir.errors import DatabaseError
 
 _ROWS_AT_ONCE = 2000
-# All that a lookup or an explanation reads.
+# All that a lookup, a search or an explanation reads.
 _BUNDLE_TABLES = (
     tables.workloads, tables.targets, tables.tasks, tables.best_schedules, tables.rooflines, tables.models,
+    tables.aliases, tables.search_index,
 )  # fmt: skip
 
 

@@ -17,7 +17,6 @@ from tensor_ir.canonical import digest
 from tensor_ir.entries import Entry
 from tensor_ir.errors import InputError, TilewrightError
 from tensor_ir.targets.matching import Wanted, wanted_from_json, wanted_to_json
-from tensor_ir.workload import Workload
 
 
 class JobState(StrEnum):
@@ -53,6 +52,7 @@ class JobOrder:
     trials: int | None = None
     seed: int = 0
     priority: int = 0
+    name: str | None = None  # such as that of the file that listed the workloads
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,14 @@ class Item(NamedTuple):
     workload: dict[str, Any]
     weight: int
     result: dict[str, Any] | None
+    aliases: dict[str, Any]  # from `Entry.aliases_json`
 
     def entry(self) -> Entry:
-        return Entry(Workload.parse(self.workload), self.weight)
+        return Entry.parse({"workload": self.workload, "count": self.weight} | self.aliases)
+
+    @property
+    def twin_names(self) -> list[str]:
+        return [twin["name"] for twin in self.aliases.get("twins", ())]
 
 
 class Event(NamedTuple):
@@ -113,14 +118,18 @@ class JobQueue:
         items = [(json.dumps(entry.workload.to_json()), entry.weight) for entry in order.entries]
         row = {"target": wanted_to_json(order.target), "seconds": order.seconds}
         row |= {"trials": order.trials, "seed": order.seed}
-        request_key = digest([row, items])
+        aliases = [entry.aliases_json() for entry in order.entries]
+        # A request with none of these further names keeps the key that earlier releases gave it.
+        names = [order.name, *(own.get("twins") for own in aliases)]
+        request_key = digest([row, items, names] if any(names) else [row, items])
         with self._database.writing() as connection:
             job_id = _job_of_receipt(connection, receipt, request_key) if receipt else None
             if job_id is None:
                 job_id = _join_active_job(connection, request_key, order.priority)
                 if job_id is None:
                     row |= {"request_key": request_key, "priority": order.priority}
-                    job_id = self._enqueue(connection, row, items, most_queued)
+                    row |= {"name": order.name}
+                    job_id = self._enqueue(connection, row, items, aliases, most_queued)
                 if receipt:
                     kept = {"key": receipt, "request_key": request_key, "job_id": job_id}
                     connection.execute(sa.insert(job_receipts), kept)
@@ -133,6 +142,7 @@ class JobQueue:
         connection: sa.Connection,
         row: dict[str, Any],
         items: list[tuple[str, int]],
+        aliases: list[dict[str, Any]],
         most: float,
     ) -> str:
         """Inserts a new job and gives its id, unless `most` jobs are waiting already."""
@@ -144,6 +154,7 @@ class JobQueue:
         connection.execute(sa.insert(jobs).values(**row, **fresh, created_at=self._database.now))
         rows = [
             {"job_id": job_id, "position": position, "workload": workload, "count": count}
+            | {"aliases": json.dumps(aliases[position])}
             for position, (workload, count) in enumerate(items)
         ]
         connection.execute(sa.insert(job_workloads), rows)
@@ -266,7 +277,7 @@ def read_jobs(
 def _job(row: Row) -> Job:
     first, count, done = list(row)[-3:]
     others = f" and {count - 1} more" if count > 1 else ""
-    name = json.loads(first)["name"] + others
+    name = row.name or json.loads(first)["name"] + others
     return Job(
         row.id, name, JobState(row.state), wanted_from_json(row.target), row.seconds, row.trials,
         row.seed, row.priority, row.error, row.is_cancelling, row.created_at, row.finished_at,
@@ -289,7 +300,7 @@ def read_items(connection: sa.Connection, job_id: str) -> list[Item]:
     query = own.add_columns(columns.result)
     results = dict(select_whole(connection, query, read_result, "result of a job"))
     damaged: list[Row] = []
-    query = own.add_columns(columns.workload, columns["count"])
+    query = own.add_columns(columns.workload, columns["count"], columns.aliases)
     items = select_whole(connection, query, read_item, "workload of a job", damaged=damaged)
     if damaged:
         raise damaged_error(connection, f"job {job_id}")
@@ -299,7 +310,9 @@ def read_items(connection: sa.Connection, job_id: str) -> list[Item]:
 def read_item(row: Row) -> Item:
     workload, count = json.loads(row.workload), row._mapping["count"]
     require(isinstance(workload["name"], str) and count > 0, "its name or count is unreadable")
-    return Item(workload, count, None)
+    item = Item(workload, count, None, json.loads(row.aliases or "{}"))
+    require(all(isinstance(name, str) for name in item.twin_names), "a twin's name is no text")
+    return item
 
 
 def read_result(row: Row) -> tuple[int, dict[str, Any] | None]:

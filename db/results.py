@@ -14,6 +14,7 @@ from db.claims import Claim
 from db.connection import Database
 from db.damage import Row, passing_over_damaged_pages, select_whole
 from db.learning import Learning
+from db.names import index_result
 from db.readers import (
     BEST,
     read_best_latency,
@@ -98,10 +99,11 @@ class Results:
         self._writing = claim.writing if claim else database.writing
         self._damaged_trials: list[Row] = []  # they would keep their schedules from being stored
 
-    def register(self, task: Task) -> None:
-        """Stores what identifies the task. Call this before storing anything else for it."""
+    def register(self, *tasks: Task) -> None:
+        """Stores what identifies each task, and its names. Call this before storing anything else."""
         with self._writing() as connection:
-            insert_task(connection, task)
+            for task in tasks:
+                insert_task(connection, task)
 
     def add_trials(self, task: Task, trials: Sequence[Trial], notes: Sequence[Note] = ()) -> None:
         """Stores trials in one transaction. A schedule that is already stored keeps its record."""
@@ -214,6 +216,7 @@ class Results:
                     _current(task) | values | {"measured_at": time.time()}
                 )
             )
+            index_result(connection, task.key)
             count_change(connection)
         return winner
 

@@ -11,6 +11,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from db import tables
 from db.damage import MALFORMED, Row, require, select_whole
+from db.names import Alias, add_aliases, own_aliases
 from db.readers import check_definition, read_target, require_task_key
 from tensor_ir.canonical import describe
 from tensor_ir.errors import WorkloadError
@@ -55,11 +56,14 @@ def task_rows(task: Task) -> dict[sa.Table, dict[str, Any]]:
     }
 
 
-def insert_task(connection: sa.Connection, task: Task, keeps_names: bool = True) -> None:
+def insert_task(
+    connection: sa.Connection, task: Task, keeps_names: bool = True, aliases: Sequence[Alias] = ()
+) -> None:
     """Stores what identifies a task, and writes any of it anew that is damaged.
 
     With `keeps_names`, the workload's own names and order are kept for its exports. Once the task
-    has a result they never change, so that neither does the signature of an export.
+    has a result they never change, so that neither does the signature of an export. Later
+    names become aliases. `aliases` replaces those of the task's own workload.
     """
     rows = task_rows(task)
     if keeps_names and not _has_settled_names(connection, task):
@@ -70,6 +74,8 @@ def insert_task(connection: sa.Connection, task: Task, keeps_names: bool = True)
             insert_new(connection, table, [row])
         elif wrong := {k: v for k, v in row.items() if not _may_stay(k, stored[k], v, row["key"])}:
             connection.execute(sa.update(table).filter_by(key=row["key"]).values(wrong))
+    own = own_aliases(task) if keeps_names else [Alias(task.workload.name, "", None)]
+    add_aliases(connection, task, aliases or own)
 
 
 def _may_stay(column: str, stored: Any, new: Any, key: str) -> bool:

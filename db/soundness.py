@@ -20,6 +20,7 @@ from db.damage import (
     warn,
 )
 from db.jobs import JobState, read_event, read_item, read_result
+from db.names import read_alias
 from db.rows import stored_tasks, task_of
 from db.studies import read_study, read_study_trial
 from db.tokens import read_token
@@ -27,16 +28,17 @@ from tensor_ir.errors import DatabaseError
 from tensor_ir.targets.matching import wanted_from_json
 
 _ROWS_AT_ONCE = 2000
-# The tables that are checked and backed up. Rows of `workers` expire in seconds, and the counter
-# in `properties` mends itself.
-LASTING_TABLES = [
-    t for t in tables.metadata.sorted_tables if t not in (tables.properties, tables.workers)
-]
+# The tables that are checked and backed up. Rows of `workers` and `study_asks` expire, and the
+# counter in `properties` mends itself.
+_PASSING_TABLES = (tables.properties, tables.workers, tables.study_asks)
+LASTING_TABLES = [t for t in tables.metadata.sorted_tables if t not in _PASSING_TABLES]
 _CHECKS: dict[sa.Table, Callable[[Row], object]] = {
     tables.workloads: lambda row: readers.check_definition(row.definition, row.key),
     tables.targets: lambda row: readers.read_target(row.description, row.key),
     tables.rooflines: readers.read_roofline,
     tables.tasks: readers.require_task_key,
+    tables.aliases: read_alias,
+    tables.search_index: lambda row: None,
     tables.trials: readers.check_trial,
     tables.best_schedules: readers.read_best_schedule,
     tables.jobs: lambda row: (JobState(row.state), wanted_from_json(row.target)),

@@ -1,25 +1,50 @@
 """Stores studies: searches over parameter spaces that callers define and measure."""
 
 import json
+import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from db import tables
 from db.connection import Database
-from db.damage import Row, damaged_error, require, select_whole
+from db.damage import MALFORMED, Row, damaged_error, require, select_whole
 from db.rows import insert_new
 from tensor_ir.canonical import digest
+
+Config = dict[str, Any]
+
+_trials, _asks = tables.study_trials, tables.study_asks
 
 
 class StudyTrial(NamedTuple):
     """One configuration, with the latency that it had on one device."""
 
     device: str
-    config: dict[str, Any]
+    config: Config
     latency_s: float | None  # None for a failure
+
+
+class Result(NamedTuple):
+    """What a caller tells of one configuration."""
+
+    config: Mapping[str, Any]
+    latency_s: float | None
+    detail: str = ""  # why it failed
+
+
+class Overview(NamedTuple):
+    """One line of a list of studies: the trials under one key on one device."""
+
+    key: str
+    device: str
+    trials: int
+    failures: int
+    best_s: float | None
+    last_at: float
 
 
 def read_study_trial(row: Row) -> StudyTrial:
@@ -45,35 +70,105 @@ class Studies:
 
     def trials(self, study: str) -> list[StudyTrial]:
         """Gives the trials under this key on every device, oldest first."""
-        table = tables.study_trials
-        query = sa.select(table).filter_by(study=study).order_by(table.c.id)
+        return list(self.trials_after(study, 0).values())
+
+    def trials_after(self, study: str, after: int) -> dict[int, StudyTrial]:
+        """Gives, by their ids, those of the same trials whose id is above `after`."""
+        query = sa.select(_trials).filter_by(study=study).where(_trials.c.id > after)
         with self._database.reading() as connection:
-            return select_whole(connection, query, read_study_trial, "trial of a study")
+            found = select_whole(
+                connection,
+                query.order_by(_trials.c.id),
+                lambda row: (row.id, read_study_trial(row)),
+                "trial of a study",
+            )
+        return dict(found)
+
+    def results(self, study: str, device: str) -> list[Result]:
+        """Gives the results on one device for a report, oldest first.
+
+        It passes over what cannot be read, and spares the time of checking each row's digest.
+        """
+        columns = sa.cast(_trials.c.config, sa.Text), _trials.c.latency_s, _trials.c.detail
+        query = sa.select(*columns).filter_by(study=study, device=device).order_by(_trials.c.id)
+        with self._database.reading() as connection:
+            rows = connection.execute(query).all()
+        found, decode = [], json.JSONDecoder().raw_decode
+        for text, latency_s, detail in rows:
+            with suppress(*MALFORMED):
+                config, _ = decode(text)
+                if isinstance(config, dict) and (latency_s is None or 0 < latency_s < math.inf):
+                    found.append(Result(config, latency_s, str(detail)))
+        return found
+
+    def overviews(self) -> list[Overview]:
+        """Gives each study that has trials on a device."""
+        count, latency = sa.func.count(), _trials.c.latency_s
+        figures = count, count - sa.func.count(latency), sa.func.min(latency)
+        owner, last_at = (_trials.c.study, _trials.c.device), sa.func.max(_trials.c.created_at)
+        query: sa.Select[Any] = sa.select(*[*owner, *figures, last_at]).group_by(*owner)
+        with self._database.reading() as connection:
+            return select_whole(connection, query, Overview._make, "study")
 
     def add(
         self, study: str, device: str, config: Mapping[str, Any], latency_s: float | None
     ) -> None:
         """Stores one result. A configuration that is already stored keeps its first record."""
-        self.add_all(study, device, [(config, latency_s)])
+        self.add_all(study, device, [Result(config, latency_s)])
 
-    def add_all(
-        self, study: str, device: str, results: Iterable[tuple[Mapping[str, Any], float | None]]
-    ) -> None:
+    def add_all(self, study: str, device: str, results: Iterable[Result]) -> None:
         """Stores the results in one transaction. They replace records that are damaged."""
-        table, owner = tables.study_trials, {"study": study, "device": device}
+        owner = {"study": study, "device": device}
         rows = [
-            owner | {"config_key": digest(config), "config": dict(config)}
-            | {"latency_s": latency_s, "created_at": time.time()}
-            for config, latency_s in results
+            owner | {"config_key": digest(config), "config": dict(config), "latency_s": latency_s}
+            | {"detail": detail.replace("\0", " "), "created_at": time.time()}
+            for config, latency_s, detail in results
         ]  # fmt: skip
         keys = [row["config_key"] for row in rows]
-        earlier = sa.select(table).filter_by(**owner).where(table.c.config_key.in_(keys))
+        earlier = sa.select(_trials).filter_by(**owner).where(_trials.c.config_key.in_(keys))
         damaged: list[Row] = []
         with self._database.writing() as connection:
             select_whole(connection, earlier, read_study_trial, "trial of a study", damaged=damaged)
             for row in damaged:
-                connection.execute(sa.delete(table).filter_by(id=row.id))
-            insert_new(connection, table, rows)
+                connection.execute(sa.delete(_trials).filter_by(id=row.id))
+            insert_new(connection, _trials, rows)
+            asked = sa.delete(_asks).filter_by(**owner)
+            connection.execute(asked.where(_asks.c.config_key.in_(keys)))
+
+    def asked(self, study: str, device: str, is_held: bool) -> list[Config]:
+        """Gives what was asked for and not told: that which a caller still holds, or the rest."""
+        holds = _asks.c.expires_at > self._database.now
+        query = sa.select(_asks.c.config).filter_by(study=study, device=device)
+        query = query.where(holds if is_held else ~holds).order_by(_asks.c.expires_at)
+        with self._database.reading() as connection:
+            return select_whole(connection, query, lambda row: dict(row.config), "ask of a study")
+
+    def hold(
+        self, study: str, device: str, configs: Sequence[Config], hold_s: float
+    ) -> list[Config]:
+        """Reserves configurations for one caller, and gives those that no other has or has told."""
+        owner, wanted = {"study": study, "device": device}, {digest(c): c for c in configs}
+        told, asked = (
+            sa.select(table.c.config_key).filter_by(**owner).where(table.c.config_key.in_(wanted))
+            for table in (_trials, _asks)
+        )
+        with self._database.writing() as connection:
+            now = connection.execute(sa.select(self._database.now)).scalar_one()
+            for key in set(connection.scalars(told.union(asked.where(_asks.c.expires_at > now)))):
+                del wanted[key]
+            expired = sa.delete(_asks).filter_by(**owner).where(_asks.c.config_key.in_(wanted))
+            connection.execute(expired)
+            held = owner | {"expires_at": now + hold_s}
+            rows = [held | {"config_key": key, "config": c} for key, c in wanted.items()]
+            insert_new(connection, _asks, rows)
+        return list(wanted.values())
+
+    def release(self, study: str, device: str, configs: Sequence[Config]) -> None:
+        """Lets the next caller have configurations that were asked for and will not be told."""
+        own = sa.update(_asks).filter_by(study=study, device=device)
+        own = own.where(_asks.c.config_key.in_([digest(config) for config in configs]))
+        with self._database.writing() as connection:
+            connection.execute(own.values(expires_at=0))
 
     def define(self, definition: Mapping[str, Any]) -> str:
         """Stores a study's definition and gives its id, which is the same for equal definitions."""

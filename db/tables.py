@@ -18,7 +18,7 @@ from sqlalchemy import (
     false,
 )
 
-REVISION = "0005"
+REVISION = "0006"
 VERSION_TABLE = "tilewright_version"
 
 metadata = MetaData()
@@ -64,6 +64,30 @@ tasks = Table(
     Column("threads", Integer, nullable=False),
     # The workload with the user's names, as JSON text to keep their order.
     Column("tuned_as", Text),
+)
+
+# Each workload that a task was asked for as. `names.Alias` describes the columns.
+aliases = Table(
+    "aliases",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("task_key", ForeignKey("tasks.key"), nullable=False),
+    Column("key", _Key, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("from_op", Text, nullable=False),
+    Column("workload", Text),
+    UniqueConstraint("task_key", "key", name="uq_aliases_key"),
+)
+
+# All that a search reads, copied into one narrow table, since a search has to scan it whole.
+search_index = Table(
+    "search_index",
+    metadata,
+    Column("task_key", ForeignKey("tasks.key"), primary_key=True),
+    Column("target_key", _Key, nullable=False),
+    Column("measured_at", Double),  # of its result, if it has one
+    Column("names", Text, nullable=False),  # `search_text` writes these two
+    Column("details", Text, nullable=False),
 )
 
 trials = Table(
@@ -120,6 +144,7 @@ jobs = Table(
     Column("deaths", Integer, nullable=False, server_default="0"),
     Column("spent_s", Double, nullable=False, server_default="0"),
     Column("is_cancelling", Boolean, nullable=False, server_default=false()),
+    Column("name", Text),  # if the submitter gave one
     Index("ix_jobs_queue", "state", "priority", "created_at"),
     Index("ix_jobs_latest", "created_at", "id"),
 )
@@ -132,6 +157,7 @@ job_workloads = Table(
     Column("workload", Text, nullable=False),  # JSON text, which keeps the order of the inputs
     Column("result", JSON(none_as_null=True)),
     Column("count", Integer, nullable=False, server_default="1"),
+    Column("aliases", Text),  # JSON text from `Entry.aliases_json`
 )
 
 job_events = Table(
@@ -210,5 +236,17 @@ study_trials = Table(
     Column("config", JSON, nullable=False),
     Column("latency_s", Double),
     Column("created_at", Double, nullable=False),
+    Column("detail", Text, nullable=False, server_default=""),  # why it failed
     UniqueConstraint("study", "device", "config_key", name="uq_study_trials_config"),
+)
+
+# The configurations that some caller has been given, and has not yet told the result of.
+study_asks = Table(
+    "study_asks",
+    metadata,
+    Column("study", Text, primary_key=True),
+    Column("device", Text, primary_key=True),
+    Column("config_key", _Key, primary_key=True),
+    Column("config", JSON, nullable=False),
+    Column("expires_at", Double, nullable=False),  # from then on, another caller may be given it
 )

@@ -17,6 +17,7 @@ import sqlalchemy as sa
 from db import tables
 from db.connection import Database
 from db.damage import select_whole
+from db.names import Alias, aliases_of, index_result
 from db.results import latency_columns, stored_best, trial_row
 from db.rows import (
     count_change,
@@ -35,7 +36,7 @@ from tensor_ir.schedule import Schedule
 from tensor_ir.targets.kinds import target_from_json
 from tensor_ir.task import Task
 from tensor_ir.trial import Status, Trial
-from tensor_ir.workload import Workload
+from tensor_ir.workload import Workload, checked_name
 
 FORMAT, FORMAT_VERSION = "tilewright-export", 1
 
@@ -51,7 +52,7 @@ _TRIAL = (
     "detail",
     "created_at",
 )
-_STUDY_TRIAL = ("study", "device", "config", "latency_s", "created_at")
+_STUDY_TRIAL = ("study", "device", "config", "latency_s", "created_at", "detail")
 _Record = dict[str, Any]
 _Merge = Callable[[sa.Connection], None]
 
@@ -84,6 +85,9 @@ def records(database: Database, with_trials: bool = True) -> Iterator[_Record]:
             }
             if tuned := tuned_description(row):
                 described["tuned_as"] = json.dumps(tuned)  # as text, which keeps the inputs' order
+            with database.reading() as connection:
+                aliases = aliases_of(connection, [row.key])[row.key]
+            described["aliases"] = [alias._asdict() for alias in aliases]
             yield {"kind": "task", **described, "best": best[0] if best else None, "trials": trials}
     targets = {
         row["key"]: row["description"] for row in rows(tables.targets, ["key", "description"])
@@ -223,7 +227,8 @@ def _parsed(record: _Record, added: Counter[str]) -> _Merge:
             "config": dict(record["config"])
         }
         known = {"config_key": digest(row["config"]), "created_at": _positive(record["created_at"])}
-        rows = {tables.study_trials: {**row, **known, "latency_s": latency_s}}
+        result = {"latency_s": latency_s, "detail": _text(record.get("detail", ""))}
+        rows = {tables.study_trials: {**row, **known, **result}}
     else:
         raise ValueError(f"its kind is {shown(record['kind'])}")
 
@@ -241,6 +246,7 @@ def _parsed_task(record: _Record, added: Counter[str]) -> _Merge:
     if tuned and tuned.key != workload.key:
         raise ValueError("the workload that it was tuned as computes something else")
     task = Task(tuned or workload, target_from_json(record["target"]))
+    aliases = [_parsed_alias(fields, task, record) for fields in record.get("aliases", ())]
 
     def generator(fields: Mapping[str, Any]) -> _Record:
         return {
@@ -271,12 +277,20 @@ def _parsed_task(record: _Record, added: Counter[str]) -> _Merge:
         }
 
     def store(connection: sa.Connection) -> None:
-        insert_task(connection, task, keeps_names=tuned is not None)
+        insert_task(connection, task, tuned is not None, aliases)
         insert_new(connection, tables.trials, trials)
         if best and _replaces_best(connection, task, best):
             added["schedules"] += 1
 
     return store
+
+
+def _parsed_alias(fields: Mapping[str, Any], task: Task, record: _Record) -> Alias:
+    text = fields["workload"]
+    is_checked = text in (None, record.get("tuned_as"))
+    if not is_checked and Workload.parse(json.loads(text)).key != task.workload.key:
+        raise ValueError(f"its alias {shown(fields['name'])} computes something else")
+    return Alias(checked_name(fields["name"]), _text(fields["from_op"]), text)
 
 
 def _replaces_best(connection: sa.Connection, task: Task, best: _Record) -> bool:
@@ -291,5 +305,6 @@ def _replaces_best(connection: sa.Connection, task: Task, best: _Record) -> bool
         return False
     connection.execute(sa.delete(table).filter_by(**key))
     connection.execute(sa.insert(table), best)
+    index_result(connection, task.key)
     count_change(connection)
     return True

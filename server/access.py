@@ -15,7 +15,7 @@ from server.settings import MAX_HEAD_BYTES, Settings
 from tensor_ir.errors import DatabaseError, shown
 
 _TRUST_S = 1.0  # how long a token counts as valid without asking the database again
-_READING_POSTS = ("/v1/lookup", "/v1/lookups", "/v1/workloads")
+_READING_POSTS = ("/v1/lookup", "/v1/lookups", "/v1/explain", "/v1/workloads")
 
 
 def needed_scope(method: str, path: str) -> str | None:

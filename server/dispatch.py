@@ -33,7 +33,8 @@ _CACHED_REPLIES, _CACHED_REPLY_BYTES = 2000, 24_000
 _CORES_PER_PLACE, _MOST_PLACES = 4, 4
 _EVENTS = re.compile(r"/v1/jobs/[^/]+/events")
 # The paths that explain or export a schedule, which may need the cost model.
-_NEEDS_MODEL = re.compile(r"/v1/schedules/[^/]+(/export/.*)?")
+_NEEDS_MODEL = re.compile(r"/v1/schedules/[^/]+(/export/.*)?|/v1/explain")
+_READS_STUDIES = ("/v1/studies", "/v1/studies/report")  # a GET of these needs no search
 _SCOPE_FIELDS = (
     "type", "http_version", "method", "scheme", "path", "raw_path", "root_path", "query_string",
     "headers", "server", "token",
@@ -57,7 +58,7 @@ class Lanes:
         self.exact = Lane(template, Rules(readers, _BRIEF_CPU_S, niceness=0, most_waiting=2000))
         self.records = Lane(template, Rules(places + 1, slice_s=0.2, niceness=5))
         self.model = Lane(template, Rules(places, slice_s=1.0, niceness=5, needs_model=True))
-        # One place, so that a study stays with the child that knows what it has handed out.
+        # One place, so that a study stays with the child that has its model trained.
         self.studies = Lane(template, Rules(1, slice_s=1.0, niceness=5, needs_model=True))
 
     def close(self) -> None:
@@ -123,7 +124,7 @@ class Dispatch:
         method, path, lanes = call.scope["method"], call.scope["path"], self._lanes
         if method == "POST" and path in ("/v1/lookup", "/v1/lookups"):
             return await self._look_up(call, MAX_CPU_S if path == "/v1/lookup" else MAX_BULK_CPU_S)
-        if path.startswith("/v1/studies"):
+        if path.startswith("/v1/studies") and not (method == "GET" and path in _READS_STUDIES):
             study_id = "".join(path.split("/")[3:4]) or None
             return await lanes.studies.answer(call, Effort.FULL, MAX_CPU_S, study_id)
         needs_model = method != "DELETE" and _NEEDS_MODEL.fullmatch(path)

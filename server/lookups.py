@@ -58,7 +58,7 @@ class Lookups:
         """Answers one lookup. With `tune_on_miss`, a missing or stale result also queues a job."""
         target = self._target(body, token)
         with self._parsing():
-            task = _keyed(Workload.parse(body.workload), target)
+            task = _keyed(Entry.parse(body.workload).workload, target)
         stored = self._service.catalog.stored(task)
         if self._only_stored and _needs_work(stored, body):
             changes = None if body.tune_on_miss else self._changes()

@@ -42,10 +42,10 @@ def tagged(request: Request, response: Response) -> Response:
     return response
 
 
-def found(value: T | None, what: str) -> T:
+def found(value: T | None, what: str, by: str = "id") -> T:
     """Gives the value, or raises a 404 that names `what` if it is None."""
     if value is None:
-        raise HTTPException(404, f"there is no {what} with this id")
+        raise HTTPException(404, f"there is no {what} with this {by}")
     return value
 
 

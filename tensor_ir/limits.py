@@ -23,6 +23,8 @@ SIZE_CHARACTERS = 1000  # of one formula of the dims
 CONDITIONS = 256  # on the dims
 EXPECTED_VALUES = 10_000  # of one dim
 NAME_CHARACTERS = 200
+OP_LINE_CHARACTERS = 500  # of an op with its parameters, as people see it
+ALIASES = 1000  # the names that are kept for one result
 THREADS = 1024  # of a target or a schedule
 
 # Plain loops.

@@ -79,6 +79,10 @@ class Workload:
         default_factory=dict, repr=False
     )  # it steers tuning, and is in no key
     fixed_dims: Point = field(default_factory=dict, repr=False)  # the lines may use these too
+    # Only for people: the op and its parameters, like "softmax m=64 n=1000", if an op built it.
+    from_op: str = field(default="", repr=False)
+    # Workloads that compute the same and were merged into this one, which keeps their names.
+    twins: tuple[Workload, ...] = field(default=(), repr=False)
 
     @staticmethod
     def parse(description: object) -> Workload:
@@ -124,9 +128,9 @@ class Workload:
         defaults = {
             "name": fields["op"], "inputs": inputs, "constants": built.constants, "outputs": built.outputs,
         }  # fmt: skip
-        return Workload.from_stages(
-            built.stages, defaults | given | {"dims": dims, "requires": requires}
-        )
+        described = defaults | given | {"dims": dims, "requires": requires}
+        workload = Workload.from_stages(built.stages, described)
+        return replace(workload, from_op=_op_line(fields["op"], parameters))
 
     @staticmethod
     def _checked(
@@ -244,6 +248,8 @@ class Workload:
             program=self.program.narrowed(canonical),
             sizing=self.sizing.narrowed(named.values()),
             expected={},
+            from_op=self.from_op.partition(" ")[0],
+            twins=(),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -277,6 +283,20 @@ def _in_one_form(description: object) -> Mapping[str, Any]:
             f"a workload has either an op ({', '.join(OPS)}) or a program or loops with their inputs"
         )
     return description
+
+
+def _op_line(op: str, parameters: Mapping[str, object]) -> str:
+    """Writes an op with its parameters as the command line takes them."""
+    words = [op, *(f"{name}={_typed(v)}" for name, v in parameters.items() if v is not None)]
+    return "".join(filter(str.isprintable, " ".join(words)))[: limits.OP_LINE_CHARACTERS]
+
+
+def _typed(value: object) -> str:
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}:{_typed(item)}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return ",".join(map(_typed, value))
+    return str(value).lower() if isinstance(value, bool) else str(value).replace(" ", "")
 
 
 def checked_name(name: object) -> str:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
-from tensor_ir.entries import parse_entries
+from tensor_ir.entries import Entry, parse_entries
 from tensor_ir.errors import InputError, ServerError, TilewrightError, TuningError
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.kinds import resolve_target
@@ -70,7 +70,7 @@ class Client(AbstractContextManager["Client"]):
     ) -> Document:
         """Gives the server's answer to a lookup as JSON, and compiles nothing."""
         body = {
-            "workload": Workload.parse(workload).to_json(),
+            "workload": _asked(Workload.parse(workload), options),
             **_targeted(target, threads),
             **options,
         }
@@ -95,7 +95,7 @@ class Client(AbstractContextManager["Client"]):
         for start in range(0, len(parsed), _LOOKUPS_AT_ONCE):
             part = parsed[start : start + _LOOKUPS_AT_ONCE]
             body = {
-                "workloads": [w.to_json() for _, w in part],
+                "workloads": [_asked(w, options) for _, w in part],
                 **_targeted(target, threads),
                 **options,
             }
@@ -119,17 +119,19 @@ class Client(AbstractContextManager["Client"]):
         seed: int = 0,
         priority: int = 0,
         idempotency_key: str | None = None,
+        name: str | None = None,
     ) -> Document:
         """Queues a job with one budget for all the workloads, and gives it without waiting.
 
         Each workload may have a `count`. A repeat with the same `idempotency_key` gets the same
-        job.
+        job. Without a `name`, the job is called after its first workload.
         """
         entries = parse_entries(
             [workloads] if isinstance(workloads, Workload | Mapping) else workloads
         )
         body = {"workloads": [entry.to_json() for entry in entries], **_targeted(target, threads)}
         body |= {**vars(Budget.parse(seconds, trials)), "seed": seed, "priority": priority}
+        body |= {"name": name} if name else {}
         headers = {"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)}
         return dict(self.request("POST", "/v1/jobs", body, headers=headers))
 
@@ -180,9 +182,15 @@ class Client(AbstractContextManager["Client"]):
         """Yields a job's trials, the oldest first."""
         return self._transport.items(f"{_job_path(job)}/trials")
 
-    def schedules(self, name: str | None = None, target: str | None = None) -> Iterator[Document]:
-        """Yields the stored results, the latest first. `name` may be a part of a name."""
-        return self._transport.items("/v1/schedules", name=name, target=target)
+    def schedules(
+        self, name: str | None = None, target: str | None = None, search: str | None = None
+    ) -> Iterator[Document]:
+        """Yields the stored results, the latest first.
+
+        `name` may be a part of any of a result's names. `search` has words that must all be among
+        its names, its op, its tensors and its sizes.
+        """
+        return self._transport.items("/v1/schedules", name=name, target=target, q=search)
 
     def export(self, schedule_id: str, format: str, workload: Work | None = None) -> str:
         """Gives a stored result as source code in `format`.
@@ -249,6 +257,11 @@ def answer_of(workload: Workload, job: Mapping[str, Any]) -> Answer:
     if result is None or "error" in result:
         raise TuningError(job["error"] or f"job {job['id']} was cancelled before it had a result")
     return Answer.from_json(workload, result)
+
+
+def _asked(workload: Workload, options: Mapping[str, Any]) -> Document:
+    """Gives a lookup's workload as JSON. If a job may come of it, that includes its op."""
+    return Entry(workload).to_json() if options.get("tune_on_miss") else workload.to_json()
 
 
 def _job_path(job: JobRef) -> str:

@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tensor_ir.task import Task
-from tilewright.units import format_seconds
 from tuner.outcome import Progress
+from tuner.units import format_seconds
 
 _REDRAW_S, _LOG_S = 0.1, 2.0
 
@@ -42,28 +42,38 @@ def result_line(elapsed_s: float, trials: int, result: Mapping[str, Any]) -> str
 
 
 @contextmanager
-def progress_display(task: Task) -> Iterator[Callable[[Progress], None]]:
-    """Opens the display, and yields the function to call with each report of progress."""
-    console = Console(stderr=True, highlight=False, markup=False, emoji=False)
-    console.print(f"Tuning {task.workload.name} on {task.target}", soft_wrap=True)
+def live_line(title: str, is_quiet: bool = False) -> Iterator[Callable[..., None]]:
+    """Opens a display, and yields the function to call with the time, the share done and a text."""
+    console = Console(stderr=True, highlight=False, markup=False, emoji=False, quiet=is_quiet)
+    console.print(title, soft_wrap=True)
     next_s = 0.0
     # Drawing happens between trials. A refresh thread would run while a kernel is being timed.
     with Live(
         Text("starting"), console=console, auto_refresh=False, transient=True, redirect_stdout=False
     ) as live:
 
-        def show(progress: Progress) -> None:
+        def show(elapsed_s: float, fraction: float, text: str, is_due: bool = False) -> None:
             nonlocal next_s
-            if progress.elapsed_s < next_s and progress.phase != "finals":
+            if elapsed_s < next_s and not is_due:
                 return
-            next_s = progress.elapsed_s + (_REDRAW_S if console.is_terminal else _LOG_S)
+            next_s = elapsed_s + (_REDRAW_S if console.is_terminal else _LOG_S)
             if not console.is_terminal:
-                console.print(describe_progress(progress), soft_wrap=True)
+                console.print(text, soft_wrap=True)
                 return
             row = Table.grid(padding=(0, 1))
-            row.add_row(
-                ProgressBar(1, progress.fraction, width=14), Text(describe_progress(progress))
-            )
+            row.add_row(ProgressBar(1, fraction, width=14), Text(text))
             live.update(row, refresh=True)
 
         yield show
+
+
+@contextmanager
+def progress_display(task: Task) -> Iterator[Callable[[Progress], None]]:
+    """Opens the display, and yields the function to call with each report of progress."""
+    with live_line(f"Tuning {task.workload.name} on {task.target}") as show:
+
+        def show_progress(progress: Progress) -> None:
+            text = describe_progress(progress)
+            show(progress.elapsed_s, progress.fraction, text, is_due=progress.phase == "finals")
+
+        yield show_progress

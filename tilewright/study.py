@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from db.connection import Database
-from db.studies import Studies
+from db.studies import Result, Studies
 from tensor_ir.errors import InputError, shown
 from tensor_ir.fields import whole_number
 from tilewright.storage import Location, database_location
@@ -67,12 +67,20 @@ class Study(AbstractContextManager["Study"]):
         """Gives up to `count` configurations not yet asked for, or none if it finds none."""
         return self._search.ask(whole_number("count", count, 1, _MAX_ASKED, InputError))
 
-    def tell(self, config: Mapping[str, Any], latency_s: float | None) -> None:
-        """Reports a latency in seconds, or None for a failure. A configuration keeps its first."""
+    def release(self, configs: Sequence[Mapping[str, Any]]) -> None:
+        """Gives back configurations that will not be measured, so that the next `ask` has them."""
+        self._search.release(configs)
+
+    def tell(self, config: Mapping[str, Any], latency_s: float | None, detail: str = "") -> None:
+        """Reports a latency in seconds, or None for a failure, whose cause may be the `detail`.
+
+        A configuration keeps its first result.
+        """
         config, latency_s = self._search.understood(config, latency_s)
         self._search.tell(config, latency_s)
         if self._database:
-            Studies(self._database).add(self._key, self._device, config, latency_s)
+            result = Result(config, latency_s, str(detail))
+            Studies(self._database).add_all(self._key, self._device, [result])
 
 
 def _name(what: str, value: object) -> str:

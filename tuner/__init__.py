@@ -20,8 +20,9 @@ Without measuring: `lookup` gives an `answer` from stored results, `nearest` and
 
 The rest: `backends` has what differs between kinds of hardware, `spaces` gives a target its space and
 features, `local_site` offers this machine to jobs, `training` builds the cost model,
-`parameters` tunes a caller's own space, `onnx_check` checks a model's workloads, and `messages`
-has the bodies of the REST API.
+`parameters` tunes a caller's own space and `programs` a caller's own program, `onnx_check` checks a
+model's workloads, `messages` has the bodies of the REST API, `units` writes quantities for people,
+and `spreadsheets` writes CSV.
 
 This package may import `cost_model`, `measure`, `db`, `codegen`, `search_space`, `model_graph`,
 `tensor_ir` and `tilewright_runtime`. It may not import `server` or `tilewright`.

@@ -86,6 +86,8 @@ class Batch:
                 share.spent_s = STORED_TRIAL_S * self._results.count_trials(share.task)
                 share.needs_first_slice = stored.is_disturbed
                 self._report(share, stored)
+        if self._answers:  # these may get no slice, and yet be asked for under new names
+            self._results.register(*(share.task for share in self._answers))
 
     def _run_slices(self, sharing: Sharing) -> Ending | None:
         """Runs slices until there are no more. It gives an ending only if that was cut short."""

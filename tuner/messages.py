@@ -11,15 +11,15 @@ T = TypeVar("T")
 MAX_WORKLOADS = 1000
 _MATMUL: dict[str, Any] = {"op": "matmul", "m": 512, "n": 512, "k": 512}
 _Workloads = Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_WORKLOADS)]
-_Line = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f]+$")]
+Line = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f]+$")]
 Grade = Literal["exact", "nearest", "predicted"]
 
 
-class _Request(BaseModel):
+class StrictRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class _Targeted(_Request):
+class _Targeted(StrictRequest):
     target: str | dict[str, Any] = Field(
         "cpu",
         description="`cpu` or `cuda` (the server's), a preset, the id of a worker's hardware, or "
@@ -38,6 +38,7 @@ class JobRequest(_Targeted):
     trials: int | None = Field(None, description="For the whole job.")
     seed: int = 0
     priority: int = Field(0, ge=-1000, le=1000, description="Higher runs first.")
+    name: Line | None = Field(None, description="Defaults to that of the first workload.")
 
 
 class LookupOptions(_Targeted):
@@ -64,7 +65,28 @@ class LookupsRequest(LookupOptions):
     workloads: _Workloads
 
 
-class ExportRequest(_Request):
+class ExplainRequest(_Targeted):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"workload": _MATMUL}]})
+
+    workload: dict[str, Any]
+    parameters: list[str] = Field(
+        [], max_length=100, description="More of its fields as a person types them, like `pad=1,2`."
+    )
+
+
+class OpParameter(BaseModel):
+    name: str
+    required: bool
+    default: Any
+
+
+class OpStatus(BaseModel):
+    name: str
+    summary: str
+    parameters: list[OpParameter]
+
+
+class ExportRequest(StrictRequest):
     model_config = ConfigDict(json_schema_extra={"examples": [{"workload": _MATMUL}]})
 
     workload: dict[str, Any] = Field(description="The export gets its names and order of inputs.")
@@ -162,11 +184,15 @@ class SummaryRow(BaseModel):
     share: float | None
     id: str | None
     error: str | None
+    positions: list[int] = Field(description="Of its workloads in the job.")
+    names: list[str] = Field(description="Of those workloads, and of all that were merged in.")
+    alias: str = Field(description="Gives the stored result the names that this job asked with.")
 
 
 class Summary(BaseModel):
     rows: list[SummaryRow] = Field(description="Workloads that compute the same share one.")
     total_s: float = Field(description="Of the measured latencies, each times its count.")
+    partial: bool = Field(description="Some row has no latency, and so is missing from the total.")
     breakdown_s: dict[str, float] = Field(description="Where the tuning time went, by activity.")
 
 
@@ -182,9 +208,24 @@ class TrialRecord(BaseModel):
     created_at: float
 
 
+class TrialSample(BaseModel):
+    trials: int
+    sampled: int
+    pairs: list[list[float]] = Field(description="The predicted and the measured seconds of each.")
+
+
+class JobCharts(TrialSample):
+    curves: dict[str, list[list[float]]] = Field(
+        description="By a workload's position: the seconds spent, and the search's best from then on."
+    )
+    last_event: int = Field(description="Pass it as `after` to get only what is new of the curves.")
+
+
 class ScheduleSummary(BaseModel):
     id: str
     name: str
+    names: list[str] = Field(description="All that it was tuned or submitted under.")
+    from_op: str | None = Field(description="The op with its parameters, if one is known.")
     input_shapes: list[list[int]]  # a run-time size is at its capacity
     dims: dict[str, list[int]] = {}
     target: dict[str, Any]
@@ -194,17 +235,36 @@ class ScheduleSummary(BaseModel):
     measured_at: float
 
 
-class ScheduleDetail(LookupAnswer):
+class Explanation(LookupAnswer):
     workload: dict[str, Any] = Field(description="As it was tuned; canonical if that is unknown.")
+    from_op: str | None
+    alias: str = Field(description="The key of this workload's names.")
     formats: list[str] = Field(description="Those that may suit its kind of hardware.")
     loop_nest: str
-    flops: int
+    key: dict[str, str] = Field(description="The meaning of each notation in the loop nest.")
+    choices: dict[str, list[str]] = Field(description="What the schedule does, in words.")
+    figures: dict[str, str] = Field(description="Its origin, its speed and its limits, in words.")
+    calling: dict[str, Any] = Field(description="How to call it, and the names of its exports.")
+    flops: int = Field(description="Those that the kernel does, after its rewrites.")
+    written_flops: int | None = Field(description="Those of the program as it is written.")
+    threads_used: int
     tensor_bytes: int
     scratch_bytes: int
     packed_bytes: int
     buffers: list[dict[str, Any]]
     roofline: dict[str, Any] | None
     estimated: dict[str, Any] = Field(description="From the analytical model; not measured.")
+
+
+class AliasStatus(BaseModel):
+    alias: str
+    name: str
+    from_op: str | None
+    inputs: list[str] | None = Field(description="In their order; null if they were not kept.")
+
+
+class ScheduleDetail(Explanation):
+    aliases: list[AliasStatus] = Field(description="Each way in which it was tuned or submitted.")
 
 
 class BatchListing(BaseModel):
@@ -227,45 +287,7 @@ class TargetStatus(BaseModel):
     target: dict[str, Any]
 
 
-class StudyRequest(_Request):
-    model_config = ConfigDict(json_schema_extra={"examples": [{
-        "key": "my kernel 4096", "device": "H100", "constraints": ["block * warps <= 512"],
-        "configs": {"block": [32, 64, 128], "warps": [2, 4, 8]},
-    }]})  # fmt: skip
-
-    key: _Line = Field(description="Names the kernel and its problem.")
-    device: _Line
-    configs: dict[str, list[Any]] | list[dict[str, Any]]
-    constraints: list[str] = Field([], max_length=200)
-    seed: int = 0
-
-
-class StudyResult(_Request):
-    config: dict[str, Any]
-    latency_s: float | None = Field(description="Null for a failure.")
-
-
-class StudyStatus(BaseModel):
-    id: str
-    key: str
-    device: str
-    trials: int
-    best: StudyResult | None
-
-
-class AskRequest(_Request):
-    count: int = Field(1, ge=1, le=256)
-
-
-class Asked(BaseModel):
-    configs: list[dict[str, Any]] = Field(description="Empty once no new one can be found.")
-
-
-class TellRequest(_Request):
-    results: list[StudyResult] = Field(min_length=1, max_length=1000)
-
-
-class TokenRequest(_Request):
+class TokenRequest(StrictRequest):
     name: str = Field(examples=["build farm"])
     scope: Literal["read", "tune", "admin"] = "read"
 

@@ -5,7 +5,7 @@ folder.
 
 - `plain`, `c`, `cuda` and `numba` hold the kernel that Tilewright itself runs, or its schedule as JSON.
   `interface` writes the C declarations, `c_sizes` the run-time sizes, and `c_main` a
-  program that tests the C export.
+  program that tests the C export. `c_example` is a short one that calls it.
   `c_library` joins the C of many kernels into a whole model.
 - `tvm`, `halide` and `mlir` restate the plan's nests and leave lowering to that compiler. They build on
   `definitions` and `formulas`. `integers` serves TVM and Halide, `even_tiling` TVM, and `linalg` MLIR.

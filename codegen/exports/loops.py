@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from codegen.c.printer import print_c
-from codegen.exports import c, interface
+from codegen.exports import c, c_example, interface
 from codegen.exports.subject import Subject, parameter_name
 from codegen.loops.scans import lower_loops
 from tensor_ir.loops.plan import LoopPlan
@@ -45,6 +45,20 @@ def as_header_and_source(subject: Subject[Any]) -> tuple[str, str]:
 
 
 WRITERS: dict[str, Callable[[Subject[Any]], str]] = {"json": as_json, "c": as_one_file}
+
+
+def example(subject: Subject[Any]) -> c_example.Example:
+    plan: LoopPlan = subject.plan
+    parameters, declared = _parameters(plan), []
+    for name, own in parameters.items():
+        array = plan.nest.body.arrays[name]
+        if array.shape or any(tensor.name == name for tensor in plan.nest.outputs):
+            comment = f"{array.dtype}{list(array.shape)}"
+            declared.append(c_example.allocation(own, array.dtype, array.shape, comment))
+        else:
+            declared.append(f"{interface.ELEMENTS[array.dtype]} {own} = 1;")
+    call = f"{subject.prefix}_run({', '.join(parameters.values())}, scratch);"
+    return c_example.program(subject, declared, [call])
 
 
 def _parameters(plan: LoopPlan) -> dict[str, str]:

@@ -1,97 +1,67 @@
-// Small SVG charts.
+// The dashboard's charts, each with the note that says how to read it.
 
-import { flops, note, seconds } from "./dom.js";
+import { note } from "./dom.js";
+import { count, flops, percent, plain, seconds } from "./formats.js";
+import { plot } from "./plot.js";
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [520, 300, 82, 22, 22, 40];
+const ROOF_SPAN = 8; // the roof is drawn so many times to each side of the kernel and of the ridge
 
-function svg(tag, attributes, ...children) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
-}
+/** Turns points into stairs, on which each value holds until the next. */
+const stairs = (points) => points.flatMap((point, n) => (n ? [[point[0], points[n - 1][1]], point] : [point]));
 
-function linearTicks(low, high) {
-  const rough = (high - low) / 6;
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
-  const first = Math.ceil(low / step);
-  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, n) => (first + n) * step);
-}
-
-function logTicks(low, high) {
-  if (high / low < 5) return linearTicks(low, high);
-  const factors = high / low < 150 ? [1, 2, 5] : [1];
-  const powers = Array.from({ length: 30 }, (_, n) => 10 ** (n - 12));
-  return powers.flatMap((power) => factors.map((f) => f * power)).filter((v) => v >= low && v <= high);
-}
-
-/** An axis from pixel `from` to pixel `to` that holds all the values. A linear one starts at 0. */
-function scale(values, { isLog }, from, to) {
-  const most = values.reduce((a, b) => Math.max(a, b));
-  const low = isLog ? values.reduce((a, b) => Math.min(a, b)) / 1.15 : 0;
-  const high = isLog ? most * 1.15 : most * 1.05 || 1;
-  const warp = isLog ? Math.log : (value) => value;
-  const place = (value) => from + ((to - from) * (warp(value) - warp(low))) / (warp(high) - warp(low));
-  return { place, ticks: (isLog ? logTicks : linearTicks)(low, high) };
-}
-
-function chart(title, { x, y, line = [], guide = [], dots = [], radius = 3 }) {
-  const points = [...line, ...guide, ...dots];
-  const across = scale(points.map((point) => point[0]), x, LEFT, WIDTH - RIGHT);
-  const up = scale(points.map((point) => point[1]), y, HEIGHT - BOTTOM, TOP);
-  const path = (kind, corners) =>
-    svg("polyline", { class: kind, points: corners.map(([a, b]) => `${across.place(a)},${up.place(b)}`).join(" ") });
-  const text = (at, height, anchor, words) => svg("text", { x: at, y: height, "text-anchor": anchor }, words);
-  return svg(
-    "svg",
-    { class: "chart", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title },
-    ...across.ticks.flatMap((tick) => [
-      svg("path", { class: "grid", d: `M${across.place(tick)} ${TOP}V${HEIGHT - BOTTOM}` }),
-      text(across.place(tick), HEIGHT - BOTTOM + 15, "middle", x.show(tick)),
-    ]),
-    ...up.ticks.flatMap((tick) => [
-      svg("path", { class: "grid", d: `M${LEFT} ${up.place(tick)}H${WIDTH - RIGHT}` }),
-      text(LEFT - 6, up.place(tick) + 4, "end", tick ? y.show(tick) : "0"),
-    ]),
-    text((LEFT + WIDTH) / 2, HEIGHT - 4, "middle", x.label),
-    text(LEFT, 12, "start", y.label),
-    path("guide", guide),
-    path("line", line),
-    ...dots.map(([a, b]) => svg("circle", { cx: across.place(a), cy: up.place(b), r: radius })),
-  );
-}
-
-const plain = (value) => String(Number(value.toPrecision(3)));
-
-/** `points` are the seconds spent, and the latency from then on. */
-export function curve(points, label) {
+/** `points` are the seconds spent with the search's best from then on, and `winner` is the stored latency. */
+export function searchCurve(points, winner) {
   if (!points.length) return note("Nothing has been measured yet.");
-  const line = points.flatMap((point, n) => (n ? [[point[0], points[n - 1][1]], point] : [point]));
-  const axes = { x: { label: "seconds spent", show: plain }, y: { label, show: seconds } };
-  return chart("Latency against time", { ...axes, line, dots: points.slice(-1) });
+  const axes = { x: { label: "seconds spent", show: plain }, y: { label: "best so far", show: seconds } };
+  const mark = winner && { at: [points.at(-1)[0], winner], label: `winner: ${seconds(winner)}` };
+  return [
+    plot("Latency against time", { ...axes, lines: { line: stairs(points) }, mark }),
+    winner && note(
+      `The line is the least of many quick timings, which runs low. It ends at ${seconds(points.at(-1)[1])}. ` +
+      `The winner was timed again with care, and ${seconds(winner)} is what is stored.`,
+    ),
+  ];
 }
 
-export function predictedAgainstMeasured(trials) {
-  const dots = trials.filter((t) => t.latency_s && t.predicted_s).map((t) => [t.predicted_s, t.latency_s]);
-  if (!dots.length) return note("No trial has both figures yet.");
-  const ends = [Math.min, Math.max].map((pick) => dots.flat().reduce((a, b) => pick(a, b)));
+export function predictedAgainstMeasured({ pairs, sampled, trials }) {
+  if (!pairs.length) return note("No trial has both figures yet.");
+  const ends = [Math.min(...pairs.flat()), Math.max(...pairs.flat())];
   const axis = (label) => ({ label, show: seconds, isLog: true });
   const axes = { x: axis("predicted, before it was measured"), y: axis("measured") };
-  return chart("Predicted against measured", { ...axes, dots, guide: ends.map((end) => [end, end]) });
+  const share = sampled < trials ? ` These are ${count(sampled)} of the ${count(trials)} trials, evenly spread.` : "";
+  return [
+    plot("Predicted against measured", { ...axes, dots: pairs, lines: { guide: ends.map((end) => [end, end]) } }),
+    note(`Each dot is a trial. One on the line was predicted exactly.${share}`),
+  ];
 }
 
-export function roofline(schedule) {
-  const { roofline: roof, latency_s: latency } = schedule;
-  if (!roof || !latency || !schedule.flops) return note("There is no roofline for this result.");
-  const intensity = schedule.flops / schedule.tensor_bytes;
-  const ridge = roof.peak_flops / roof.memory_bytes_per_s;
-  const corners = [Math.min(intensity, ridge) / 8, ridge, Math.max(intensity, ridge) * 8];
-  return chart("Roofline", {
-    x: { label: "operations for each byte of tensors", show: plain, isLog: true },
-    y: { label: "speed, under the measured peaks", show: flops, isLog: true },
-    guide: corners.map((at) => [at, Math.min(roof.peak_flops, at * roof.memory_bytes_per_s)]),
-    dots: [[intensity, schedule.flops / latency]],
-    radius: 6,
+/** Draws the very roof that the explanation's share is of, so memory is no part of it for cached tensors. */
+export function roofline({ roofline: roof, latency_s: latency, flops: done, tensor_bytes: size, figures }) {
+  if (!roof?.share || !done) return null;
+  const intensity = done / size;
+  const ridge = roof.fits_in_cache ? intensity : roof.peak_flops / roof.memory_bytes_per_s;
+  const limit = (at) => (roof.fits_in_cache ? roof.peak_flops : Math.min(roof.peak_flops, at * roof.memory_bytes_per_s));
+  const corners = [Math.min(intensity, ridge) / ROOF_SPAN, ridge, Math.max(intensity, ridge) * ROOF_SPAN];
+  const at = [intensity, done / latency];
+  return [
+    plot("Roofline", {
+      x: { label: "operations for each byte of tensors", show: plain, isLog: true },
+      y: { label: "operations done, under the measured peaks", show: flops, isLog: !roof.fits_in_cache },
+      lines: { guide: corners.map((a) => [a, limit(a)]), gap: [at, [intensity, limit(intensity)]] },
+      mark: { at, label: `${percent(roof.share, 0)} of the roof` },
+    }),
+    note(`The ${figures.roofline.replace(" allows ", " roof allows ")}.`),
+  ];
+}
+
+export function studyProgress({ sample, records, trials }) {
+  if (!records.length) return note("No trial has succeeded yet.");
+  const best = records.at(-1);
+  return plot("Latency of each trial", {
+    x: { label: "trial", show: (tick) => (Number.isInteger(tick) ? count(tick) : "") },
+    y: { label: "latency, and the best so far", show: seconds, isLog: true },
+    dots: sample,
+    lines: { line: stairs([...records, [trials, best[1]]]) },
+    mark: { at: best, label: `best: ${seconds(best[1])}` },
   });
 }

@@ -1,63 +1,66 @@
-// Elements and formats. Text only ever enters the page as text nodes, never as markup.
+// Elements. Text only ever enters the page as text nodes, never as markup.
 
-export function el(tag, properties = {}, ...children) {
+import { query } from "./api.js";
+
+export const present = (children) =>
+  children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
+
+export function el(tag, { dataset, style, ...properties } = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children.flat().filter((child) => child != null && child !== false));
+  Object.assign(element.dataset, dataset);
+  Object.assign(element.style, style);
+  element.append(...present(children));
   return element;
 }
 
-export const section = (title, ...children) => el("section", {}, el("h2", {}, title), ...children);
-export const note = (text) => el("p", { className: "note" }, text);
-export const link = (hash, text) => el("a", { href: `#${hash}` }, text);
-export const field = (label, input) => el("label", {}, label, input);
+export const section = (title, ...children) => el("section", {}, el("h2", {}, title), children);
+export const heading = (title) => el("h1", { tabIndex: -1 }, title);
+export const note = (...children) => el("p", { className: "note" }, children);
+export const row = (...children) => el("div", { className: "row" }, children);
+export const pair = (...children) => el("div", { className: "pair" }, children);
+export const code = (text) => el("pre", { tabIndex: 0 }, text);
+export const link = (path, text, fields = {}) => el("a", { href: `#${path}${query(fields)}` }, text);
+export const button = (text, onclick, more = {}) => el("button", { type: "button", onclick, ...more }, text);
 
+/** A list of named facts. Those without a value are left out. */
 export function facts(pairs) {
   const known = Object.entries(pairs).filter(([, value]) => value != null);
-  return el("dl", {}, known.flatMap(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]));
+  const item = ([name, value]) => el("div", { dataset: { key: name } }, el("dt", {}, name), el("dd", {}, value));
+  return el("dl", {}, known.map(item));
 }
 
-/** `columns` maps a heading to a function of the row. A heading that starts with ">" is of numbers. */
-export function table(columns, rows, whenEmpty) {
-  if (!rows.length) return note(whenEmpty);
-  const cells = (tag, content) =>
-    Object.entries(columns).map(([heading, show]) =>
-      el(tag, { className: heading.startsWith(">") ? "number" : "" }, content(heading, show)),
+/**
+ * A table. `columns` maps each heading to a function of the row, and one that starts with ">" is of numbers.
+ * `keyOf` tells a row from the others when the table is refreshed.
+ */
+export function table(columns, rows, keyOf = (_, position) => position) {
+  const shown = Object.entries(columns).map(([title, show]) => ({
+    title: title.replace(/^>/, ""),
+    className: title.startsWith(">") ? "number" : "",
+    show,
+  }));
+  const head = el("tr", {}, shown.map(({ title, className }) => el("th", { className, scope: "col" }, title)));
+  const line = (item, position) =>
+    el("tr", { dataset: { key: keyOf(item, position) } },
+      shown.map(({ title, className, show }) =>
+        el("td", { className, dataset: { label: title } }, el("div", {}, show(item)))),
     );
-  const head = el("tr", {}, cells("th", (heading) => heading.replace(">", "")));
-  const body = rows.map((row) => el("tr", {}, cells("td", (_, show) => show(row))));
-  return el("table", {}, el("thead", {}, head), el("tbody", {}, body));
+  return el("table", {}, el("thead", {}, head), el("tbody", {}, rows.map(line)));
+}
+
+/** A horizontal bar that fills a `share` of its place, with a text after it. */
+export function bar(share, text, kind = "") {
+  const filled = el("span", { className: kind, style: { width: `${100 * share}%` } });
+  return el("div", { className: "bar" }, el("span", { className: "track" }, filled), el("span", {}, text));
 }
 
 export function save(name, text) {
-  const href = URL.createObjectURL(new Blob([text]));
+  const href = URL.createObjectURL(new Blob([text], { type: "application/octet-stream" }));
   el("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 10_000);
 }
 
-/** An event handler whose failure shows at the top of the page. */
-export const guarded = (handle) => async (event) => {
-  event?.preventDefault?.();
-  showProblem(null);
-  await Promise.resolve(handle(event)).catch(showProblem);
-};
-
-export function showProblem(error) {
-  Object.assign(document.querySelector("#problem"), { hidden: !error, textContent: error?.message ?? "" });
-}
-
-function scaled(value, units) {
-  const [size, unit] = units.find(([size]) => value >= size * 0.9995) ?? units.at(-1);
-  return `${Number((value / size).toPrecision(3))} ${unit}`;
-}
-
-export const seconds = (value) =>
-  value == null ? null : scaled(value, [[1, "s"], [1e-3, "ms"], [1e-6, "µs"], [1e-9, "ns"]]);
-export const flops = (value) => scaled(value, [[1e12, "TFLOP/s"], [1e9, "GFLOP/s"], [1e6, "MFLOP/s"]]);
-export const bytes = (value) => scaled(value, [[2 ** 30, "GiB"], [2 ** 20, "MiB"], [1024, "KiB"], [1, "B"]]);
-export const percent = (value) => (value == null ? null : `${(100 * value).toFixed(1)}%`);
-export const moment = (value) => value && new Date(1000 * value).toLocaleString();
-
-export function hardware(target) {
-  if (typeof target === "string") return "any GPU";
-  return target.kind === "cpu" ? `${target.name}, ${target.threads} thread(s)` : target.name;
+/** Saves a CSV under a name made from a title. Without the byte-order mark, Excel would garble accents. */
+export function saveTable(title, text) {
+  save(`${title.replace(/[^\p{L}\p{N}]+/gu, "_").slice(0, 80)}.csv`, `\ufeff${text}`);
 }

@@ -1,95 +1,111 @@
 // One job, live.
 
-import { follow, get, getText, isActive, pause, post } from "./api.js";
-import { curve, predictedAgainstMeasured } from "./charts.js";
-import { el, facts, guarded, hardware, link, moment, percent, save, seconds, section, showProblem, table } from "./dom.js";
-import { stateOf } from "./lists.js";
+import { get, getText, post } from "./api.js";
+import { predictedAgainstMeasured, searchCurve } from "./charts.js";
+import { el, facts, heading, link, note, pair, row, saveTable, section, table } from "./dom.js";
+import { count, counted, hardware, moment, percent, seconds, someOf } from "./formats.js";
+import { actionButton, field, problemBox } from "./forms.js";
+import { stateOf } from "./jobs.js";
+import { layerPicture } from "./layers.js";
+import { keepFresh, update } from "./live.js";
 
-const COLUMNS = {
-  Workload: (row) => (row.id ? link(`schedules/${row.id}`, row.name) : row.name),
-  ">Count": (row) => row.count,
-  ">Latency": (row) => seconds(row.latency_s),
-  ">Total": (row) => seconds(row.total_s),
-  ">Share": (row) => percent(row.share),
-  Result: (row) => (row.error ? el("span", { className: "failed" }, row.error) : (row.match ?? "not yet")),
-};
+const isActive = (job) => job.state === "queued" || job.state === "running";
 
-export async function jobPage(signal, id) {
-  const [about, curveBox, scatterBox, tableBox] = [el("section"), el("div"), el("div"), el("div")];
-  const shownWorkload = el("select");
-  const points = new Map(); // by the workload's position
-  const trials = [];
-  let cursor = ""; // of the last page of trials, which may still grow
-  let settled = 0; // trials before that page
-  let job;
+function outcomeOf(line, job) {
+  if (line.error) return el("span", { className: "failed" }, line.error);
+  if (line.latency_s) return line.disturbed ? "tuned on a busy machine" : "tuned";
+  if (line.match) return `not tuned; it has a ${line.match === "exact" ? "stale" : line.match} schedule`;
+  return isActive(job) ? "not yet" : "never reached";
+}
 
-  async function readTrials() {
-    for (let more = true; more && settled < 20_000; ) {
-      const page = await get(`jobs/${id}/trials?limit=200${cursor}`);
-      trials.splice(settled, Infinity, ...page.items);
-      if ((more = page.next_cursor)) [cursor, settled] = [`&cursor=${more}`, trials.length];
-    }
+const columnsFor = (job, summary) => ({
+  Workload: (line) => [
+    line.id ? link(`schedules/${line.id}`, line.name, { alias: line.alias }) : line.name,
+    line.names.length > 1 && note(`also ${someOf(line.names.slice(1))}`),
+  ],
+  ">Count": (line) => count(line.count),
+  ">Latency": (line) => seconds(line.latency_s),
+  ">Total": (line) => seconds(line.total_s),
+  [summary.partial ? ">Share of those measured" : ">Share"]: (line) => percent(line.share),
+  Result: (line) => outcomeOf(line, job),
+});
+
+function factsOf(job, { rows, total_s: total, partial }) {
+  const { seconds: mostSeconds, trials: mostTrials } = job.budget;
+  const measured = rows.filter((line) => line.latency_s).length;
+  const covered = partial ? `, for only ${count(measured)} of ${counted(rows.length, "workload")}` : "";
+  return facts({
+    State: stateOf(job),
+    "Waiting for": job.waiting_for,
+    Error: job.error,
+    Target: hardware(job.target),
+    Spent: `${job.spent_s.toFixed(1)} s${mostSeconds ? ` of ${mostSeconds}` : ""}`,
+    Trials: `${count(job.trials)}${mostTrials ? ` of ${count(mostTrials)}` : ""}`,
+    [partial ? "Partial latency" : "Total latency"]: total ? seconds(total) + covered : null,
+    Submitted: moment(job.created_at),
+  });
+}
+
+export async function jobPage({ signal, id }) {
+  const [about, curveBox, scatterBox, layersBox, tableBox] = Array.from({ length: 5 }, () => el("div"));
+  const problem = problemBox();
+  const chosen = el("select");
+  const cancel = actionButton("Cancel, and keep the best so far", () => post(`jobs/${id}/cancel`));
+  const choice = field("Workload", chosen);
+  const layers = section("Where the time goes", layersBox);
+  let [curves, lastEvent] = [{}, 0]; // by each workload's position
+  let isPinned = false; // until the user picks a workload, the curve follows the one being tuned
+  let job, summary;
+
+  const curveOf = (line) => curves[line.positions[0]] ?? [];
+
+  async function load() {
+    // The job is read first, so that the rest is no older than a state that says it has ended.
+    const status = await get(`jobs/${id}`);
+    const rest = [get(`jobs/${id}/summary`), get(`jobs/${id}/charts`, { after: lastEvent })];
+    return [status, ...(await Promise.all(rest))];
   }
 
   function drawCurve() {
-    const own = points.get(Number(shownWorkload.value)) ?? [];
-    curveBox.replaceChildren(curve(own, "best so far, as the search timed it"));
+    const line = summary.rows.find((one) => String(one.positions[0]) === chosen.value);
+    update(curveBox, searchCurve(line ? curveOf(line) : [], line?.latency_s));
   }
 
-  async function draw() {
-    let summary;
-    [job, summary] = await Promise.all([get(`jobs/${id}`), get(`jobs/${id}/summary`), readTrials()]);
-    const { seconds: most, trials: mostTrials } = job.budget;
-    const cancel = guarded(() => post(`jobs/${id}/cancel`));
-    about.replaceChildren(
-      el("h1", {}, job.name),
-      facts({
-        State: stateOf(job),
-        "Waiting for": job.waiting_for,
-        Error: job.error,
-        Target: hardware(job.target),
-        Spent: `${job.spent_s.toFixed(1)} s${most ? ` of ${most}` : ""}`,
-        Trials: `${job.trials}${mostTrials ? ` of ${mostTrials}` : ""}`,
-        "Total latency": seconds(summary.total_s || null),
-        Submitted: moment(job.created_at),
-      }),
-      el("button", { onclick: cancel, hidden: !isActive(job) }, "Cancel, and keep the best so far"),
-    );
-    tableBox.replaceChildren(table(COLUMNS, summary.rows));
-    scatterBox.replaceChildren(predictedAgainstMeasured(trials));
+  function drawChoice() {
+    const lines = summary.rows.filter((line) => curveOf(line).length);
+    const kept = chosen.value;
+    update(chosen, lines.map(({ name, positions: [value] }) => el("option", { value, dataset: { key: value } }, name)));
+    const latest = lines.toSorted((a, b) => curveOf(b).at(-1)[0] - curveOf(a).at(-1)[0])[0];
+    chosen.value = isPinned || document.activeElement === chosen ? kept : latest?.positions[0];
+    choice.hidden = lines.length < 2;
   }
 
-  let isPinned = false; // until the user picks a workload, the curve follows the one being tuned
-  shownWorkload.onchange = () => ((isPinned = true), drawCurve());
-  function onEvents(events) {
-    for (const { position, name, elapsed_s, best_s } of events.filter((e) => e.kind === "progress" && e.best_s)) {
-      if (!points.has(position)) {
-        points.set(position, []);
-        shownWorkload.append(el("option", { value: position }, name));
-      }
-      points.get(position).push([elapsed_s, best_s]);
-      if (!isPinned) shownWorkload.value = position;
+  function draw([status, totals, charts]) {
+    [job, summary] = [status, totals];
+    if (!lastEvent) curves = {};
+    for (const [position, points] of Object.entries(charts.curves)) {
+      curves[position] = (curves[position] ?? []).concat(points);
     }
-    shownWorkload.hidden = points.size < 2;
+    lastEvent = charts.last_event;
+    cancel.hidden = !isActive(job);
+    layers.hidden = summary.rows.length < 2;
+    update(about, factsOf(job, summary));
+    update(tableBox, table(columnsFor(job, summary), summary.rows, (line) => line.positions[0]));
+    update(scatterBox, predictedAgainstMeasured(charts));
+    update(layersBox, layerPicture(summary.rows, curveOf));
+    drawChoice();
     drawCurve();
   }
 
-  async function refresh() {
-    while (isActive(job) && (await pause(1000).then(() => !signal.aborted))) await draw().catch(showProblem);
-  }
-
-  await draw();
-  onEvents([]);
-  follow(id, signal, onEvents).catch(showProblem);
-  refresh();
-  shownWorkload.ariaLabel = "Workload";
-  const download = guarded(async () => save(`${id}.csv`, await getText(`jobs/${id}/summary?format=csv`)));
+  chosen.onchange = () => ((isPinned = true), drawCurve());
+  draw(await load());
+  keepFresh({ signal, problem, load, draw, pauseMs: 1000, isOver: () => !isActive(job) });
+  const download = async () => saveTable(job.name, await getText(`jobs/${id}/summary`, { format: "csv" }));
   return [
-    about,
-    el("div", { className: "pair" },
-      section("Latency against time", shownWorkload, curveBox),
-      section("Predicted against measured", scatterBox),
-    ),
-    section("Results", tableBox, el("div", { className: "row" }, el("button", { onclick: download }, "Download CSV"))),
+    el("div", { className: "title" }, heading(job.name), cancel),
+    el("section", {}, about, problem),
+    layers,
+    pair(section("Latency against time", choice, curveBox), section("Predicted against measured", scatterBox)),
+    section("Results", row(actionButton("Download CSV", download)), tableBox),
   ];
 }

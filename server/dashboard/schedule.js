@@ -1,45 +1,39 @@
-// One stored schedule.
+// One stored schedule, in the names of one of its aliases.
 
-import { get, getAll, getText } from "./api.js";
+import { get, getText } from "./api.js";
 import { predictedAgainstMeasured, roofline } from "./charts.js";
-import { bytes, el, facts, flops, guarded, hardware, percent, save, seconds, section } from "./dom.js";
+import { el, heading, link, pair, section } from "./dom.js";
+import { choicesSection, limitsSection, loopNestSection, overview } from "./explanation.js";
+import { callingSection, exportsSection } from "./exports.js";
 
-function exportsOf(schedule) {
-  const text = el("pre");
-  const download = el("button", { hidden: true }, "Download");
-  const show = (format) => guarded(async () => {
-    text.textContent = await getText(`schedules/${schedule.id}/export/${format}`);
-    const onclick = () => save(`${schedule.id}.${format}`, text.textContent);
-    Object.assign(download, { hidden: false, onclick });
+/** Gives a stored result. A job may link to an alias that was past the limit, and so was not kept. */
+export const stored = (id, alias) =>
+  get(`schedules/${id}`, { alias }).catch((error) => {
+    if (alias && error.status === 404) return get(`schedules/${id}`);
+    throw error;
   });
-  const buttons = schedule.formats.map((format) => el("button", { onclick: show(format) }, format));
-  return section("Exports", el("div", { className: "row" }, buttons, download), text);
+
+/** Links to the same result under its other names. Inputs are shown where a name alone is ambiguous. */
+function otherNames({ id, name: own, aliases, alias: shown }) {
+  const others = aliases.filter(({ alias, name, inputs }) => alias !== shown && (inputs || name !== own));
+  const uses = Map.groupBy(aliases, ({ name }) => name);
+  const label = ({ name, inputs }) => (inputs && uses.get(name).length > 1 ? `${name}(${inputs.join(", ")})` : name);
+  const links = others.map((other) => link(`schedules/${id}`, label(other), { alias: other.alias }));
+  return links.length ? el("div", { className: "names" }, links) : null;
 }
 
-export async function schedulePage(signal, id) {
-  const [schedule, trials] = await Promise.all([get(`schedules/${id}`), getAll(`schedules/${id}/trials`, 3000)]);
-  const { latency_s: latency, workload } = schedule;
-  const inputs = Object.entries(workload.inputs).map(([name, input]) =>
-    input.dtype ? `${name}: ${input.dtype}[${input.shape}]` : `${name} = ${input}`);
-  const speed = schedule.flops === null ? "" : `, ${flops(schedule.flops / latency)}`;
+export async function schedulePage({ id, fields }) {
+  const [schedule, sample] = await Promise.all([stored(id, fields.alias), get(`schedules/${id}/sample`)]);
+  const alias = schedule.aliases.some((one) => one.alias === fields.alias) ? fields.alias : null;
+  const roof = roofline(schedule);
   return [
-    el("section", {},
-      el("h1", {}, schedule.name),
-      facts({
-        Target: hardware(schedule.target),
-        Latency: latency ? seconds(latency) + speed : "stale: tune it again",
-        "Of the roofline": percent(schedule.roofline?.share),
-        "Limited by": `${Object.keys(schedule.estimated.limits)[0]} (estimated)`,
-        Memory: `${bytes(schedule.scratch_bytes)} of scratch, ${bytes(schedule.packed_bytes)} packed`,
-        Inputs: inputs.join(", "),
-        Program: el("pre", {}, workload.loops ?? workload.program.join("\n")),
-      }),
-    ),
-    section("Loop nest", el("pre", {}, schedule.loop_nest)),
-    el("div", { className: "pair" },
-      section("Roofline", roofline(schedule)),
-      section("Predicted against measured", predictedAgainstMeasured(trials)),
-    ),
-    exportsOf(schedule),
+    el("div", { className: "title" }, heading(schedule.name), link("schedules", "Compare with another", { pick: id })),
+    el("section", {}, overview(schedule, { "Also asked as": otherNames(schedule) })),
+    choicesSection(schedule),
+    limitsSection(schedule),
+    pair(roof && section("Roofline", roof), section("Predicted against measured", predictedAgainstMeasured(sample))),
+    loopNestSection(schedule),
+    callingSection(schedule),
+    exportsSection(schedule, (format) => getText(`schedules/${id}/export/${format}`, { alias })),
   ];
 }

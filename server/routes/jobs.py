@@ -11,7 +11,9 @@ from anyio import CapacityLimiter, to_thread
 from fastapi import FastAPI, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
+from db.job_charts import job_curves, sampled_trials
 from db.jobs import ACTIVE, Event, Job, JobOrder, JobState
+from db.names import alias_key
 from server.access import token_of
 from server.replies import (
     Cursor,
@@ -34,6 +36,7 @@ from tensor_ir.targets.matching import waiting_for, wanted_to_json
 from tuner.budget import Budget, check_seed
 from tuner.messages import (
     BatchListing,
+    JobCharts,
     JobRequest,
     JobStatus,
     JobSummary,
@@ -86,7 +89,13 @@ def _order(service: Service, body: JobRequest) -> JobOrder:
     except WorkloadError as error:
         raise WorkloadError(f"workloads[0]: {error}") from None
     return JobOrder(
-        entries, target, budget.seconds, budget.trials, check_seed(body.seed), body.priority
+        entries,
+        target,
+        budget.seconds,
+        budget.trials,
+        check_seed(body.seed),
+        body.priority,
+        body.name,
     )
 
 
@@ -184,6 +193,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
         """Gives a table of each workload's count, latency and share of the job's total."""
         _, items = found(queue.get(checked_id(job_id, "job")), "job")
         table = summarize((item.workload["name"], item.weight, item.result) for item in items)
+        for row in table["rows"]:
+            own = [items[position] for position in row["positions"]]
+            names = (name for item in own for name in (item.workload["name"], *item.twin_names))
+            row |= {"names": list(dict.fromkeys(names)), "alias": alias_key(own[0].workload)}
         return tagged(
             request,
             reply(table) if format == "json" else Response(as_csv(table), media_type="text/csv"),
@@ -197,6 +210,13 @@ def add_routes(app: FastAPI, service: Service) -> None:
         found(queue.events(checked_id(job_id, "job"), 0, 0), "job")
         trials = service.catalog.trials(after_number(cursor), limit + 1, job_id=job_id)
         return page(request, trials, limit, itemgetter("id"), trial_record)
+
+    @app.get("/v1/jobs/{job_id}/charts", response_model=JobCharts, tags=["jobs"])
+    def chart_job(job_id: str, request: Request, after: _EventNumber = 0) -> Response:
+        """Gives each workload's best latency over time, and a sample of the job's trials."""
+        found(queue.events(checked_id(job_id, "job"), 0, 0), "job")
+        sample = sampled_trials(service.database, job_id=job_id)
+        return tagged(request, reply(job_curves(service.database, job_id, after) | sample))
 
     @app.get(
         "/v1/jobs/{job_id}/events",

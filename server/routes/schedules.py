@@ -9,6 +9,7 @@ from fastapi.responses import PlainTextResponse
 from codegen import GENERATOR_VERSION
 from codegen.exports import check_format
 from db.catalog import Listed
+from db.job_charts import sampled_trials
 from server.replies import (
     Cursor,
     Limit,
@@ -23,7 +24,28 @@ from server.replies import (
 from server.routes.jobs import trial_record
 from server.service import Service
 from tensor_ir.disturbance import is_disturbed
-from tuner.messages import ExportRequest, Page, ScheduleDetail, ScheduleSummary, TrialRecord
+from tuner.messages import (
+    ExportRequest,
+    Page,
+    ScheduleDetail,
+    ScheduleSummary,
+    TrialRecord,
+    TrialSample,
+)
+
+_Alias = Annotated[
+    str | None,
+    Query(pattern="^[0-9a-f]{32}$", description="One of its `aliases`, whose names it then has."),
+]
+
+
+def _searched(description: str) -> Any:
+    return Query(max_length=200, pattern=r"^[^\x00]*$", description=description)
+
+
+def _file(exported: tuple[str, str] | None) -> Response:
+    name, text = found(exported, "schedule")
+    return PlainTextResponse(text, headers={"Content-Disposition": f'inline; filename="{name}"'})
 
 
 def _summary(result: Listed) -> dict[str, Any]:
@@ -31,6 +53,8 @@ def _summary(result: Listed) -> dict[str, Any]:
     return {
         "id": result.id,
         "name": result.name,
+        "names": list(dict.fromkeys([result.name, *(alias.name for alias in result.aliases)])),
+        "from_op": next((alias.from_op for alias in result.aliases if alias.from_op), None),
         "input_shapes": result.input_shapes,
         "dims": result.dims,
         "target": result.target.to_json(),
@@ -47,12 +71,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/schedules", response_model=Page[ScheduleSummary], tags=["schedules"])
     def list_schedules(
         request: Request,
-        name: Annotated[
-            str,
-            Query(
-                max_length=200, pattern=r"^[^\x00]*$", description="A part of the workload's name."
-            ),
-        ] = "",
+        name: Annotated[str, _searched("A part of any of its names, or of its op.")] = "",
+        q: Annotated[str, _searched("Words to find among its names, op, tensors and sizes.")] = "",
         target: Annotated[
             str, Query(pattern="^([0-9a-f]{32})?$", description="The id of a target.")
         ] = "",
@@ -60,13 +80,13 @@ def add_routes(app: FastAPI, service: Service) -> None:
         limit: Limit = 50,
     ) -> Response:
         """Lists the stored results, the latest first."""
-        results = catalog.latest(before_moment(cursor), limit + 1, name, target)
+        results = catalog.latest(before_moment(cursor), limit + 1, name, target, q)
         return page(request, results, limit, lambda r: (r.measured_at, r.id), _summary)
 
     @app.get("/v1/schedules/{schedule_id}", response_model=ScheduleDetail, tags=["schedules"])
-    def get_schedule(schedule_id: str, request: Request) -> Response:
+    def get_schedule(schedule_id: str, request: Request, alias: _Alias = None) -> Response:
         """Gives a stored result, with all that `tilewright explain` shows."""
-        described = service.work.describe(checked_id(schedule_id, "schedule"))
+        described = service.work.describe(checked_id(schedule_id, "schedule"), alias)
         return tagged(request, reply(found(described, "schedule")))
 
     @app.get(
@@ -74,13 +94,15 @@ def add_routes(app: FastAPI, service: Service) -> None:
         response_class=PlainTextResponse,
         tags=["schedules"],
     )
-    def export_schedule(schedule_id: str, format: str, request: Request) -> Response:
+    def export_schedule(
+        schedule_id: str, format: str, request: Request, alias: _Alias = None
+    ) -> Response:
         """Gives a stored result as source code.
 
-        It has the names and the order of inputs that it was tuned with, which its header states.
+        It has the names and the order of inputs that it was tuned with, or those of the `alias`.
         """
-        text = service.work.export(checked_id(schedule_id, "schedule"), check_format(format))
-        return tagged(request, PlainTextResponse(found(text, "schedule")))
+        key = checked_id(schedule_id, "schedule")
+        return tagged(request, _file(service.work.export(key, check_format(format), None, alias)))
 
     @app.post(
         "/v1/schedules/{schedule_id}/export/{format}",
@@ -93,8 +115,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         Your workload must compute the same thing, at the same sizes.
         """
         key = checked_id(schedule_id, "schedule")
-        text = service.work.export(key, check_format(format), body.workload)
-        return PlainTextResponse(found(text, "schedule"))
+        return _file(service.work.export(key, check_format(format), body.workload))
 
     @app.get(
         "/v1/schedules/{schedule_id}/trials", response_model=Page[TrialRecord], tags=["schedules"]
@@ -106,6 +127,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
         found(catalog.has_result(checked_id(schedule_id, "schedule")) or None, "schedule")
         trials = catalog.trials(after_number(cursor), limit + 1, task_key=schedule_id)
         return page(request, trials, limit, itemgetter("id"), trial_record)
+
+    @app.get("/v1/schedules/{schedule_id}/sample", response_model=TrialSample, tags=["schedules"])
+    def sample_schedule_trials(schedule_id: str, request: Request) -> Response:
+        """Gives the predicted and the measured latency of up to 1,000 of its trials."""
+        found(catalog.has_result(checked_id(schedule_id, "schedule")) or None, "schedule")
+        return tagged(request, reply(sampled_trials(service.database, task_key=schedule_id)))
 
     @app.delete("/v1/schedules/{schedule_id}", status_code=204, tags=["schedules"])
     def delete_schedule(schedule_id: str) -> None:

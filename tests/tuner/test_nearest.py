@@ -14,8 +14,8 @@ from tensor_ir.task import Task
 from tensor_ir.workload import Workload
 from tests.building import matmul, random_inputs, schedule, stage
 from tests.random_programs import random_workload, schedule_from_space
-from tilewright.cli.reports import match_line
 from tuner.budget import Budget
+from tuner.explain.figures import match_line
 from tuner.lookup import lookup
 from tuner.nearest import adapted_winners
 from tuner.spaces import space_for

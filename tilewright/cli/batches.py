@@ -4,10 +4,12 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from db.connection import Database
 from db.results import Results
+from model_graph.origins import label
 from tensor_ir.entries import Entry
 from tensor_ir.errors import InputError
 from tilewright.cli import batch_table
@@ -40,13 +42,19 @@ class _Watcher:
 
 
 def run(
-    entries: Sequence[Entry], request: Request, style: batch_table.Style, detach: bool, quiet: bool
+    entries: Sequence[Entry],
+    request: Request,
+    style: batch_table.Style,
+    detach: bool,
+    quiet: bool,
+    file: str = "-",
 ) -> int:
     """Gives the exit status."""
     if request.server is not None:
         from tilewright.cli import remote
 
-        return remote.batch(entries, request, style, detach, quiet)
+        name = None if file == "-" else label(Path(file).name)
+        return remote.batch(entries, request, style, detach, quiet, name)
     if detach:
         raise InputError("--detach needs --server, which keeps the job")
     with request.place() as place, Database(database_location(request.db)) as database:

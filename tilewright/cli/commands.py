@@ -21,6 +21,8 @@ from tilewright.storage import existing_results
 from tuner.answer import Answer
 from tuner.backends import backend_for
 from tuner.explain import explanation
+from tuner.explain.calling import calling
+from tuner.explain.figures import match_line
 from tuner.exporting import library_files, lookup_for
 
 
@@ -49,7 +51,12 @@ class Source(NamedTuple):
 
 
 def _steps(answer: Answer) -> dict[str, Callable[[], str]]:
-    """The result of each pass, as text."""
+    """Gives, by name, the functions that print each pass, and the example that calls the C export."""
+    example = calling(answer)["c"]
+    return _passes(answer) | ({"example": lambda: example["source"].rstrip()} if example else {})
+
+
+def _passes(answer: Answer) -> dict[str, Callable[[], str]]:
     if answer.schedule.loops:
         from tuner.loops import explaining  # only loops need isl
 
@@ -86,7 +93,7 @@ def lookup(
         exported = {"source": (text := answer.export(format, prefix))}
     if as_json:
         return print(reports.as_json(answer.to_json() | {"format": format} | exported))
-    print(reports.match_line(answer), file=sys.stderr)
+    print(match_line(answer), file=sys.stderr)
     return print(text, end="")
 
 

@@ -10,7 +10,7 @@ from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.kinds import KINDS, resolve_target
 from tensor_ir.targets.matching import is_hardware_id
 from tensor_ir.workload import Workload
-from tuner.batch_files.text import TEXT_PARAMETERS, decode, parse_json, parse_value
+from tuner.batch_files.text import decode, parse_json, parse_parameters
 
 _MAX_FILE_BYTES = 8 * 2**20
 
@@ -56,7 +56,7 @@ def read_workload(words: list[str]) -> Workload:
             raise WorkloadError(f"{first} lists {len(description)} workloads; give a file with one")
         description = description[0]
     return Workload.parse(
-        description | _parameters(rest) if isinstance(description, dict) else description
+        description | parse_parameters(rest) if isinstance(description, dict) else description
     )
 
 
@@ -85,15 +85,3 @@ def _looks_like_file(word: str) -> bool:
         return ("=" not in word and ("." in word or "/" in word)) or Path(word).exists()
     except OSError:  # too long for a file's name
         return False
-
-
-def _parameters(words: list[str]) -> dict[str, Any]:
-    parameters: dict[str, Any] = {}
-    for word in words:
-        name, equals, text = word.partition("=")
-        if not (name and equals):
-            raise WorkloadError(f"expected name=value, like m=512, not {shown(word)}")
-        if name in parameters:
-            raise WorkloadError(f"{shown(name)} is given twice")
-        parameters[name] = text if name in TEXT_PARAMETERS else parse_value(name, text)
-    return parameters

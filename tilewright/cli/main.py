@@ -161,7 +161,7 @@ def batch(
         from tilewright.cli import batches
 
         with _tuning_command(as_json and quiet):
-            status = batches.run(listing.entries, request, style, detach, quiet)
+            status = batches.run(listing.entries, request, style, detach, quiet, file)
     if format and output and status != INTERRUPTED:
         from tilewright.cli import commands
 
@@ -267,7 +267,7 @@ def explain(
     words: Words,
     show: Annotated[
         str | None,
-        typer.Option(help="Print one step only: program, graph, plan, ir, llvm, assembly or cuda."),
+        typer.Option(help="Print only: program, graph, plan, ir, llvm, assembly, cuda or example."),
     ] = None,
     target: TargetName = "cpu",
     threads: Threads = None,
@@ -275,7 +275,7 @@ def explain(
     server: Server = None,
     as_json: Json = False,
 ) -> None:
-    """Show a schedule's loop nest, roofline and limits."""
+    """Say what a schedule does, what limits it, and how to call it."""
     from tilewright.cli import commands, inputs
 
     commands.explain(
@@ -294,6 +294,35 @@ def target(
 
     described = inputs.read_target(name, threads)
     print(reports.as_json(described.to_json()) if as_json else reports.target_report(described))
+
+
+study = typer.Typer(help="Tune any program's parameters.", no_args_is_help=True)
+app.add_typer(study, name="study")
+
+
+@study.command("run")
+def run_study(
+    file: Annotated[Path, typer.Argument(help="YAML with the parameters and the commands.")],
+    seconds: Seconds = None,
+    trials: Trials = None,
+    name: Annotated[str | None, typer.Option(help="Of the study; a new one starts afresh.")] = None,
+    device: Annotated[
+        str | None, typer.Option(help="What the times are for. Default: this processor.")
+    ] = None,
+    seed: Seed = 0,
+    db: Db = None,
+    server: Server = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Build, run and time a program under many settings, and go on from its stored trials."""
+    from tilewright.cli import study_runs
+    from tuner.budget import Budget
+
+    budget = Budget.parse(seconds, trials)
+    with _tuning_command(as_json and quiet):
+        status = study_runs.run(file, budget, name, device, seed, db, server, as_json, quiet)
+        raise typer.Exit(status)
 
 
 model = typer.Typer(help="Train and judge the cost model.", no_args_is_help=True)
@@ -336,7 +365,8 @@ service_commands.add_to(app)
 
 def main() -> None:
     # This process only plans and learns; idle pools must not spin while a child is timing.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    if sys.argv[1:2] != ["study"]:  # a study's commands must get the user's own environment
+        os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     streams = Streams()
     status = _run_command()
     has_arrived = streams.finish()

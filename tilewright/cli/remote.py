@@ -42,7 +42,9 @@ def lookup(
         if with_roofline and document["id"]:
             placed = client.request("GET", f"/v1/schedules/{document['id']}")["roofline"]
     width = 2 if workload.program.dtype == "float64" else 1
-    roofline = placed and Roofline(placed["peak_flops"] * width, placed["memory_bytes_per_s"])
+    roofline = placed and Roofline(
+        placed["peak_flops"] * width / placed.get("peak_gain", 1), placed["memory_bytes_per_s"]
+    )
     return Answer.from_json(workload, document), roofline
 
 
@@ -59,10 +61,15 @@ def tune(workload: Workload, request: Request, as_json: bool, quiet: bool) -> in
 
 
 def batch(
-    entries: Sequence[Entry], request: Request, style: batch_table.Style, detach: bool, quiet: bool
+    entries: Sequence[Entry],
+    request: Request,
+    style: batch_table.Style,
+    detach: bool,
+    quiet: bool,
+    name: str | None,
 ) -> int:
     with _connect(request.server) as client:
-        job = client.submit(entries, **request.job_options())
+        job = client.submit(entries, name=name, **request.job_options())
     if detach:
         print(reports.as_json(job) if style == "json" else job["id"])
         return 0

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import json
+import textwrap
 import time
 from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensor_ir.byte_sizes import format_bytes
 from tensor_ir.targets.base import BaseTarget
-from tilewright.units import format_flops, format_seconds
+from tuner.units import format_seconds
 
 if TYPE_CHECKING:
     from tuner.answer import Answer
     from tuner.outcome import Outcome
 
+_COLUMNS = 110  # of a paragraph
 _ENDINGS = {
     "budget": "",
     "plateau": "; stopped early, as nothing faster was turning up",
@@ -48,39 +49,6 @@ def moment(seconds: float | None) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds)) if seconds else ""
 
 
-def match_line(answer: Answer) -> str:
-    if answer.is_stale:
-        return "exact, but stale: tuned with another code generator; tune again to refresh it"
-    if answer.match == "exact" and answer.origin:
-        return f"exact, but not the best: in that one {answer.origin['passed_over']}"
-    if answer.is_disturbed:
-        return "exact and checked, but timed on a busy machine; tune again when it is quiet"
-    if answer.match == "exact":
-        return "exact: tuned for this workload and target, and checked against the reference"
-    origin = answer.origin or {}
-    how = f"chosen by the {origin['model']} model"
-    if source := origin.get("adapted_from"):
-        shapes = ", ".join(
-            "x".join(map(str, shape)) or "scalar" for shape in source["input_shapes"]
-        )
-        how = f"adapted from {source['name']} ({shapes}) on {source['target']}, and {how}"
-    if not origin["has_trials_from_hardware"]:
-        how += ", which has no trials from this hardware"
-    return f"{answer.match}: {how}; neither measured nor checked"
-
-
-def _speed(answer: Answer, peak_flops: float | None = None) -> str:
-    if answer.latency_s is None:
-        return "not measured"
-    if answer.is_disturbed:
-        return f"{format_seconds(answer.latency_s)}, but disturbed and perhaps far too high"
-    rate = 0 if answer.schedule.loops else answer.plan.graph.flops / answer.latency_s
-    parts = [format_seconds(answer.latency_s), *([format_flops(rate)] if rate >= 1e8 else [])]
-    return ", ".join(
-        parts + ([f"{rate / peak_flops:.0%} of peak"] if peak_flops and rate >= 1e8 else [])
-    )
-
-
 def _headed(answer: Answer, rows: Mapping[str, str]) -> str:
     task = answer.task
     if not answer.schedule.loops and (used := answer.plan.instructions):
@@ -89,10 +57,12 @@ def _headed(answer: Answer, rows: Mapping[str, str]) -> str:
 
 
 def tuning_report(outcome: Outcome, database: str) -> str:
+    from tuner.explain.figures import speed
+
     answer, comparison = outcome.answer, outcome.comparison
     roofline, plan = None if answer.schedule.loops else outcome.roofline, answer.plan
     peak = roofline.flops(plan.graph.dtype) * plan.peak_gain if roofline else None
-    rows = {"latency": f"{_speed(answer, peak)} (re-timed median)"}
+    rows = {"latency": f"{speed(answer, peak)} (re-timed median)"}
     if comparison:
         rows["NumPy"] = (
             f"{format_seconds(comparison.numpy_s)} against our {format_seconds(comparison.kernel_s)} "
@@ -117,66 +87,35 @@ def breakdown_line(seconds: Mapping[str, float]) -> str:
 
 
 def lookup_report(answer: Answer) -> str:
-    return _headed(answer, {"match": match_line(answer), "latency": _speed(answer)})
+    from tuner.explain.figures import match_line, speed
+
+    return _headed(answer, {"match": match_line(answer), "latency": speed(answer)})
 
 
 def explain_report(answer: Answer, details: Mapping[str, Any]) -> str:
-    roofline, estimated = details["roofline"], details["estimated"]
-    flops, tensor_bytes = details["flops"], details["tensor_bytes"]
-    scratch, packed = (format_bytes(details[key]) for key in ("scratch_bytes", "packed_bytes"))
-    limits = [f"{name} {format_seconds(seconds)}" for name, seconds in estimated["limits"].items()]
-    traffic = [f"{format_bytes(n)} into {level}" for level, n in estimated["bytes_into"].items()]
-    rows = {
-        "match": match_line(answer),
-        "latency": _speed(answer, roofline and roofline["peak_flops"]),
-        "work": _work(flops, tensor_bytes),
-        "memory": f"{scratch} of scratch, {packed} packed",
-        **({} if "kernels" in estimated or flops is None else _roofline_rows(roofline)),
-        "estimate": f"{format_seconds(estimated['latency_s'])} by the analytical model, "
-        f"as are the next lines",
-        "limited by": ", then ".join(limits[:3]),
-        **({"traffic": ", ".join(traffic)} if traffic else {}),
-    }
-    if sizing := answer.task.workload.sizing:
-        ranges = ", ".join(map(str, [*sizing.dims, *sizing.conditions]))
-        rows["sizes"] = f"{ranges}; the figures above are for the largest"
-    if kernels := estimated.get("kernels"):
-        rows["occupancy"] = "; ".join(
-            f"{k['registers']} registers, {k['resident_blocks']} block(s) on each multiprocessor, "
-            f"{k['waves']:.2g} wave(s)"
-            for k in kernels
-        )
-    if gain := estimated["gain_over_unfused"]:
-        rows["fusion"] = f"{gain:.2f} times as fast as with every stage in a nest of its own"
-    return _headed(answer, rows)
+    """Writes out an `explanation`: the loop nest and its key, the choices, the figures and the calls."""
+    calling, task = details["calling"], answer.task
+    calls = {"Python": calling["python"]}
+    if example := calling["c"]:
+        calls |= {"C": example["call"], "build": example["command"]}
+    parts = [
+        f"{task.workload.name} on {task.target}",
+        details["loop_nest"],
+        _paragraphs({notation: [meaning] for notation, meaning in details["key"].items()}),
+        _paragraphs(details["choices"]),
+        table(details["figures"]),
+        table(calls),
+    ]
+    return "\n\n".join(filter(None, parts))
 
 
-def _work(flops: int | None, tensor_bytes: int) -> str:
-    """Describes a workload's size. A loop nest's operations are not counted."""
-    tensors = f"{format_bytes(tensor_bytes)} of tensors"
-    return (
-        tensors
-        if flops is None
-        else f"{flops:,} operations on {tensors}, {flops / tensor_bytes:.3g} per byte"
-    )
-
-
-def _roofline_rows(roofline: Mapping[str, Any] | None) -> dict[str, str]:
-    if roofline is None:
-        return {"roofline": "not measured yet; tuning anything on this target measures it"}
-    bandwidth = f"{roofline['memory_bytes_per_s'] / 1e9:.1f} GB/s"
-    gain = roofline.get("peak_gain", 1)
-    scaled = (
-        f"; the first is {gain:.2g} times that of floats, by the instructions' widths"
-        if gain != 1
-        else ""
-    )
-    least = format_seconds(roofline["least_latency_s"])
-    share = f", and this reaches {roofline['share']:.0%} of that" if roofline["share"] else ""
-    return {
-        "peaks": f"{format_flops(roofline['peak_flops'])}, {bandwidth} (measured{scaled})",
-        "roofline": f"{roofline['bound']} allows {least} at best{share}",
-    }
+def _paragraphs(rows: Mapping[str, Sequence[str]]) -> str:
+    """Gives a table in which each row has several sentences, wrapped beside its name."""
+    width, lines = max(map(len, rows), default=0) + 2, []
+    for name, sentences in rows.items():
+        wrapped = [line for text in sentences for line in textwrap.wrap(text, _COLUMNS - width)]
+        lines += [f"{'' if n else name:<{width}}{line}" for n, line in enumerate(wrapped)]
+    return "\n".join(lines)
 
 
 def target_report(target: BaseTarget) -> str:

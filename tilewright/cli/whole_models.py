@@ -16,12 +16,12 @@ import numpy as np
 from tensor_ir.byte_sizes import format_bytes
 from tensor_ir.fields import choice
 from tilewright.cli.output import write_folder
-from tilewright.units import format_seconds
 from tilewright_runtime.errors import InputError, shown
 from tilewright_runtime.model import Model, load
 from tilewright_runtime.model.feeds import plain_feed
 from tilewright_runtime.sizes import written_shape
 from tilewright_runtime.tensors import Tensor
+from tuner.units import format_seconds
 
 _TIMED_RUNS = 5
 _INTERRUPTED_TUNING = (

@@ -19,10 +19,10 @@ import numpy as np
 from tensor_ir.targets.host_cpu import host_target
 from tilewright import code_cache
 from tilewright.locations import Location, cache_location, database_location, result_state
-from tilewright.units import format_seconds
 from tilewright_runtime.cpu.binary import Binary
 from tilewright_runtime.cpu.functions import CompiledFunction, FunctionSignature
 from tilewright_runtime.tensors import Tensor
+from tuner.units import format_seconds
 
 if TYPE_CHECKING:
     from tuner.answer import Answer

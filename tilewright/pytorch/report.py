@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewright.cli.reports import columns
 from tilewright.pytorch import background
-from tilewright.units import format_seconds
+from tuner.units import format_seconds
 
 _KEPT_REPORTS = 64
 _LONGEST_NAME = 80  # characters in the table; a row has its whole name

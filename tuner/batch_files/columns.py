@@ -10,7 +10,7 @@ import difflib
 import functools
 import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from tensor_ir.errors import WorkloadError, shown
@@ -23,6 +23,22 @@ _ALIASES = {
     "operator": "op", "padding": "pad", "pads": "pad", "paddings": "pad", "strides": "stride",
     "dilations": "dilation", "group": "groups", "batch_size": "batch",
 }  # fmt: skip
+# The headings of other tools, such as SCALE-Sim, Timeloop and DeepBench, without their underscores.
+# Each counts only if no other column has the same meaning.
+_FOREIGN = {
+    "name": ("layername", "layer"),
+    "h": ("ifmapheight", "ifmaph", "inputheight", "inputh", "inheight", "inh", "height"),
+    "w": ("ifmapwidth", "ifmapw", "inputwidth", "inputw", "inwidth", "inw", "width"),
+    "c": ("inchannels", "inputchannels", "ifmapchannels", "numchannels", "channels", "cin"),
+    "k": ("numfilter", "numfilters", "outchannels", "outputchannels", "filters", "cout"),
+    "r": ("filterheight", "filterh", "kernelheight", "kernelh", "kh", "kernelsize", "filtersize"),
+    "s": ("filterwidth", "filterw", "kernelwidth", "kernelw", "kw", "kernelsize", "filtersize"),
+    "stride_h": ("hstride", "strideheight"),
+    "stride_w": ("wstride", "stridewidth"),
+    "dilation_h": ("hdilation",),
+    "dilation_w": ("wdilation",),
+}
+_OF_A_CONVOLUTION = frozenset("chwkrs")  # a table with these columns needs no op
 # Those in `PER_SIDE` may be spread over a column for each dimension, and `pad` over one for each side.
 _PAD_SIDES = {"d": ("front", "back"), "h": ("top", "bottom"), "w": ("left", "right")}
 _WORDS = {"yes": "true", "no": "false"}
@@ -49,6 +65,23 @@ def column_name(heading: str) -> str:
         return _ALIASES[name]
     stem, underscore, side = name.rpartition("_")
     return _ALIASES.get(stem, stem) + underscore + side
+
+
+def foreign_columns(names: Sequence[str]) -> dict[str, str]:
+    """Gives, for each of our columns that a table lacks, the column that another tool's heading is."""
+    squeezed = {name.replace("_", ""): name for name in reversed(names)}
+    found = {
+        own: next((squeezed[heading] for heading in headings if heading in squeezed), None)
+        for own, headings in _FOREIGN.items()
+        if own not in names
+    }
+    return {own: name for own, name in found.items() if name}
+
+
+def implied_op(names: Collection[str]) -> str | None:
+    """Gives the op of a table that has no column for it, if its other columns leave no doubt."""
+    is_convolution = set(names) >= _OF_A_CONVOLUTION and not {"op", "d", "t"} & set(names)
+    return "conv2d" if is_convolution else None
 
 
 @functools.cache

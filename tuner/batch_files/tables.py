@@ -15,6 +15,8 @@ from tensor_ir.errors import InputError, shown
 from tuner.batch_files.columns import (
     column_name,
     describe_row,
+    foreign_columns,
+    implied_op,
     known_columns,
     shows_decimal_comma,
 )
@@ -35,19 +37,25 @@ def read_table(text: str, what: str, op: str | None) -> Listing:
     """Lists a workload for each row, except that a row with a count of 0 is listed as skipped."""
     header = _find_header(text, what)
     names = [column_name(heading) for heading in header.headings]
+    foreign = foreign_columns(names)
     for name, count in Counter(names).items():
-        if count > 1 and name in known_columns():
+        if count > 1 and (name in known_columns() or name in foreign.values()):
             raise InputError(
                 f"{what}, row {header.line}: there are two columns for {name}; keep one"
             )
     rows = _named_rows(text, what, header, names)
+    for row in rows.values():
+        row |= {own: row.get(name, "") for own, name in foreign.items()}
+        for name in foreign.values():
+            row.pop(name, None)
+    op = op or implied_op([*names, *foreign])
     has_decimal_commas = any(map(shows_decimal_comma, rows.values()))
     listing = Listing()
-    ignored = set(names) - known_columns() - {""}
+    ignored = set(names) - known_columns() - {"", *foreign.values()}
     for line, row in rows.items():
         try:
             description, meaningless = describe_row(row, op, has_decimal_commas)
-            ignored.update(meaningless)
+            ignored.update(foreign.get(name, name) for name in meaningless)
             if description.get("count") == 0:
                 listing.skipped.append(
                     {"name": row.get("name") or f"row {line}", "reason": "its count is 0"}
@@ -89,7 +97,10 @@ def _find_header(text: str, what: str) -> _Header:
         for delimiter in _DELIMITERS:
             start = [content[:_HEADER_CHARACTERS]]
             cells = next(csv.reader(start, delimiter=delimiter, skipinitialspace=True), [])
-            known = len(known_columns().intersection(map(column_name, cells)))
+            names = [*map(column_name, cells)]
+            known = len(known_columns().intersection(names)) + len(
+                {*foreign_columns(names).values()}
+            )
             rank = not _is_comment(content), known
             if known > 1 and rank > best_rank:
                 best, best_rank = _Header(line, delimiter, [cell.strip() for cell in cells]), rank

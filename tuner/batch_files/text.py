@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
-from tensor_ir.errors import InputError, shown
+from tensor_ir.errors import InputError, WorkloadError, shown
 
 PER_SIDE = ("stride", "dilation", "pad", "output_pad")
 LISTS = (*PER_SIDE, "shape", "perm", "sizes", "constants", "outputs")  # may hold several values
@@ -56,6 +57,19 @@ def parse_json(data: bytes | str, what: str) -> Any:
     except (ValueError, RecursionError):
         cause = "it nests too deeply, or has a number with thousands of digits"
     raise InputError(f"{what} is not valid JSON: {cause}")
+
+
+def parse_parameters(words: Iterable[str]) -> dict[str, Any]:
+    """Parses words like `m=512` and `pad=1,2` into a workload's fields."""
+    parameters: dict[str, Any] = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if not (name and equals):
+            raise WorkloadError(f"expected name=value, like m=512, not {shown(word)}")
+        if name in parameters:
+            raise WorkloadError(f"{shown(name)} is given twice")
+        parameters[name] = text if name in TEXT_PARAMETERS else parse_value(name, text)
+    return parameters
 
 
 def parse_value(name: str, text: str) -> Any:

@@ -6,6 +6,7 @@ before any value is built from them.
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import yaml
@@ -18,6 +19,7 @@ MAX_CHARACTERS = 8 * 2**20
 
 _SHOWN_ERROR_CHARACTERS, _SHOWN_NUMBER_CHARACTERS = 200, 60
 
+_OTHER_BOOLEANS = ("yes", "no", "on", "off")
 _TAG = "tag:yaml.org,2002:"
 # PyYAML lets these escape when a value does not fit its tag, as in `!!bool maybe` or 2001-02-30.
 _VALUE_ERRORS = (ValueError, LookupError, AttributeError, ArithmeticError, TypeError)
@@ -32,16 +34,25 @@ _Loader.add_implicit_resolver(
 )
 
 
-def parse_yaml(text: str, what: str) -> list[Any]:
-    """Gives the value of each document in the text that is not empty, or raises InputError."""
+def parse_yaml(
+    text: str, what: str, text_fields: Collection[str] = (), has_only_true_and_false: bool = False
+) -> list[Any]:
+    """Gives the value of each document in the text that is not empty, or raises InputError.
+
+    All that lies under a document's `text_fields` stays text as it was typed, like 1.10 or 007. With
+    `has_only_true_and_false`, so do yes, no, on and off.
+    """
     try:
         roots = list(yaml.compose_all(text, _Loader))
-        checker = _Checker(what)
+        for root in roots:
+            _keep_text(root, text_fields)
+        checker = _Checker(what, has_only_true_and_false)
         checker.total_size(roots)
         documents = [_Loader("").construct_document(root) for root in roots]
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{what} is not valid YAML: {error.problem}{line}") from None
+        hint = "; put a word with braces in quotes" if "'{'" in str(error.problem) else ""
+        raise InputError(f"{what} is not valid YAML: {error.problem}{line}{hint}") from None
     except InputError:
         raise
     except RecursionError:
@@ -57,14 +68,24 @@ def parse_yaml(text: str, what: str) -> list[Any]:
     return [document for document in documents if document is not None]
 
 
+def _keep_text(root: yaml.Node, fields: Collection[str]) -> None:
+    """Tags as text the scalars that these fields of a document are, or directly hold."""
+    for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
+        if isinstance(key, yaml.ScalarNode) and key.value in fields:
+            parts: list[Any] = [value] if isinstance(value, yaml.ScalarNode) else value.value
+            for node in (part[1] if isinstance(part, tuple) else part for part in parts):
+                if isinstance(node, yaml.ScalarNode) and (node.value or node is not value):
+                    node.tag = _TAG + "str"
+
+
 class _Checker:
     """Refuses nodes that PyYAML would misread, or that would be too large with aliases written out.
 
     It visits each node once, however many aliases point to it.
     """
 
-    def __init__(self, what: str) -> None:
-        self._what = what
+    def __init__(self, what: str, has_only_true_and_false: bool) -> None:
+        self._what, self._has_only_true_and_false = what, has_only_true_and_false
         self._sizes: dict[yaml.Node, tuple[int, int] | None] = {}  # None while it is being visited
 
     def total_size(self, nodes: list[yaml.Node]) -> tuple[int, int]:
@@ -87,6 +108,8 @@ class _Checker:
             self._sizes[node] = None
             if isinstance(node, yaml.ScalarNode):
                 self._check_number(node)
+                if self._has_only_true_and_false and node.value.lower() in _OTHER_BOOLEANS:
+                    node.tag = _TAG + "str"
                 self._sizes[node] = 1, len(node.value)
             else:
                 parts = self._pairs(node) if isinstance(node, yaml.MappingNode) else node.value

@@ -83,6 +83,20 @@ class ParameterSearch:
             self._results[point] = latency_s
             self._search.tell(point, latency_s)
 
+    def release(self, configs: Iterable[object]) -> None:
+        """Puts configurations that were asked for at the front of what is given out next."""
+        points = [self._point(config) for config in configs]
+        self._awaited.difference_update(points)
+        self._starts[:0] = points
+
+    def await_results(self, configs: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Takes in what another process has asked for, and gives those that are still to be told."""
+        points = [p for p in map(self._space.point, configs) if p and p not in self._results]
+        for point in set(points) - self._awaited:
+            self._search.skip(point)
+        self._awaited.update(points)
+        return [self._space.config(point) for point in points]
+
     def catch_up(self, stored: Iterable[StudyTrial]) -> None:
         """Takes in the stored trials of this device, which another process may have added to."""
         for trial in stored:

@@ -27,14 +27,14 @@ def roofline_report(plan: Plan, latency_s: float | None, roofline: Roofline) -> 
     peak = roofline.flops(plan.graph.dtype) * plan.peak_gain
     arithmetic_s = plan.graph.flops / peak
     # Tensors that fit in the last cache stay there between calls, so memory is no limit on them.
-    memory_s = (
-        tensor_bytes / roofline.memory_bytes_per_s if tensor_bytes > plan.target.l3_bytes else 0
-    )
+    fits_in_cache = tensor_bytes <= plan.target.l3_bytes
+    memory_s = 0 if fits_in_cache else tensor_bytes / roofline.memory_bytes_per_s
     least_s = max(arithmetic_s, memory_s)
     return {
         "peak_flops": peak,
         "peak_gain": plan.peak_gain,
         "memory_bytes_per_s": roofline.memory_bytes_per_s,
+        "fits_in_cache": fits_in_cache,
         "bound": "memory" if memory_s > arithmetic_s else "arithmetic",
         "least_latency_s": least_s,
         "share": least_s / latency_s if latency_s else None,
