@@ -18,8 +18,10 @@ import sqlalchemy as sa
 from codegen import GENERATOR_VERSION
 from db import tables
 from db.connection import Database
+from db.names import Alias
 from db.rows import insert_new, task_rows
-from tensor_ir.canonical import digest
+from db.search_text import index_texts
+from tensor_ir.canonical import describe, digest
 from tensor_ir.task import Task
 from tuner.spaces import space_for
 
@@ -33,12 +35,24 @@ def stored_workload(number: int) -> dict[str, Any]:
     return {"op": "conv2d", "c": a, "k": b, "h": c, "w": 28, "r": 3, "s": 3, "pad": 1}
 
 
+def _name_rows(task: Task, number: int) -> dict[sa.Table, dict[str, Any]]:
+    """Gives the rows that `db.names` would store for a result that was measured at time `number`."""
+    alias = Alias.of(task.workload)
+    texts = index_texts(describe(task.workload.program), [alias])
+    place = {"task_key": task.key, "target_key": task.target.key, "measured_at": number}
+    return {
+        tables.aliases: {"task_key": task.key, "key": alias.key} | alias._asdict(),
+        tables.search_index: place | texts,
+    }
+
+
 def fill(database: Database, numbers: range) -> None:
     schedules = {}
     for first in numbers[::1000]:
         rows: dict[sa.Table, list[dict[str, Any]]] = {}
         for number in range(first, min(first + 1000, numbers.stop)):
-            task = Task.parse(stored_workload(number), TARGET)
+            name = f"model_{number // 100}.layer_{number % 100}.proj"
+            task = Task.parse(stored_workload(number) | {"name": name}, TARGET)
             if (family := task.workload.family_key) not in schedules:
                 schedules[family] = (
                     space_for(task.workload.program, task.target).seeds()[0].to_json()
@@ -48,6 +62,7 @@ def fill(database: Database, numbers: range) -> None:
             for table, row in (
                 *task_rows(task).items(),
                 (tables.best_schedules, shared | {"measured_at": number}),
+                *_name_rows(task, number).items(),
             ):
                 rows.setdefault(table, []).append(row)
             trial = shared | {"status": "ok", "code_key": "", "detail": "", "created_at": 0}

@@ -13,7 +13,7 @@ The stores, each with one subject:
 - `results` has the trials and winners that tuning uses, and `catalog` serves them to the service.
 - `names` has every name that a result was asked for under, and `search_text` what a search reads.
 - `jobs` is the queue as submitters see it, and `claims` as runners do. `workers` lists the hardware
-  that runners can reach.
+  that runners can reach, and `job_charts` sums up a job's progress.
 - `learning` has the cost model's training data and trees, `studies` the trials of callers' own
   parameter spaces, and `tokens` the access tokens.
 

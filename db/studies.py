@@ -1,23 +1,23 @@
 """Stores studies: searches over parameter spaces that callers define and measure."""
 
 import json
-import math
+import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from db import tables
 from db.connection import Database
-from db.damage import MALFORMED, Row, damaged_error, require, select_whole
+from db.damage import Row, damaged_error, require, select_whole
 from db.rows import insert_new
 from tensor_ir.canonical import digest
 
 Config = dict[str, Any]
 
 _trials, _asks = tables.study_trials, tables.study_asks
+_IDS_AT_ONCE = 5000  # in one query
 
 
 class StudyTrial(NamedTuple):
@@ -84,21 +84,28 @@ class Studies:
             )
         return dict(found)
 
-    def results(self, study: str, device: str) -> list[Result]:
-        """Gives the results on one device for a report, oldest first.
-
-        It passes over what cannot be read, and spares the time of checking each row's digest.
-        """
-        columns = sa.cast(_trials.c.config, sa.Text), _trials.c.latency_s, _trials.c.detail
-        query = sa.select(*columns).filter_by(study=study, device=device).order_by(_trials.c.id)
+    def latencies(self, study: str, device: str) -> dict[int, float | None]:
+        """Gives the latency of each trial on one device by its id, oldest first, and reads no more."""
+        latency = _trials.c.latency_s
+        query = sa.select(_trials.c.id, latency).order_by(_trials.c.id)
+        query = query.filter_by(study=study, device=device)
+        query = query.where(latency.is_(None) | ((latency > 0) & (latency < sys.float_info.max)))
         with self._database.reading() as connection:
-            rows = connection.execute(query).all()
-        found, decode = [], json.JSONDecoder().raw_decode
-        for text, latency_s, detail in rows:
-            with suppress(*MALFORMED):
-                config, _ = decode(text)
-                if isinstance(config, dict) and (latency_s is None or 0 < latency_s < math.inf):
-                    found.append(Result(config, latency_s, str(detail)))
+            return dict(connection.execute(query).all())
+
+    def results(self, ids: Sequence[int]) -> dict[int, Result]:
+        """Gives these trials by their ids, oldest first, without any that is damaged."""
+
+        def read(row: Row) -> tuple[int, Result]:
+            _, config, latency_s = read_study_trial(row)
+            return row.id, Result(config, latency_s, row.detail)
+
+        found: dict[int, Result] = {}
+        query, ordered = sa.select(_trials).order_by(_trials.c.id), sorted(ids)
+        with self._database.reading() as connection:
+            for start in range(0, len(ordered), _IDS_AT_ONCE):
+                part = query.where(_trials.c.id.in_(ordered[start : start + _IDS_AT_ONCE]))
+                found.update(select_whole(connection, part, read, "trial of a study"))
         return found
 
     def overviews(self) -> list[Overview]:

@@ -238,6 +238,8 @@ study_trials = Table(
     Column("created_at", Double, nullable=False),
     Column("detail", Text, nullable=False, server_default=""),  # why it failed
     UniqueConstraint("study", "device", "config_key", name="uq_study_trials_config"),
+    # A report reads these of every trial, and the rest of only a few.
+    Index("ix_study_trials_figures", "study", "device", "id", "latency_s", "created_at"),
 )
 
 # The configurations that some caller has been given, and has not yet told the result of.

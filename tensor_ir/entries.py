@@ -40,8 +40,11 @@ class Entry(NamedTuple):
             "name": self.workload.name,
             "count": self.weight,
             "workload": self.workload.to_json(),
-            **self.aliases_json(),
         }
+
+    def as_asked(self) -> dict[str, Any]:
+        """Gives the JSON with all the names that it was asked under. `parse` reads that too."""
+        return self.to_json() | self.aliases_json()
 
     def aliases_json(self) -> dict[str, Any]:
         """Gives the fields for what a workload's own JSON leaves out: its op and its twins."""

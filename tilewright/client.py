@@ -129,7 +129,7 @@ class Client(AbstractContextManager["Client"]):
         entries = parse_entries(
             [workloads] if isinstance(workloads, Workload | Mapping) else workloads
         )
-        body = {"workloads": [entry.to_json() for entry in entries], **_targeted(target, threads)}
+        body = {"workloads": [entry.as_asked() for entry in entries], **_targeted(target, threads)}
         body |= {**vars(Budget.parse(seconds, trials)), "seed": seed, "priority": priority}
         body |= {"name": name} if name else {}
         headers = {"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)}
@@ -261,7 +261,7 @@ def answer_of(workload: Workload, job: Mapping[str, Any]) -> Answer:
 
 def _asked(workload: Workload, options: Mapping[str, Any]) -> Document:
     """Gives a lookup's workload as JSON. If a job may come of it, that includes its op."""
-    return Entry(workload).to_json() if options.get("tune_on_miss") else workload.to_json()
+    return Entry(workload).as_asked() if options.get("tune_on_miss") else workload.to_json()
 
 
 def _job_path(job: JobRef) -> str:

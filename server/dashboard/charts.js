@@ -15,7 +15,7 @@ export function searchCurve(points, winner) {
   const axes = { x: { label: "seconds spent", show: plain }, y: { label: "best so far", show: seconds } };
   const mark = winner && { at: [points.at(-1)[0], winner], label: `winner: ${seconds(winner)}` };
   return [
-    plot("Latency against time", { ...axes, lines: { line: stairs(points) }, mark }),
+    plot("Latency against time", { ...axes, lines: { line: stairs(points) }, dots: points, mark }),
     winner && note(
       `The line is the least of many quick timings, which runs low. It ends at ${seconds(points.at(-1)[1])}. ` +
       `The winner was timed again with care, and ${seconds(winner)} is what is stored.`,

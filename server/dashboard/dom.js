@@ -21,6 +21,7 @@ export const pair = (...children) => el("div", { className: "pair" }, children);
 export const code = (text) => el("pre", { tabIndex: 0 }, text);
 export const link = (path, text, fields = {}) => el("a", { href: `#${path}${query(fields)}` }, text);
 export const button = (text, onclick, more = {}) => el("button", { type: "button", onclick, ...more }, text);
+export const stateOf = (job) => el("span", { className: job.state }, job.cancelling ? "cancelling" : job.state);
 
 /** A list of named facts. Those without a value are left out. */
 export function facts(pairs) {

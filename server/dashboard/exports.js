@@ -54,7 +54,7 @@ export function callingSection(explained) {
     labelled("Python", pythonCall(explained)),
     example && [
       el("h3", {}, "From C"),
-      note(`Download ${files.c} below, save this beside it as main.c, and build both with the command.`),
+      note(`Download the export ${files.c}, save this beside it as main.c, and build both with the command.`),
       labelled("main.c", example.source),
       labelled("Command", example.command),
     ],

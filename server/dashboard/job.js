@@ -2,10 +2,9 @@
 
 import { get, getText, post } from "./api.js";
 import { predictedAgainstMeasured, searchCurve } from "./charts.js";
-import { el, facts, heading, link, note, pair, row, saveTable, section, table } from "./dom.js";
+import { el, facts, heading, link, note, pair, row, saveTable, section, stateOf, table } from "./dom.js";
 import { count, counted, hardware, moment, percent, seconds, someOf } from "./formats.js";
 import { actionButton, field, problemBox } from "./forms.js";
-import { stateOf } from "./jobs.js";
 import { layerPicture } from "./layers.js";
 import { keepFresh, update } from "./live.js";
 
@@ -56,15 +55,12 @@ export async function jobPage({ signal, id }) {
   let [curves, lastEvent] = [{}, 0]; // by each workload's position
   let isPinned = false; // until the user picks a workload, the curve follows the one being tuned
   let job, summary;
+  let isOver = false; // the round that first sees the end may have read the rest just before it
 
   const curveOf = (line) => curves[line.positions[0]] ?? [];
 
-  async function load() {
-    // The job is read first, so that the rest is no older than a state that says it has ended.
-    const status = await get(`jobs/${id}`);
-    const rest = [get(`jobs/${id}/summary`), get(`jobs/${id}/charts`, { after: lastEvent })];
-    return [status, ...(await Promise.all(rest))];
-  }
+  const load = () =>
+    Promise.all([get(`jobs/${id}`), get(`jobs/${id}/summary`), get(`jobs/${id}/charts`, { after: lastEvent })]);
 
   function drawCurve() {
     const line = summary.rows.find((one) => String(one.positions[0]) === chosen.value);
@@ -81,6 +77,7 @@ export async function jobPage({ signal, id }) {
   }
 
   function draw([status, totals, charts]) {
+    isOver = Boolean(job) && !isActive(job);
     [job, summary] = [status, totals];
     if (!lastEvent) curves = {};
     for (const [position, points] of Object.entries(charts.curves)) {
@@ -99,7 +96,7 @@ export async function jobPage({ signal, id }) {
 
   chosen.onchange = () => ((isPinned = true), drawCurve());
   draw(await load());
-  keepFresh({ signal, problem, load, draw, pauseMs: 1000, isOver: () => !isActive(job) });
+  keepFresh({ signal, problem, load, draw, pauseMs: 1000, isOver: () => isOver });
   const download = async () => saveTable(job.name, await getText(`jobs/${id}/summary`, { format: "csv" }));
   return [
     el("div", { className: "title" }, heading(job.name), cancel),

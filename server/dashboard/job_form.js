@@ -60,7 +60,8 @@ export async function jobForm() {
     const about = { name: kept.file?.name ?? "the text", op: op.value, dim };
     const listing = await upload("workloads", about, kept.file ?? text.value).catch((error) => {
       const isAboutSizes = /--dim|^a size is/.test(error.message);
-      error.message = error.message.replaceAll("--dim", "the model's open sizes").replace("give --op", "choose one below");
+      // The server names the command line's options.
+      error.message = error.message.replace(/^--dim/, "This").replace("--dim ", "").replace("give --op", "choose one");
       blame(isAboutSizes ? sizes : kept.file ? file : text)(error);
     });
     if (omissions(listing).length && submitter?.value !== "anyway") {

@@ -1,11 +1,9 @@
 // The list of jobs, under the form for a new one.
 
-import { el, heading, link, section } from "./dom.js";
+import { heading, link, section, stateOf } from "./dom.js";
 import { count, hardware, moment } from "./formats.js";
 import { jobForm } from "./job_form.js";
 import { pager } from "./pager.js";
-
-export const stateOf = (job) => el("span", { className: job.state }, job.cancelling ? "cancelling" : job.state);
 
 const COLUMNS = {
   Job: (job) => link(`jobs/${job.id}`, job.name),

@@ -22,10 +22,10 @@ export function layerPicture(rows, curveOf) {
       el("div", {}, ["before", "after"].map((when) =>
         bar(layer[when] / longer(heaviest[0]), `${seconds(layer[when])} ${when}`, when))),
     );
-  const covered = layers.length < rows.length ? `Only ${layers.length} of ${rows.length} layers so far: ` : "";
+  const covered = layers.length < rows.length ? `For only ${layers.length} of ${rows.length} layers: ` : "";
   return [
     el("p", {}, `${covered}${seconds(before)} before, ${seconds(after)} after, ${plain(before / after)} times as fast.`),
-    el("ol", { className: "bars", ariaLabel: "Time of each layer" }, layers.filter((l) => heaviest.includes(l)).map(drawn)),
+    el("ol", { className: "bars layers", ariaLabel: "Time of each layer" }, layers.filter((l) => heaviest.includes(l)).map(drawn)),
     note(
       layers.length > LAYERS_SHOWN && `These are the ${LAYERS_SHOWN} heaviest of ${counted(layers.length, "layer")}. `,
       "Before is the result that was already stored, or else the first candidate that was timed, which the cost " +

@@ -39,11 +39,11 @@ function answerParts(answer, where) {
       overview(answer, links),
       tuneForm({ workload, from_op: op ?? "" }, where),
     ),
+    exportsSection(answer, sourceOf),
     choicesSection(answer),
     limitsSection(answer),
     loopNestSection(answer),
     callingSection(answer),
-    exportsSection(answer, sourceOf),
   ];
 }
 

@@ -1,29 +1,21 @@
 // Shows the page that the address names after its "#".
 
 import { get, setToken } from "./api.js";
-import { comparisonPage } from "./comparison.js";
 import { button, el, heading, note, present, row } from "./dom.js";
 import { blame, field, form, problemBox, showProblem, submitButton } from "./forms.js";
-import { jobPage } from "./job.js";
-import { jobsPage } from "./jobs.js";
-import { lookupPage } from "./lookup.js";
 import { address, memory } from "./navigation.js";
-import { schedulePage } from "./schedule.js";
-import { schedulesPage } from "./schedules.js";
-import { studiesPage, studyPage } from "./studies.js";
-import { workersPage } from "./workers.js";
 
-// Each page's function, and the entry of the menu that it belongs to.
+// For each page: its module, which is loaded when it is first shown, its function, and its entry in the menu.
 const PAGES = new Map([
-  ["jobs", [jobsPage, "jobs"]],
-  ["jobs/ID", [jobPage, "jobs"]],
-  ["lookup", [lookupPage, "lookup"]],
-  ["schedules", [schedulesPage, "schedules"]],
-  ["schedules/ID", [schedulePage, "schedules"]],
-  ["compare", [comparisonPage, "schedules"]],
-  ["studies", [studiesPage, "studies"]],
-  ["study", [studyPage, "studies"]],
-  ["workers", [workersPage, "workers"]],
+  ["jobs", ["jobs", "jobsPage", "jobs"]],
+  ["jobs/ID", ["job", "jobPage", "jobs"]],
+  ["lookup", ["lookup", "lookupPage", "lookup"]],
+  ["schedules", ["schedules", "schedulesPage", "schedules"]],
+  ["schedules/ID", ["schedule", "schedulePage", "schedules"]],
+  ["compare", ["comparison", "comparisonPage", "schedules"]],
+  ["studies", ["studies", "studiesPage", "studies"]],
+  ["study", ["studies", "studyPage", "studies"]],
+  ["workers", ["workers", "workersPage", "workers"]],
 ]);
 const main = document.querySelector("main");
 let current;
@@ -46,8 +38,9 @@ function failurePage(error) {
   return [heading("This page cannot be shown"), el("section", {}, problem, row(button("Try again", show)))];
 }
 
-async function missingPage() {
-  throw new Error("There is no page at this address.");
+async function partsOf(module, page, given) {
+  if (!module) throw new Error("There is no page at this address.");
+  return (await import(`./${module}.js`))[page](given);
 }
 
 async function show() {
@@ -58,10 +51,10 @@ async function show() {
   const isFirst = !current;
   const { kept, controller: { signal } } = (current = { kept: memory(), controller: new AbortController() });
   const { name, id, fields } = address();
-  const [page, entry] = PAGES.get(id ? `${name}/ID` : name) ?? [missingPage];
+  const [module, page, entry] = PAGES.get(id ? `${name}/ID` : name) ?? [];
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${entry}` ? "page" : null;
   main.inert = true;
-  const parts = await page({ signal, id: id && encodeURIComponent(id), fields }).catch(failurePage);
+  const parts = await partsOf(module, page, { signal, id: id && encodeURIComponent(id), fields }).catch(failurePage);
   if (signal.aborted) return;
   main.inert = false;
   main.replaceChildren(...present(parts));

@@ -29,11 +29,11 @@ export async function schedulePage({ id, fields }) {
   return [
     el("div", { className: "title" }, heading(schedule.name), link("schedules", "Compare with another", { pick: id })),
     el("section", {}, overview(schedule, { "Also asked as": otherNames(schedule) })),
+    exportsSection(schedule, (format) => getText(`schedules/${id}/export/${format}`, { alias })),
     choicesSection(schedule),
     limitsSection(schedule),
     pair(roof && section("Roofline", roof), section("Predicted against measured", predictedAgainstMeasured(sample))),
     loopNestSection(schedule),
     callingSection(schedule),
-    exportsSection(schedule, (format) => getText(`schedules/${id}/export/${format}`, { alias })),
   ];
 }

@@ -8,6 +8,7 @@ import { actionButton, problemBox } from "./forms.js";
 import { keepFresh, update } from "./live.js";
 import { pager } from "./pager.js";
 
+const TRIALS_PER_VALUE = 2; // fewer than this can be fitted by chance
 const COLUMNS = {
   Study: ({ key, device }) => link("study", key, { key, device }),
   Device: (study) => study.device,
@@ -30,12 +31,14 @@ const setting = ({ config }) => Object.entries(config).map(([name, value]) => `$
 const barList = (label, items) =>
   el("ol", { className: "bars", ariaLabel: label }, items.map(([name, drawn]) => el("li", {}, el("span", {}, name), drawn)));
 
-function importance(parameters) {
+function importance({ parameters, trials, failures, fitted }) {
+  const tried = parameters.flatMap(({ values }) => values).length;
   const rest = Math.max(parameters.reduce((left, parameter) => left - parameter.importance, 1), 0);
   const shares = parameters.map(({ name, importance: share }) => [name, bar(share, percent(share, 0))]);
   return [
     barList("Importance", [...shares, ["interactions and noise", bar(rest, percent(rest, 0), "before")]]),
-    note("Each parameter's share of the variation in latency, among the trials so far."),
+    note(`Each parameter's share of the variation in latency, among ${fitted < trials ? `${count(fitted)} of ` : ""}the trials.`,
+      trials - failures < TRIALS_PER_VALUE * tried && " With so few of them, this and the effects below are rough."),
   ];
 }
 
@@ -59,10 +62,10 @@ function reportParts(report) {
       "Best setting": fastest[0] && setting(fastest[0]),
       "Best latency": seconds(fastest[0]?.latency_s),
     })),
-    pair(section("Progress", studyProgress(report)), parameters.length > 0 && section("Importance", importance(parameters))),
+    pair(section("Progress", studyProgress(report)), parameters.length > 0 && section("Importance", importance(report))),
     parameters.length > 0 && keyed("Effect of each parameter",
       note("How many times as long a value takes as its parameter's best, with the other parameters allowed for."),
-      pair(parameters.map((parameter) => effectOf(parameter, slowest))),
+      el("div", { className: "pair effects" }, parameters.map((parameter) => effectOf(parameter, slowest))),
     ),
     fastest.length > 0 && keyed("Fastest trials", table({ ...trial, ">Latency": (one) => seconds(one.latency_s) }, fastest)),
     failed.length > 0 && keyed("Latest failures",

@@ -17,14 +17,15 @@ _POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancest
 
 
 def add_routes(app: FastAPI) -> None:
-    files = {file.name: file for file in (resources.files("server") / "dashboard").iterdir()}
+    folder = resources.files("server") / "dashboard"
+    files = {file.name: file.read_bytes() for file in folder.iterdir()}
 
     @app.get("/dashboard/{name}", include_in_schema=False)
-    def get_file(name: str, request: Request) -> Response:
-        content = found(files.get(name), "file").read_bytes()
+    async def get_file(name: str, request: Request) -> Response:
+        content = found(files.get(name), "file")
         headers = {"Content-Security-Policy": _POLICY}
         return tagged(request, Response(content, 200, headers, _TYPES[PurePath(name).suffix]))
 
     @app.get("/", include_in_schema=False)
-    def get_page(request: Request) -> Response:
-        return get_file("index.html", request)
+    async def get_page(request: Request) -> Response:
+        return await get_file("index.html", request)

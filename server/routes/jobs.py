@@ -34,6 +34,7 @@ from tensor_ir.errors import DatabaseError, InputError, WorkloadError
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.matching import waiting_for, wanted_to_json
 from tuner.budget import Budget, check_seed
+from tuner.collector import collector_paused
 from tuner.messages import (
     BatchListing,
     JobCharts,
@@ -215,8 +216,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
     def chart_job(job_id: str, request: Request, after: _EventNumber = 0) -> Response:
         """Gives each workload's best latency over time, and a sample of the job's trials."""
         found(queue.events(checked_id(job_id, "job"), 0, 0), "job")
-        sample = sampled_trials(service.database, job_id=job_id)
-        return tagged(request, reply(job_curves(service.database, job_id, after) | sample))
+        with collector_paused():
+            sample = sampled_trials(service.database, job_id=job_id)
+            return tagged(request, reply(job_curves(service.database, job_id, after) | sample))
 
     @app.get(
         "/v1/jobs/{job_id}/events",

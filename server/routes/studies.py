@@ -8,6 +8,7 @@ from db.studies import Overview, Result, Studies
 from server.replies import Cursor, Limit, before_moment, checked_id, found, page, reply, tagged
 from server.service import Service
 from tensor_ir.canonical import digest
+from tuner.collector import collector_paused
 from tuner.messages import Page
 from tuner.parameters import report
 from tuner.parameters.messages import (
@@ -69,12 +70,13 @@ def add_routes(app: FastAPI, service: Service) -> None:
         key: _Name, device: _Name, request: Request, format: Literal["json", "csv"] = "json"
     ) -> Response:
         """Gives the progress under a key on a device and each parameter's effect, or all its trials."""
-        results = found(studies.results(key, device) or None, "study", "key and device")
-        if format == "csv":
-            return tagged(request, Response(report.as_csv(results), media_type="text/csv"))
-        about = {"key": key, "device": device}
-        awaited = len(studies.asked(key, device, is_held=True))
-        return tagged(request, reply(about | {"awaited": awaited} | report.report(results)))
+        write = report.report if format == "json" else report.as_csv
+        with collector_paused():
+            written = found(write(studies, key, device), "study", "key and device")
+        return tagged(
+            request,
+            reply(written) if format == "json" else Response(written, media_type="text/csv"),
+        )
 
     @app.get("/v1/studies/{study_id}", response_model=StudyStatus, tags=["studies"])
     def get_study(study_id: str) -> Response:

@@ -185,3 +185,17 @@ def test_a_repeated_request_gets_the_job_that_the_release_gave_it(release, url):
     with tw.Client(url) as client:
         for job in release.contents["jobs"]:
             assert client.submit(**job["request"])["id"] == job["id"]
+
+
+def test_a_search_finds_each_released_result_by_its_name_and_by_what_its_jobs_called_it(
+    release, url
+):
+    with tw.Client(url) as client:
+        asked = [(result["name"], result["id"]) for result in client.schedules()]
+        results = (result for job in client.jobs() for result in client.job(job)["results"])
+        asked += [
+            (result["name"], result["id"]) for result in results if result and result.get("id")
+        ]
+        assert len(asked) > len(release.contents["winners"])
+        for name, key in asked:
+            assert key in [result["id"] for result in client.schedules(name=name.upper())]

@@ -210,3 +210,18 @@ def doubling(first, template, levels=40):
 def test_a_file_that_would_expand_or_be_misread_is_refused(content, name, cause):
     with pytest.raises(InputError, match=cause):
         read(content, name)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "Layer name, IFMAP Height, IFMAP Width, Filter Height, Filter Width, Channels, Num Filter, "
+        "Strides,\nstem, 9, 11, 3, 3, 8, 4, 2,",
+        "layer,W,H,C,K,R,S,Wstride,Hstride\nstem,11,9,8,4,3,3,2,2",
+        "name,layer,height,width,in_channels,out_channels,kernel_size,stride\nstem,1,9,11,8,4,3,2",
+    ],
+    ids=["SCALE-Sim", "Timeloop", "PyTorch"],
+)
+def test_the_headings_of_other_tools_are_read_and_imply_a_convolution(table):
+    wanted = Entry.parse(CONV | {"name": "stem", "w": 11, "stride": 2})
+    assert described(read(table).entries) == described([wanted])

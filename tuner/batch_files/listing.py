@@ -26,7 +26,7 @@ class Listing:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "workloads": [entry.to_json() for entry in self.entries],
+            "workloads": [entry.as_asked() for entry in self.entries],
             "skipped": self.skipped,
             "ignored_columns": self.ignored_columns,
             "covered_flops": self.covered_flops,

@@ -21,6 +21,10 @@ _KEY = {
     "buffer B[i:N]": (r"^ *buffer ", "Scratch of that shape, filled anew at this place."),
     "pack": (r" = pack ", "A copy whose elements lie in the order in which the loops read them."),
     "Y.sum0": (r"\w\.[a-z]+\d*[.\[]", "A name with a dot is a step on the way to that tensor."),
+    "d0, d1": (
+        r"[\[,]d\d+\b",
+        "The dimensions of a copy, counted as in the tensor that it copies.",
+    ),
     "<N steps on ...>": (r"<\d+ steps on", "A formula that is too long to show."),
     "at most": (r" over at most ", "The loop ends early at a run-time size or at a mask."),
     "at the edge": (r"at the edge$", "The last tile is smaller, since the step does not divide."),

@@ -16,16 +16,12 @@ from numpy.typing import NDArray
 from db.studies import Result
 
 _MOST_GROUPS = 12  # a parameter with more values has its neighbouring values grouped
-_MOST_TRIALS = 5000  # of a larger study, so many evenly spread trials are used
 _ROUNDS = 30  # of fitting each term to what the others leave
-_SHRINKAGE = (
-    0.5  # trials without any effect that each value is given, so that one fluke counts less
-)
 
 
 def shown_value(value: object) -> str:
     """Writes a parameter's value as a person would type it."""
-    return value if isinstance(value, str) else json.dumps(value)
+    return str(value) if type(value) in (str, int) else json.dumps(value)
 
 
 def effects(results: Sequence[Result]) -> list[dict[str, Any]]:
@@ -35,7 +31,6 @@ def effects(results: Sequence[Result]) -> list[dict[str, Any]]:
     """
     names = results[-1].config.keys() if results else ()
     results = [result for result in results if result.config.keys() == names]
-    results = results[:: len(results) // _MOST_TRIALS + 1]
     ran = np.array([result.latency_s is not None for result in results])
     if not ran.any():
         return []
@@ -74,7 +69,7 @@ def _fit(
     for _ in range(_ROUNDS):
         for term, (codes, size) in zip(terms, columns, strict=True):
             residue += term[codes]
-            counts = np.bincount(codes, minlength=size) + _SHRINKAGE
+            counts = np.maximum(np.bincount(codes, minlength=size), 1)
             term[:] = np.bincount(codes, residue, size) / counts
             residue -= term[codes]
     return terms, residue

@@ -75,4 +75,5 @@ class StudyReport(BaseModel):
     sample: list[list[float]] = Field(description="The same of up to 1,000 trials.")
     fastest: list[dict[str, Any]]
     failed: list[dict[str, Any]] = Field(description="The latest first.")
+    fitted: int = Field(description="How many evenly spread trials the `parameters` come from.")
     parameters: list[dict[str, Any]] = Field(description="Each one's importance and effects.")

@@ -30,6 +30,8 @@ def upgrade() -> None:
     op.add_column("jobs", sa.Column("name", sa.Text))
     op.add_column("job_workloads", sa.Column("aliases", sa.Text))
     op.add_column("study_trials", sa.Column("detail", sa.Text, nullable=False, server_default=""))
+    figures = ["study", "device", "id", "latency_s", "created_at"]
+    op.create_index("ix_study_trials_figures", "study_trials", figures)
     op.create_table(
         "study_asks",
         sa.Column("study", sa.Text, primary_key=True),
