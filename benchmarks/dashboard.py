@@ -41,16 +41,18 @@ _PAINTED = "() => new Promise((done) => requestAnimationFrame(() => setTimeout(d
 
 
 def _long_job(database: Database) -> str:
-    """Stores an ended job whose every trial also has a progress event, which is the worst case."""
+    """Stores an ended job with a progress event for each trial, and about 50 gains for each layer."""
     entries, queue = parse_entries(map(stored_workload, range(_LAYERS))), JobQueue(database)
     job = queue.submit(JobOrder(entries, resolve_target(TARGET, None), 3600))
     queue.cancel(job.id)
-    events = [
-        {"job_id": job.id, "number": 10 + n, "kind": "progress"}
-        | {"data": {"position": n // 20 % _LAYERS, "name": "layer", "phase": "evolution"}
-                   | {"elapsed_s": n / 14, "trials": n, "best_s": 1e-3 + 1 / (1000 + n // 200)}}
-        for n in range(_TRIALS)
-    ]  # fmt: skip
+    events, reported_s = [], dict[int, float]()
+    for n in range(_TRIALS):
+        position, best_s = n // 20 % _LAYERS, 1e-3 + 1 / (1000 + n // 200)
+        data = {"position": position, "name": "layer", "phase": "evolution", "elapsed_s": n / 14}
+        event = {"job_id": job.id, "number": 10 + n, "kind": "progress"}
+        event |= {"data": data | {"trials": n, "best_s": best_s}}
+        events.append(event | {"is_repeat": reported_s.get(position) == best_s})
+        reported_s[position] = best_s
     trials = tables.trials.c
     figures = {
         "latency_s": 1e-3 + trials.id % 97 * 1e-5,

@@ -116,6 +116,7 @@ class Claim:
         self.job, self.items = job, read_items(connection, job_id)
         self.is_left = False  # whether the job has been finished or released
         self._has_stalled = False
+        self._reported_s: dict[object, float | None] = {}  # the latest best, by position
 
     @contextmanager
     def writing(self, **changes: Any) -> Iterator[sa.Connection]:
@@ -153,8 +154,11 @@ class Claim:
 
     def report(self, kind: str, data: dict[str, Any], spent_s: float) -> None:
         """Adds an event to the job's stream, and records the time spent so far."""
+        position, best_s = data.get("position"), data.get("best_s")
+        is_repeat = best_s is not None and self._reported_s.get(position) == best_s
         with self.writing(spent_s=spent_s) as connection:
-            add_event(connection, self.job_id, kind, data)
+            add_event(connection, self.job_id, kind, data, is_repeat)
+        self._reported_s[position] = best_s
 
     def set_results(self, results: Mapping[int, dict[str, Any]]) -> None:
         """Stores results, keyed by their workload's position in the job, with an event for each."""

@@ -232,13 +232,15 @@ def _join_active_job(connection: sa.Connection, request_key: str, priority: int)
     return job_id
 
 
-def add_event(connection: sa.Connection, job_id: str, kind: str, data: dict[str, Any]) -> None:
+def add_event(
+    connection: sa.Connection, job_id: str, kind: str, data: dict[str, Any], is_repeat: bool = False
+) -> None:
     """Appends an event to the job's stream, with the next number."""
     numbers = sa.select(sa.func.max(job_events.c.number)).filter_by(job_id=job_id)
     # The bound leaves out a damaged number that has become text, which SQLite sorts above all.
     last = connection.scalar(numbers.where(job_events.c.number < 2**31 - 1))
     row = {"job_id": job_id, "number": (last or 0) + 1, "kind": kind, "data": data}
-    connection.execute(sa.insert(job_events), row)
+    connection.execute(sa.insert(job_events), row | {"is_repeat": is_repeat})
 
 
 def set_state(connection: sa.Connection, job_id: str, state: JobState, **values: Any) -> None:

@@ -58,6 +58,11 @@ def read_study(row: Row) -> dict[str, Any]:
     return dict(json.loads(row.definition))
 
 
+def _storable(text: str) -> str:
+    """Replaces what a database's text cannot hold: NUL, and half a surrogate pair."""
+    return text.replace("\0", " ").encode(errors="replace").decode()
+
+
 class Studies:
     """The store of studies.
 
@@ -128,7 +133,7 @@ class Studies:
         owner = {"study": study, "device": device}
         rows = [
             owner | {"config_key": digest(config), "config": dict(config), "latency_s": latency_s}
-            | {"detail": detail.replace("\0", " "), "created_at": time.time()}
+            | {"detail": _storable(detail), "created_at": time.time()}
             for config, latency_s, detail in results
         ]  # fmt: skip
         keys = [row["config_key"] for row in rows]

@@ -167,6 +167,8 @@ job_events = Table(
     Column("number", Integer, primary_key=True),  # from 1
     Column("kind", String(16), nullable=False),
     Column("data", JSON, nullable=False),
+    # Whether it is a report of progress whose workload's best is as before. Charts pass over those.
+    Column("is_repeat", Boolean, nullable=False, server_default=false()),
 )
 
 # Each Idempotency-Key that came with a request, as a digest with its sender.

@@ -152,6 +152,8 @@ class Batch:
             share.task, self._results, self._measurer, self._seed,
             partial(self._on_progress, share), self._watcher.must_stop, self._turns,
         )  # fmt: skip
+        if isinstance(driver := self._drivers[share], Driver) and len(self._shares) > 1:
+            driver.start_from_lookup()
         if len(self._drivers) > _OPEN_SEARCHES:
             del self._drivers[next(iter(self._drivers))]
         return self._drivers[share]

@@ -25,6 +25,7 @@ from tuner.budget import Budget
 from tuner.conclusion import FINALISTS, SHORTLIST, Conclusion
 from tuner.exemplars import exemplars
 from tuner.history import History
+from tuner.lookup import lookup
 from tuner.nearest import adapted_winners
 from tuner.outcome import Ending, Outcome, Progress
 from tuner.pacing import Costs, Pacing
@@ -63,6 +64,14 @@ class Driver:
         self._filtered_earlier = Counter[str]()  # what earlier runs have reported
         self._roofline: Roofline | None = None
         self._roofline_tries = _ROOFLINE_TRIES
+        self._starts_from_lookup = False
+
+    def start_from_lookup(self) -> None:
+        """Makes a lookup's answer the first candidate of a task that has no trials.
+
+        A very short run then ends no slower than that, and its first timing shows what tuning gained.
+        """
+        self._starts_from_lookup = True
 
     def run(
         self, budget: Budget, started: float, allowance_s: float = 0, compare_numpy: bool = False
@@ -162,11 +171,24 @@ class Driver:
             effort = self._pacing.first_effort(self._space.effort)
         finishing = self._pacing.should_descend(len(self._history.current))
         with self._pacing.searching(effort):
-            early = self._search.ask(min(count // 2, self._measurer.head_start), int(effort.early))
+            early = self._untuned_choice() or self._search.ask(
+                min(count // 2, self._measurer.head_start), int(effort.early)
+            )
             self._measurer.begin(early)
             batch = early + self._search.ask(count - len(early), math.ceil(effort.main), finishing)
         self._history.add_predictions(batch)
         return batch
+
+    def _untuned_choice(self) -> list[Schedule]:
+        """Gives what a lookup would, if this is to be the task's very first candidate."""
+        if not self._starts_from_lookup or self._history.predicted_s or self._history.earlier:
+            return []
+        schedule = lookup(self._task, self._results).schedule
+        if not self._space.holds(schedule):
+            return []
+        self._search.suggest([schedule])
+        self._search.skip(schedule)
+        return [schedule]
 
     def _measure(self, batch: list[Schedule]) -> None:
         """Measures a batch, and stores and reports its trials as they come."""

@@ -16,4 +16,5 @@ def _inert(cell: object) -> object:
     if not isinstance(cell, str):
         return cell
     cell = cell.replace("\r", " ")  # the writer would not quote it, and it would start a new row
+    cell = cell.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

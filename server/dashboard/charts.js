@@ -10,14 +10,15 @@ const ROOF_SPAN = 8; // the roof is drawn so many times to each side of the kern
 const stairs = (points) => points.flatMap((point, n) => (n ? [[point[0], points[n - 1][1]], point] : [point]));
 
 /** `points` are the seconds spent with the search's best from then on, and `winner` is the stored latency. */
-export function searchCurve(points, winner) {
+export function searchCurve(points, spent, winner) {
   if (!points.length) return note("Nothing has been measured yet.");
   const axes = { x: { label: "seconds spent", show: plain }, y: { label: "best so far", show: seconds } };
-  const mark = winner && { at: [points.at(-1)[0], winner], label: `winner: ${seconds(winner)}` };
+  const end = [Math.max(spent, points.at(-1)[0]), points.at(-1)[1]];
+  const mark = winner && { at: [end[0], winner], label: `winner: ${seconds(winner)}` };
   return [
-    plot("Latency against time", { ...axes, lines: { line: stairs(points) }, dots: points, mark }),
+    plot("Latency against time", { ...axes, lines: { line: stairs([...points, end]) }, dots: points, mark }),
     winner && note(
-      `The line is the least of many quick timings, which runs low. It ends at ${seconds(points.at(-1)[1])}. ` +
+      `The line is the least of many quick timings. It ends at ${seconds(end[1])}. ` +
       `The winner was timed again with care, and ${seconds(winner)} is what is stored.`,
     ),
   ];

@@ -64,7 +64,7 @@ export async function jobPage({ signal, id }) {
 
   function drawCurve() {
     const line = summary.rows.find((one) => String(one.positions[0]) === chosen.value);
-    update(curveBox, searchCurve(line ? curveOf(line) : [], line?.latency_s));
+    update(curveBox, searchCurve(line ? curveOf(line) : [], job.spent_s, line?.latency_s));
   }
 
   function drawChoice() {

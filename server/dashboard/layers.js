@@ -28,8 +28,8 @@ export function layerPicture(rows, curveOf) {
     el("ol", { className: "bars layers", ariaLabel: "Time of each layer" }, layers.filter((l) => heaviest.includes(l)).map(drawn)),
     note(
       layers.length > LAYERS_SHOWN && `These are the ${LAYERS_SHOWN} heaviest of ${counted(layers.length, "layer")}. `,
-      "Before is the result that was already stored, or else the first candidate that was timed, which the cost " +
-      "model picked unaided. That is one quick timing, so a small difference is noise. Each layer is timed alone.",
+      "Before is what a lookup gave: the stored result, or else the cost model's choice, which the job times first. " +
+      "That is one quick timing, so a small difference is noise. Each layer is timed alone.",
     ),
   ];
 }

@@ -30,7 +30,7 @@ export async function schedulesPage({ signal, fields }) {
   const search = el("input", { type: "search", value: fields.q ?? "", maxLength: 200, placeholder: "conv2d 56x56" });
   const searchField = field("Name, op or sizes", search, "grow");
   const compare = button("", () => go("compare", { first: kept.picked[0], second: kept.picked[1] }));
-  let searched = search.value;
+  let searched = fields.q ?? "";
 
   function pick(id, isPicked) {
     kept.picked = [...kept.picked.filter((other) => other !== id), ...(isPicked ? [id] : [])].slice(-2);

@@ -23,7 +23,7 @@ def test_a_curve_starts_at_the_stored_result_and_is_read_in_parts(database):
     report((1, 8.0), (2, 8.0), (3, 5.0), (4, 5.0), (5, 5.0))
     claim.set_results({0: {"name": "a", "latency_s": 6.0}})
     first = job_charts.job_curves(database, job.id, 0)
-    assert first["curves"] == {0: [(0, 9), (1, 8), (3, 5), (5, 5)]}
+    assert first["curves"] == {0: [(0, 9), (1, 8), (3, 5)]}
     report((6, 3.0), (7, 4.0))
     assert job_charts.job_curves(database, job.id, first["last_event"])["curves"] == {
         0: [(6, 3), (7, 4)]

@@ -64,3 +64,9 @@ def test_a_full_disk_leaves_the_old_files_as_they_were(tmp_path):
     write_texts(new, folder)
     assert {path.name: path.read_text() for path in folder.iterdir()} == new
     assert (folder / "kernel.c").stat().st_mode & 0o777 == 0o640
+
+
+def test_a_name_that_the_encoding_lacks_is_escaped():
+    words, ascii_only = "batch - --dry-run", os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = in_shell(words, ">&2", input="name,op,m,n\nZoë,softmax,2,2", env=ascii_only)
+    assert done.returncode == 0 and "Zo\\xeb" in done.stderr

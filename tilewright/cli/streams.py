@@ -59,6 +59,7 @@ def _as_text(file: _ForgivingFile, original: TextIO | None) -> TextIO:
         return io.TextIOWrapper(io.BufferedWriter(file), errors="backslashreplace")
     original.flush()
     is_prompt = original.line_buffering or original.write_through
+    errors = "backslashreplace"  # a name that the encoding lacks must not end the command
     return io.TextIOWrapper(
-        io.BufferedWriter(file), original.encoding, original.errors, line_buffering=is_prompt
+        io.BufferedWriter(file), original.encoding, errors, line_buffering=is_prompt
     )

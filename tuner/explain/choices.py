@@ -132,9 +132,9 @@ class _Words:
     def instructions(self) -> Iterator[str]:
         plan, kinds = self._plan, {loop.kind for nest in self._nests for loop in nest.space.loops}
         lanes = max(nest.space.lanes for nest in self._nests)
-        unit = f"vectors of {lanes} lanes" if lanes > 1 else "one element at a time"
+        unit = f"vectors of {lanes} lanes" if lanes > 1 else "scalar instructions"
         unit = "tensor cores" if LoopKind.MATRIX in kinds else unit
-        yield f"{plan.target.isa}, in {plan.graph.lane_dtype}: {unit}."
+        yield f"{plan.target.isa}: {unit}, with results in {plan.graph.lane_dtype}."
         if plan.instructions:
             yield f"Its dot products use {listed(plan.instructions)}."
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from db.studies import Result
 
 _MOST_GROUPS = 12  # a parameter with more values has its neighbouring values grouped
+_LARGEST_LOG = 700  # of a factor that a float can hold
 _ROUNDS = 30  # of fitting each term to what the others leave
 
 
@@ -79,7 +80,7 @@ def _values(
     labels: list[str], codes: NDArray[np.intp], ran: NDArray[np.bool_], term: NDArray[np.float64]
 ) -> list[dict[str, Any]]:
     tried, timed = (np.bincount(own, minlength=len(labels)) for own in (codes, codes[ran]))
-    factors = np.exp(term - term[timed > 0].min())
+    factors = np.exp(np.minimum(term - term[timed > 0].min(), _LARGEST_LOG))
     return [
         {"value": label, "trials": int(tried[n]), "failures": int(tried[n] - timed[n])}
         | {"factor": float(factors[n]) if timed[n] else None}

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from model_graph.origins import label
 from tensor_ir.canonical import digest
 from tensor_ir.errors import InputError, shown
 from tensor_ir.fields import choice, listed, record, whole_number
+from tensor_ir.workload import checked_name
 from tuner.batch_files.text import decode, parse_json
 from tuner.batch_files.yaml_text import parse_yaml
 from tuner.budget import MAX_SECONDS
@@ -26,7 +28,7 @@ _OPTIONAL = (
 )  # fmt: skip
 _TEXT_FIELDS = ("name", "build", "run", "check", "metric", "env", "sources")
 _UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
-_MAX_REPEATS, _MAX_NAME_CHARACTERS, _MAX_RANGE = 1000, 200, 100_000
+_MAX_REPEATS, _MAX_RANGE = 1000, 100_000
 _KEY_DIGITS = 8
 _SOURCE_SUFFIXES = (
     ".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cu", ".cuh", ".cl", ".hip", ".f", ".f90", ".rs",
@@ -199,9 +201,7 @@ def _key(fields: Mapping[str, Any], path: Path, words: list[str]) -> str:
 
     Its parameters and its limits may change. Without a `name` it belongs to its folder.
     """
-    name = fields.get("name", path.stem)
-    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _MAX_NAME_CHARACTERS):
-        raise InputError(f"name is one line of 1 to {_MAX_NAME_CHARACTERS} characters")
+    name = checked_name(fields.get("name") or label(path.stem))
     if "sources" in fields:
         sources = [
             _word("sources", word) for word in listed("sources", fields["sources"], InputError)

@@ -1,4 +1,4 @@
-"""Every name of a result and the index that finds it, jobs' names, and more about studies."""
+"""Every name of a result and the index that finds it, and more about jobs and studies."""
 
 import json
 from collections import defaultdict
@@ -28,6 +28,8 @@ _SUBMITTED = """
 
 def upgrade() -> None:
     op.add_column("jobs", sa.Column("name", sa.Text))
+    is_repeat = sa.Column("is_repeat", sa.Boolean, nullable=False, server_default=sa.false())
+    op.add_column("job_events", is_repeat)
     op.add_column("job_workloads", sa.Column("aliases", sa.Text))
     op.add_column("study_trials", sa.Column("detail", sa.Text, nullable=False, server_default=""))
     figures = ["study", "device", "id", "latency_s", "created_at"]

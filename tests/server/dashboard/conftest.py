@@ -23,7 +23,7 @@ def browser():
     with sync_playwright() as playwright:
         path = require_program("chromium")
         launched = playwright.chromium.launch(executable_path=path, args=FLAGS)
-        expect.set_options(timeout=int(os.environ.get("PATIENCE_MS", 90_000)))
+        expect.set_options(timeout=90_000)
         yield launched
         launched.close()
 
