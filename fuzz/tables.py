@@ -56,4 +56,4 @@ def check(data: bytes) -> None:
         return
     listing = read_batch(content, name)
     again = read_batch(json.dumps(listing.to_json()).encode(), "again.json")
-    assert [entry.to_json() for entry in again.entries] == listing.to_json()["workloads"]
+    assert again.to_json()["workloads"] == listing.to_json()["workloads"]

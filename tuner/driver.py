@@ -175,7 +175,9 @@ class Driver:
                 min(count // 2, self._measurer.head_start), int(effort.early)
             )
             self._measurer.begin(early)
-            batch = early + self._search.ask(count - len(early), math.ceil(effort.main), finishing)
+            batch = list(early)
+            if rest := count - len(early):
+                batch += self._search.ask(rest, math.ceil(effort.main), finishing)
         self._history.add_predictions(batch)
         return batch
 

@@ -166,6 +166,7 @@ def test_the_main_of_a_c_export_checks_it(compiler, work, target, tmp_path):
     assert idle.returncode == 1 and idle.stdout.startswith("WRONG")
 
 
+@pytest.mark.slow
 def test_a_batch_becomes_one_library_that_is_safe_inside_a_parallel_region(tmp_path):
     (table := tmp_path / "layers.csv").write_text(
         "name,op,m,n,k,count\nlayer,matmul,200,300,64,2\nlayer,matmul,8,8,8,1"

@@ -55,6 +55,7 @@ def test_the_python_page_names_every_installed_package():
     assert set(PACKAGES) <= set(code(CHECKOUT / "docs/python.md"))
 
 
+@pytest.mark.slow
 def test_the_cost_model_page_counts_the_trials_of_each_processor():
     trials = Counter()
     with lzma.open(CHECKOUT / "training/cpu-trials.jsonl.xz") as archive:

@@ -116,6 +116,7 @@ def test_pytorch_tensors_are_used_in_place_on_pytorchs_stream(cupy, torch_device
 
 
 @pytest.mark.emulated
+@pytest.mark.slow
 def test_a_cuda_fault_is_one_failed_trial(stand_in, tmp_path, monkeypatch):
     (marker := tmp_path / "fault").touch()
     monkeypatch.setenv("GPU_FAULT", str(marker))

@@ -25,6 +25,7 @@ def measured(schedules):
         return list(measurer.measure(schedules, time.monotonic() + 100))
 
 
+@pytest.mark.slow
 def test_a_fault_is_one_failed_trial_and_the_next_one_runs(faults):
     faults("fine", "segfault", "fine", "hang", "wrong", "fine")
     trials = measured(unrolled(2, 3, 4, 5, 6, 7))

@@ -43,6 +43,7 @@ def test_only_its_own_host_and_origin_are_served(database, headers, status):
         assert client.get("/metrics", headers=headers).status_code == status
 
 
+@pytest.mark.slow
 def test_each_scope_allows_what_it_says(any_database):
     task, tokens = store(any_database, 8), Tokens(any_database)
     secrets = {scope: tokens.create(scope, scope)[1] for scope in ("read", "tune", "admin")}

@@ -35,6 +35,7 @@ def test_lookup_prints_cuda_that_compiles_with_its_launch_sizes(db_path):
     assert "# kernel: " in explained and "occupancy" in explained
 
 
+@pytest.mark.slow
 def test_tuning_without_a_gpu_says_what_is_missing_and_what_to_do(db_path):
     done = run("tune", "matmul", "m=8", "n=8", "k=8", "--target", "cuda", db_path=db_path)
     assert done.returncode == 2 and "Traceback" not in done.stderr

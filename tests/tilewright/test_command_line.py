@@ -40,6 +40,7 @@ def test_tune_lookup_and_explain(db_path):
     assert "tw_run:" in run("explain", *WORDS, "--show", "assembly").stdout
 
 
+@pytest.mark.slow
 def test_a_printed_target_serves_lookups_elsewhere(tmp_path):
     (tmp_path / "arm.json").write_text(run("target", "cpu:neon", "--threads", 3, "--json").stdout)
     answer = json.loads(run("explain", *WORDS, "--target", tmp_path / "arm.json", "--json").stdout)
@@ -157,6 +158,7 @@ def test_the_commands_and_measuring_children_leave_slow_imports_until_they_are_n
     assert not {"ml_dtypes", "onnx", "scipy", "torch", "xgboost"} & set(loaded)
 
 
+@pytest.mark.slow
 def test_a_users_own_db_py_is_named_and_does_not_reach_the_children(tmp_path):
     (tmp_path / "db.py").write_text("raise SystemExit('this must not run')")
     (tmp_path / "measure.py").write_text("raise SystemExit('this must not run')")

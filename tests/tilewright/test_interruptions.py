@@ -15,6 +15,7 @@ def tuning(m, *options):
     return Task.parse(matmul(m, 96, 80)), ["tune", "matmul", f"m={m}", "n=96", "k=80", *options]
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_trials_and_reports_the_best_so_far(results):
     task, words = tuning(70, "--seconds", 600)
     with start(*words) as process:

@@ -122,6 +122,7 @@ def test_a_saved_decoder_generates_what_the_file_does_until_its_cache_is_full(de
         next(tokens)
 
 
+@pytest.mark.slow
 def test_a_convolutional_network_takes_a_range_of_batches_also_as_a_c_library(tmp_path):
     path = saved(tmp_path, NETWORK, w1=(8, 4, 3, 3), w2=(8, 8, 1, 1), w3=(72, 5))
     compiled = tw.compile_model(path, dims={"batch": "1..5"})

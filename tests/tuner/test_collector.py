@@ -3,6 +3,8 @@
 import gc
 import weakref
 
+import pytest
+
 from tuner import collector
 
 
@@ -11,6 +13,7 @@ class Cycle:
         self.itself = self
 
 
+@pytest.mark.slow
 def test_garbage_that_was_aged_is_collected_in_the_end(monkeypatch):
     monkeypatch.setattr(collector, "_OBJECTS_PER_COLLECTION", 100_000)
     monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)

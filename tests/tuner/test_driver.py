@@ -16,6 +16,7 @@ WORK = matmul(37, 41, 29)
 TASK = Task.parse(WORK)
 
 
+@pytest.mark.slow
 def test_tune_then_lookup_then_continue(results):
     reports = []
     tuned = tw.tune(WORK, trials=10, progress=reports.append)
@@ -90,6 +91,7 @@ def test_an_interrupt_stores_the_best_so_far_and_goes_on(results):
     assert len(results.trials(TASK)) >= 3 and tw.lookup(WORK).checked
 
 
+@pytest.mark.slow
 def test_a_result_of_an_older_generator_runs_is_stale_and_is_refreshed(database):
     tw.tune(WORK, trials=2)
     with database.writing() as connection:

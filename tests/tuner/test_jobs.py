@@ -107,6 +107,7 @@ def test_a_name_never_becomes_a_formula():
     assert table.splitlines()[1:] == ["'=1+1,2,exact,0.5,1.0,1.0,,", '"\'@a,""b""",1,,,,,,']
 
 
+@pytest.mark.slow
 def test_a_job_that_meets_a_full_disk_is_queued_again_with_its_trials(database, site, monkeypatch):
     monkeypatch.setattr("tuner.jobs.runner._RETRY_S", 0)
     queue, runner = JobQueue(database), Runner(database, site)

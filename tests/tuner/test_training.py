@@ -79,6 +79,7 @@ def test_a_model_that_ranks_worse_does_not_replace_the_old_one(trained, db_path)
     assert current_prior(trained.learning, "cpu") is old
 
 
+@pytest.mark.slow
 def test_a_refresh_waits_for_enough_new_trials_and_for_time(trained):
     tried_to = trained.learning.model("cpu").tried_to
     simulate(trained, [300])
@@ -140,6 +141,7 @@ def test_the_model_commands(results, tmp_path):
     assert "and stored" in run("train").stdout
 
 
+@pytest.mark.slow
 def test_collecting_goes_on_where_it_stopped(results):
     workloads = [(tw.Workload.parse(matmul(24, 40, 16)), 1)]
     ((task, count),) = collect(results, workloads, 3)

@@ -47,6 +47,7 @@ def command(*words):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 def test_a_registered_backend_tunes_stores_and_runs(third_backend):
     work, a = matmul(24, 24, 24), np.arange(24 * 24, dtype=np.float32).reshape(24, 24) % 5
     assert tw.lookup(work, target="narrow").match == "predicted"
