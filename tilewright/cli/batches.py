@@ -47,13 +47,13 @@ def run(
     style: batch_table.Style,
     detach: bool,
     quiet: bool,
-    file: str = "-",
+    file: str,
 ) -> int:
-    """Gives the exit status."""
+    """Gives the exit status. On a server, a model's job is named after its `file`."""
     if request.server is not None:
         from tilewright.cli import remote
 
-        name = None if file == "-" else label(Path(file).name)
+        name = label(Path(file).name) if file.lower().endswith(".onnx") else None
         return remote.batch(entries, request, style, detach, quiet, name)
     if detach:
         raise InputError("--detach needs --server, which keeps the job")
