@@ -44,6 +44,7 @@ from tensor_ir.task import Task
 from tensor_ir.trial import Roofline, Trial
 
 _MODEL_CHOICE = "the fastest inside a model"  # the detail of such a trial, which exports keep
+_TASKS_AT_ONCE = 50  # in one transaction, for which all other writers wait
 _RELATIVES = 150  # the most winners that `family` gives of larger workloads, and of smaller ones
 
 
@@ -101,9 +102,10 @@ class Results:
 
     def register(self, *tasks: Task) -> None:
         """Stores what identifies each task, and its names. Call this before storing anything else."""
-        with self._writing() as connection:
-            for task in tasks:
-                insert_task(connection, task)
+        for start in range(0, len(tasks), _TASKS_AT_ONCE):
+            with self._writing() as connection:
+                for task in tasks[start : start + _TASKS_AT_ONCE]:
+                    insert_task(connection, task)
 
     def add_trials(self, task: Task, trials: Sequence[Trial], notes: Sequence[Note] = ()) -> None:
         """Stores trials in one transaction. A schedule that is already stored keeps its record."""

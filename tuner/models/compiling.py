@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from model_graph.model import ModelGraph
 from tensor_ir.entries import Entry, merged
+from tensor_ir.task import Task
 from tensor_ir.trial import Roofline
 from tensor_ir.workload import Workload
 from tilewright_runtime.model import Model
@@ -105,6 +106,9 @@ def compile_layers(
         builder.stop_children()
         speedup *= regrouped_speedup
         report(f"Tuned: the whole model is {speedup:.2f} times as fast as before")
+    if searched:  # equal layers were tuned as one, and its result is to have the names of all
+        tasks = (Task(workload, target) for workload, _ in merged(map(Entry, workloads)))
+        searched.register(*filter(searched.best, tasks))
     return layers_of(kernels)
 
 
