@@ -13,7 +13,7 @@ from tensor_ir.workload import Workload
 from tilewright_runtime.cpu.loader import Array
 
 SUITE = Path(__file__).with_name("suite.json")
-PROGRAMS = SUITE.with_name("programs.json")  # ten that no rule of the space was written for
+PROGRAMS = SUITE.with_name("programs.json")  # ones that no library has a kernel for
 
 
 @dataclass(frozen=True)

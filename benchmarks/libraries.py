@@ -1,5 +1,6 @@
 """Tunes workloads from an empty database, and times each beside the libraries that can compute it.
 
+pip install --no-deps openvino
 python -m benchmarks.libraries contractions --seconds 20 --threads 2
 """
 
@@ -20,7 +21,7 @@ from tensor_ir.targets.kinds import resolve_target
 from tensor_ir.task import Task
 from tuner.units import format_seconds
 
-PEERS = ("numpy", "torch", "onnxruntime", "halide")
+PEERS = ("numpy", "torch", "onnxruntime", "openvino", "halide")
 
 
 def run_case(case: Case, arena: Arena, options: argparse.Namespace) -> dict[str, Any]:

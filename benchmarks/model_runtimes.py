@@ -51,12 +51,20 @@ def _onnxruntime(path: str, threads: int, dims: Mapping[str, int] | None = None)
 def openvino_session(
     path: str, threads: int, fixed_for: Feed | None = None, hint: str = "f32"
 ) -> Run:
+    request = openvino_request(path, threads, fixed_for, hint)
+    return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def openvino_request(
+    file: str | bytes, threads: int, fixed_for: Feed | None = None, hint: str = "f32"
+) -> Any:
+    """Compiles an ONNX file, given as its path or its bytes."""
     # Importing OpenVINO sends a usage report if it can import this package.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
     core = openvino.Core()
-    model = core.read_model(path)
+    model = core.read_model(file)
     if fixed_for:
         model.reshape({name: list(array.shape) for name, array in fixed_for.items()})
     settings = {
@@ -65,8 +73,7 @@ def openvino_session(
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,  # or two virtual cores may count as one
     }
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+    return core.compile_model(model, "CPU", settings).create_infer_request()
 
 
 # These leave a model's sizes open, and the `LOADERS` fix them for one feed.

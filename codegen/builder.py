@@ -27,6 +27,7 @@ from codegen.ir import (
     Fork,
     If,
     Intrinsic,
+    Invoke,
     Let,
     Literal,
     Load,
@@ -46,6 +47,7 @@ _FOLDED: dict[str, Callable[[Any, Any], Any]] = {
     "lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne,
 }  # fmt: skip
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # the right operand that changes nothing
+_VALUES = (Var, Literal)
 TRUE = Literal(Type("bool"), True)
 
 
@@ -92,16 +94,23 @@ class Builder:
         """Gives the outermost block, with all that was built."""
         return self._blocks[0]
 
+    def parameter(self) -> Var:
+        """Gives a variable for an integer that the outermost block is called with."""
+        return self._var(INDEX, 0)
+
     def op(self, op: str, *operands: Value | float) -> Value:
         """Gives the result of one of the operations that `ir.Let` lists.
 
         Python numbers take the type of the other operands, and scalars are broadcast to vectors.
         """
-        values = [operand for operand in operands if isinstance(operand, Var | Literal)]
-        typed = values[1:] if op == "select" else values
-        kind = Type(typed[0].type.scalar, max([value.type.lanes for value in values]))
+        values = [operand for operand in operands if isinstance(operand, _VALUES)]
+        kind = values[1 if op == "select" else 0].type
+        for value in values:
+            if value.type.lanes > kind.lanes:
+                kind = Type(kind.scalar, value.type.lanes)
         arguments = tuple([
-            self.splat(operand, kind.lanes) if isinstance(operand, Var | Literal) else Literal(kind, operand)
+            Literal(kind, operand) if not isinstance(operand, _VALUES)
+            else operand if operand.type.lanes == kind.lanes else self.splat(operand, kind.lanes)
             for operand in operands
         ])  # fmt: skip
         if op == "select" and isinstance(known := getattr(arguments[0], "value", None), bool):
@@ -182,7 +191,7 @@ class Builder:
     def fence(self) -> None:
         self.mark(Fence())
 
-    def mark(self, statement: Fence | Call | Phase | Exit) -> None:
+    def mark(self, statement: Fence | Call | Invoke | Phase | Exit) -> None:
         """Appends a statement after which no earlier load is reused."""
         self._loaded.clear()
         self._blocks[-1].statements.append(statement)

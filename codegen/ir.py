@@ -2,6 +2,7 @@
 
     module    := buffers, bind: statement*, run: statement*
     statement := Let | Load | Store | Prefetch | Fence | For | If | Parallel | Fork | Call
+                 and for LLVM: Invoke | Launch
                  and on a GPU: Grid | Exit | Intrinsic | Phase
     value     := Var | Literal
 
@@ -24,6 +25,7 @@ _BITS = {
     "bool": 1, "int8": 8, "int16": 16, "int32": 32, "int64": 64,
     "float16": 16, "float32": 32, "float64": 64,
 }  # fmt: skip
+_FLOATS = frozenset(scalar for scalar in _BITS if scalar.startswith("float"))
 
 
 class Type(NamedTuple):
@@ -34,7 +36,7 @@ class Type(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        return self.scalar.startswith("float")
+        return self.scalar in _FLOATS
 
     @property
     def bits(self) -> int:
@@ -81,6 +83,8 @@ class BufferRef(NamedTuple):
     offset_bytes: int = 0
     thread_bytes: int = 0
     shared_bytes: int = 0  # if it lies in a GPU block's shared memory, and so in no slot: its size
+    # A routine finds the two offsets under this symbol, so that its code holds for any of them.
+    symbol: str = ""
 
 
 class Address(NamedTuple):
@@ -219,6 +223,19 @@ class Call(NamedTuple):
     table: tuple[Address, ...]
 
 
+class Invoke(NamedTuple):
+    """An invocation runs a routine on the current thread, with these values as its parameters."""
+
+    symbol: str
+    arguments: tuple[Value, ...]
+
+
+class Launch(NamedTuple):
+    """A launch runs a routine that may have a parallel loop. It stands at the top level of a module."""
+
+    symbol: str
+
+
 class Grid(NamedTuple):
     """A grid is one GPU launch. It runs `body` on every `thread` of every `block`.
 
@@ -263,9 +280,17 @@ class Phase(NamedTuple):
 
 
 Statement: TypeAlias = (
-    Let | Load | Store | Prefetch | Fence | For | If | Parallel | Fork | Call
+    Let | Load | Store | Prefetch | Fence | For | If | Parallel | Fork | Call | Invoke | Launch
     | Grid | Exit | Intrinsic | Phase
 )  # fmt: skip
+
+
+class Routine(NamedTuple):
+    """A routine is a function that sees the module's table. One that is launched has no `parameters`."""
+
+    symbol: str
+    parameters: tuple[Var, ...] | None
+    body: Block
 
 
 @dataclass(frozen=True)
@@ -282,3 +307,4 @@ class Module:
     run: Block
     # Each has a block that yields 1 if it fits the call's sizes. The first that does replaces `run`.
     pieces: tuple[tuple[Block, Block], ...] = ()
+    routines: tuple[Routine, ...] = ()

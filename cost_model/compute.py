@@ -17,9 +17,10 @@ from tensor_ir.expression import DISPLACED, WORD, Const, IndexTest, IndexValue, 
 from tensor_ir.instructions.costs import spare_registers, update_cost
 from tensor_ir.instructions.table import WORD_BYTES
 from tensor_ir.plan.formula import Apply, Formula
-from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE, Nest, Plan, Storage
+from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE, SHARED_PARTS, Nest, Plan, Storage
 from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import LoopKind
+from tilewright_runtime.caching import Memo
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 # These count simple vector operations.
@@ -67,6 +68,9 @@ class Compute(NamedTuple):
     steps_per_tile: float  # between starting a tile's accumulators and storing them
     passes: float  # into how many the outer loops split a reduction
     instructions: float  # in the nest's code
+
+
+_recent = Memo[Compute](SHARED_PARTS)
 
 
 class _Work(NamedTuple):
@@ -135,7 +139,7 @@ def _loads(formula: Formula) -> list[tuple[Read, frozenset[str], frozenset[str]]
 class _Tile:
     """A nest's register tile, with edge tiles averaged in. It counts and times the tile's work."""
 
-    def __init__(self, plan: Plan, nest: Nest) -> None:
+    def __init__(self, plan: Plan, nest: Nest, rates: machine.Rates) -> None:
         self._plan, space = plan, nest.space
         self.vector, self.lanes = (space.vector.axis if space.vector else ""), space.lanes
         self.counts: dict[str, int] = {}  # how many tiles cover each axis
@@ -159,12 +163,18 @@ class _Tile:
         cases = () if nest.is_pack else plan.graph.stage[nest.name].cases
         self._whole = frozenset(a for a in cases if self.counts[a] == 1 and a != self.vector)
         vector_bytes = self.lanes * DTYPE_BYTES[plan.graph.lane_dtype]
-        self._vector_cycles = machine.cycles_per_vector(plan.target, vector_bytes)
+        self._operation_cycles, self._load_cycles = rates.operation_cycles, rates.load_cycles
+        if (
+            vector_bytes < plan.target.vector_bytes
+        ):  # a core that halves its widest vectors takes these whole
+            self._operation_cycles = self._load_cycles = min(
+                machine.VECTOR_CYCLES, rates.operation_cycles
+            )
 
     def cycles(self, work: _Work) -> float:
         """Gives the cycles that the busiest unit needs for some work."""
-        arithmetic = (work.operations + work.shuffles) * self._vector_cycles
-        memory = work.memory * self._vector_cycles
+        arithmetic = (work.operations + work.shuffles) * self._operation_cycles
+        memory = work.memory * self._load_cycles
         issue = sum(work) / machine.INSTRUCTIONS_PER_CYCLE
         return max(arithmetic, memory, issue) + _UNHIDDEN_SHARE * min(arithmetic, memory)
 
@@ -240,9 +250,14 @@ def _repeats(axes: frozenset[str], copies: Mapping[str, float]) -> float:
     return math.prod([count for axis, count in copies.items() if axis in axes])
 
 
-def compute_cost(plan: Plan, nest: Nest) -> Compute:
+def compute_cost(plan: Plan, nest: Nest, rates: machine.Rates) -> Compute:
     """Estimates one run of a nest, without its children."""
-    space, tile = nest.space, _Tile(plan, nest)
+    key = (plan.target, rates, nest.own_parts(plan.buffers))
+    return _recent.get(key, lambda: _compute_cost(plan, nest, rates))
+
+
+def _compute_cost(plan: Plan, nest: Nest, rates: machine.Rates) -> Compute:
+    space, tile = nest.space, _Tile(plan, nest, rates)
     points = math.prod(tile.copies.values())  # vectors that one step computes
     steps = math.prod(tile.counts.values())
     result_tiles = math.prod(n for axis, n in tile.counts.items() if axis not in tile.reduced)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from cost_model import machine
 from cost_model.compute import Compute, compute_cost
+from cost_model.conditions import USUAL_CONDITIONS, Conditions
 from cost_model.traffic import Traffic, executions
 from tensor_ir.plan.nest import Nest, Plan, Storage
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
@@ -46,6 +47,7 @@ class LaunchCost:
     nests: tuple[NestCost, ...]
     traffic: Traffic
     traffic_bytes: tuple[float, ...]  # into L1, L2 and L3
+    cold_bytes: float  # of constants that it reads, if those come from memory on each call
     tasks: int
     threads: int
     speedup: float  # from threads
@@ -74,15 +76,16 @@ class Estimate:
     """An estimate is the cost of each launch of a CPU plan."""
 
     launches: tuple[LaunchCost, ...]
+    rates: machine.Rates
 
     @property
     def latency_s(self) -> float:
         cycles = sum(launch.cycles for launch in self.launches) + machine.CALL_CYCLES
-        return cycles / machine.CYCLES_PER_S
+        return cycles / self.rates.cycles_per_s
 
 
-def estimate(plan: Plan) -> Estimate:
-    """Estimates a call that follows another, so that the caches are warm and the constants bound."""
+def estimate(plan: Plan, conditions: Conditions = USUAL_CONDITIONS) -> Estimate:
+    """Estimates a call that follows another, so that the constants are bound."""
     used = {
         access.tensor
         for launch in plan.run
@@ -91,20 +94,29 @@ def estimate(plan: Plan) -> Estimate:
     }
     buffers = [plan.buffers[name] for name in used]
     working_bytes = sum(b.size_bytes for b in buffers if b.storage is not Storage.LOCAL)
-    return Estimate(tuple(_launch_cost(plan, launch, working_bytes) for launch in plan.run))
+    rates = machine.rates_of(plan.target, conditions.calibration)
+    cold = plan.graph.constants if conditions.has_cold_weights else frozenset()
+    cold |= {b.name for b in buffers if cold and b.storage is Storage.PACKED}
+    launches = (_launch_cost(plan, launch, working_bytes, rates, cold) for launch in plan.run)
+    return Estimate(tuple(launches), rates)
 
 
-def _nest_costs(plan: Plan, nest: Nest, runs: float) -> Iterator[NestCost]:
+def _nest_costs(plan: Plan, nest: Nest, runs: float, rates: machine.Rates) -> Iterator[NestCost]:
     """Yields the cost of a nest that runs `runs` times, and then those of the nests inside it."""
-    compute = compute_cost(plan, nest)
+    compute = compute_cost(plan, nest, rates)
     yield NestCost(nest, compute, runs * compute.cycles)
     counts = executions(nest) if nest.children else []
     for depth, child in nest.children:
-        yield from _nest_costs(plan, child, runs * counts[depth] * child.fresh_share)
+        yield from _nest_costs(plan, child, runs * counts[depth] * child.fresh_share, rates)
 
 
-def _launch_cost(plan: Plan, launch: Nest, working_bytes: int) -> LaunchCost:
-    """Estimates one launch. `working_bytes` is all that a call touches, but for local buffers."""
+def _launch_cost(
+    plan: Plan, launch: Nest, working_bytes: int, rates: machine.Rates, cold: frozenset[str]
+) -> LaunchCost:
+    """Estimates one launch.
+
+    `working_bytes` is all that a call touches, but for local buffers. The `cold` ones are in no cache.
+    """
     parallel = launch.space.parallel
     tasks = math.prod(loop.trips for loop in parallel)
     threads = min(tasks, plan.schedule.threads)
@@ -115,25 +127,46 @@ def _launch_cost(plan: Plan, launch: Nest, working_bytes: int) -> LaunchCost:
         rounds = full_rounds + min(rest, 1)
         speedup = work / (rounds + _STRAGGLING)
         claims = min(tasks / threads, _MOST_CLAIMS)
-        fork_cycles = machine.FORK_CYCLES + machine.CLAIM_CYCLES * claims
+        fork_cycles = rates.fork_cycles + machine.CLAIM_CYCLES * claims
 
-    nests, traffic = tuple(_nest_costs(plan, launch, 1)), Traffic(plan, launch)
-    moved = _moved_bytes(plan, launch, traffic, working_bytes, threads)
+    nests, traffic = tuple(_nest_costs(plan, launch, 1, rates)), Traffic(plan, launch)
+    moved = _moved_bytes(plan, launch, traffic, working_bytes, threads, rates)
+    touched = traffic.at(0)
+    cold_bytes = sum(
+        min(touched[name].moved_bytes, plan.buffers[name].size_bytes)
+        for name in cold.intersection(touched)
+        if plan.buffers[name].storage is not Storage.LOCAL
+    )
+    moved = tuple(max(size, cold_bytes) for size in moved)
     stream_gain = 1 + _STREAM_GAIN * (read_streams(plan, launch) - 1)
     # Each core has its own L1 and L2, but all of them share the bandwidth of memory.
-    speedups = (speedup, speedup, min(speedup * stream_gain, machine.CORES_TO_FILL_MEMORY))
+    speedups = (speedup, speedup, min(speedup * stream_gain, rates.cores_to_fill_memory))
     memory_cycles = tuple(
         size / rate / cores
-        for size, rate, cores in zip(moved, machine.BYTES_PER_CYCLE, speedups, strict=True)
+        for size, rate, cores in zip(moved, rates.bytes_per_cycle, speedups, strict=True)
     )
     compute_cycles = sum(cost.cycles for cost in nests) / speedup
     return LaunchCost(
-        nests, traffic, moved, tasks, threads, speedup, compute_cycles, memory_cycles, fork_cycles
+        nests,
+        traffic,
+        moved,
+        cold_bytes,
+        tasks,
+        threads,
+        speedup,
+        compute_cycles,
+        memory_cycles,
+        fork_cycles,
     )
 
 
 def _moved_bytes(
-    plan: Plan, launch: Nest, traffic: Traffic, working_bytes: int, threads: int
+    plan: Plan,
+    launch: Nest,
+    traffic: Traffic,
+    working_bytes: int,
+    threads: int,
+    rates: machine.Rates,
 ) -> tuple[float, ...]:
     """Gives the bytes that a launch moves into L1, L2 and L3, over all its threads."""
     target = plan.target
@@ -159,7 +192,7 @@ def _moved_bytes(
     if launch.memory.stream:  # the result goes straight to memory, and is not read first
         result_bytes = plan.buffers[launch.write.tensor].size_bytes
         moved = [max(0, size - 2 * result_bytes) for size in moved]
-        moved[-1] += result_bytes * _streaming_cost(plan, launch)
+        moved[-1] += result_bytes * rates.streaming_cost * _streaming_cost(plan, launch)
     return tuple(moved)
 
 

@@ -9,6 +9,7 @@ import math
 import struct
 from typing import NamedTuple
 
+from cost_model.conditions import USUAL_CONDITIONS, Conditions
 from cost_model.estimate import Estimate, NestCost, estimate, read_streams
 from tensor_ir.expression import Read
 from tensor_ir.plan.nest import Buffer, Nest, Plan, PlannedLoop, Storage
@@ -45,9 +46,9 @@ class Features(NamedTuple):
         return struct.pack(f"<{1 + len(self.values)}f", self.estimate_s, *self.values)
 
 
-def extract(plan: Plan) -> Features:
+def extract(plan: Plan, conditions: Conditions = USUAL_CONDITIONS) -> Features:
     """Gives a CPU plan's estimate and features."""
-    costs = estimate(plan)
+    costs = estimate(plan, conditions)
     return Features(costs.latency_s, tuple(named_features(plan, costs).values()))
 
 

@@ -19,8 +19,11 @@ from numpy.typing import NDArray
 
 from codegen import GENERATOR_VERSION
 from cost_model.boosting import Floats, Sample, fit
+from cost_model.conditions import USUAL_CONDITIONS, Conditions
 from cost_model.features import FEATURE_LAYOUT
 from cost_model.xgboost_import import import_xgboost
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.targets.calibration import Calibration
 from tilewright_runtime.caching import cached_property
 
 if TYPE_CHECKING:
@@ -43,6 +46,8 @@ _ROUGH_ETA, _ROUGH_SPEEDUP = 0.25, 5  # the first fit takes longer steps, in a f
 _ID_DIGITS = 16
 
 ASSUMPTIONS_FIELD = "footing"  # where a stored layer's description has `Prior.assumptions`
+CALIBRATIONS_FIELD = "calibrations"  # where a shipped one has those of its hardware, by design
+_SHIPPED = resources.files(__package__) / "pretrained"
 
 
 class DamagedModelError(Exception):
@@ -82,6 +87,9 @@ class Prior:
     """A prior is the layers that a search or a lookup starts from. With none, it is the estimate."""
 
     layers: tuple[Layer, ...] = ()
+    conditions: Conditions = (
+        USUAL_CONDITIONS  # under which the features that it is given are worked out
+    )
 
     @property
     def name(self) -> str:
@@ -166,10 +174,19 @@ def layer_from(name: str, ubjson: bytes, description: dict[str, Any]) -> Layer:
 @functools.cache
 def shipped_prior(kind: str) -> Prior:
     """Gives the package's model for a kind of hardware, or `ANALYTICAL` if none is up to date."""
-    folder = resources.files(__package__) / "pretrained"
-    if not (folder / f"{kind}.json").is_file():
+    description = _shipped_description(kind)
+    if description.get(ASSUMPTIONS_FIELD) != ANALYTICAL.assumptions:
         return ANALYTICAL
-    description = json.loads((folder / f"{kind}.json").read_text())
-    if description[ASSUMPTIONS_FIELD] != ANALYTICAL.assumptions:
-        return ANALYTICAL
-    return Prior((layer_from("pretrained", (folder / f"{kind}.ubj").read_bytes(), description),))
+    return Prior((layer_from("pretrained", (_SHIPPED / f"{kind}.ubj").read_bytes(), description),))
+
+
+def shipped_calibration(target: BaseTarget) -> Calibration | None:
+    """Gives the calibration with which the package's model learned from hardware of this design."""
+    known = _shipped_description(target.kind).get(CALIBRATIONS_FIELD, {}).get(target.design)
+    return Calibration.from_json(known) if known else None
+
+
+@functools.cache
+def _shipped_description(kind: str) -> dict[str, Any]:
+    file = _SHIPPED / f"{kind}.json"
+    return dict(json.loads(file.read_text())) if file.is_file() else {}

@@ -14,10 +14,10 @@ from typing import NamedTuple
 from tensor_ir.expression import Read
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Formula
-from tensor_ir.plan.nest import Level, Nest, Plan, Storage
+from tensor_ir.plan.nest import SHARED_PARTS, Level, Nest, Plan, Storage
 from tensor_ir.rounding import ceil_div, round_up
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
-from tilewright_runtime.caching import cached_property
+from tilewright_runtime.caching import Memo, cached_property
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 _WAY_BYTES = 4096  # rows this far apart land in one set
@@ -126,6 +126,9 @@ def _streamed_footprint(dtype: str, *spans: int) -> Footprint:
     return Footprint(size, size)
 
 
+_own_footprints = Memo[dict[int, dict[str, Footprint]]](SHARED_PARTS)  # of a nest, by depth
+
+
 class Traffic:
     """Works out the footprints of one nest and its children at each depth, and from them its traffic."""
 
@@ -134,7 +137,7 @@ class Traffic:
         self._children = [(depth, Traffic(plan, child)) for depth, child in nest.children]
         self._reaches = _reaches(nest.formula, nest.epilogue, nest.name, nest.write)
         self._at: dict[int, dict[str, Footprint]] = {}
-        self._own: dict[int, dict[str, Footprint]] = {}
+        self._own = _own_footprints.get(nest.own_parts(plan.buffers), dict)
         self._occupied: dict[int, float] = {}
 
     @cached_property
@@ -167,11 +170,13 @@ class Traffic:
         One loop changes the footprints only of the tensors that its axis indexes, so the others are
         taken from the depth above if that is known.
         """
+        if depth in self._own:
+            return self._own[depth]
         space, buffers = self._nest.space, self._plan.buffers
         outer = self._own.get(depth - 1)
         axis = space.loops[depth - 1].axis if outer else ""
         spans = space.spans[depth]
-        self._own[depth] = found = dict(outer or ())
+        found = dict(outer or ())
         for name, reach in self._reaches.items():
             if not outer or axis in reach.axes:
                 buffer, sizes = buffers[name], map(spans.__getitem__, reach.axes)
@@ -179,6 +184,7 @@ class Traffic:
                     found[name] = _streamed_footprint(buffer.dtype, *sizes)
                 else:
                     found[name] = _footprint(reach, buffer.levels, buffer.dtype, *sizes)
+        self._own[depth] = found
         return found
 
     def _of_child(self, child: "Traffic", depth: int, child_depth: int) -> dict[str, Footprint]:

@@ -9,9 +9,11 @@ from codegen import GENERATOR_VERSION
 from db import tables
 from db.connection import Database
 from db.damage import Row, passing_over_damaged_pages, require, select_whole
-from db.readers import read_model_description
+from db.readers import read_model_description, read_roofline
 from db.rows import count_change, is_kind, stored_tasks, task_of, whole_task_row
 from tensor_ir.schedule import Schedule
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.targets.calibration import Calibration
 from tensor_ir.task import Task
 from tensor_ir.trial import Status
 
@@ -120,6 +122,14 @@ class Learning:
         if rows:
             with self._database.writing() as connection:
                 connection.execute(update, rows)
+
+    def calibration(self, target: BaseTarget) -> Calibration | None:
+        """Gives what was measured of the hardware with this many threads, if anything."""
+        query = sa.select(tables.rooflines).filter_by(target_key=target.key, threads=target.threads)
+        with passing_over_damaged_pages(), self._database.reading() as connection:
+            for roofline in select_whole(connection, query, read_roofline, "roofline"):
+                return roofline.calibration
+        return None
 
     def model_description(self, kind: str) -> dict[str, Any] | None:
         """Reads only the description, which tells whether a loaded model is still current."""

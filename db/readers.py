@@ -19,6 +19,7 @@ from tensor_ir.disturbance import Disturbed, disturbed_if
 from tensor_ir.errors import DatabaseError
 from tensor_ir.schedule import SCHEDULE_VERSION, Schedule
 from tensor_ir.targets.base import BaseTarget
+from tensor_ir.targets.calibration import Calibration
 from tensor_ir.targets.kinds import target_from_json
 from tensor_ir.task import Task
 from tensor_ir.trial import Roofline, Status, Trial
@@ -120,7 +121,8 @@ def require_legal(task: Task, schedule: Schedule) -> None:
 
 def read_roofline(row: Row) -> Roofline:
     require(min(row.float32_flops, row.memory_bytes_per_s) > 0, "its limits are not positive")
-    return Roofline(row.float32_flops, row.memory_bytes_per_s)
+    calibration = None if row.calibration is None else Calibration.from_json(row.calibration)
+    return Roofline(row.float32_flops, row.memory_bytes_per_s, calibration)
 
 
 def check_model(row: Row) -> None:

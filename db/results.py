@@ -232,7 +232,9 @@ class Results:
         identity = {"target_key": target.key, "threads": target.threads}
         with self._writing() as connection:
             connection.execute(sa.delete(tables.rooflines).filter_by(**identity))
-            connection.execute(sa.insert(tables.rooflines).values(identity | asdict(roofline)))
+            calibration = {"calibration": roofline.calibration and roofline.calibration.to_json()}
+            row = identity | asdict(roofline) | calibration
+            connection.execute(sa.insert(tables.rooflines).values(row))
 
 
 def _current(task: Task) -> dict[str, Any]:

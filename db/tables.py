@@ -18,7 +18,7 @@ from sqlalchemy import (
     false,
 )
 
-REVISION = "0006"
+REVISION = "0007"
 VERSION_TABLE = "tilewright_version"
 
 metadata = MetaData()
@@ -52,6 +52,7 @@ rooflines = Table(
     Column("threads", Integer, primary_key=True),
     Column("float32_flops", Double, nullable=False),
     Column("memory_bytes_per_s", Double, nullable=False),
+    Column("calibration", JSON(none_as_null=True)),
 )
 
 # A task is one workload on one target with one thread count.

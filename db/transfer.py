@@ -33,6 +33,7 @@ from tensor_ir.disturbance import Disturbed, best_first
 from tensor_ir.errors import InputError, shown
 from tensor_ir.fields import whole_number
 from tensor_ir.schedule import Schedule
+from tensor_ir.targets.calibration import Calibration
 from tensor_ir.targets.kinds import target_from_json
 from tensor_ir.task import Task
 from tensor_ir.trial import Status, Trial
@@ -213,13 +214,16 @@ def _parsed(record: _Record, added: Counter[str]) -> _Merge:
     if record["kind"] == "roofline":
         target = target_from_json(record["target"])
         limits = {key: _positive(record[key]) for key in ("float32_flops", "memory_bytes_per_s")}
+        calibration = record.get("calibration")  # which the first release's exports lack
+        if calibration is not None:
+            Calibration.from_json(calibration)
         identity = {
             "target_key": target.key,
             "threads": whole_number("threads", record["threads"], 1, 2**20),
         }
         rows: dict[sa.Table, _Record] = {
             tables.targets: {"key": target.key, "description": target.to_json()},
-            tables.rooflines: identity | limits,
+            tables.rooflines: identity | limits | {"calibration": calibration},
         }
     elif record["kind"] == "study_trial":
         latency_s = None if record["latency_s"] is None else _positive(record["latency_s"])

@@ -17,7 +17,7 @@ _BUILD_TIMEOUT_S = 20.0
 _IDLE_POOLS = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 # A child has at most so many requests, each with at most so many keys of known code, so that they
 # always fit in its socket.
-_BACKLOG, _MOST_KNOWN = 3, 1500
+_BACKLOG, _MOST_KNOWN = 5, 800
 
 
 class Builders:

@@ -5,7 +5,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from codegen.binary import build, llvm_text
+from codegen.incremental import build_routines, routine_texts
 from tensor_ir.plan.planner import plan
 from tensor_ir.program import Program
 from tensor_ir.schedule import Schedule
@@ -46,9 +46,9 @@ class BuildService:
         if program.is_loops:
             return _built_loops(program, schedule, target, known)
         planned = plan(program, schedule, target)
-        text = llvm_text(planned)
-        code_key = code_key_of(text)
-        return Built(code_key, None if code_key in known else build(planned, text))
+        texts = routine_texts(planned)
+        code_key = code_key_of("".join(texts))
+        return Built(code_key, None if code_key in known else build_routines(planned, texts))
 
 
 def _built_loops(nest: Any, schedule: Schedule, target: Target, known: set[str]) -> Built:

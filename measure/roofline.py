@@ -1,104 +1,51 @@
-"""Measures the machine's limits with two small kernels: a chain of FMAs, and a stream of loads."""
+"""Calibrates the machine: measures its clock, arithmetic, bandwidths and barriers, in half a second."""
 
-import functools
-from collections.abc import Callable, Sequence
+import math
 
-import numpy as np
-
-from codegen.builder import Builder, index
-from codegen.ir import Address, Block, BufferRef, Module, Value
-from codegen.llvm.printer import print_module
-from measure.timing import seconds_for
+from measure.contention import Period
+from measure.probes import Probes
+from measure.timing import seconds_for, turn_s
 from tensor_ir.byte_sizes import MIB
-from tensor_ir.program import Program
+from tensor_ir.targets.calibration import Calibration
 from tensor_ir.targets.cpu import Target
 from tensor_ir.trial import Roofline
-from tilewright_runtime.cpu.binary import Binary
-from tilewright_runtime.cpu.loader import Caller, Executable, aligned_bytes
-from tilewright_runtime.cpu.machine_code import compile_object
-from tilewright_runtime.tensors import Tensor
 
-_CHAINS = 12  # enough independent FMAs to cover their latency on any core
-_FMA_STEPS = 20_000
-_STREAMS = 4
-_FMA_RUNS, _STREAM_RUNS = 40, 5
-_TASKS_PER_THREAD = 4
-_FLOAT_BYTES = 4
-_SOURCE, _RESULT = BufferRef("source", "float32", 0), BufferRef("result", "float32", 1)
+_ROUNDS, _CALLS_PER_ROUND = 8, 2
+_BARRIER_TURN_S = 0.001
+# The data that comes from memory is so many times the last cache, within these limits.
+_MEMORY_OVER_L3, _LEAST_MEMORY_BYTES, _MOST_MEMORY_BYTES = 4, 64 * MIB, 256 * MIB
+_L3_OVER_L2 = 4  # a thread's data that comes from L3 is so many times its L2, if that fits
 
 
 def measure_roofline(target: Target) -> Roofline:
-    """Measures the peak float32 arithmetic and the memory bandwidth on the target's threads.
+    """Measures the limits of the target's threads. If other work competed, there is no calibration.
 
-    Both figures are the best of several runs: a limit is what the machine can do at all.
+    Each figure is the best of several rounds, since a limit is what the machine can do at all.
     """
-    tasks = _TASKS_PER_THREAD * target.threads
-    return Roofline(_peak_flops(target, tasks), _memory_bytes_per_s(target, tasks))
-
-
-def _peak_flops(target: Target, tasks: int) -> float:
-    """Times independent chains of vector FMAs that stay in registers."""
-    lanes = target.lanes("float32")
-
-    def fma_chains(b: Builder, task: Value) -> Sequence[Value]:
-        x, *start = (
-            b.load(Address(_SOURCE, index(0), n * lanes), lanes) for n in range(_CHAINS + 1)
-        )
-        return b.loop(
-            index(_FMA_STEPS), start, lambda _, sums: [b.op("fma", s, x, x) for s in sums]
-        )
-
-    flops = 2 * lanes * _CHAINS * _FMA_STEPS * tasks
-    return flops / _best_s(target, tasks, fma_chains, source_bytes=4096, runs=_FMA_RUNS)
-
-
-def _memory_bytes_per_s(target: Target, tasks: int) -> float:
-    """Times the summing of a buffer that is meant to be too large for the caches."""
-    lanes = target.lanes("float32")
-    size_bytes = min(max(4 * target.l3_bytes, 64 * MIB), 256 * MIB)
-    step_bytes = _FLOAT_BYTES * lanes * tasks * _STREAMS
-    steps = size_bytes // step_bytes - 5  # odd spacing keeps the streams off one cache set
-
-    def streams(b: Builder, task: Value) -> Sequence[Value]:
-        def add(step: Value, sums: Sequence[Value]) -> Sequence[Value]:
-            base = b.op("mul", b.op("add", b.op("mul", task, steps * _STREAMS), step), lanes)
-            loads = (
-                b.load(Address(_SOURCE, base, n * steps * lanes), lanes) for n in range(_STREAMS)
-            )
-            return [b.op("add", total, value) for total, value in zip(sums, loads, strict=True)]
-
-        return b.loop(index(steps), [b.load(Address(_SOURCE, index(0)), lanes)] * _STREAMS, add)
-
-    return step_bytes * steps / _best_s(target, tasks, streams, size_bytes, _STREAM_RUNS)
-
-
-def _best_s(
-    target: Target,
-    tasks: int,
-    body: Callable[[Builder, Value], Sequence[Value]],
-    source_bytes: int,
-    runs: int,
-) -> float:
-    """Compiles a kernel that runs `body` in parallel tasks, and gives its least time over `runs`.
-
-    The values that `body` gives are summed and stored, so that the compiler cannot drop the work.
-    """
-    b, lanes = Builder(), target.lanes("float32")
-
-    def run_task(task: Value) -> Sequence[Value]:
-        total = functools.reduce(functools.partial(b.op, "add"), body(b, task))
-        b.store(Address(_RESULT, b.op("mul", task, lanes)), total)
-        return ()
-
-    b.parallel(tasks, target.threads, run_task)
-    text = print_module(Module((_SOURCE, _RESULT), Block([]), b.finish()), target)
-    source = Tensor(_SOURCE.name, (source_bytes // _FLOAT_BYTES,), "float32")
-    result = Tensor(_RESULT.name, (tasks * lanes,), "float32")
-    binary = Binary(compile_object(text, target.architecture), 0, 0, frozenset())
-    caller = Caller(Executable(Program((source,), (), (result,)), binary), {}, (source,))
-    data = aligned_bytes(source_bytes).view(np.float32)
-    data.fill(0.5)
-    call = functools.partial(
-        caller.call, caller.new_frame(), data, np.empty(result.shape, np.float32)
+    size_bytes = min(
+        max(_MEMORY_OVER_L3 * target.l3_bytes, _LEAST_MEMORY_BYTES), _MOST_MEMORY_BYTES
     )
-    return min(seconds_for(call) for _ in range(runs))
+    maker, own_bytes = Probes(target, size_bytes), size_bytes // target.threads
+    in_l3_bytes = min(_L3_OVER_L2 * target.l2_bytes, target.l3_bytes // 2 // target.threads)
+    levels = (
+        target.l1_bytes // 2,
+        target.l2_bytes // 2,
+        max(in_l3_bytes, target.l2_bytes),
+        own_bytes,
+    )
+    probes = [maker.cycles(), maker.multiply_adds()]
+    probes += [maker.reads(min(level_bytes, own_bytes)) for level_bytes in levels]
+    probes.append(maker.streaming_stores(own_bytes))
+    barriers, barrier_s = maker.barriers(), math.inf
+    period, rates = Period(), [0.0] * len(probes)
+    for _ in range(_ROUNDS):
+        for number, (call, work) in enumerate(probes):
+            least_s = min(seconds_for(call) for _ in range(_CALLS_PER_ROUND))
+            rates[number] = max(rates[number], work / least_s)
+        barrier_s = min(barrier_s, turn_s(barriers.call, _BARRIER_TURN_S) / barriers.work)
+    cycles_per_s, *others = rates
+    per_cycle = (rate / cycles_per_s for rate in others)
+    found = Calibration._make([target.threads, cycles_per_s, *per_cycle, barrier_s * cycles_per_s])
+    cycles = cycles_per_s * target.threads
+    flops = 2 * target.lanes("float32") * found.multiply_adds * cycles
+    return Roofline(flops, found.memory_bytes * cycles, None if period.is_disturbed() else found)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from tilewright_runtime.sizes import Point, Size, exact_quotient, least, most, span, value_at
 
@@ -109,11 +109,11 @@ class Given:
 Atom: TypeAlias = str | Wrapped | Given
 
 
-@dataclass(frozen=True, slots=True)
-class Index:
+class Index(NamedTuple):
     """An index is `offset + sum(coefficient * atom)`, where an atom is a variable or another term.
 
-    Its terms are sorted and none is zero, so equal sums compare equal.
+    Its terms are sorted and none is zero, so equal sums compare equal. It is a tuple only because
+    planning makes and hashes so many.
     """
 
     terms: tuple[tuple[Atom, int], ...] = ()
@@ -142,7 +142,7 @@ class Index:
             kept.sort(key=lambda term: str(term[0]))
         return Index(tuple(kept), offset)
 
-    def __add__(self, other: Index | int) -> Index:
+    def __add__(self, other: Index | int) -> Index:  # type: ignore[override]
         if isinstance(other, Size):
             other = Index.of_size(other)
         if isinstance(other, int):
@@ -154,7 +154,7 @@ class Index:
     def __sub__(self, other: Index | int) -> Index:
         return self + other * -1
 
-    def __mul__(self, factor: int) -> Index:
+    def __mul__(self, factor: int) -> Index:  # type: ignore[override]
         if factor == 0:
             return Index()
         if isinstance(factor, Size):
@@ -162,7 +162,7 @@ class Index:
             return sum(products, Index.of_size(factor * self.offset))
         return Index(tuple((atom, c * factor) for atom, c in self.terms), self.offset * factor)
 
-    def __rmul__(self, factor: int) -> Index:
+    def __rmul__(self, factor: int) -> Index:  # type: ignore[override]
         return self * factor
 
     def __floordiv__(self, by: int) -> Index:

@@ -213,6 +213,18 @@ class Schedule:
                 object.__setattr__(self, "rewrites", tuple(map(canonical_spelling, self.rewrites)))
                 break
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """The hash is kept, since a search looks each candidate up dozens of times."""
+        return hash((self.rewrites, self.stages, self.threads, self.pieces, self.loops))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the hash, which differs between processes."""
+        return {name: value for name, value in vars(self).items() if name != "_hash"}
+
     @cached_property
     def key(self) -> str:
         """The digest under which the schedule is stored."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from tensor_ir.schedule import Schedule
+from tensor_ir.targets.calibration import Calibration
 
 _LEADERS = 3
 
@@ -40,6 +41,7 @@ class Roofline:
 
     float32_flops: float  # per second
     memory_bytes_per_s: float
+    calibration: Calibration | None = None  # the finer figures, which the cost model uses
 
     def flops(self, dtype: str) -> float:
         """Gives the peak operations a second in `dtype`, taking float64 as half the rate of the others."""

@@ -1,13 +1,32 @@
-"""Provides `cached_property` without the lock that Python 3.11 takes.
+"""Keeps results for later: in a `cached_property`, or in a `Memo` under a key that the caller makes.
 
-Planning would pay for that lock thousands of times. It is also one lock for all instances, so a
-child that is forked while another thread holds it would wait for ever.
+This `cached_property` is without the lock that Python 3.11 takes. Planning would pay for that lock
+thousands of times. It is also one lock for all instances, so a child that is forked while another
+thread holds it would wait for ever.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-__all__ = ["cached_property"]
+__all__ = ["Memo", "cached_property"]
+
+T = TypeVar("T")
+
+
+class Memo(Generic[T]):
+    """A memo keeps the `size` most recent results of work whose arguments would make poor keys."""
+
+    def __init__(self, size: int) -> None:
+        self._cell: Callable[[Hashable], list[T]] = functools.lru_cache(size)(lambda _: [])
+
+    def get(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Gives the result under a key, which must hold all that `compute` depends on."""
+        cell = self._cell(key)
+        if not cell:
+            cell.append(compute())
+        return cell[0]
+
 
 if TYPE_CHECKING:
     from functools import cached_property

@@ -31,7 +31,7 @@ from tuner.outcome import Ending, Outcome, Progress
 from tuner.pacing import Costs, Pacing
 from tuner.search import Search
 from tuner.spaces import schedule_search, space_for
-from tuner.training.refreshing import current_prior
+from tuner.training.refreshing import prior_for
 from tuner.turns import Turns
 
 logger = logging.getLogger("tilewright")
@@ -219,7 +219,7 @@ class Driver:
 
     def _new_search(self, seed: int) -> Search[Schedule]:
         """Makes a search that starts from the schedules that a lookup would choose from."""
-        prior = current_prior(self._results.learning, self._task.target.kind)
+        prior = prior_for(self._results, self._task.target)
         starts = list(adapted_winners(self._task, self._space, self._results))
         starts = starts or exemplars(self._task.workload.program, self._task.target, self._space)
         return schedule_search(self._space, prior, seed, starts, self._measurer.patience)
@@ -247,16 +247,17 @@ class Driver:
         )
 
     def _update_roofline(self, deadline: float) -> None:
-        """Measures the machine's peak if it is unknown, or if a kernel has beaten it.
+        """Calibrates the machine if that has not been done, or if a kernel has beaten its peak.
 
         A peak that a kernel beats was measured in a slow moment, so it gets a few more tries.
         """
         old = self._roofline
-        if self._roofline_tries and (old is None or (self._peak_share() or 0) > 1):
+        is_known = old is not None and old.calibration is not None
+        if self._roofline_tries and (not is_known or (self._peak_share() or 0) > 1):
             self._roofline_tries -= 1
             with doing("start-up"):
                 new = self._measurer.roofline(deadline)
-            if new and (old is None or new.float32_flops > old.float32_flops):
+            if new and (old is None or _standing(new) > _standing(old)):
                 self._roofline = new
                 self._results.set_roofline(self._task.target, new)
 
@@ -285,3 +286,8 @@ class Driver:
             peak_share=self._peak_share(),
         )
         self._progress(progress)
+
+
+def _standing(roofline: Roofline) -> tuple[bool, float]:
+    """Ranks a roofline by whether the machine was quiet enough to calibrate, and then by its peak."""
+    return roofline.calibration is not None, roofline.float32_flops

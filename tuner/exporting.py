@@ -16,7 +16,7 @@ from tensor_ir.task import Task
 from tuner.answer import Answer
 from tuner.lookup import lookup
 from tuner.spaces import schedule_search, space_for
-from tuner.training.refreshing import current_prior
+from tuner.training.refreshing import prior_for
 
 MANIFEST, MANIFEST_VERSION = "manifest.json", 1
 _EFFORT = 100
@@ -51,7 +51,7 @@ def _alternatives(best: Answer, results: Results | None) -> Iterator[Answer]:
             seen.add(trial.schedule.rewrites)
             yield Answer(task, trial.schedule, "exact", trial.latency_s)
     space = space_for(task.workload.program, task.target)
-    prior = current_prior(results.learning if results else None, task.target.kind)
+    prior = prior_for(results, task.target)
     origin = {
         "model": prior.name,
         "model_id": prior.id,

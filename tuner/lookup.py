@@ -20,7 +20,7 @@ from tuner.ranges.instances import from_tuned_range
 from tuner.ranges.joining import part_task, with_pieces
 from tuner.ranges.parts import PREDICTED_ENDS, parts_of
 from tuner.spaces import schedule_search, space_for
-from tuner.training.refreshing import current_prior
+from tuner.training.refreshing import prior_for
 
 # The shares of the usual effort that a search with a head start needs.
 _WITH_EXEMPLARS, _WITH_NEIGHBOURS = 0.6, 0.3
@@ -35,11 +35,14 @@ def stored_answer(task: Task, results: Results | None) -> Answer | None:
 
 
 @collector_paused()
-def lookup(task: Task, results: Results | None, may_predict: bool = True) -> Answer:
+def lookup(
+    task: Task, results: Results | None, may_predict: bool = True, has_cold_weights: bool = False
+) -> Answer:
     """Finds the stored schedule, or else adapts a neighbour's or predicts one.
 
     `results` is None where there is no database yet. A fixed seed and effort make the answer the same
     for the same database and model. Without `may_predict`, it is only predicted if there is no neighbour.
+    `has_cold_weights` says that the kernel's constants will come from memory on each call.
     """
     if answer := stored_answer(task, results):
         return answer
@@ -47,22 +50,26 @@ def lookup(task: Task, results: Results | None, may_predict: bool = True) -> Ans
         from tuner.loops.choosing import predicted_answer  # only loops need isl
 
         return predicted_answer(task, results)
-    answer = _unmeasured(task, results, may_predict)
+    answer = _unmeasured(task, results, may_predict, has_cold_weights)
     if not task.workload.sizing:
         return answer
     parts = (part.dim for part in parts_of(task.workload, PREDICTED_ENDS)[:-1])
-    smaller = [(dim, _of_part(part_task(task, dim), results).schedule) for dim in parts]
+    smaller = [
+        (dim, _of_part(part_task(task, dim), results, has_cold_weights).schedule) for dim in parts
+    ]
     return replace(answer, schedule=with_pieces(task, answer.schedule, smaller))
 
 
-def _of_part(task: Task, results: Results | None) -> Answer:
-    return stored_answer(task, results) or _unmeasured(task, results, may_predict=True)
+def _of_part(task: Task, results: Results | None, has_cold_weights: bool) -> Answer:
+    return stored_answer(task, results) or _unmeasured(task, results, True, has_cold_weights)
 
 
-def _unmeasured(task: Task, results: Results | None, may_predict: bool) -> Answer:
+def _unmeasured(
+    task: Task, results: Results | None, may_predict: bool, has_cold_weights: bool
+) -> Answer:
     """Gives one schedule without pieces for a task that has no result."""
     program, target = task.workload.program, task.target
-    prior = current_prior(results.learning if results else None, target.kind)
+    prior = prior_for(results, target, has_cold_weights)
     origin: dict[str, Any] = {
         "model": prior.name,
         "model_id": prior.id,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from cost_model.conditions import USUAL_CONDITIONS, Conditions
 from cost_model.features import Features
 from cost_model.model import CostModel
 from cost_model.prior import Prior
@@ -20,9 +21,9 @@ def space_for(program: Program, target: BaseTarget) -> ScheduleSpace:
     return ScheduleSpace(program, target, backend_for(target).rules)
 
 
-def features_of(plan: BasePlan) -> Features:
+def features_of(plan: BasePlan, conditions: Conditions = USUAL_CONDITIONS) -> Features:
     """Gives a plan's analytical estimate and the features that the cost model corrects it by."""
-    return backend_for(plan.target).features(plan)
+    return backend_for(plan.target).features(plan, conditions)
 
 
 def feature_names(kind: str) -> list[str]:
@@ -44,7 +45,7 @@ def schedule_search(
     model = CostModel(seed, prior)
     return Search(
         space,
-        lambda schedule: features_of(space.plan(schedule)),
+        lambda schedule: features_of(space.plan(schedule), prior.conditions),
         seed,
         model,
         starts,

@@ -63,10 +63,81 @@ def quantize_rows(x: Any) -> Any:
     return np.rint(x * (127 / np.abs(x).max(1, keepdims=True))).astype(np.int8)
 
 
+def gram(x: Any) -> Any:
+    """NumPy sees that both factors are one array, and has BLAS compute half of the result."""
+    return x @ x.T
+
+
+def covariance(x: Any) -> Any:
+    return np.cov(x, rowvar=False)
+
+
+def complex_fir(x: Any, h: Any) -> Any:
+    signal, taps = (pairs.view(np.complex64)[:, 0] for pairs in (x, h))
+    return np.convolve(signal, taps[::-1], "valid").view(np.float32).reshape(-1, 2)
+
+
+def nearest_centre(x: Any, c: Any) -> Any:
+    return ((c * c).sum(1) - 2 * x @ c.T).argmin(1)
+
+
+def rotary(x: Any, cosines: Any, sines: Any) -> Any:
+    return (x.view(np.complex64) * (cosines + 1j * sines)[:, None]).view(np.float32)
+
+
+def moving_mean(x: Any) -> Any:
+    """By the difference of running sums, whose work does not grow with the window."""
+    sums = np.pad(x, ((0, 0), (1, 0))).cumsum(1)
+    return (sums[:, 401:] - sums[:, :-401]) / 401
+
+
+def small_products(a: Any, b: Any) -> Any:
+    return a @ b
+
+
+def channels_first(x: Any, mean: Any, deviation: Any) -> Any:
+    return (np.ascontiguousarray(x.transpose(2, 0, 1)) - mean[:, None, None]) / deviation[
+        :, None, None
+    ]
+
+
+def group_norm(x: Any, gain: Any) -> Any:
+    groups = x.reshape(32, -1)
+    centred = groups - groups.mean(1, keepdims=True)
+    scaled = centred / np.sqrt((centred * centred).mean(1, keepdims=True) + 1e-5)
+    return scaled.reshape(x.shape) * gain[:, None]
+
+
+def autocorrelation(x: Any) -> Any:
+    return np.correlate(x, x[:500_000], "valid")
+
+
+def dilation(x: Any) -> Any:
+    """One dimension at a time, as the maximum allows."""
+    rows = np.maximum.reduce([x[r : r + 1072] for r in range(9)])
+    return np.maximum.reduce([rows[:, s : s + 1912] for s in range(9)])
+
+
+def bilinear_form(u: Any, w: Any, v: Any) -> Any:
+    return ((u @ w) * v).sum(1)
+
+
+def upsampling(x: Any) -> Any:
+    wide = np.repeat(x, 2, 1)
+    tall = np.repeat((wide[:, :-2] + wide[:, 1:-1]) / 2, 2, 0)
+    return (tall[:-2] + tall[1:-1]) / 2
+
+
+def product_chain(a: Any, b: Any, c: Any) -> Any:
+    return a @ b @ c
+
+
 FORMS: dict[str, Callable[..., Any]] = {
     form.__name__: form
     for form in (
         harris, gated_mlp, distances, heat_3d, log_sum_exp, prefix_sum, standardize, n_body,
-        min_plus, quantize_rows,
+        min_plus, quantize_rows, gram, covariance, complex_fir, nearest_centre, rotary, moving_mean,
+        small_products, channels_first, group_norm, autocorrelation, dilation, bilinear_form,
+        upsampling, product_chain,
     )
 }  # fmt: skip

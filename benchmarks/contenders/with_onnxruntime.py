@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 
 from benchmarks.cases import Case, conv_geometry
 from benchmarks.contenders import Variants
+from tilewright_runtime.cpu.loader import Array
 
 
 class _Graph:
@@ -28,10 +29,11 @@ class _Graph:
         return name
 
 
-def variants(case: Case, threads: int, source: str) -> Variants:
+def onnx_model(case: Case) -> tuple[bytes, dict[str, Array]] | None:
+    """Gives the case as an ONNX file with its inputs, or None if it has no such form."""
     form, inputs, out = _FORMS.get(case.peer["form"]), case.inputs(), case.new_output()
     if form is None or (out.dtype == np.float64 and case.peer["form"] in ("conv2d", "dense")):
-        return
+        return None
     graph = _Graph(out.dtype)
     result = form(graph, {**case.peer, "rank": out.ndim}, *inputs)
     for tensor in case.workload.inputs:
@@ -45,15 +47,22 @@ def variants(case: Case, threads: int, source: str) -> Variants:
     )
     body = helper.make_graph(graph.nodes, case.name, given, [produced], graph.initializers)
     model = helper.make_model(body, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+    return model.SerializeToString(), inputs
+
+
+def variants(case: Case, threads: int, source: str) -> Variants:
+    if not (found := onnx_model(case)):
+        return
+    (model, inputs), out = found, case.new_output()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     binding = session.io_binding()
     for name, array in inputs.items():
         binding.bind_cpu_input(name, array)
-    binding.bind_output(result, "cpu", 0, out.dtype.type, out.shape, out.ctypes.data)
+    binding.bind_output(
+        session.get_outputs()[0].name, "cpu", 0, out.dtype.type, out.shape, out.ctypes.data
+    )
 
     def call() -> Any:
         session.run_with_iobinding(binding)

@@ -39,26 +39,30 @@ _STREAMED_BYTES = 16  # the least that one streaming store writes, and its align
 
 def print_module(module: ir.Module, target: Target) -> str:
     """Gives the text of an LLVM module for the target's architecture and features."""
-    printer = _Printer(module, target)
+    printer = _Printer(target)
+    for buffer in module.buffers:
+        if buffer.symbol:
+            printer.offsets(buffer, "internal " if module.routines else "")
+    for routine in module.routines:
+        printer.routine(routine, "internal ")
     printer.entry_point(BIND_SYMBOL, module.bind)
     printer.entry_point(RUN_SYMBOL, module.run, module.pieces)
-    features = ",".join(f"+{feature}" for feature in target.features)
-    attributes = (
-        f'attributes #0 = {{ nounwind "target-cpu"="{BASE_CPUS[target.architecture]}" '
-        f'"tune-cpu"="{target.cpu}" "target-features"="{features}" }}'
-    )
-    triple = f'target triple = "{target.architecture}-unknown-linux-gnu"'
-    return "\n\n".join(
-        [triple, *printer.functions, "\n".join(printer.declarations), attributes, ""]
-    )
+    return printer.text()
+
+
+def print_routine(routine: ir.Routine, target: Target) -> str:
+    """Gives the text of an LLVM module that exports one routine."""
+    printer = _Printer(target)
+    printer.routine(routine, "")
+    return printer.text()
 
 
 class _Printer:
-    """Collects the `functions` of one LLVM module, and the `declarations` of the intrinsics they call."""
+    """Collects the `functions` of one LLVM module, and the `declarations` of what else they call."""
 
-    def __init__(self, module: ir.Module, target: Target) -> None:
+    def __init__(self, target: Target) -> None:
         self._target = target
-        self._buffer_names = {buffer: f"%b{n}" for n, buffer in enumerate(module.buffers)}
+        self._defined: set[str] = set()  # the symbols of the routines and offsets so far
         self._numbers = itertools.count()
         self.functions: list[str] = []
         self.declarations: dict[str, None] = {}
@@ -70,11 +74,52 @@ class _Printer:
         self._label = ""  # of the current basic block
         self._has_streamed = self._has_forked = False
         self._tables: list[str] = []  # the instructions that make room for its calls' tables
-        self._used: dict[ir.BufferRef, None] = {}
+        self._used: dict[ir.BufferRef, str] = {}  # with the name of the pointer to its start
         self._pointers: dict[tuple[ir.BufferRef, ir.Value], str] = {}
 
+    def text(self) -> str:
+        target = self._target
+        features = ",".join(f"+{feature}" for feature in target.features)
+        attributes = (
+            f'attributes #0 = {{ nounwind "target-cpu"="{BASE_CPUS[target.architecture]}" '
+            f'"tune-cpu"="{target.cpu}" "target-features"="{features}" }}'
+        )
+        triple = f'target triple = "{target.architecture}-unknown-linux-gnu"'
+        return "\n\n".join([triple, *self.functions, "\n".join(self.declarations), attributes, ""])
+
+    def offsets(self, buffer: ir.BufferRef, linkage: str) -> None:
+        """Prints the constant in which routines find where a buffer lies."""
+        self._defined.add(buffer.symbol)
+        numbers = f"[i64 {buffer.offset_bytes}, i64 {buffer.thread_bytes}]"
+        self.declarations[f"@{buffer.symbol} = {linkage}constant [2 x i64] {numbers}"] = None
+
+    def routine(self, routine: ir.Routine, linkage: str) -> None:
+        """Prints a routine. One that it calls is taken to be in another module, unless it came before."""
+        symbol, parameters, body = routine
+        self._defined.add(symbol)
+        if parameters is None:
+            self.entry_point(symbol, body, linkage=linkage)
+            return
+        self._lines, self._label, self._used, self._pointers = [], "entry", {}, {}
+        self._block(body)
+        listed = ", ".join(["ptr %table", "i64 %thread", *map(typed, parameters)])
+        lines = [f"define {linkage}void @{symbol}({listed}) #0 {{", "entry:"]
+        lines += [*self._buffer_pointers(), *self._lines, "  ret void", "}"]
+        self.functions.append("\n".join(lines))
+
+    def _routine_call(self, symbol: str, *arguments: str) -> str:
+        """Gives the text of a call of a routine. Each argument is a type and a name."""
+        if symbol not in self._defined:
+            types = ", ".join(argument.split()[0] for argument in arguments)
+            self.declarations[f"declare void @{symbol}({types}) #0"] = None
+        return f"call void @{symbol}({', '.join(arguments)})"
+
     def entry_point(
-        self, symbol: str, block: ir.Block, pieces: Sequence[tuple[ir.Block, ir.Block]] = ()
+        self,
+        symbol: str,
+        block: ir.Block,
+        pieces: Sequence[tuple[ir.Block, ir.Block]] = (),
+        linkage: str = "",
     ) -> None:
         """Prints an entry point. It runs the first of the `pieces` that fits, or else `block`."""
         lines = []
@@ -90,16 +135,18 @@ class _Printer:
             ]
         body = "".join(f"  {line}\n" for line in (*lines, *self._calls(block)))
         self.functions.append(
-            f"define void @{symbol}(ptr %table, ptr %run_tasks) #0 {{\n{body}  ret void\n}}"
+            f"define {linkage}void @{symbol}(ptr %table, ptr %run_tasks) #0 {{\n{body}  ret void\n}}"
         )
 
     def _calls(self, block: ir.Block) -> Iterator[str]:
         """Prints a function for each parallel loop and each run of serial code, and yields their calls."""
-        for is_parallel, run in itertools.groupby(
-            block.statements, lambda s: isinstance(s, ir.Parallel)
+        for is_call, run in itertools.groupby(
+            block.statements, lambda s: isinstance(s, ir.Parallel | ir.Launch)
         ):
             statements = list(run)
-            if not is_parallel:
+            for launch in (s for s in statements if isinstance(s, ir.Launch)):
+                yield self._routine_call(launch.symbol, "ptr %table", "ptr %run_tasks")
+            if not is_call:
                 function = self._function(ir.Block(statements))
                 more = ", ptr %run_tasks" if self._has_forked else ""
                 yield f"call void {function}(ptr %table, i64 0, i64 0, i64 1{more})"
@@ -168,12 +215,18 @@ class _Printer:
 
     def _buffer_pointers(self) -> Iterable[str]:
         """Yields the instructions that find the start of each buffer that the function used."""
-        for buffer in self._used:
-            pointer = self._buffer_names[buffer]
+        for buffer, pointer in self._used.items():
             yield f"  {pointer}.slot = getelementptr ptr, ptr %table, i64 {buffer.slot} ; {buffer.name}"
             yield f"  {pointer}.arena = load ptr, ptr {pointer}.slot"
-            yield f"  {pointer}.thread = mul i64 %thread, {buffer.thread_bytes}"
-            yield f"  {pointer}.offset = add i64 {pointer}.thread, {buffer.offset_bytes}"
+            start, stride = str(buffer.offset_bytes), str(buffer.thread_bytes)
+            if symbol := buffer.symbol:
+                if symbol not in self._defined:
+                    self.declarations[f"@{symbol} = external constant [2 x i64]"] = None
+                start, stride = f"{pointer}.start", f"{pointer}.stride"
+                yield f"  {start} = load i64, ptr @{symbol}"
+                yield f"  {stride} = load i64, ptr getelementptr (i64, ptr @{symbol}, i64 1)"
+            yield f"  {pointer}.thread = mul i64 %thread, {stride}"
+            yield f"  {pointer}.offset = add i64 {pointer}.thread, {start}"
             yield f"  {pointer} = getelementptr i8, ptr {pointer}.arena, i64 {pointer}.offset"
 
     def _emit(self, instruction: str, result: ir.Var | None = None) -> None:
@@ -226,6 +279,9 @@ class _Printer:
                     self._branch(statement)
                 case ir.Fork():
                     self._fork(statement)
+                case ir.Invoke(symbol, counters):
+                    given = ["ptr %table", "i64 %thread", *map(typed, counters)]
+                    self._emit(self._routine_call(symbol, *given))
                 case ir.Call():
                     self._call_module(statement)
         self._pointers = outer
@@ -343,9 +399,9 @@ class _Printer:
         """Emits an address and gives its name. It is a vector of pointers if the lanes are spread."""
         buffer, base, offset, spread = address
         element = type_name(ir.Type(buffer.dtype))
-        self._used[buffer] = None
         if (buffer, base) not in self._pointers:
-            start = f"getelementptr {element}, ptr {self._buffer_names[buffer]}, {typed(base)}"
+            first = self._used.setdefault(buffer, f"%b{len(self._used)}")
+            start = f"getelementptr {element}, ptr {first}, {typed(base)}"
             # LLVM's strength reduction cannot see through freeze. So it steps this one pointer, and
             # does not spend most of the compile weighing each constant offset from it.
             self._pointers[buffer, base] = self._temporary(f"freeze ptr {self._temporary(start)}")

@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from codegen.builder import Builder
@@ -69,27 +69,45 @@ class Evaluator(ABC):
         self._formula, self._integers, self._positions = formula, integers, positions
         self._b: Builder = integers.builder
         self._dtype = float_dtype
-        self._counters = [
-            [counter for counter, axis in unrolled.items() if axis in axes] for axes in formula.axes
-        ]
-        self._values: dict[tuple[int, ...], Value] = {}
+        counters = {
+            axes: tuple([counter for counter, axis in unrolled.items() if axis in axes])
+            for axes in set(formula.axes)
+        }
+        self._counters = [counters[axes] for axes in formula.axes]
+        self._groups: dict[tuple[int, ...], list[tuple[tuple[str, ...], set[int]]]] = {}
+        # For some counters and their values, the steps that depend on just those counters.
+        self._values: dict[Hashable, dict[int, Value]] = {}
+        self._in_counters: dict[Index, Index] = {}
 
     def values(self, wanted: tuple[int, ...], point: Point) -> list[Value]:
         """Gives the values of some steps at a point."""
         values: dict[int, Value] = {}
-        for number in self._formula.needed_for(wanted):
-            key = self._key(number, point)
-            value = self._values.get(key)
-            if value is None:
-                if number in self._absorbed:
-                    value = _UNUSED
-                elif number in self._fused:
-                    value = self._multiply_add(self._fused[number], values)
-                else:
-                    value = self._step(self._formula.steps[number], point, values)
-                self._values[key] = value
-            values[number] = value
+        fresh = []
+        for counters, numbers in self._by_counters(wanted):
+            place = (counters, *[point[counter] for counter in counters])
+            known = self._values.setdefault(place, {})
+            values |= known
+            fresh += [(number, known) for number in numbers - known.keys()]
+        for number, known in sorted(fresh):
+            if number in known:  # a step may ask for others by itself
+                value = known[number]
+            elif number in self._absorbed:
+                value = _UNUSED
+            elif number in self._fused:
+                value = self._multiply_add(self._fused[number], values)
+            else:
+                value = self._step(self._formula.steps[number], point, values)
+            values[number] = known[number] = value
         return [values[number] for number in wanted]
+
+    def _by_counters(self, wanted: tuple[int, ...]) -> list[tuple[tuple[str, ...], set[int]]]:
+        """Groups the steps that lead to some others by the unrolled loops that they depend on."""
+        if wanted not in self._groups:
+            groups: dict[tuple[str, ...], set[int]] = {}
+            for number in self._formula.needed_for(wanted):
+                groups.setdefault(self._counters[number], set()).add(number)
+            self._groups[wanted] = list(groups.items())
+        return self._groups[wanted]
 
     def value(self, number: int, point: Point) -> Value:
         return self.values((number,), point)[0]
@@ -101,8 +119,11 @@ class Evaluator(ABC):
     def result(self, point: Point) -> Value:
         return self.value(len(self._formula.steps) - 1, point)
 
-    def _key(self, number: int, point: Point) -> tuple[int, ...]:
-        return (number, *[point[counter] for counter in self._counters[number]])
+    def _set(self, number: int, point: Point, value: Value) -> None:
+        """Gives a step its value at a point, and at all that agree with that on the step's axes."""
+        counters = self._counters[number]
+        place = (counters, *[point[counter] for counter in counters])
+        self._values.setdefault(place, {})[number] = value
 
     def test(self, test: IndexTest, point: Point) -> Value:
         """Gives whether a test of an index against 0 holds at a point."""
@@ -157,4 +178,6 @@ class Evaluator(ABC):
         return self._read(step, point)
 
     def _integer(self, index: Index, point: Point) -> Value:
-        return self._integers.value(index.substitute(self._positions), point)
+        if index not in self._in_counters:
+            self._in_counters[index] = index.substitute(self._positions)
+        return self._integers.value(self._in_counters[index], point)

@@ -89,7 +89,7 @@ class TileEvaluator(Evaluator):
 
     def set_inner_sum(self, point: Point, total: Value) -> None:
         assert self._formula.inner_sum is not None
-        self._values[self._key(self._formula.inner_sum, point)] = total
+        self._set(self._formula.inner_sum, point, total)
 
     def _step(self, step: Step, point: Point, earlier: Mapping[int, Value]) -> Value:
         if not (isinstance(step, Apply) and step.function == WORD):

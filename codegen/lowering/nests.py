@@ -18,10 +18,10 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
 
 from codegen.builder import Builder, Hardware, index
-from codegen.ir import Block, BufferRef, Literal, Module, Type, Value
+from codegen.ir import Block, BufferRef, Invoke, Literal, Module, Type, Value
 from codegen.lowering.access import TileMemory
 from codegen.lowering.accumulators import Accumulators
 from codegen.lowering.buffers import buffer_references
@@ -41,7 +41,7 @@ _Values: TypeAlias = Sequence[Value]
 
 
 def lower(plan: Plan) -> Module:
-    """Gives the loop IR of a CPU plan."""
+    """Gives the loop IR of a CPU plan, with each nest where it runs. `routines` cuts it up instead."""
     plans, hardware = cast("list[Plan]", plan.with_pieces), hardware_of(plan.target)
     references = {own: buffer_references(own, own.buffers) for own in plans}
 
@@ -51,7 +51,7 @@ def lower(plan: Plan) -> Module:
             nests = [nest for launch in own.bind + own.run for nest in launch.walk()]
             trips = {loop.counter: loop.trips for nest in nests for loop in nest.space.loops}
             for launch in own.bind if is_bind else own.run:
-                _NestLowering(own, launch, builder, references[own], trips).launch(is_bind)
+                NestLowering(own, launch, builder, references[own], trips, {}).launch(is_bind)
         return builder.finish()
 
     buffers = dict.fromkeys(ref for own in references.values() for ref in own.values())
@@ -73,6 +73,13 @@ def hardware_of(target: Target) -> Hardware:
     )
 
 
+class Invocation(NamedTuple):
+    """An invocation stands for a placed nest that is a routine, and names the counters that it takes."""
+
+    symbol: str
+    counters: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class _Position:
     """A position holds what is known at one place in a nest.
@@ -92,7 +99,7 @@ class _Position:
         return replace(self, sizes={**self.sizes, axis: size})
 
 
-class _NestLowering:
+class NestLowering:
     """Emits one nest, with the producers and packs that are placed in it.
 
     The methods call each other from the outside in:
@@ -112,13 +119,18 @@ class _NestLowering:
         builder: Builder,
         references: Mapping[str, BufferRef],
         trips: Mapping[str, int],
+        invoked: Mapping[Nest, Invocation],
     ) -> None:
         self._plan, self._nest, self._space, self._b = plan, nest, nest.space, builder
         self._trips, self._references = trips, references
         self._operands = Operands(plan, nest, references)
         self._accumulators = Accumulators(plan, nest, self._operands)
         self._children = [
-            (depth, _NestLowering(plan, child, builder, references, trips))
+            (
+                depth,
+                invoked.get(child)
+                or NestLowering(plan, child, builder, references, trips, invoked),
+            )
             for depth, child in nest.children
         ]
         walking = (LoopKind.PARALLEL, LoopKind.SERIAL)
@@ -212,7 +224,9 @@ class _NestLowering:
         """Emits the nests placed at `depth`, and then the loops from there on."""
         b = self._b
         for child_depth, child in self._children:
-            if child_depth == depth:
+            if child_depth == depth and isinstance(child, Invocation):
+                b.mark(Invoke(child.symbol, tuple(position.counters[c] for c in child.counters)))
+            elif child_depth == depth and isinstance(child, NestLowering):
                 child.emit(position.counters)
         if (horizon := self._space.horizon) and depth < len(horizon[1]):
             axis, end = (

@@ -29,12 +29,13 @@ from tensor_ir.program import Program
 from tensor_ir.rewrites import CPU_SEARCHED, cpu_rewrite_choices
 from tensor_ir.schedule import Schedule
 from tensor_ir.targets.cpu import Target
+from tilewright_runtime.caching import Memo
 
 _SMALL_FLOPS = 2e7  # below this, starting the threads may cost more than they save
 _ALL_THREADS_CHANCE = 0.8  # otherwise any count is drawn, which may again be all
 _COOLER_CHANCE = 0.5  # of a draw that strays less in each nest, the more nests there are
 _FUSING_CHANCES = (0, 0.7, 1, 1)
-_CACHED_CONTEXTS = 1024
+_CACHED_CONTEXTS, _CACHED_PARENTS = 1024, 32
 _NIBBLES_PREFETCH_BYTES = 2048
 _INSTRUCTION_FOR_BYTES = {"x86_64": "vpdpbusd", "aarch64": "sdot"}
 # A recurrence that is placed in another nest costs one more plan of the whole graph, and may hold
@@ -55,6 +56,7 @@ class CpuRules(NestRules[Target, Plan, CpuSketch, NestContext]):
         self._context = functools.lru_cache(maxsize=_CACHED_CONTEXTS)(
             functools.partial(_new_context, self.graph, target)
         )
+        self._parents = Memo[tuple[CpuSketch, dict[str, NestContext]]](_CACHED_PARENTS)
 
     @classmethod
     def rewrite_choices(cls, graph: Graph, target: Target) -> list[tuple[str, ...]]:
@@ -114,6 +116,9 @@ class CpuRules(NestRules[Target, Plan, CpuSketch, NestContext]):
         return self._without_idle_rolling(schedule)
 
     def opened(self, plan: Plan) -> tuple[CpuSketch, dict[str, NestContext]]:
+        return self._parents.get(plan, lambda: self._opened_anew(plan))
+
+    def _opened_anew(self, plan: Plan) -> tuple[CpuSketch, dict[str, NestContext]]:
         sketch, nests = from_schedule(plan.schedule, self.graph), _nests_of(plan)
         contexts = {}
         for group in sketch.groups(self.graph):

@@ -8,7 +8,6 @@ canonical program has plain indices again, so a spelling never reaches a key or 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensor_ir.index import Index
@@ -22,11 +21,10 @@ class Spelling(NamedTuple):
     right: Index | int
 
 
-@dataclass(frozen=True, slots=True)
 class SpelledIndex(Index):
     """An index whose arithmetic gives the usual result, and also records how it came about."""
 
-    spelling: Spelling | None = field(default=None, compare=False)  # None for an axis by itself
+    spelling: Spelling | None = None  # None for an axis by itself
 
     @staticmethod
     def of_axis(name: str) -> SpelledIndex:
@@ -61,4 +59,6 @@ def _plain(index: Index) -> Index:
 
 
 def _spelled(result: Index, left: Index | int, operator: str, right: Index | int) -> Index:
-    return SpelledIndex(result.terms, result.offset, Spelling(left, operator, right))
+    spelled = SpelledIndex(*result)
+    spelled.spelling = Spelling(left, operator, right)
+    return spelled

@@ -1,5 +1,6 @@
 """The rules for one stage's loops, and their trip counts and edge tiles."""
 
+import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from tensor_ir.dependence import Dependence
 from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import text
 from tensor_ir.flat_stage import FlatStage
-from tensor_ir.plan.nest import CONCURRENT, WALKING, Loops, PlannedLoop, Range
+from tensor_ir.plan.nest import CONCURRENT, SHARED_PARTS, WALKING, Loops, PlannedLoop, Range
 from tensor_ir.rounding import ceil_div, round_up
 from tensor_ir.schedule import Loop, LoopKind, PlaceKind, StageSchedule
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
@@ -169,7 +170,18 @@ def count_loops(
 
     Over 20 elements, a loop with step 6 has 4 trips, and leaves the next one the lengths (6, 2).
     """
-    lengths = {axis: covered.lengths for axis, covered in ranges.items()}
+    return _counted(name, tuple(ranges.items()), tuple(loops), frozenset(reduced), accumulate_at)
+
+
+@functools.lru_cache(maxsize=SHARED_PARTS)
+def _counted(
+    name: str,
+    ranges: tuple[tuple[str, Range], ...],
+    loops: tuple[Loop, ...],
+    reduced: frozenset[str],
+    accumulate_at: int,
+) -> Loops:
+    lengths = {axis: covered.lengths for axis, covered in ranges}
     planned = []
     for number, (axis, step, kind) in enumerate(loops):
         covered = lengths[axis]
@@ -180,4 +192,4 @@ def count_loops(
         inner = {length % step or step for length in covered} | {min(step, covered[0])}
         lengths[axis] = tuple(sorted(inner, reverse=True))
     walking = sum(loop.kind in WALKING for loop in loops)
-    return Loops(ranges, tuple(planned), accumulate_at if reduced else walking)
+    return Loops(dict(ranges), tuple(planned), accumulate_at if reduced else walking)

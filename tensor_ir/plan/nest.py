@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple
@@ -26,6 +26,9 @@ from tilewright_runtime.caching import cached_property
 from tilewright_runtime.sizes import capacities, is_ranged, most
 from tilewright_runtime.tensors import DTYPE_BYTES
 
+# The candidates of a search differ in few nests, so so many recent parts of each kind are shared
+# between plans. What is worked out for a part can then be kept under its identity.
+SHARED_PARTS = 2048
 MAX_SHUFFLED_STRIDE = 4  # up to here a strided vector is loaded whole and shuffled, not gathered
 CONCURRENT = (LoopKind.PARALLEL, LoopKind.BLOCK)  # loops whose trips may run in any order
 WALKING = (*CONCURRENT, LoopKind.SERIAL)  # loops that walk from tile to tile; the others form one
@@ -74,6 +77,7 @@ class Buffer:
     sized_shape: tuple[int, ...] = ()  # of a caller's tensor whose strides depend on run-time sizes
 
     @staticmethod
+    @functools.lru_cache(maxsize=SHARED_PARTS)
     def box(
         name: str, storage: Storage, dtype: str, origin: tuple[Index, ...], shape: tuple[int, ...]
     ) -> Buffer:
@@ -304,6 +308,15 @@ class Nest:
         """The reads that the nest itself loads from buffers, without those of its children."""
         late = self.epilogue.reads if self.epilogue else ()
         return self.formula.reads + tuple(read for read in late if read.tensor != self.name)
+
+    def own_parts(self, buffers: Mapping[str, Buffer]) -> Hashable:
+        """Gives a key for what the nest does without its children, in a plan with these buffers."""
+        touched = [buffers[name] for name in self._tensors]
+        return self.space, self.formula, self.epilogue, *touched
+
+    @cached_property
+    def _tensors(self) -> Iterable[str]:
+        return dict.fromkeys(access.tensor for access in (*self.reads, self.write))
 
     def walk(self) -> Iterator[Nest]:
         """Gives all the nests inside this one, each after its own children, and then this one."""

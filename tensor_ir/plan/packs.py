@@ -15,7 +15,16 @@ from tensor_ir.graph import Graph
 from tensor_ir.index import Index
 from tensor_ir.plan.formula import Formula, build_formula
 from tensor_ir.plan.loops import count_loops
-from tensor_ir.plan.nest import Buffer, Level, Loops, Nest, PlannedLoop, Range, Storage
+from tensor_ir.plan.nest import (
+    SHARED_PARTS,
+    Buffer,
+    Level,
+    Loops,
+    Nest,
+    PlannedLoop,
+    Range,
+    Storage,
+)
 from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import Loop, LoopKind
 
@@ -31,13 +40,19 @@ _PARALLEL_BYTES = 32 * 1024  # a smaller panel is filled sooner than threads sta
 @functools.lru_cache(maxsize=2048)
 def panel_read(graph: Graph, stage: str, number: int) -> Read:
     """Gives the read of the panel that stands in for the stage's `number`-th read."""
+    used = _packable(graph, stage, number).variables()
+    axes = (axis for axis in graph.stage[stage].extents if axis in used)
+    return Read(f"{stage}.pack{number}", tuple(map(Index.of, axes)))
+
+
+def _packable(graph: Graph, stage: str, number: int) -> Read:
+    """Gives the stage's `number`-th read, or raises ScheduleError if there is none to pack."""
     owner = graph.stage[stage]
     if number >= len(owner.reads):
         raise ScheduleError(f"{stage}: no read {number} to pack; it has {len(owner.reads)}")
     if owner.reads[number] in owner.tables:
         raise ScheduleError(f"{stage}: read {number} takes an index from data; do not pack it")
-    used = owner.reads[number].variables()
-    return Read(f"{stage}.pack{number}", tuple(Index.of(a) for a in owner.extents if a in used))
+    return owner.reads[number]
 
 
 @functools.lru_cache(maxsize=2048)
@@ -53,9 +68,10 @@ def packed_formula(
 @functools.lru_cache(maxsize=2048)
 def copy_formula(graph: Graph, stage: str, number: int, inlined: frozenset[str]) -> Formula:
     """Gives the formula that fills the panel of the stage's `number`-th read."""
-    return build_formula(graph, graph.stage[stage], graph.stage[stage].reads[number], inlined)
+    return build_formula(graph, graph.stage[stage], _packable(graph, stage, number), inlined)
 
 
+@functools.lru_cache(maxsize=SHARED_PARTS)
 def plan_pack(
     graph: Graph,
     stage: str,
@@ -63,7 +79,7 @@ def plan_pack(
     depth: int,
     consumer: Loops,
     inlined: frozenset[str],
-    buffers: Mapping[str, Buffer],
+    sources: tuple[Buffer, ...],
     lanes: int,
     threads: int,
     narrow_panels: bool,
@@ -71,13 +87,13 @@ def plan_pack(
     """Gives the nest that copies the stage's `number`-th read, and the panel that it fills.
 
     `consumer` holds the stage's loops, and the pack lies inside the first `depth` of them. A pack
-    that needs no outer loop runs as a launch of its own.
+    that needs no outer loop runs as a launch of its own. `sources` has the buffer of each read of the
+    `copy_formula`.
     """
     write = panel_read(graph, stage, number)
     formula = copy_formula(graph, stage, number, inlined)
     axes = write.variables()
     ranges = {axis: consumer.covered(axis, depth) for axis in axes}
-    sources = [buffers[read.tensor] for read in formula.reads]
     storage = _storage(graph, depth, ranges, sources)
     if storage is not Storage.LOCAL:
         ranges = {axis: _without_horizon(covered) for axis, covered in ranges.items()}
@@ -116,7 +132,7 @@ def plan_pack(
 
 
 def _storage(
-    graph: Graph, depth: int, ranges: Mapping[str, Range], sources: list[Buffer]
+    graph: Graph, depth: int, ranges: Mapping[str, Range], sources: tuple[Buffer, ...]
 ) -> Storage:
     """Gives where a panel lies: it is local if any loop lies around it or refills its source."""
     moves = any(covered.origin.variables() for covered in ranges.values())

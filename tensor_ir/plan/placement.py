@@ -8,6 +8,8 @@ For `V[y] = H[y] + H[y+2]`, with H at a loop over y by 4:
       V[4t..4t+3] = ...                 V[4t..4t+3] = ...
 """
 
+import functools
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -25,9 +27,10 @@ from tensor_ir.plan.bounds import (
 )
 from tensor_ir.plan.fusion import Group
 from tensor_ir.plan.loops import Rules, count_loops
-from tensor_ir.plan.nest import Buffer, Loops, Range, Storage
+from tensor_ir.plan.nest import SHARED_PARTS, Buffer, Loops, Range, Storage
 from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import LoopKind, PlaceKind, StageSchedule
+from tilewright_runtime.caching import Memo
 from tilewright_runtime.sizes import is_ranged, most
 from tilewright_runtime.tensors import DTYPE_BYTES
 
@@ -46,6 +49,9 @@ class Placed(NamedTuple):
     buffer: Buffer
 
 
+_recent = Memo[Placed](SHARED_PARTS)
+
+
 class Placement:
     """Places the groups of one plan, and keeps the results in `placed` by the name of their stage.
 
@@ -59,6 +65,30 @@ class Placement:
 
     def place(self, group: Group, schedule: StageSchedule) -> Placed:
         """Works out a group's ranges, loops and buffer. Raises ScheduleError if its place is illegal."""
+        work = functools.partial(self._placed_anew, group, schedule)
+        if schedule.place.kind is PlaceKind.WITH:  # that depends on the order of all the others
+            placed = work()
+        else:
+            key = (self._graph, self._rules.hardware, group, schedule)
+            placed = _recent.get((key, *self._surroundings(group, schedule)), work)
+        self._trips |= {loop.counter: loop.trips for loop in placed.space.loops}
+        self.placed[group.stage.name] = placed
+        return placed
+
+    def _surroundings(self, group: Group, schedule: StageSchedule) -> Iterator[Hashable]:
+        """Yields all of the earlier groups that bears on this one: its readers, and the loops around."""
+        consumer = self.placed.get(schedule.place.stage)
+        if schedule.place.kind is PlaceKind.ROOT or consumer is None:
+            return
+        yield consumer.space, consumer.site, consumer.fresh_share
+        sites = list(consumer.site)
+        for other in self.placed.values():
+            if group.write.tensor in other.group.extremes:
+                yield other.group, other.site, *other.windows.values()
+                sites += other.site
+        yield from (self.placed[owner].space for owner, _ in sites)
+
+    def _placed_anew(self, group: Group, schedule: StageSchedule) -> Placed:
         stage, (kind, consumer, depth) = group.stage, schedule.place
         written = group.written_axes
         windows = {axis: Range(Index(), (extent,)) for axis, extent in stage.extents.items()}
@@ -85,9 +115,7 @@ class Placement:
                 ranges = ranges | {axis: ranges[axis].up_to(Index.of_size(length))}
         reduced = {axis.name for axis in stage.reduced}
         space = count_loops(stage.name, ranges, schedule.loops, reduced, schedule.accumulate_at)
-        self._trips |= {loop.counter: loop.trips for loop in space.loops}
-        self.placed[stage.name] = Placed(group, site, windows, space, fresh_share, buffer)
-        return self.placed[stage.name]
+        return Placed(group, site, windows, space, fresh_share, buffer)
 
     def launch_of(self, stage: str) -> str:
         """Gives the stage at the root in whose nest `stage` runs, which may be itself."""

@@ -12,7 +12,7 @@ from tensor_ir.plan.loops import CPU_RULES
 from tensor_ir.plan.masked_blocks import skipping_masked_blocks
 from tensor_ir.plan.memory import lay_out
 from tensor_ir.plan.nest import Buffer, Loops, Nest, Plan
-from tensor_ir.plan.packs import plan_pack
+from tensor_ir.plan.packs import copy_formula, plan_pack
 from tensor_ir.plan.pieces import plan_with_pieces
 from tensor_ir.program import Program
 from tensor_ir.rewrites import apply_rewrites
@@ -97,8 +97,10 @@ class _Planner(Assembler):
         if pack.depth:
             what = f"{stage}: a pack at a depth other than 0"
             self._placement.check_depth(what, stage, pack.depth)
+        copied = copy_formula(self._graph, stage, pack.read, inlined).reads
         return plan_pack(
             self._graph, stage, pack.read, pack.depth, self._placed[stage].space, inlined,
-            self._buffers, self._target.lanes(self._graph.lane_dtype), self._schedule.threads,
+            tuple(self._buffers[read.tensor] for read in copied),
+            self._target.lanes(self._graph.lane_dtype), self._schedule.threads,
             self._stage_schedules[stage].memory.narrow_panels,
         )  # fmt: skip

@@ -25,6 +25,11 @@ class BaseTarget(ABC):
         """The usual name of its instruction set, such as AVX2 or sm_90."""
 
     @property
+    def design(self) -> str:
+        """The name that all hardware with the same kind of core has in common."""
+        return self.name
+
+    @property
     @abstractmethod
     def coordinates(self) -> list[float]:
         """A point that lies close to those of targets which want similar schedules."""

@@ -83,6 +83,10 @@ class Target(BaseTarget):
         return next((name for key, name in names.items() if key in self.features), "SSE")
 
     @property
+    def design(self) -> str:
+        return self.cpu
+
+    @property
     def coordinates(self) -> list[float]:
         return [math.log2(n) for n in (self.threads, self.vector_bytes, self.vector_registers)]
 

@@ -51,7 +51,7 @@ def test_math_functions_call_no_library(preset):
     workload = program("Y[i] = exp(X[i]) + log(X[i]) * erf(X[i]) - tanh(X[i]) ** 2.3", X=[999])
     space = space_for(workload.program, PRESETS[preset].with_threads(1))
     called = re.findall(r"^\s+(?:callq?|bl)\s+(\S+)", assembly(space.plan(space.seeds()[0])), re.M)
-    assert all("tasks" in name for name in called)
+    assert all("tasks" in name or "tw0." in name for name in called)
 
 
 def test_only_a_tiles_outermost_points_test_for_padding():

@@ -1,6 +1,6 @@
 """A compiled CPU kernel as plain data. It imports no NumPy, so that compiling children start sooner."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 BIND_SYMBOL, RUN_SYMBOL = "tw_bind", "tw_run"
 
@@ -16,3 +16,5 @@ class Binary:
     # Where in the scratch a kernel that takes indices from data keeps an int32. Each run clears it,
     # and sets it if an index was out of range.
     fault_offset: int | None = None
+    # More object files, with what `code` calls. Only a search's candidates are compiled that way.
+    routines: tuple[bytes, ...] = field(default=(), kw_only=True)

@@ -90,7 +90,7 @@ class Executable:
 
     def __init__(self, signature: Signature, binary: Binary) -> None:
         self.signature, self.binary = signature, binary
-        self.code = LoadedObject(binary.code, (BIND_SYMBOL, RUN_SYMBOL))
+        self.code = LoadedObject(binary.code, (BIND_SYMBOL, RUN_SYMBOL), more=binary.routines)
 
 
 class Caller:

@@ -52,10 +52,17 @@ class LoadedObject:
     _numbers = itertools.count()
 
     def __init__(
-        self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None
+        self,
+        code: bytes,
+        exports: Iterable[str],
+        imports: Mapping[str, int] | None = None,
+        more: Iterable[bytes] = (),
     ) -> None:
+        """Links `code`, together with any `more` object files that it calls into."""
         self.code = code
         library = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for other in more:
+            library.add_object_img(other)
         for symbol in exports:
             library.export_symbol(symbol)
         for symbol, address in (imports or {}).items():

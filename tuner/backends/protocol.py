@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from cost_model.conditions import Conditions
 from cost_model.features import Features
 from measure.building import AnyBinary
 from measure.measurer import Measurer
@@ -38,7 +39,7 @@ class Backend(Protocol[_TargetT, _PlanT]):
     def channel_blocks(self, target: _TargetT) -> list[int]:
         """Gives the sizes of block in which tuning tries an image's channels."""
 
-    def features(self, plan: _PlanT) -> Features:
+    def features(self, plan: _PlanT, conditions: Conditions) -> Features:
         """Gives the analytical estimate of a plan's latency, and the cost model's features."""
 
     def feature_names(self, plan: _PlanT) -> list[str]:

@@ -25,7 +25,7 @@ from tuner.answer import Answer
 from tuner.collector import collector_paused
 from tuner.nearest import named_source
 from tuner.spaces import schedule_search, space_for
-from tuner.training.refreshing import current_prior
+from tuner.training.refreshing import prior_for
 
 _LOOKUP_EFFORT = 160
 _KERNEL_EFFORT, _KERNEL_CANDIDATES = 100, 4
@@ -107,7 +107,7 @@ class Chooser:
         return found
 
     def _kernel(self, program: Program) -> Schedule:
-        prior = current_prior(self._results.learning if self._results else None, "cpu")
+        prior = prior_for(self._results, self.space.target)
         return _kernel_schedule(program, replace(self.space.target, threads=1), prior)
 
 

@@ -35,7 +35,7 @@ from tuner.nearest import adapted_winners
 from tuner.search import Search
 from tuner.signals import ending_in_order
 from tuner.spaces import schedule_search, space_for
-from tuner.training.refreshing import current_prior
+from tuner.training.refreshing import prior_for
 from tuner.tuning import disturbance_warning
 from tuner.turns import Turns
 
@@ -159,7 +159,7 @@ class ModelSearch:
         starts = [trial.schedule for trial in leaders(trials) if space.holds(trial.schedule)]
         starts += adapted_winners(task, space, self._results)
         starts += exemplars(task.workload.program, task.target, space)
-        prior = current_prior(self._results.learning, task.target.kind)
+        prior = prior_for(self._results, task.target)
         return schedule_search(space, prior, len(trials), starts)
 
     def _grant(self) -> Counter[Standings]:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cost_model.boosting import Sample
+from cost_model.conditions import Conditions
 from cost_model.features import FEATURE_LAYOUT
 from cost_model.prior import (
     ASSUMPTIONS_FIELD,
@@ -21,11 +22,15 @@ from cost_model.prior import (
     Prior,
     describe_layer,
     layer_from,
+    shipped_calibration,
     shipped_prior,
 )
 from cost_model.scoring import Score, can_score, mean_score, score
 from db.learning import Learning, Lesson, StoredModel
+from db.results import Results
 from tensor_ir.errors import ScheduleError
+from tensor_ir.targets.base import BaseTarget
+from tensor_ir.targets.calibration import Calibration
 from tensor_ir.task import Task
 from tuner.spaces import feature_names, features_of
 
@@ -36,7 +41,7 @@ _SECONDS_PER_TRIAL = 2e-4  # of an attempt, roughly
 _STALE_TRIAL_COST = 10  # how many more trials one counts as, if its features have to be worked out
 _HELD_OUT_EVERY = 3  # workloads
 _FEATURE_DTYPE = np.dtype("<f4")  # as `Features.to_bytes` writes them
-_MOST_LOADED = 8
+_MOST_LOADED, _MOST_CONDITIONS = 8, 32
 _loaded: dict[tuple[str, str], Prior] = {}  # by kind and checksum
 
 
@@ -82,6 +87,23 @@ def current_prior(learning: Learning | None, kind: str) -> Prior:
     return _loaded.setdefault((kind, layer.sha256), Prior((*shipped.layers, layer)))
 
 
+def prior_for(results: Results | None, target: BaseTarget, has_cold_weights: bool = False) -> Prior:
+    """Gives the current model, under the conditions that a kernel for this target will run in."""
+    learning = results.learning if results else None
+    conditions = Conditions(_calibration(learning, target), has_cold_weights)
+    return _under(current_prior(learning, target.kind), conditions)
+
+
+def _calibration(learning: Learning | None, target: BaseTarget) -> Calibration | None:
+    return (learning.calibration(target) if learning else None) or shipped_calibration(target)
+
+
+@functools.lru_cache(maxsize=_MOST_CONDITIONS)
+def _under(prior: Prior, conditions: Conditions) -> Prior:
+    """Gives the same object each time, since predictions are kept under a prior's identity."""
+    return Prior(prior.layers, conditions)
+
+
 def load_examples(learning: Learning, kind: str) -> list[Examples]:
     """Loads the training data of every task on this kind of hardware that has a trial which ran.
 
@@ -118,10 +140,13 @@ def _with_features(learning: Learning, task: Task, lessons: list[Lesson]) -> Ite
     """
     computed: dict[int, bytes] = {}
     if missing := [lesson.id for lesson in lessons if lesson.features is None]:
-        schedules = learning.schedules(task)
+        schedules, conditions = (
+            learning.schedules(task),
+            Conditions(_calibration(learning, task.target)),
+        )
         for number in filter(schedules.__contains__, missing):
             with suppress(ScheduleError):
-                computed[number] = features_of(task.plan(schedules[number])).to_bytes()
+                computed[number] = features_of(task.plan(schedules[number]), conditions).to_bytes()
         learning.set_features(computed, FEATURE_LAYOUT)
     for lesson in lessons:
         if features := lesson.features or computed.get(lesson.id):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from codegen.binary import build, llvm_text
 from codegen.lowering.nests import lower
 from codegen.pseudocode import format_module
+from cost_model.conditions import Conditions
 from cost_model.estimate import estimate
 from cost_model.features import Features, extract, named_features
 from measure.measurer import Measurer
@@ -47,8 +48,8 @@ class CpuBackend(Backend[Target, Plan]):
     def channel_blocks(self, target: Target) -> list[int]:
         return [vectors * target.lanes("float32") for vectors in _VECTORS_PER_BLOCK]
 
-    def features(self, plan: Plan) -> Features:
-        return extract(plan)
+    def features(self, plan: Plan, conditions: Conditions) -> Features:
+        return extract(plan, conditions)
 
     def feature_names(self, plan: Plan) -> list[str]:
         return list(named_features(plan, estimate(plan)))

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from cost_model import machine
 from cost_model.estimate import Estimate, estimate
 from tensor_ir.plan.nest import Plan
 from tensor_ir.trial import Roofline
@@ -56,4 +55,4 @@ def _limits(costs: Estimate) -> dict[str, float]:
         for source, memory_cycles in zip(_SOURCES, launch.memory_cycles, strict=True):
             cycles[source] += memory_cycles
     ranked = sorted(cycles.items(), key=lambda item: -item[1])
-    return {name: count / machine.CYCLES_PER_S for name, count in ranked if count}
+    return {name: count / costs.rates.cycles_per_s for name, count in ranked if count}

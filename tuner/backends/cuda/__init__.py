@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from codegen.cuda.compiler import build_gpu, cuda_source, import_nvrtc
 from codegen.cuda.lowering import lower_gpu
 from codegen.pseudocode import format_module
+from cost_model.conditions import Conditions
 from cost_model.features import Features
 from cost_model.gpu.estimate import estimate_gpu
 from cost_model.gpu.features import extract_gpu, named_features
@@ -43,7 +44,7 @@ class CudaBackend(Backend[GpuTarget, GpuPlan]):
     def channel_blocks(self, target: GpuTarget) -> list[int]:
         return []
 
-    def features(self, plan: GpuPlan) -> Features:
+    def features(self, plan: GpuPlan, conditions: Conditions) -> Features:
         return extract_gpu(plan)
 
     def feature_names(self, plan: GpuPlan) -> list[str]:
