@@ -17,7 +17,6 @@ from typing import Any, TypeAlias
 from tensor_ir.graph import build_graph
 from tensor_ir.workload import Workload
 from tuner.training.corpus import corpus
-from tuner.training.pretraining import WORKLOADS
 
 _Description: TypeAlias = dict[str, Any]
 
@@ -58,7 +57,7 @@ def wide_sample(folder: Path, seed: int) -> list[_Description]:
 
 def _unseen(descriptions: Iterable[_Description]) -> Iterator[_Description]:
     """Those that are small enough, with no shape twice, and none that the shipped model was trained on."""
-    seen = [main_shape(workload) for workload, _ in corpus(WORKLOADS)]
+    seen = [main_shape(entry.workload) for entry in corpus()]
     for description in descriptions:
         workload = Workload.parse(description)
         size_bytes = sum(tensor.size_bytes for tensor in workload.inputs + workload.outputs)

@@ -229,9 +229,9 @@ class _Tile:
             if buffer.storage is Storage.ARGUMENT and vector_bytes > _ALIGNED_BYTES:
                 return _Work(masking, 1 + vector_bytes / _STRADDLING_BYTES)
             return _Work(masking, 1.0)
+        if slope is not None and 1 < slope <= MAX_SHUFFLED_STRIDE:
+            return _Work(masking * slope, slope * _LOADS_PER_STRIDE, slope)
         if slope is not None and not read.border:
-            if 1 < slope <= MAX_SHUFFLED_STRIDE:
-                return _Work(0, slope * _LOADS_PER_STRIDE, slope)
             for axis, count in copies.items():
                 if axis != vector and buffer.slope(read, axis) == 1:  # the tile is transposed
                     width = min(count, lanes)

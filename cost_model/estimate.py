@@ -103,7 +103,7 @@ def estimate(plan: Plan, conditions: Conditions = USUAL_CONDITIONS) -> Estimate:
 
 def _nest_costs(plan: Plan, nest: Nest, runs: float, rates: machine.Rates) -> Iterator[NestCost]:
     """Yields the cost of a nest that runs `runs` times, and then those of the nests inside it."""
-    compute = compute_cost(plan, nest, rates)
+    compute, runs = compute_cost(plan, nest, rates), runs * nest.space.triangle_share
     yield NestCost(nest, compute, runs * compute.cycles)
     counts = executions(nest) if nest.children else []
     for depth, child in nest.children:
@@ -137,7 +137,7 @@ def _launch_cost(
         for name in cold.intersection(touched)
         if plan.buffers[name].storage is not Storage.LOCAL
     )
-    moved = tuple(max(size, cold_bytes) for size in moved)
+    moved = tuple(max(size * launch.space.triangle_share, cold_bytes) for size in moved)
     stream_gain = 1 + _STREAM_GAIN * (read_streams(plan, launch) - 1)
     # Each core has its own L1 and L2, but all of them share the bandwidth of memory.
     speedups = (speedup, speedup, min(speedup * stream_gain, rates.cores_to_fill_memory))

@@ -43,9 +43,12 @@ class RunService:
 
             self._checker: Testbench | LoopTestbench = LoopTestbench(cast("LoopNest", program))
         else:
-            self._checker = self._testbench = Testbench(program)
+            self._checker = self._testbench = self.new_testbench(program)
         self._period: Period | None = None  # begins with the first trial of each timing batch
         runtime().keep_whole_teams()
+
+    def new_testbench(self, program: Program) -> Testbench:
+        return Testbench(program)
 
     def trial(self, binary: Binary, best_s: float) -> float:
         """Checks a candidate, adds it to the next timing batch, and gives a quick latency.

@@ -14,6 +14,7 @@ from tensor_ir.flat_stage import FlatStage
 from tensor_ir.graph import Graph
 from tensor_ir.instructions.table import WORD_BYTES
 from tensor_ir.plan.fusion import Group, can_inline, fuse
+from tensor_ir.plan.triangles import diagonals
 from tensor_ir.schedule import PlaceKind
 from tilewright_runtime.tensors import DTYPE_BYTES
 
@@ -150,7 +151,7 @@ def possible_consumers(
     whose steps then drive it. Otherwise it may run `with` a related nest of the same shape.
     """
     result = producer.write.tensor
-    if result in graph.constants:
+    if result in graph.constants or result in diagonals(graph):  # its reader needs it whole
         return
     chains = reader_chains(producer, later, consumer_of)
     if result not in graph.output_names and len({chain[-1] for chain in chains}) == 1:

@@ -90,6 +90,11 @@ class GraphSpace:
                 if schedule := self._finished(sketch, random.Random(0), temperature=0):
                     yield schedule
 
+    def grafted(self, donor: object) -> Iterator[Schedule]:
+        """Gives what the schedule of another program becomes here."""
+        sketches = self.rules.grafted(donor)
+        return filter(None, (self._finished(s, random.Random(0), temperature=0) for s in sketches))
+
     def _sample(self, draw: Draw, rng: random.Random) -> Schedule | None:
         inlined, epilogues = self._sample_fusion(draw.temperature, rng)
         return self._admitted(lambda: self.rules.sample(inlined, epilogues, draw, rng))

@@ -108,6 +108,10 @@ class NestRules(ABC, Generic[TargetT, PlanT, SketchT, ContextT]):
     def adapted(self, source: PlanT) -> Iterator[SketchT]:
         """Carries over a plan whose graph has the same stages, with other sizes or on other hardware."""
 
+    def grafted(self, donor: Any) -> Iterator[SketchT]:
+        """Carries over a schedule of another program, if the backend has a form for that."""
+        return iter(())
+
     @abstractmethod
     def structure(self, schedule: Schedule) -> Hashable:
         """Gives a value that is equal for schedules which differ only in sizes and loop order."""

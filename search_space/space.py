@@ -72,6 +72,10 @@ class ScheduleSpace:
         found = (schedule for part in self.parts.values() for schedule in part.adapted(source))
         return filter(self._kept, found)
 
+    def grafted(self, rewrites: tuple[str, ...], donor: object) -> Iterator[Schedule]:
+        """Gives what the schedule of another program becomes under one list of rewrites."""
+        return filter(self._kept, self.parts[rewrites].grafted(donor))
+
     def plan(self, schedule: Schedule) -> BasePlan:
         """Plans a schedule of this space. Recent plans are cached."""
         return self.parts[schedule.rewrites].plan(schedule)

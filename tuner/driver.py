@@ -23,14 +23,13 @@ from tensor_ir.trial import Comparison, Roofline, Status, Trial
 from tuner.answer import Answer
 from tuner.budget import Budget
 from tuner.conclusion import FINALISTS, SHORTLIST, Conclusion
-from tuner.exemplars import exemplars
 from tuner.history import History
 from tuner.lookup import lookup
 from tuner.nearest import adapted_winners
 from tuner.outcome import Ending, Outcome, Progress
 from tuner.pacing import Costs, Pacing
 from tuner.search import Search
-from tuner.spaces import schedule_search, space_for
+from tuner.spaces import exemplars, schedule_search, space_for
 from tuner.training.refreshing import prior_for
 from tuner.turns import Turns
 
@@ -221,7 +220,7 @@ class Driver:
         """Makes a search that starts from the schedules that a lookup would choose from."""
         prior = prior_for(self._results, self._task.target)
         starts = list(adapted_winners(self._task, self._space, self._results))
-        starts = starts or exemplars(self._task.workload.program, self._task.target, self._space)
+        starts = starts or exemplars(self._task.workload.program, self._space)
         return schedule_search(self._space, prior, seed, starts, self._measurer.patience)
 
     @contextmanager

@@ -1,7 +1,7 @@
 """The fastest schedules of the shipped model's corpus. Adapted, they give a search a head start.
 
 They are filed by the structure of their graphs, so any program with the same stages, axes and
-pattern of reads can use them, whatever it computes.
+pattern of reads can use them, whatever it computes. A backend may have a freer way, as the CPU's has.
 """
 
 import functools
@@ -10,8 +10,9 @@ import lzma
 import math
 from collections.abc import Iterable
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
+from cost_model.conditions import Conditions
 from search_space.space import ScheduleSpace
 from tensor_ir.canonical import describe, digest
 from tensor_ir.plan.planner import graph_for
@@ -24,6 +25,14 @@ from tensor_ir.workload import Workload
 from tuner.nearest import adapted
 
 _EXEMPLARS = 4
+
+
+class Winner(NamedTuple):
+    """A schedule that was among the fastest of its task, under these conditions."""
+
+    task: Task
+    schedule: Schedule
+    conditions: Conditions
 
 
 def file_name(kind: str) -> str:
@@ -48,10 +57,10 @@ def _point(program: Program, target: BaseTarget) -> list[float]:
     return [*map(math.log2, [*main.extents.values(), moved]), *target.coordinates]
 
 
-def exemplars_file(winners: Iterable[tuple[Task, Schedule]]) -> bytes:
+def exemplars_file(winners: Iterable[Winner]) -> bytes:
     """Writes the winners of a corpus as the file that is shipped."""
     filed: dict[str, list[dict[str, Any]]] = {}
-    for task, schedule in winners:
+    for task, schedule, _ in winners:
         program = task.workload.program
         filed.setdefault(_structure(program), []).append({
             "point": [round(value, 2) for value in _point(program, task.target)],
@@ -63,14 +72,16 @@ def exemplars_file(winners: Iterable[tuple[Task, Schedule]]) -> bytes:
 
 
 @functools.cache
-def _shipped(kind: str) -> dict[str, list[dict[str, Any]]]:
+def shipped_file(kind: str) -> dict[str, Any]:
+    """Gives what `exemplars_file` wrote for a kind of hardware, or nothing if none is shipped."""
     file = resources.files("cost_model") / "pretrained" / file_name(kind)
     return dict(json.loads(lzma.decompress(file.read_bytes()))) if file.is_file() else {}
 
 
-def exemplars(program: Program, target: BaseTarget, space: ScheduleSpace) -> list[Schedule]:
+def exemplars(program: Program, space: ScheduleSpace) -> list[Schedule]:
     """Gives legal schedules for the program, from those of the most similar sizes and hardware."""
-    entries = _shipped(target.kind).get(_structure(program), [])
+    target = space.target
+    entries = shipped_file(target.kind).get(_structure(program), [])
     own, count = _point(program, target), math.ceil(_EXEMPLARS / space.effort)
     found: list[Schedule] = []
     for entry in sorted(entries, key=lambda entry: math.dist(entry["point"], own))[:count]:

@@ -14,12 +14,11 @@ from tensor_ir.task import Task
 from tuner.answer import Answer
 from tuner.backends import backend_for
 from tuner.collector import collector_paused
-from tuner.exemplars import exemplars
 from tuner.nearest import adapted_winners, named_source
 from tuner.ranges.instances import from_tuned_range
 from tuner.ranges.joining import part_task, with_pieces
 from tuner.ranges.parts import PREDICTED_ENDS, parts_of
-from tuner.spaces import schedule_search, space_for
+from tuner.spaces import exemplars, schedule_search, space_for
 from tuner.training.refreshing import prior_for
 
 # The shares of the usual effort that a search with a head start needs.
@@ -112,7 +111,7 @@ def _predicted(
         effort *= _FOR_LIGHT_RANGES
     if has_neighbours:
         effort *= _WITH_NEIGHBOURS
-    elif known := exemplars(program, target, space):
+    elif known := exemplars(program, space, prior.conditions):
         search.suggest(known)
         effort *= _WITH_EXEMPLARS
     best = search.ask(1, max(int(effort), 1))

@@ -26,6 +26,13 @@ def features_of(plan: BasePlan, conditions: Conditions = USUAL_CONDITIONS) -> Fe
     return backend_for(plan.target).features(plan, conditions)
 
 
+def exemplars(
+    program: Program, space: ScheduleSpace, conditions: Conditions = USUAL_CONDITIONS
+) -> list[Schedule]:
+    """Gives legal schedules of a space, from the shipped winners of the most similar tasks."""
+    return backend_for(space.target).exemplars(program, space, conditions)
+
+
 def feature_names(kind: str) -> list[str]:
     """Names the features for a kind of hardware. All its plans have the same, so any plan tells them."""
     backend = BACKENDS[kind]

@@ -19,7 +19,7 @@ def variants(case: Case, threads: int, source: str) -> Variants:
     for name, array in inputs.items():
         request.set_tensor(name, openvino.Tensor(array, shared_memory=True))
 
-    def call() -> object:
+    def call(_kept_alive: object = found) -> object:
         return request.infer(share_outputs=True)[0]
 
     yield call

@@ -9,8 +9,8 @@ The instructions depend on the *slope*, which is how far the address moves from 
       walks along memory
     anything else                   a gather or a scatter
 
-A vector that may reach into a tensor's padding is always a masked load or a gather. So is the last
-vector of a tile whose length is known only at run time.
+A vector that may reach into a tensor's padding is masked, and never transposed. The last vector of a
+tile whose length is known only at run time is always one masked load or a gather.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from codegen.builder import Builder, index, lane_mask
-from codegen.ir import Address, BufferRef, Type, Value
+from codegen.ir import Address, BufferRef, Literal, Type, Value
 from codegen.lowering.conversions import narrowed, widened
 from codegen.lowering.evaluator import Point
 from codegen.lowering.integers import Integers, Parts
@@ -122,9 +122,10 @@ class TileMemory:
             return self._load(
                 access, address, lanes, None if access.has_slack else self.mask(point)
             )
+        is_shuffled = parts.irregular is None and 1 < parts.slope <= MAX_SHUFFLED_STRIDE
+        if is_shuffled and not self._is_tail(point):
+            return self._load_strided(access, address, parts.slope, active, inside)
         if is_regular and not self._is_tail(point):
-            if 1 < parts.slope <= MAX_SHUFFLED_STRIDE:
-                return self._load_strided(access, address, parts.slope, active)
             may_transpose = offset is None and not access.is_padded
             if may_transpose and (counter := self._contiguous_counter(access)):
                 return self._load_transposed(access, point, counter)
@@ -234,19 +235,29 @@ class TileMemory:
                 return loop.counter
         return None
 
-    def _load_strided(self, access: Access, address: Address, stride: int, active: int) -> Value:
-        """Loads the whole span that the active lanes lie in, and keeps every `stride`-th element."""
-        lanes, needed = self.integers.lanes, stride * (active - 1) + 1
-        pieces = [
-            self._load(
-                access,
-                address._replace(offset=address.offset + at),
-                lanes,
-                lane_mask(lanes, needed - at),
+    def _load_strided(
+        self, access: Access, address: Address, stride: int, active: int, inside: Value | None
+    ) -> Value:
+        """Loads the whole span that the active lanes lie in, and keeps every `stride`-th element.
+
+        If only the lanes `inside` may be read, each of those lets in just its own element.
+        """
+        b, lanes, needed = self.b, self.integers.lanes, stride * (active - 1) + 1
+        pieces = []
+        for at in range(0, needed, lanes):
+            mask: Value | None = lane_mask(lanes, needed - at)
+            if inside is not None and inside.type.lanes == 1:
+                mask = b.splat(b.all_of([inside, mask]) or inside, lanes)
+            elif inside is not None:
+                own = [
+                    n // stride if n % stride == 0 and n < needed else lanes
+                    for n in range(at, at + lanes)
+                ]
+                mask = b.shuffle([inside, Literal(inside.type, False)], own)
+            pieces.append(
+                self._load(access, address._replace(offset=address.offset + at), lanes, mask)
             )
-            for at in range(0, needed, lanes)
-        ]
-        return every_nth(self.b, pieces, stride)
+        return every_nth(b, pieces, stride)
 
     def _load_transposed(self, access: Access, point: Point, counter: str) -> Value:
         """Loads a row along `counter` for each lane, and gives this point's column of them.

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -191,12 +192,12 @@ def _placed(schedule: StageSchedule, place: Place, is_output: bool) -> StageSche
     return StageSchedule(schedule.stage, place, loops, packs, schedule.accumulate_at, memory)
 
 
-def from_schedule(schedule: Schedule, graph: Graph) -> CpuSketch:
+def from_schedule(schedule: Schedule, stages: Mapping[str, FlatStage]) -> CpuSketch:
     """Gives the sketch nearest to a schedule, which need not have come from one."""
     by_kind = {kind: [s for s in schedule.stages if s.place.kind is kind] for kind in PlaceKind}
     drafts = {
         stage.stage: _draft_of(
-            stage, graph.stage[stage.stage], by_kind[PlaceKind.AT] + by_kind[PlaceKind.WITH]
+            stage, stages[stage.stage], by_kind[PlaceKind.AT] + by_kind[PlaceKind.WITH]
         )
         for stage in schedule.stages
         if stage.place.kind not in (PlaceKind.INLINE, PlaceKind.EPILOGUE)

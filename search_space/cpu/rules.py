@@ -9,6 +9,7 @@ from dataclasses import replace
 from search_space.cpu.adapting import adapted_sketches
 from search_space.cpu.context import NestContext
 from search_space.cpu.draft import CpuSketch, Draft, ProducerMark, from_schedule, to_schedule
+from search_space.cpu.grafting import Donor, grafted_sketches
 from search_space.cpu.mutators import MOVES, MUTATORS, thread_counts
 from search_space.cpu.placing import (
     openings,
@@ -119,7 +120,7 @@ class CpuRules(NestRules[Target, Plan, CpuSketch, NestContext]):
         return self._parents.get(plan, lambda: self._opened_anew(plan))
 
     def _opened_anew(self, plan: Plan) -> tuple[CpuSketch, dict[str, NestContext]]:
-        sketch, nests = from_schedule(plan.schedule, self.graph), _nests_of(plan)
+        sketch, nests = from_schedule(plan.schedule, self.graph.stage), _nests_of(plan)
         contexts = {}
         for group in sketch.groups(self.graph):
             covered = nests[group.stage.name].space.spans[0]
@@ -132,6 +133,9 @@ class CpuRules(NestRules[Target, Plan, CpuSketch, NestContext]):
 
     def adapted(self, source: Plan) -> Iterator[CpuSketch]:
         return adapted_sketches(source, self.graph, self.target)
+
+    def grafted(self, donor: Donor) -> Iterator[CpuSketch]:
+        return grafted_sketches(donor, self.graph, self.target)
 
     def structure(self, schedule: Schedule) -> Hashable:
         stages = (
@@ -177,7 +181,7 @@ class CpuRules(NestRules[Target, Plan, CpuSketch, NestContext]):
             plan = self.plan(self.to_schedule(self._redrawn(whole, [stage], rng, temperature)))
         except ScheduleError:
             return Draft()
-        return from_schedule(plan.schedule, self.graph).drafts[stage]
+        return from_schedule(plan.schedule, self.graph.stage).drafts[stage]
 
     def _redrawn(
         self, sketch: CpuSketch, stages: list[str], rng: random.Random, temperature: float

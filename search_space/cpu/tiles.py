@@ -214,10 +214,10 @@ def _memory_cost(
     slopes = access.slopes
     count, slope = vectors if vector in slopes else 1, slopes.get(vector, 0)
     if slope not in (0, 1) and not access.is_packable:
-        if access.is_masked or slope is None:
+        if slope is not None and 0 < slope <= MAX_SHUFFLED_STRIDE:
+            count *= _SHUFFLE_COST * slope * (1 + access.is_masked)
+        elif access.is_masked or slope is None:
             count *= _GATHER_COST * lanes
-        elif 0 < slope <= MAX_SHUFFLED_STRIDE:
-            count *= _SHUFFLE_COST * slope
         elif slopes.get(partner) == 1:  # it is transposed in registers
             return count * _SHUFFLE_COST * lanes, count * _TRANSPOSE_COST
         else:

@@ -25,13 +25,13 @@ def skipping_masked_blocks(
     if any(s.place.kind is PlaceKind.WITH for s in schedule.stages if s.stage in masked):
         return {}
     reducing = {
-        name: _depth_before(placed[name].space, horizon.axis)
+        name: depth_before(placed[name].space, horizon.axis)
         for name, horizon in masked.items()
         if any(axis.name == horizon.axis for axis in graph.stage[name].reduced)
     }
 
     def end(name: str, depth: int) -> Index:
-        return _last_end(masked[name], placed[name].space, depth, graph.stage[name].extents)
+        return last_end(masked[name], placed[name].space, depth, graph.stage[name].extents)
 
     spaces = {}
     for name, (axis, _) in masked.items():
@@ -48,13 +48,13 @@ def skipping_masked_blocks(
     return spaces
 
 
-def _depth_before(space: Loops, axis: str) -> int:
+def depth_before(space: Loops, axis: str) -> int:
     """Counts the loops outside the accumulators that come before the first one along an axis."""
     own = (depth for depth, loop in enumerate(space.loops) if loop.axis == axis)
     return min(next(own, space.tile_depth), space.tile_depth)
 
 
-def _last_end(horizon: Horizon, space: Loops, depth: int, extents: Mapping[str, int]) -> Index:
+def last_end(horizon: Horizon, space: Loops, depth: int, extents: Mapping[str, int]) -> Index:
     """Gives the furthest horizon of the rows inside a nest's first `depth` loops, and at least 1."""
     rows = {}
     for axis in horizon.end.variables():

@@ -190,7 +190,7 @@ class Loops:
     ranges: Mapping[str, Range]
     loops: tuple[PlannedLoop, ...]
     tile_depth: int  # loops outside the register tile
-    # A reduced axis that a mask cuts short, and where that ends at each depth before its first loop.
+    # An axis that a mask or a diagonal cuts short, and where that ends at each depth before its first loop.
     horizon: tuple[str, tuple[Index, ...]] | None = None
 
     @cached_property
@@ -227,6 +227,16 @@ class Loops:
         ends = (Index((), whole.size), *whole.ends) if len(lengths) > 1 else ()
         left = (tuple(end - offset for end in own) for own in (ends, whole.limits))
         return Range(whole.origin + offset, lengths, *left)
+
+    @cached_property
+    def triangle_share(self) -> float:
+        """The share of its elements that the nest computes, which is under 1 if it ends at a diagonal."""
+        if not self.horizon or any(o.reduces for o in self.loops if o.axis == self.horizon[0]):
+            return 1
+        blocks = math.prod(
+            o.trips for o in self.loops if o.counter in self.horizon[1][-1].variables()
+        )
+        return (1 + 1 / blocks) / 2
 
     @cached_property
     def passes(self) -> int:

@@ -14,6 +14,7 @@ from tensor_ir.plan.memory import lay_out
 from tensor_ir.plan.nest import Buffer, Loops, Nest, Plan
 from tensor_ir.plan.packs import copy_formula, plan_pack
 from tensor_ir.plan.pieces import plan_with_pieces
+from tensor_ir.plan.triangles import ending_at_diagonals
 from tensor_ir.program import Program
 from tensor_ir.rewrites import apply_rewrites
 from tensor_ir.schedule import Pack, Schedule
@@ -61,9 +62,9 @@ class _Planner(Assembler):
         return Plan(self._graph, self._schedule, self._buffers, bind, run, memory, self._target)
 
     def _finish_loops(self) -> None:
-        for name, space in skipping_masked_blocks(
-            self._graph, self._schedule, self._placed
-        ).items():
+        shortened = ending_at_diagonals(self._graph, self._schedule, self._placed)
+        shortened |= skipping_masked_blocks(self._graph, self._schedule, self._placed)
+        for name, space in shortened.items():
             self._placed[name] = self._placed[name]._replace(space=space)
 
     def _check_tile(self, group: Group, space: Loops) -> None:

@@ -30,6 +30,7 @@ GPU_SEARCHED = tuple(
 )
 _OF_BLOCKS = ("pack_nibbles", "nest_sums")  # these end each list for quantized weights on a CPU
 _IN_TILES = ("integer_winograd", "vpmaddwd")  # the first gives the second its 16-bit factors
+_OF_PRODUCTS = ("factor_sums", "mirror", "hoist_operands")  # each leaves work for the next
 # Every record that the tuner uses, by its spelling. A schedule may also hold others.
 REWRITES = {
     text: Rewrite.parse(text)
@@ -40,6 +41,7 @@ REWRITES = {
         *CPU_INSTRUCTIONS,
         *_OF_BLOCKS,
         *_IN_TILES,
+        *_OF_PRODUCTS,
     )
 }
 WINOGRAD = tuple(text for text, rewrite in REWRITES.items() if rewrite.name == "winograd")
@@ -125,12 +127,14 @@ def rewrite_choices(graph: Graph, searched: Iterable[str] = CPU_SEARCHED) -> lis
 def cpu_rewrite_choices(graph: Graph, instructions: Iterable[str]) -> list[tuple[str, ...]]:
     """Gives the lists for a CPU: those of `rewrite_choices`, and one for each instruction that applies.
 
-    Packed 4-bit weights stay packed in all of them.
+    One more has all that saves work in sums of products. Packed 4-bit weights stay packed in all of them.
     """
     choices = rewrite_choices(graph)
     usual, graph = choices[0], apply_rewrites(graph, choices[0])
     if REWRITES["pack_nibbles"].apply(graph).stages != graph.stages:
         choices = [(*usual, *_changing(graph, _OF_BLOCKS))]
+    elif of_products := tuple(_changing(graph, _OF_PRODUCTS)):
+        choices.append((*usual, *of_products))
     for name in instructions:
         if (rewritten := REWRITES[name].apply(graph)).stages != graph.stages:
             choices.append((*usual, name, *_changing(rewritten, _OF_BLOCKS)))

@@ -14,10 +14,14 @@ from typing import NamedTuple
 from tensor_ir.graph import Graph
 from tensor_ir.instructions.table import CPU_INSTRUCTIONS
 from tensor_ir.rewrites import toom_cook
+from tensor_ir.rewrites.deinterleave import deinterleave
 from tensor_ir.rewrites.dot_products import dot_products
+from tensor_ir.rewrites.factor_sums import factor_sums
 from tensor_ir.rewrites.flatten_pixels import flatten_pixels
+from tensor_ir.rewrites.hoist_operands import hoist_operands
 from tensor_ir.rewrites.integer_winograd import integer_winograd
 from tensor_ir.rewrites.merge_axes import merge_axes
+from tensor_ir.rewrites.mirror import mirror
 from tensor_ir.rewrites.narrow_lanes import narrow_lanes
 from tensor_ir.rewrites.nest_sums import nest_sums
 from tensor_ir.rewrites.online_softmax import LARGEST_BLOCK, LEAST_BLOCK, online_softmax
@@ -27,6 +31,7 @@ from tensor_ir.rewrites.parallel_scan import parallel_scan
 from tensor_ir.rewrites.reciprocals import has_shared_divisions, reciprocals
 from tensor_ir.rewrites.running_softmax import running_softmax
 from tensor_ir.rewrites.share_stages import share_stages
+from tensor_ir.rewrites.share_windows import share_windows
 from tensor_ir.rewrites.split_axes import split_axes
 from tensor_ir.rewrites.split_reductions import split_for_blocks, split_reductions
 from tensor_ir.rewrites.transpose_operands import transpose_operands
@@ -98,6 +103,11 @@ DEFINITIONS: Mapping[str, Definition] = {
         (Parameter("size", toom_cook.SIZES),),
         searched_on_cpu=[{"size": size} for size in toom_cook.SIZES],
     ),
+    "share_windows": Definition(share_windows, searched_on_cpu=[{}]),
+    "deinterleave": Definition(deinterleave, searched_on_cpu=[{}]),
+    "factor_sums": Definition(factor_sums),
+    "mirror": Definition(mirror),
+    "hoist_operands": Definition(hoist_operands),
     "integer_winograd": Definition(integer_winograd),
     "narrow_lanes": Definition(
         narrow_lanes, takes_sizes=True, searched_on_cpu=[{}], phase=Phase.TILES

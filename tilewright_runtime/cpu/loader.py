@@ -33,6 +33,7 @@ _C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400  # NumPy's flags of an a
 _INPUT_FLAGS = _C_CONTIGUOUS | _ALIGNED
 _OUTPUT_FLAGS = _INPUT_FLAGS | _WRITEABLE
 _LAST_SLOTS = 2  # of a table: the packed data and the scratch
+PACKED_SLOT = -_LAST_SLOTS
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -76,6 +77,7 @@ class Frame(np.ndarray[Any, Any]):
     """
 
     owned: tuple[object, ...]  # keeps alive everything that the fields point to
+    table: Array
     scratch: Array
     slots: Array  # what each argument must look like, and then the value of each dim
     source: Array  # what `slots` is a copy of
@@ -148,7 +150,8 @@ class Caller:
         ]
         frame = np.array(fields, np.uint64).view(Frame)
         frame.owned = (executable, self._fixed, table, slot_array, packed, scratch)
-        frame.scratch, frame.slots, frame.source = scratch, slot_array, slot_array
+        frame.table, frame.scratch = table, scratch
+        frame.slots = frame.source = slot_array
         return frame
 
     def slots_at(self, point: Point) -> Array:

@@ -1,6 +1,6 @@
 """What a backend is: everything that the tuner needs to know about one kind of hardware."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from cost_model.conditions import Conditions
@@ -8,13 +8,17 @@ from cost_model.features import Features
 from measure.building import AnyBinary
 from measure.measurer import Measurer
 from search_space.rules import AnyRules
+from search_space.space import ScheduleSpace
 from tensor_ir.plan.nest import BasePlan
 from tensor_ir.program import Program
+from tensor_ir.schedule import Schedule
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.kinds import TargetKind
 from tensor_ir.trial import Roofline
 from tilewright_runtime.model.linker import Linker
+from tuner import exemplars
 from tuner.answer import Answer
+from tuner.exemplars import Winner
 from tuner.kernels import Kernel
 
 if TYPE_CHECKING:  # Dask is an optional dependency
@@ -38,6 +42,16 @@ class Backend(Protocol[_TargetT, _PlanT]):
 
     def channel_blocks(self, target: _TargetT) -> list[int]:
         """Gives the sizes of block in which tuning tries an image's channels."""
+
+    def exemplars(
+        self, program: Program, space: ScheduleSpace, conditions: Conditions
+    ) -> list[Schedule]:
+        """Gives legal schedules for a program, from the shipped winners of others."""
+        return exemplars.exemplars(program, space)
+
+    def exemplars_file(self, winners: Iterable[Winner]) -> bytes:
+        """Writes winners as the file that `exemplars` reads."""
+        return exemplars.exemplars_file(winners)
 
     def features(self, plan: _PlanT, conditions: Conditions) -> Features:
         """Gives the analytical estimate of a plan's latency, and the cost model's features."""

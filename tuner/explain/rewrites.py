@@ -33,6 +33,17 @@ _WORDS = {
         "In tests it adds an error of up to 16 ULP of the largest sum of absolute products, and an "
         'infinity or NaN spreads over its tile. "numerics": {"rewrites": false} forbids it.',
     ),
+    "share_windows": ("What overlapping windows have in common is reduced once.", _REORDERS),
+    "deinterleave": ("What a window reads at a stride is copied into planes first.", _EXACT),
+    "factor_sums": (
+        "A sum over several axes is taken a part at a time, in the order that multiplies least.",
+        "Last bits may differ, and an infinity may become NaN or the reverse.",
+    ),
+    "mirror": (
+        "Only the lower triangle of a symmetric result is computed, and then mirrored.",
+        _EXACT,
+    ),
+    "hoist_operands": ("The computed factors of a product are stages of their own.", _EXACT),
     "integer_winograd": ("Winograd's minimal filtering runs in whole numbers.", _EXACT),
     "narrow_lanes": ("It computes in 16-bit lanes, which its values are proved to fit.", _EXACT),
     "parallel_scan": (

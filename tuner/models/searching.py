@@ -25,7 +25,6 @@ from tensor_ir.task import Task
 from tensor_ir.trial import leaders
 from tuner.answer import Answer
 from tuner.backends import backend_for
-from tuner.exemplars import exemplars
 from tuner.models.blueprint import Blueprint, Elements
 from tuner.models.building import Compiled
 from tuner.models.contests import Contests, Times
@@ -34,7 +33,7 @@ from tuner.models.storing import store, storing_estimate_s
 from tuner.nearest import adapted_winners
 from tuner.search import Search
 from tuner.signals import ending_in_order
-from tuner.spaces import schedule_search, space_for
+from tuner.spaces import exemplars, schedule_search, space_for
 from tuner.training.refreshing import prior_for
 from tuner.tuning import disturbance_warning
 from tuner.turns import Turns
@@ -158,7 +157,7 @@ class ModelSearch:
         trials = self._results.trials(task)
         starts = [trial.schedule for trial in leaders(trials) if space.holds(trial.schedule)]
         starts += adapted_winners(task, space, self._results)
-        starts += exemplars(task.workload.program, task.target, space)
+        starts += exemplars(task.workload.program, space)
         prior = prior_for(self._results, task.target)
         return schedule_search(space, prior, len(trials), starts)
 

@@ -20,8 +20,7 @@ from tensor_ir.rounding import ceil_div
 from tensor_ir.targets.host_gpu import host_gpu
 from tensor_ir.task import Task
 from tensor_ir.trial import Status, Trial
-from tuner.exemplars import exemplars
-from tuner.spaces import schedule_search, space_for
+from tuner.spaces import exemplars, schedule_search, space_for
 from tuner.training.archive import Measured, read_archive, write_archive
 from tuner.training.gpu_corpus import gpu_corpus
 from tuner.training.gpu_pretraining import ARCHIVE
@@ -49,7 +48,7 @@ def collect(tasks: Iterable[Task], trials: int, deadline: float) -> Iterator[Mea
                 failed += 1
             else:
                 failed = 0
-                yield task, measured
+                yield Measured(task, measured)
     finally:
         if measurer:
             measurer.stop()
@@ -62,7 +61,7 @@ def _search(task: Task, measurer: GpuMeasurer, wanted: int, deadline: float) -> 
     with measurer.turn():
         measurer.start()
         space = space_for(program, task.target)
-        starts = exemplars(program, task.target, space)
+        starts = exemplars(program, space)
         search = schedule_search(space, shipped_prior(task.target.kind), 0, starts)
         enough = time.monotonic() + _SLOW_S_PER_TRIAL * wanted / measurer.width
         size = ceil_div(wanted, _BATCHES)
@@ -101,20 +100,20 @@ def main() -> None:
         parser.exit(2, f"error: {error}\n")
     measured = read_archive(options.output)
     write_archive(options.output, measured)  # a path that cannot be written should fail now
-    done = {task.key for task, _ in measured + read_archive(ARCHIVE)}
+    done = {task.key for task, *_ in measured + read_archive(ARCHIVE)}
     tasks = (Task(workload, target) for workload in gpu_corpus())
     missing = (task for task in tasks if task.key not in done)
     try:
-        for task, trials in collect(missing, options.trials, started + options.seconds):
+        for task, trials, _ in collect(missing, options.trials, started + options.seconds):
             done.add(task.key)  # the corpus may draw a workload twice
             if trials:
-                measured.append((task, trials))
+                measured.append(Measured(task, trials))
                 elapsed_s = time.monotonic() - started
                 print(f"{elapsed_s:4.0f} s {task.workload.name}: {_summary(trials)}", flush=True)
     finally:
         write_archive(options.output, measured)
     print(
-        f"{options.output} has {sum(len(t) for _, t in measured):,} trials of {len(measured)} tasks"
+        f"{options.output} has {sum(len(m.trials) for m in measured):,} trials of {len(measured)} tasks"
     )
 
 

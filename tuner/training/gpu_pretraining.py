@@ -4,49 +4,20 @@ python -m tuner.training.gpu_pretraining build/gpu-corpus.jsonl.xz build/gpu-che
 """
 
 import argparse
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 
-from cost_model.boosting import Sample
 from cost_model.prior import ANALYTICAL
-from tensor_ir.errors import InputError, ScheduleError
-from tensor_ir.schedule import Schedule
+from tensor_ir.errors import InputError
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.targets.kinds import CUDA
-from tensor_ir.task import Task
-from tensor_ir.trial import Trial
-from tuner.spaces import features_of
-from tuner.training.archive import Measured, read_archive, write_archive
+from tuner.training.archive import Measured, merged, read_archive, write_archive
 from tuner.training.evaluation import evaluate
-from tuner.training.refreshing import Examples
+from tuner.training.examples import examples_of
 from tuner.training.shipping import remove_model, write_model
 
 ARCHIVE = Path("training/cuda-trials.jsonl.xz")
 _FOLDS = 5
-
-
-def merged(measured: Iterable[Measured]) -> list[Measured]:
-    """Joins the trials of each task. Of two trials of one schedule, the later is kept."""
-    tasks: dict[str, tuple[Task, dict[Schedule, Trial]]] = {}
-    for task, trials in measured:
-        _, known = tasks.setdefault(task.key, (task, {}))
-        known.update((trial.schedule, trial) for trial in trials)
-    return [(task, list(known.values())) for task, known in tasks.values()]
-
-
-def examples_of(measured: Iterable[Measured]) -> list[Examples]:
-    """Works out today's features. It leaves out schedules that are no longer legal."""
-    examples = []
-    for task, trials in measured:
-        features, latencies_s = [], []
-        for trial in trials:
-            with suppress(ScheduleError):
-                features.append(features_of(task.plan(trial.schedule)))
-                latencies_s.append(trial.latency_s)
-        if any(latencies_s):
-            examples.append(Examples(task, Sample.of(features, latencies_s), 0, 0))
-    return examples
 
 
 def train(measured: Sequence[Measured]) -> None:
@@ -75,7 +46,7 @@ def main() -> None:
         if not (path.is_file() and path.suffix == ".xz"):
             parser.error(f"{path} is no archive of trials, such as a trials.jsonl.xz")
     found = (entry for path in (ARCHIVE, *added) for entry in read_archive(path))
-    measured = merged(entry for entry in found if entry[0].target.kind == CUDA.name)
+    measured = merged(entry for entry in found if entry.task.target.kind == CUDA.name)
     if added:
         write_archive(ARCHIVE, measured)
     try:

@@ -2,34 +2,48 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from cost_model.prior import ANALYTICAL, describe_layer
+from cost_model.prior import ANALYTICAL, CALIBRATIONS_FIELD, describe_layer
 from tensor_ir.targets.host_cpu import host_target
-from tuner.exemplars import exemplars_file, file_name
+from tuner.backends import BACKENDS
+from tuner.exemplars import Winner, file_name
 from tuner.training.archive import Measured
 from tuner.training.refreshing import Examples, extended
 
 _FOLDER = Path("cost_model/pretrained")
+_SLOWEST_WINNER = 1.1  # times the latency of its task's best
 
 
 def write_model(kind: str, examples: Sequence[Examples], measured: Sequence[Measured]) -> None:
     """Trains the shipped layer, and writes it with its description and each task's best schedule."""
     (layer,) = extended(ANALYTICAL, "pretrained", examples, host_target().cores).layers
-    fastest = (
-        (task, min(trials, key=lambda trial: trial.latency_s or math.inf))
-        for task, trials in measured
-    )
-    winners = ((task, trial.schedule) for task, trial in fastest if trial.latency_s)
+    winners = [winner for one in measured for winner in _winners(one)]
+    by_threads = sorted(measured, key=lambda one: one.task.target.threads)
+    calibrations = {
+        task.target.design: conditions.calibration.to_json()
+        for task, _, conditions in by_threads
+        if conditions.calibration
+    }
     trees, description, exemplars = _files(kind)
     _FOLDER.mkdir(exist_ok=True)
     trees.write_bytes(layer.ubjson)
-    exemplars.write_bytes(exemplars_file(winners))
-    description.write_text(
-        json.dumps(describe_layer(layer, ANALYTICAL.assumptions), indent=2) + "\n"
-    )
+    exemplars.write_bytes(BACKENDS[kind].exemplars_file(winners))
+    described = describe_layer(layer, ANALYTICAL.assumptions) | {CALIBRATIONS_FIELD: calibrations}
+    description.write_text(json.dumps(described, indent=2) + "\n")
     print(f"{layer.trials:,} trials of {len(examples)} tasks gave {len(layer.ubjson):,} bytes")
+
+
+def _winners(measured: Measured) -> Iterator[Winner]:
+    """Yields a task's fastest schedule under each list of rewrites, if that is near the fastest of all."""
+    ran = sorted((t for t in measured.trials if t.latency_s), key=lambda t: t.latency_s or math.inf)
+    seen = set()
+    for trial in ran:
+        is_near = (trial.latency_s or 0) <= _SLOWEST_WINNER * (ran[0].latency_s or 0)
+        if is_near and trial.schedule.rewrites not in seen:
+            seen.add(trial.schedule.rewrites)
+            yield Winner(measured.task, trial.schedule, measured.conditions)
 
 
 def remove_model(kind: str) -> None:

@@ -1,7 +1,7 @@
 """The backend for x86-64 and Arm processors. LLVM compiles its kernels in this process."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from codegen.binary import build, llvm_text
@@ -12,9 +12,11 @@ from cost_model.estimate import estimate
 from cost_model.features import Features, extract, named_features
 from measure.measurer import Measurer
 from search_space.cpu.rules import CpuRules
+from search_space.space import ScheduleSpace
 from tensor_ir.errors import TargetError
 from tensor_ir.plan.nest import Plan
 from tensor_ir.program import Program
+from tensor_ir.schedule import Schedule
 from tensor_ir.targets.cpu import Target
 from tensor_ir.targets.host_cpu import host_target
 from tensor_ir.targets.kinds import CPU, require_runnable
@@ -24,9 +26,10 @@ from tilewright_runtime.cpu.machine_code import compile_assembly
 from tilewright_runtime.model.cpu_linker import CpuLinker
 from tilewright_runtime.model.manifest import Processor
 from tuner.answer import Answer
-from tuner.backends.cpu import reports
+from tuner.backends.cpu import exemplars, reports
 from tuner.backends.cpu.sized_kernel import cpu_kernel
 from tuner.backends.protocol import Backend
+from tuner.exemplars import Winner
 from tuner.kernels import Kernel
 
 if TYPE_CHECKING:
@@ -47,6 +50,14 @@ class CpuBackend(Backend[Target, Plan]):
 
     def channel_blocks(self, target: Target) -> list[int]:
         return [vectors * target.lanes("float32") for vectors in _VECTORS_PER_BLOCK]
+
+    def exemplars(
+        self, program: Program, space: ScheduleSpace, conditions: Conditions
+    ) -> list[Schedule]:
+        return exemplars.exemplars(space, conditions)
+
+    def exemplars_file(self, winners: Iterable[Winner]) -> bytes:
+        return exemplars.exemplars_file(winners)
 
     def features(self, plan: Plan, conditions: Conditions) -> Features:
         return extract(plan, conditions)
