@@ -62,6 +62,17 @@ CHECKED: dict[str, list[Work]] = {
         {"op": "matmul", "m": 64, "n": 64, "k": 28672} | _UNROUNDED,
         {"program": "C[i,j] = sum[k](X[i,k] * X[j,k])", "inputs": {"X": [64, 8192]}} | _UNROUNDED,
     ],
+    "ranges, updates and 4-bit weights": [
+        _HALF_PRODUCT | {"m": "1..200"},
+        _ATTENTION
+        | {"m": "t", "n": "p + t", "capacity": 192, "dims": {"t": "1..72", "p": "0..191"}},
+        {
+            "program": "Y[i] = C[i] + X[i]",
+            "inputs": {"C": [999], "X": [999]},
+            "updates": {"Y": "C"},
+        },
+        {"op": "quantized_dense", "m": 2, "n": 72, "k": 256, "w_dtype": "int4", "scales": 32},
+    ],
     "other dtypes, and a recurrence": [
         _PRODUCT | {"dtype": "int8", "outputs": {"C": "int32"}},
         {"op": "softmax", "m": 33, "n": 211, "dtype": "float64"},

@@ -251,6 +251,10 @@ class Grid(NamedTuple):
     body: Block
     buffers: tuple[BufferRef, ...] = ()
     written: frozenset[str] = frozenset()
+    dims: frozenset[str] = frozenset()  # the buffers that are one run-time size, and come by value
+    trips: tuple[
+        int, ...
+    ] = ()  # numbers or run-time sizes, whose product is the blocks of one call
     is_narrow: bool = False  # whether 32 bits hold every index, and no data is int64
     may_fill_registers: bool = False  # even if only one block then fits on a multiprocessor
 

@@ -36,6 +36,12 @@ def edge_points(program: Program, plan: BasePlan) -> list[dict[str, int]]:
     return list(program.sizing.valid(itertools.chain(wanted, usual_points(program.sizing))))
 
 
+def at_point(point: Point, problem: str) -> str:
+    """Puts the sizes at which a check failed, if there are any, before its message."""
+    where = ", ".join(f"{name}={value}" for name, value in point.items())
+    return f"at {where}, {problem}" if where else problem
+
+
 def _tile_sizes(plan: BasePlan) -> set[int]:
     """Gives the steps of the loops along ranged axes: those of vectors, register tiles and blocks."""
     spaces = (nest.space for launch in plan.run for nest in launch.walk())

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from measure.cases import NUMPY_OFFSET, Case, Guarded, WrongAnswerError, draw_cases
-from measure.points import usual_points
+from measure.points import at_point, usual_points
 from measure.timing import seconds_for
 from tensor_ir.program import Program
 from tilewright_runtime.cpu.binary import Binary
@@ -49,8 +49,7 @@ class Instance(NamedTuple):
                     array[...] = case.inputs[updates[tensor.name]]
             cold_s = seconds_for(call)
             if problem := case.problem(program, self.outputs, scratch.is_intact()):
-                where = ", ".join(f"{name}={value}" for name, value in self.point.items())
-                raise WrongAnswerError(f"at {where}, {problem}" if where else problem)
+                raise WrongAnswerError(at_point(self.point, problem))
         return call, cold_s
 
 

@@ -31,13 +31,13 @@ class Task:
 
     def __post_init__(self) -> None:
         program = self.workload.program
-        if program.is_loops and not KINDS[self.target.kind].takes_sizes:
+        if program.is_loops and not KINDS[self.target.kind].takes_loops:
             raise TargetError(
                 f"plain loops are tuned only for a CPU, and {self.target.name} is no CPU"
             )
         if (program.sizing or program.updates) and not KINDS[self.target.kind].takes_sizes:
             what = "a size that is a range" if program.sizing else "updates"
-            raise TargetError(f"only a CPU's kernels take {what}, and {self.target.name} is no CPU")
+            raise TargetError(f"the kernels of {self.target.name} do not take {what}")
 
     @staticmethod
     def parse(workload: object, target: object = "cpu", threads: object = None) -> Task:

@@ -98,7 +98,7 @@ def compile_onnx(
     sizes, report = model_dims(dims), _reporter(progress)
     usual = parse_expected(expected or {}, dims_of(*sizes.values()), InputError)
     hardware, source = find_target(target, threads, db), Source(db, server, token)
-    if dims_of(*sizes.values()) and not KINDS[hardware.kind].takes_sizes:
+    if dims_of(*sizes.values()) and not KINDS[hardware.kind].takes_ranged_models:
         raise TargetError(
             f"only a CPU's models take a size that is a range, and {hardware.name} is no CPU"
         )

@@ -19,15 +19,15 @@ _USAGE = re.compile(
 
 def cuda_source(plan: GpuPlan) -> Source:
     """Lowers the plan and prints it as CUDA."""
-    return print_cuda(lower_gpu(plan))
+    return print_cuda(lower_gpu(plan), [piece.up_to for piece in plan.pieces])
 
 
 def build_gpu(plan: GpuPlan, source: Source | None = None) -> GpuBinary:
     """Compiles the plan. A caller that already has its `cuda_source` can pass that as `source`."""
-    text, bind, run = source or cuda_source(plan)
+    text, bind, run, sizing = source or cuda_source(plan)
     code, usage = compile_cubin(text, plan.target.architecture)
     sizes = plan.memory.packed_bytes, plan.scratch_bytes
-    return GpuBinary(code, bind, run, usage, *sizes, plan.bind_inputs, plan.fault_offset)
+    return GpuBinary(code, bind, run, usage, *sizes, plan.bind_inputs, plan.fault_offset, sizing)
 
 
 def import_nvrtc() -> Any:

@@ -30,7 +30,7 @@ def load_displaced(
 def _width(memory: ThreadMemory, formula: Formula, table: Read) -> int:
     """Gives how many elements move at once: they must share their offset, and stay aligned under it."""
     access = memory.access(table)
-    if access.width == 1:
+    if access.width == 1 or access.repeats > 1:
         return 1
     held = memory.plan.tiles[memory.nest.name].held
     (along,) = (digit.axis for digit in held if digit.counter == access.counter)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from codegen.builder import Builder, index
 from codegen.cuda.barriers import BARRIER, announce
-from codegen.cuda.memory import THREAD, ThreadMemory, Values, digit_of, thread_digits
+from codegen.cuda.memory import THREAD, ThreadMemory, Values, thread_digits
 from codegen.cuda.reductions import ThreadReduction, initial_state
 from codegen.cuda.tiles import ThreadTile
 from codegen.ir import BufferRef, Exit, Value
@@ -18,9 +18,8 @@ from codegen.lowering.integers import Integers
 from tensor_ir.index import Index
 from tensor_ir.plan.gpu.access import turn_counter
 from tensor_ir.plan.gpu.masks import grows_with_blocks, trip_bounds
-from tensor_ir.plan.gpu.plan import GpuPlan
+from tensor_ir.plan.gpu.plan import GpuPlan, may_end_early
 from tensor_ir.plan.nest import Nest
-from tensor_ir.rounding import ceil_div
 
 _Counters = Mapping[str, Value]
 
@@ -57,21 +56,29 @@ class NestLowering:
         self._children = [(depth, NestLowering(kernel, child)) for depth, child in nest.children]
         self._copies = kernel.plan.buffers[nest.write.tensor].copies
 
-    def emit_launch(self, block: Value, thread: Value) -> Values:
-        """Emits the nest as a whole kernel, given the numbers of the block and the thread."""
-        b, counters = self._b, {THREAD: thread}
-        inner = math.prod(loop.trips for loop in self._space.parallel)
-        if grows_with_blocks(self._kernel.plan.graph, self._nest):
-            block = b.op("sub", inner - 1, block)
-        for loop in self._space.parallel:
-            inner //= loop.trips
-            counters[loop.counter] = digit_of(b, block, inner, loop.trips)
-        depth = len(self._space.parallel)
+    def emit_launch(self, sizes: _Counters, block: Value, thread: Value) -> Values:
+        """Emits the nest as a whole kernel, given the call's sizes and the block's and thread's numbers."""
+        b, plan, counters = self._b, self._kernel.plan, {**sizes, THREAD: thread}
+        integers = Integers(b, self._kernel.trips, sizes)
+        trips = [integers.size(size) for size in plan.geometries[self._nest.name].trips]
+
+        def product(factors: Values) -> Value:
+            return functools.reduce(functools.partial(b.op, "mul"), factors, index(1))
+
+        if grows_with_blocks(plan.graph, self._nest):
+            block = b.op("sub", b.op("sub", product(trips), 1), block)
+        for number, loop in enumerate(self._space.parallel):
+            counters[loop.counter] = index(0)
+            if loop.trips > 1:
+                counters[loop.counter] = b.op(
+                    "mod", b.op("div", block, product(trips[number + 1 :])), trips[number]
+                )
         for axis, covered in self._space.ranges.items():  # the last group of blocks may have spares
-            offset = self._space.offset(axis, depth)
-            if offset.bounds(self._kernel.trips)[1] >= covered.size:
-                b.mark(Exit(b.op("le", covered.size, self._value(offset, counters))))
-        self._walk(depth, counters, None)
+            offset = self._space.offset(axis, len(trips))
+            is_cut = covered.limits and axis in self._nest.write.variables()
+            if is_cut or offset.bounds(self._kernel.trips)[1] >= covered.size:
+                b.mark(Exit(b.op("le", self._limit(axis, counters), self._value(offset, counters))))
+        self._walk(len(trips), counters, None)
         return ()
 
     def _value(self, expression: Index, counters: _Counters) -> Value:
@@ -81,7 +88,7 @@ class NestLowering:
         """Gives how many elements of an axis the nest covers here."""
         covered = self._space.ranges[axis]
         size: Value = index(covered.size)
-        ends = (self._value(end, counters) for end in covered.ends)
+        ends = (self._value(end, counters) for end in (*covered.ends, *covered.limits))
         return functools.reduce(functools.partial(self._b.op, "min"), ends, size)
 
     def _at_tile(self, counters: _Counters) -> tuple[ThreadMemory, Value | None]:
@@ -135,9 +142,11 @@ class NestLowering:
         first: Value = index(0)
         end: Value = index(loop.trips)
         # A pack visits all of its panel, so that what lies past an edge becomes zero.
-        if ceil_div(loop.lengths[-1], loop.step) < loop.trips and not self._nest.is_pack:
+        if may_end_early(self._space, loop) and not self._nest.is_pack:
             done = self._value(self._space.offset(loop.axis, depth), counters)
             left = b.op("sub", self._limit(loop.axis, counters), done)
+            if loop.axis in self._space.ranged:  # with nothing left, it runs once under its guards
+                left = b.op("max", left, 1)
             end = b.op("min", b.op("div", b.op("add", left, loop.step - 1), loop.step), end)
         for slope, rest in trip_bounds(self._kernel.plan.graph, self._nest, depth):
             if slope > 0:

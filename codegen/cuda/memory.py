@@ -12,8 +12,7 @@ from codegen.lowering.evaluator import Point, points_of
 from codegen.lowering.integers import Integers
 from tensor_ir.expression import Read
 from tensor_ir.index import Index
-from tensor_ir.plan.formula import border_tests
-from tensor_ir.plan.gpu.access import Access, plan_access
+from tensor_ir.plan.gpu.access import Access, borders_of, plan_access
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.gpu.tile import Tile
 from tensor_ir.plan.nest import Buffer, Nest
@@ -93,11 +92,12 @@ class ThreadMemory:
         for axis in axes:
             covered, offset = self.nest.space.ranges[axis], tile.offsets[axis]
             is_in_tile = any(digit.axis == axis for digit in tile.spread + tile.held)
-            if not is_in_tile and not self.nest.is_pack:
+            if not (is_in_tile or self.nest.is_pack or covered.limits):
                 continue  # the loops that walk it stop in time
             fixed = {counter: Index((), at) for counter, at in point.items()}
             last = offset.substitute(fixed).bounds(tile.trips)[1]
-            if last >= (covered.size if in_panel else covered.lengths[-1]):
+            shortest = 0 if covered.limits else covered.lengths[-1]
+            if last >= (covered.size if in_panel else shortest):
                 limit = index(covered.size) if in_panel else self.limits[axis]
                 tests.append(self.b.op("lt", self.integers.value(offset, point), limit))
         return self.b.all_of(tests)
@@ -105,10 +105,9 @@ class ThreadMemory:
     def readable(self, read: Read, point: Point) -> Value | None:
         """Gives the condition that a read's element exists, and that the thread has any use for it."""
         positions, tests = self.tile.positions, []
-        if read.border:
-            for test in border_tests(read, self.plan.graph.shapes[read.tensor], self.nest.extents):
-                place = self.integers.value(test.index.substitute(positions), point)
-                tests.append(self.b.op(test.comparison, place, 0))
+        for test in borders_of(self.plan, self.nest, read):
+            place = self.integers.value(test.index.substitute(positions), point)
+            tests.append(self.b.op(test.comparison, place, 0))
         return self.b.all_of([self.inside(self.access(read).guarded, point), *tests])
 
     def address(self, buffer: Buffer, element: Index, point: Point) -> Address:
@@ -132,11 +131,11 @@ class ThreadMemory:
         The points of one wide access ask for the same load, which the builder emits once.
         """
         access = self.access(read)
-        lane = point[access.counter] % access.width if access.width > 1 else 0
-        first = point | {access.counter: point[access.counter] - lane} if lane else point
+        trip = point[access.counter] % access.span if access.width > 1 else 0
+        first = point | {access.counter: point[access.counter] - trip} if trip else point
         address = self.address(access.buffer, access.address, first)
         loaded = self.b.load(address, access.width, self.readable(read, first))
-        return self.b.shuffle([loaded], [lane]) if access.width > 1 else loaded
+        return self.b.shuffle([loaded], [trip // access.repeats]) if access.width > 1 else loaded
 
     def store(
         self,

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from codegen import ir
 from codegen.cuda.expressions import SCALARS, c_expression, c_type, c_value
-from tilewright_runtime.gpu.binary import Launch
+from tensor_ir.schedule import UpTo
+from tilewright_runtime.gpu.binary import Launch, SizedLaunches
+from tilewright_runtime.sizes import is_ranged
 
 
 class Source(NamedTuple):
@@ -15,22 +17,28 @@ class Source(NamedTuple):
     text: str
     bind: tuple[Launch, ...]
     run: tuple[Launch, ...]
+    sizing: SizedLaunches
 
 
-def print_cuda(module: ir.Module) -> Source:
-    """Prints the prelude, and then a kernel for each grid of the module."""
+def print_cuda(module: ir.Module, limits: Sequence[UpTo] = ()) -> Source:
+    """Prints the prelude, and then a kernel for each grid of the module. `limits` are its pieces'."""
     parts = [resources.files(__package__).joinpath("prelude.cuh").read_text()]
-    launches: dict[str, list[Launch]] = {"bind": [], "run": []}
-    for entry, block in (("bind", module.bind), ("run", module.run)):
+    trips: dict[str, tuple[int, ...]] = {}
+
+    def printed(entry: str, block: ir.Block) -> Iterator[Launch]:
         for number, grid in enumerate(block.statements):
             assert isinstance(grid, ir.Grid)
             name = f"tw_{entry}_{number}"
             parts.append("\n".join(_KernelPrinter(grid).lines(name)) + "\n")
+            if is_ranged(grid.trips):
+                trips[name] = grid.trips
             arguments = tuple((b.slot, b.offset_bytes) for b in grid.buffers if not b.shared_bytes)
-            launches[entry].append(
-                Launch(name, grid.blocks, grid.threads, grid.shared_bytes, arguments)
-            )
-    return Source("\n".join(parts), tuple(launches["bind"]), tuple(launches["run"]))
+            yield Launch(name, grid.blocks, grid.threads, grid.shared_bytes, arguments)
+
+    bind, run = tuple(printed("bind", module.bind)), tuple(printed("run", module.run))
+    runs = [tuple(printed(f"piece{n}", block)) for n, (_, block) in enumerate(module.pieces)]
+    pieces = tuple(zip(limits, runs, strict=True))
+    return Source("\n".join(parts), bind, run, SizedLaunches(pieces, tuple(trips.items())))
 
 
 class _KernelPrinter:
@@ -42,13 +50,16 @@ class _KernelPrinter:
         self._names = {b.name: b.name.replace(".", "_") for b in grid.buffers}
 
     def lines(self, name: str) -> Iterator[str]:
-        """Yields the function's lines. Its parameters are the buffers that lie in global memory."""
-        grid, parameters, shared = self._grid, [], []
+        """Yields the function's lines. Its parameters are the dims and the buffers in global memory."""
+        grid, parameters, pointers = self._grid, [], []
         for buffer in grid.buffers:
             scalar, label = SCALARS[buffer.dtype], self._names[buffer.name]
             if buffer.shared_bytes:
                 place = f"{buffer.offset_bytes}, {buffer.shared_bytes}"
-                shared.append(f"  {scalar}* const {label} = tw::shared<{scalar}>({place});")
+                pointers.append(f"  {scalar}* const {label} = tw::shared<{scalar}>({place});")
+            elif buffer.name in grid.dims:
+                parameters.append(f"const {scalar} {label}_value")
+                pointers.append(f"  const {scalar}* const {label} = &{label}_value;")
             elif buffer.name in grid.written:
                 parameters.append(f"{scalar}* {label}")
             else:
@@ -59,7 +70,7 @@ class _KernelPrinter:
         width = "int" if grid.is_narrow else "long long"
         yield f"  using index = {width};"
         yield f"  using natural [[maybe_unused]] = unsigned {width};"
-        yield from shared
+        yield from pointers
         yield f"  [[maybe_unused]] const index {grid.block.name} = blockIdx.x;"
         yield f"  [[maybe_unused]] const index {grid.thread.name} = threadIdx.x;"
         yield from self._block(grid.body, ())

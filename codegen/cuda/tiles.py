@@ -7,7 +7,7 @@ from codegen.cuda.memory import ThreadMemory, Values, runs
 from codegen.ir import Address, Literal, Type, Value
 from tensor_ir.dtypes import arithmetic_dtype
 from tensor_ir.expression import Read
-from tensor_ir.plan.gpu.access import asynchronous_width, is_plain_copy
+from tensor_ir.plan.gpu.access import asynchronous_width, common_width, is_plain_copy
 from tensor_ir.plan.loops import crosses_threads
 from tilewright_runtime.tensors import DTYPE_BYTES
 
@@ -88,7 +88,7 @@ class ThreadTile:
         if not is_plain_copy(self._plan, self._nest):
             return 0
         source, panel = map(self._memory.access, (self._nest.formula.reads[0], self._nest.write))
-        width = min(source.width, panel.width) if source.counter == panel.counter else 1
+        width = common_width(source, panel)
         return width if width > 1 else 0
 
     def _asynchronous_width(self) -> int:

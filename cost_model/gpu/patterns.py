@@ -16,6 +16,7 @@ from tensor_ir.plan.gpu.access import Access
 from tensor_ir.plan.gpu.tile import Tile
 from tensor_ir.plan.nest import Storage
 from tensor_ir.targets.gpu import ACCESS_BYTES, WARP_THREADS
+from tilewright_runtime.sizes import most
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 _SWIZZLE_PERIOD = 8  # runs, after which a swizzle repeats; see `Buffer.swizzle`
@@ -30,13 +31,19 @@ class WarpAccess(NamedTuple):
 
 
 def slopes_of(address: Index) -> dict[str, float]:
-    """Gives an address's average slope for each counter. Clamps and remainders are ignored."""
+    """Gives an address's average slope for each counter, at the largest sizes.
+
+    Clamps and remainders are ignored.
+    """
     slopes: dict[str, float] = {}
     for atom, scale in address.terms:
-        inner = slopes_of(atom.inner) if isinstance(atom, Wrapped) else {str(atom): 1.0}
-        by = atom.by if isinstance(atom, Wrapped) and atom.op == "div" else 1
+        inner = {atom: 1.0} if isinstance(atom, str) else {}
+        factor = 1.0
+        if isinstance(atom, Wrapped):
+            inner, by = slopes_of(atom.inner), max(most(atom.by), 1)
+            factor = {"div": 1 / by, "mul": by}.get(atom.op, 1)
         for counter, slope in inner.items():
-            slopes[counter] = slopes.get(counter, 0) + slope * scale / by
+            slopes[counter] = slopes.get(counter, 0) + slope * scale * factor
     return slopes
 
 

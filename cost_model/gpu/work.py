@@ -189,8 +189,8 @@ class NestCounter:
         offsets: set[float] = {access.address.offset}
         for digit in self._tile.held:
             if digit.counter in slopes:
-                width = access.width if digit.counter == access.counter else 1
-                moves = [n * slopes[digit.counter] for n in range(0, digit.trips, width)]
+                span = access.span if digit.counter == access.counter else 1
+                moves = [n * slopes[digit.counter] for n in range(0, digit.trips, span)]
                 offsets = {offset + move for offset in offsets for move in moves}
         return offsets
 
@@ -239,7 +239,7 @@ class NestCounter:
             instructions += _GLOBAL_ADDRESS_INSTRUCTIONS
         if any(self._has_edge(axis) for axis in access.guarded):
             instructions += _GUARD_INSTRUCTIONS
-        if not access.address.is_affine:
+        if not access.address.is_affine and access.repeats == 1:
             instructions += _NON_AFFINE_ADDRESS_INSTRUCTIONS
         self._issue(times, instructions)
         work.access_cycles += times * cost.cycles * work.warps
@@ -250,7 +250,8 @@ class NestCounter:
     def _has_edge(self, axis: str) -> bool:
         """Says whether the tile can reach past the end of an axis, so that accesses need a guard."""
         last = self._tile.offsets[axis].bounds(self._tile.trips)[1]
-        return last >= self._nest.space.ranges[axis].lengths[-1]
+        space = self._nest.space
+        return last >= space.ranges[axis].lengths[-1] or axis in space.ranged
 
     def _count_traffic(
         self, read: Read, slopes: Mapping[str, float], size: int, times: float

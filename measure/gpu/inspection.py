@@ -23,6 +23,7 @@ from tilewright_runtime.caching import cached_property
 from tilewright_runtime.gpu.binary import GpuBinary, Launch
 from tilewright_runtime.gpu.device import import_cupy
 from tilewright_runtime.gpu.loader import GpuExecutable
+from tilewright_runtime.gpu.memory import queue_copy
 from tilewright_runtime.tensors import INTEGERS, Tensor
 
 SOURCE = resources.files(__package__).joinpath("inspection.cuh").read_text()
@@ -97,7 +98,7 @@ class _Jobs:
 
 def _threads_for(count: int) -> int:
     most_blocks = _BLOCKS_PER_MULTIPROCESSOR * host_gpu().multiprocessors
-    return _BLOCK_THREADS * min(ceil_div(count, _BLOCK_THREADS), most_blocks)
+    return _BLOCK_THREADS * min(ceil_div(max(count, 1), _BLOCK_THREADS), most_blocks)
 
 
 class Inspector:
@@ -106,7 +107,12 @@ class Inspector:
     def __init__(self, program: Program, case: Case, outputs: Sequence[Mirror]) -> None:
         self._program, self._case, self._outputs = program, case, outputs
         self._inputs = [Mirror(guarded) for guarded in case.guarded]
-        self.addresses = [mirror.address for mirror in (*self._inputs, *outputs)]
+        inputs = dict(zip((tensor.name for tensor in program.inputs), self._inputs, strict=True))
+        written = dict(zip((tensor.name for tensor in program.outputs), outputs, strict=True))
+        # An update works on a copy of its input, in the output's memory.
+        self._updates = [(written[output], inputs[source]) for output, source in program.updates]
+        inputs |= {source: written[output] for output, source in program.updates}
+        self.addresses = [mirror.address for mirror in (*inputs.values(), *outputs)]
         self._alarm = _uploaded(np.zeros(1, np.int32))
         self._poisoning, self._judging, recording = (_Jobs(self._alarm) for _ in range(3))
         for mirror in self._inputs:
@@ -123,7 +129,12 @@ class Inspector:
         import_cupy().cuda.Device().synchronize()
 
     def poison_outputs(self) -> None:
+        """Fills the outputs with poison, but those of updates with their inputs."""
         self._poisoning.run()
+        cuda = import_cupy().cuda
+        for output, source in self._updates:
+            copy = output.address, source.address, source.host.bytes.size
+            queue_copy(cuda.runtime, *copy, cuda.get_current_stream().ptr)
 
     def problem(self, is_scratch_intact: bool) -> str | None:
         """Gives what a kernel that has finished did wrong, or None."""

@@ -6,6 +6,7 @@ wrong output.
 
 import statistics
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -20,13 +21,15 @@ from measure.cases import (
 )
 from measure.gpu.inspection import Inspector, Mirror
 from measure.gpu.timing import Stopwatch, race
+from measure.points import at_point, usual_points
 from search_space.gpu.rules import may_use_tensor_cores
 from tensor_ir.errors import WorkloadError
 from tensor_ir.program import Program
 from tensor_ir.targets.host_gpu import host_gpu
 from tilewright_runtime.gpu.binary import GpuBinary
 from tilewright_runtime.gpu.device import import_cupy
-from tilewright_runtime.gpu.loader import GpuExecutable
+from tilewright_runtime.gpu.loader import GpuExecutable, Launcher
+from tilewright_runtime.sizes import Point
 
 # A candidate gets the most samples, or the fewest once they add up to enough time.
 _MOST_SAMPLES, _FEWEST_SAMPLES, _ENOUGH_S = 5, 3, 5e-3
@@ -34,6 +37,7 @@ _MOST_SAMPLES, _FEWEST_SAMPLES, _ENOUGH_S = 5, 3, 5e-3
 _HOPELESS, _SLOW = 3.0, 1.3
 _FIRST_LAUNCH_S = 20e-3  # what the driver may add to a kernel's first call
 _NAN_BYTE = 0xFF
+_DAMAGE = (STRAY_WRITE, CHANGED_INPUT)  # after these, the cases cannot be trusted
 
 
 class _Workspace:
@@ -49,13 +53,49 @@ class _Workspace:
         return all(zone.get().min() == _NAN_BYTE for zone in zones)
 
 
+class _Instance:
+    """An instance is a program at one point of its ranges, with its cases on the GPU."""
+
+    def __init__(self, program: Program, point: Point, stream: Any) -> None:
+        self.point, self._stream, fixed = point, stream, program.at(point)
+        self._sizes = [point[dim.name] for dim in program.sizing.dims]
+        tensor_cores = may_use_tensor_cores(program, host_gpu())
+        cases = draw_cases(fixed, offset=0, tensor_cores=tensor_cores)
+        outputs = [Mirror(Guarded(tensor.size_bytes, 0)) for tensor in fixed.outputs]
+        self._inspectors = [Inspector(fixed, case, outputs) for case in cases]
+
+    def check(self, executable: GpuExecutable) -> tuple[Stopwatch, float]:
+        """Runs a candidate on every case, and gives a stopwatch for the last, and that call's time.
+
+        It raises WrongAnswerError, or CuPy's error for a fault.
+        """
+        binary, launcher = executable.binary, executable.running_at(self.point)
+        for inspector in self._inspectors:
+            workspaces = [_Workspace(binary.packed_bytes), _Workspace(binary.scratch_bytes)]
+            table = [*inspector.addresses, *self._sizes, *(own.address for own in workspaces)]
+            inspector.poison_outputs()
+            import_cupy().cuda.Device().synchronize()
+            executable.binding.start(table, self._stream.ptr)
+            call = partial(self._queue, launcher, table, (executable, workspaces))
+            stopwatch = Stopwatch(call, self._stream)
+            call_s = stopwatch.single_call_s()
+            if problem := inspector.problem(all(own.is_intact() for own in workspaces)):
+                error = WrongAnswerError if problem in _DAMAGE else WrongOutputError
+                raise error(at_point(self.point, problem))
+        return stopwatch, call_s
+
+    def _queue(self, launcher: Launcher, table: list[int], _: object) -> None:
+        """Queues one call. The last argument keeps alive the code and the memory that it uses."""
+        launcher.start(table, self._stream.ptr)
+
+
 class GpuRunService:
     """Checks and times the candidates of one program, inside a child process."""
 
     def prepare(self, program: Program) -> None:
         """Draws the program's cases and copies them to the GPU, unless it lacks the memory."""
-        self._cupy = import_cupy()
-        self._inspectors: list[Inspector] = []
+        self._cupy, self._program = import_cupy(), program
+        self._instances: list[_Instance] = []
         self._cupy.get_default_memory_pool().free_all_blocks()  # those of the last program
         needed = sum(t.size_bytes for t in (*program.inputs, *program.inputs, *program.outputs))
         if needed > (free := self._cupy.cuda.runtime.memGetInfo()[0]):
@@ -65,10 +105,8 @@ class GpuRunService:
             )
         # The default stream cannot be captured in a CUDA graph.
         self._stream = self._cupy.cuda.Stream(non_blocking=True)
-        tensor_cores = may_use_tensor_cores(program, host_gpu())
-        cases = draw_cases(program, offset=0, tensor_cores=tensor_cores)
-        outputs = [Mirror(Guarded(tensor.size_bytes, 0)) for tensor in program.outputs]
-        self._inspectors = [Inspector(program, case, outputs) for case in cases]
+        points = usual_points(program.sizing)
+        self._instances = [_Instance(program, point, self._stream) for point in points]
 
     def trial(self, binary: GpuBinary, best_s: float) -> float:
         """Checks a candidate and gives its latency. Timing ends as soon as it is clearly slow."""
@@ -85,25 +123,27 @@ class GpuRunService:
     def race(self, binaries: list[GpuBinary], seconds: float) -> list[list[float]]:
         return race([self._check(binary)[0] for binary in binaries], seconds)
 
-    def _check(self, binary: GpuBinary) -> tuple[Stopwatch, float]:
-        """Runs a candidate on every case, and gives a stopwatch for the last, and that call's time.
+    def sweep(self, binaries: list[GpuBinary], point: Point, seconds: float) -> list[float | str]:
+        """Checks the candidates at one point of the program's ranges, and races them there.
 
-        It raises WrongAnswerError, or CuPy's error for a fault.
+        It gives each one's median latency, or what it did wrong. With no seconds, it times one call.
         """
-        executable, device = GpuExecutable(binary), self._cupy.cuda.Device()
-        for inspector in self._inspectors:
-            workspaces = [_Workspace(binary.packed_bytes), _Workspace(binary.scratch_bytes)]
-            table = [*inspector.addresses, *(workspace.address for workspace in workspaces)]
-            inspector.poison_outputs()
-            device.synchronize()
-            executable.binding.start(table, self._stream.ptr)
-            stopwatch = Stopwatch(partial(self._queue, executable, table, workspaces), self._stream)
-            call_s = stopwatch.single_call_s()
-            if problem := inspector.problem(all(w.is_intact() for w in workspaces)):
-                is_damage = problem in (STRAY_WRITE, CHANGED_INPUT)
-                raise WrongAnswerError(problem) if is_damage else WrongOutputError(problem)
-        return stopwatch, call_s
+        timed = self._instances[-1]
+        instance = timed if point == timed.point else _Instance(self._program, point, self._stream)
+        found: list[float | str] = []
+        stopwatches = {}
+        for number, binary in enumerate(binaries):
+            try:
+                stopwatches[number], call_s = instance.check(GpuExecutable(binary))
+                found.append(call_s)
+            except WrongOutputError as error:
+                found.append(str(error))
+        rounds = race(list(stopwatches.values()), seconds) if seconds and stopwatches else []
+        for number, own in zip(stopwatches, rounds, strict=False):
+            found[number] = statistics.median(own)
+        return found
 
-    def _queue(self, executable: GpuExecutable, table: list[int], _: list[_Workspace]) -> None:
-        """Queues one call. The last argument keeps the memory alive that the table points to."""
-        executable.running.start(table, self._stream.ptr)
+    def _check(self, binary: GpuBinary) -> tuple[Stopwatch, float]:
+        """Does `_Instance.check` for each instance, and gives the result of the last, which is timed."""
+        executable = GpuExecutable(binary)
+        return [instance.check(executable) for instance in self._instances][-1]

@@ -29,6 +29,7 @@ from tensor_ir.rewrites.weighted_sums import (
     is_row_maximum,
 )
 from tensor_ir.softmax import QUIET_SOFTMAX, SAFE_SOFTMAX, SOFTMAX, SoftmaxTerms
+from tilewright_runtime.sizes import least
 
 _LEAST_SCALE, _LARGEST_SCALE = 2.0**-20, 2.0**20  # a factor outside these stays in the scores
 
@@ -39,7 +40,8 @@ def running_softmax(graph: Graph, chosen: Set[str]) -> Graph:
         return graph
     for name in [name for name in graph.stage if name in chosen]:
         top = graph.stage.get(name)  # an earlier round may have dropped it
-        if top and is_row_maximum(graph, top):
+        # Over no scores at all, the sums would be 0 and the mean NaN.
+        if top and is_row_maximum(graph, top) and least(top.reduced[0].extent) > 0:
             graph = _Rewriter(graph, top).rewritten()
     return graph
 
@@ -55,7 +57,7 @@ class _Rewriter:
         self._found = {s.stage.name: s for s in self._sums if s.lowest <= harmless}
 
     def rewritten(self) -> Graph:
-        for found in self._found.values():
+        for found in (own for own in self._found.values() if not own.stage.region):
             match found.inside:
                 case [Read() as value] if found.extra and not is_integer(value, self._graph.dtypes):
                     self._normalise(found, value)
@@ -91,18 +93,18 @@ class _Rewriter:
     ) -> tuple[str, list[tuple[str, Expr]]] | None:
         """Finds a division by the total of these rows. It gives the reducer, and the other factors."""
         for number, (how, factor) in enumerate(factors):
-            read, least = floored(factor)
-            if how != "div" or not isinstance(read, Read) or read.border or not least <= 1:
+            read, floor = floored(factor)
+            if how != "div" or not isinstance(read, Read) or read.border or not floor <= 1:
                 continue
             total = self._found.get(read.tensor)
             if not total or total.inside or total.outside or total.extra or total.drops_nan:
                 continue
             drops_early = found.drops_nan_early
-            if total.drops_nan_early != drops_early or (drops_early and least <= 0):
+            if total.drops_nan_early != drops_early or (drops_early and floor <= 0):
                 continue
             at = dict(zip((axis.name for axis in total.stage.axes), read.indices, strict=True))
             if tuple(row.substitute(at) for row in total.rows) == rows:
-                is_safe = least > 0 and min(found.lowest, total.lowest) > -math.inf
+                is_safe = floor > 0 and min(found.lowest, total.lowest) > -math.inf
                 others = [f for f in factors[:number] + factors[number + 1 :] if f != ONE]
                 if found.drops_nan:  # of the quotient alone, and not of any other factor
                     return None if others else (QUIET_SOFTMAX, [])

@@ -119,7 +119,7 @@ DEFINITIONS: Mapping[str, Definition] = {
     ),
     "transpose_operands": Definition(transpose_operands, searched_on_gpu=[{}]),
     "running_softmax": Definition(
-        running_softmax, searched_on_gpu=[{}], phase=Phase.RUNNING_SOFTMAX
+        running_softmax, takes_sizes=True, searched_on_gpu=[{}], phase=Phase.RUNNING_SOFTMAX
     ),
     **{
         name: Definition(partial(dot_products, instruction), takes_sizes=True, phase=Phase.WORDS)

@@ -31,14 +31,19 @@ class TargetKind(NamedTuple):
     host: Callable[[], BaseTarget]  # this machine's own; it raises TargetError if there is none
     plan: Callable[[Graph, Schedule, Any], BasePlan]  # it raises ScheduleError if that is illegal
     takes_sizes: bool = False  # whether its kernels may have run-time sizes and updates
+    takes_ranged_models: bool = False
+    takes_loops: bool = False  # plain ones, as `jit` reads them
 
     @property
     def name(self) -> str:
         return self.target_type.kind
 
 
-CPU = TargetKind(Target, "CPU", PRESETS, host_target, plan_graph, takes_sizes=True)
-CUDA = TargetKind(GpuTarget, "NVIDIA GPU", GPU_PRESETS, host_gpu, plan_gpu)
+CPU = TargetKind(
+    Target, "CPU", PRESETS, host_target, plan_graph,
+    takes_sizes=True, takes_ranged_models=True, takes_loops=True,
+)  # fmt: skip
+CUDA = TargetKind(GpuTarget, "NVIDIA GPU", GPU_PRESETS, host_gpu, plan_gpu, takes_sizes=True)
 
 # By name. `tuner.backends` adds the kind of any further backend that it lists.
 KINDS = {kind.name: kind for kind in (CPU, CUDA)}

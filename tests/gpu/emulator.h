@@ -144,8 +144,8 @@ TW_MMA(mma_float32, tf32)
 
 }  // namespace tw
 
-// Calls a kernel with the pointers of an argument list.
+// Calls a kernel with the pointers and dims of an argument list.
 template <typename... Pointers> void call_kernel(void (*kernel)(Pointers...), void** arguments) {
   struct Call { Call(void (*kernel)(Pointers...), Pointers... pointers) { kernel(pointers...); } };
-  Call{kernel, static_cast<Pointers>(*arguments++)...};  // braces evaluate from left to right
+  Call{kernel, (Pointers)(*arguments++)...};  // braces evaluate from left to right
 }

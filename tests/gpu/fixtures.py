@@ -7,10 +7,8 @@ from pathlib import Path
 import pytest
 
 from codegen.cuda.compiler import build_gpu, cuda_source
-from measure.gpu.building import GpuBuildService
+from measure.gpu.building import GpuBuildService, planned
 from measure.gpu.measurer import GpuMeasurer
-from tensor_ir.plan.gpu.planner import plan_gpu
-from tensor_ir.plan.planner import graph_for
 from tensor_ir.targets.host_gpu import host_gpu
 
 ON_HARDWARE = bool(os.environ.get("TILEWRIGHT_TEST_GPU"))  # docs/gpu.md gives the command
@@ -26,7 +24,7 @@ def with_text(binary, plan):
 class TextBuildService(GpuBuildService):
     def build(self, program, schedule, target, known):
         built = super().build(program, schedule, target, known)
-        plan = plan_gpu(graph_for(program, schedule.rewrites), schedule, target)
+        plan = planned(program, schedule, target)
         return built._replace(binary=built.binary and with_text(built.binary, plan))
 
 

@@ -1,14 +1,17 @@
 """A compiled GPU kernel as plain data. It imports no NumPy, so that compiling children start sooner."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from tilewright_runtime.sizes import Point, value_at
 
 
 class Launch(NamedTuple):
     """A launch says how to start one CUDA kernel.
 
-    Each argument is a pointer, given as a slot of the table of addresses and an offset in bytes.
+    Each argument is a pointer or a dim, given as a slot of the table and an offset in bytes.
     """
 
     name: str
@@ -16,6 +19,27 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int
     arguments: tuple[tuple[int, int], ...]
+
+
+class SizedLaunches(NamedTuple):
+    """Says how the launches of a kernel with ranges depend on a call's sizes."""
+
+    # Each piece has a limit for some dims, and launches. The first that fits replaces the usual ones.
+    pieces: tuple[tuple[tuple[tuple[str, int], ...], tuple[Launch, ...]], ...] = ()
+    # By a launch's name, the sizes whose product is its number of blocks.
+    trips: tuple[tuple[str, tuple[int, ...]], ...] = ()
+
+    def at(self, point: Point, usual: Sequence[Launch]) -> list[Launch]:
+        """Gives the launches of a call with these sizes, without any that would have no block."""
+        fitting = (
+            own for limits, own in self.pieces if all(point[n] <= most for n, most in limits)
+        )
+        trips, launches = dict(self.trips), []
+        for launch in next(fitting, usual):
+            factors = trips.get(launch.name, [launch.blocks])
+            if blocks := math.prod(max(value_at(factor, point), 0) for factor in factors):
+                launches.append(launch._replace(blocks=blocks))
+        return launches
 
 
 class Usage(NamedTuple):
@@ -39,11 +63,18 @@ class GpuBinary:
     # Where in the scratch a kernel that takes indices from data keeps an int32. Each run writes it:
     # 1 if an index was out of range, and else 0.
     fault_offset: int | None = None
+    sizing: SizedLaunches = field(default_factory=SizedLaunches)
+
+    @property
+    def launches(self) -> list[Launch]:
+        """Every launch that it has, in any piece."""
+        of_pieces = (launch for _, launches in self.sizing.pieces for launch in launches)
+        return [*self.bind, *self.run, *of_pieces]
 
     def to_json(self) -> dict[str, Any]:
-        """Gives all but the code. Saved models hold this."""
+        """Gives all but the code of a kernel with fixed sizes. Saved models hold this."""
         described = vars(self) | {"bind_inputs": sorted(self.bind_inputs)}
-        del described["code"]
+        del described["code"], described["sizing"]
         return described
 
     @staticmethod

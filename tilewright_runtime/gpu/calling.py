@@ -15,6 +15,7 @@ from tilewright_runtime.gpu.arrays import Library, workspace
 from tilewright_runtime.gpu.device import OnDevice, import_cupy
 from tilewright_runtime.gpu.loader import GpuExecutable
 from tilewright_runtime.gpu.memory import FAULT_BYTES, aligned, copy_now
+from tilewright_runtime.sizes import Point
 from tilewright_runtime.tensors import Tensor
 
 
@@ -22,14 +23,16 @@ class Signature(NamedTuple):
     """A signature says what a call is given, and what was fixed before it."""
 
     slots: Sequence[str]  # the names of all inputs, in the order of the kernel's table
-    inputs: Sequence[Tensor]  # those that each call gives, in its order
+    inputs: Sequence[Tensor]  # those that each call gives and only reads, in its order
     outputs: Sequence[Tensor]
     fixed: Mapping[str, int]  # the addresses of the other inputs
     packed: int | None  # the address of the packed data, or None if each call has to pack
     fault: str  # the message for an index that is out of range
+    point: Point  # the value of each dim, in the order of the table
+    updates: Mapping[str, str]  # for each output that is written into an input, that one's name
 
 
-class _Kept(threading.local):
+class KeptWorkspace(threading.local):
     """The workspace that one thread used last, and the stream that it belongs to.
 
     Calls on one stream run in order, so they may share it. Two threads may not, even on one stream,
@@ -44,8 +47,12 @@ class _Kept(threading.local):
 class GpuCaller:
     """A caller runs one executable on the arrays of one library. Several threads may use it at once."""
 
-    def __init__(self, executable: GpuExecutable, library: Library, signature: Signature) -> None:
-        slots, inputs, outputs, fixed, packed, self._fault = signature
+    def __init__(
+        self, executable: GpuExecutable, library: Library, signature: Signature, kept: KeptWorkspace
+    ) -> None:
+        """The callers of one kernel for different sizes share what is `kept`."""
+        slots, inputs, outputs, fixed, packed, self._fault, point, updates = signature
+        self._running = executable.running_at(point)
         self._executable, self._library, self._packed = executable, library, packed
         self._runtime = import_cupy().cuda.runtime
         self._input_forms = [library.form(tensor.shape, tensor.dtype) for tensor in inputs]
@@ -53,13 +60,20 @@ class GpuCaller:
         self._all_forms = self._input_forms + self._output_forms
         self._sizes_bytes = [tensor.size_bytes for tensor in (*inputs, *outputs)]
 
-        # A call has the addresses of its inputs, its outputs, the fixed inputs, the packed data and
-        # the scratch, in that order. `_in_table_order` sorts them for the kernel.
-        self._fixed = list(fixed.values())
+        # A call has the addresses of its inputs, its outputs, the fixed inputs, the dims' values, the
+        # packed data and the scratch, in that order. `_in_table_order` sorts them for the kernel.
+        self._fixed = [*fixed.values(), *point.values()]
         given = len(inputs) + len(outputs)
         places = {tensor.name: place for place, tensor in enumerate(inputs)}
         places |= {name: place for place, name in enumerate(fixed, given)}
-        order = [*(places[name] for name in slots), *range(len(inputs), given), -2, -1]
+        places |= {
+            updates[y.name]: n for n, y in enumerate(outputs, len(inputs)) if y.name in updates
+        }
+        order = [
+            *(places[name] for name in slots),
+            *range(len(inputs), given),
+            *range(-2 - len(point), 0),
+        ]
         self._in_table_order = operator.itemgetter(*order)
 
         # The workspace holds the scratch, and after it the packed data if each call packs.
@@ -68,7 +82,7 @@ class GpuCaller:
         self._workspace_bytes = self._packed_offset + (binary.packed_bytes if packed is None else 0)
         self._must_pack = packed is None and bool(binary.bind)
         self._fault_offset = binary.fault_offset
-        self._kept = _Kept()
+        self._kept = kept
 
     def call(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any] | None:
         """Queues a call and gives its outputs, which are new arrays if `outputs` is empty.
@@ -102,7 +116,7 @@ class GpuCaller:
         table = self._in_table_order((*addresses, *self._fixed, packed, scratch))
         if self._must_pack:
             self._executable.binding.start(table, stream)
-        self._executable.running.start(table, stream)
+        self._running.start(table, stream)
         if self._fault_offset is not None and not is_captured:  # a capture cannot wait
             flag, source = ctypes.c_int32(), scratch + self._fault_offset
             copy_now(self._runtime, ctypes.addressof(flag), source, FAULT_BYTES, stream)

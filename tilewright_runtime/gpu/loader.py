@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright_runtime.gpu.binary import GpuBinary, Launch
 from tilewright_runtime.gpu.device import import_cupy
+from tilewright_runtime.sizes import Point
 
 _DEFAULT_SHARED_BYTES = 48 * 1024  # a kernel has to ask the driver for more shared memory than this
 _POINTER_BYTES = 8
@@ -60,21 +61,26 @@ class GpuExecutable:
     """An executable is a `GpuBinary` that has been loaded onto the current device.
 
     Its launchers queue work on a stream and do not wait for it. They take a table with the device
-    address of each input, each output, the packed data and the scratch, in that order.
+    address of each input and each output, the value of each dim, and the addresses of the packed data and
+    the scratch, in that order.
     """
 
     def __init__(self, binary: GpuBinary) -> None:
         cuda = import_cupy().cuda
         self.binary, self._module = binary, cuda.function.Module()
         self._module.load(binary.code)
-        functions = {}
-        for launch in binary.bind + binary.run:
+        self._functions = functions = dict[str, Any]()
+        for launch in binary.launches:
             function = functions[launch.name] = self._module.get_function(launch.name)
             if launch.shared_bytes > _DEFAULT_SHARED_BYTES:
                 limit = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 cuda.driver.funcSetAttribute(function.ptr, limit, launch.shared_bytes)
         self.binding = Launcher(binary.bind, functions)
         self.running = Launcher(binary.run, functions)
+
+    def running_at(self, point: Point) -> Launcher:
+        """Gives what replaces `running` in a call with these run-time sizes."""
+        return Launcher(self.binary.sizing.at(point, self.binary.run), self._functions)
 
     def bind(self, table: Sequence[int], stream: Any) -> None:
         """Queues the launches that fill the packed data, on a CuPy stream."""

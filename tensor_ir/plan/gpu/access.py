@@ -1,14 +1,16 @@
 """Where a thread's reads and writes land, and how many elements move in one instruction."""
 
+import math
 from typing import NamedTuple
 
-from tensor_ir.expression import Read
-from tensor_ir.index import Index
+from tensor_ir.expression import IndexTest, Read
+from tensor_ir.index import Index, Wrapped
 from tensor_ir.plan.formula import border_tests
 from tensor_ir.plan.gpu.plan import GpuPlan
 from tensor_ir.plan.gpu.tile import MATRIX_COLUMNS, Tile
 from tensor_ir.plan.nest import Buffer, Nest
 from tensor_ir.targets.gpu import ACCESS_BYTES
+from tilewright_runtime.sizes import is_ranged
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 _LEAST_ASYNCHRONOUS_BYTES = 4  # `cp.async` moves 4, 8 or 16
@@ -23,6 +25,12 @@ class Access(NamedTuple):
     guarded: tuple[str, ...]  # the axes along which it must stay inside the nest's range
     counter: str = ""  # of the unrolled loop along which `width` elements move at once
     width: int = 1
+    repeats: int = 1  # trips of that loop that share an element, as two 4-bit weights share a byte
+
+    @property
+    def span(self) -> int:
+        """The trips of the counter that one instruction serves."""
+        return self.width * self.repeats
 
 
 def turn_counter(panel: str) -> str:
@@ -45,6 +53,12 @@ def address_of(buffer: Buffer, read: Read, positions: dict[str, Index]) -> Index
     return address + turn if buffer.copies > 1 else address
 
 
+def borders_of(plan: GpuPlan, nest: Nest, read: Read) -> list[IndexTest]:
+    """Gives the tests that a read's element lies inside its tensor, if it may not."""
+    shapes = plan.graph.sized_shapes
+    return border_tests(read, shapes[read.tensor], nest.lengths) if read.border else []
+
+
 def plan_access(plan: GpuPlan, nest: Nest, read: Read, tile: Tile | None = None) -> Access:
     """Gives the widest access that is aligned, and wholly inside or outside, at every position.
 
@@ -56,23 +70,48 @@ def plan_access(plan: GpuPlan, nest: Nest, read: Read, tile: Tile | None = None)
     single = Access(buffer, address, guarded)
     if read.tensor == nest.name and not nest.is_pack and plan.graph.stage[nest.name].dependences:
         return single
-    tests = border_tests(read, plan.graph.shapes[read.tensor], nest.extents) if read.border else []
-    bordered = {axis for test in tests for axis in test.index.variables()}
+    bordered = {axis for test in borders_of(plan, nest, read) for axis in test.index.variables()}
     for digit in tile.held:
-        if digit.step > 1 or digit.axis in bordered or address.slope(digit.counter) != 1:
+        repeats, rest = _unit_steps(address, digit.counter)
+        if digit.step > 1 or digit.axis in bordered or not repeats:
             continue
-        multiples = [digit.trips, address.offset]
-        multiples += [scale for atom, scale in address.terms if atom != digit.counter]
+        points = [digit.trips]
         if guarded:
             covered = nest.space.ranges[digit.axis]
-            multiples += covered.lengths
-            multiples += [s for atom, s in tile.offsets[digit.axis].terms if atom != digit.counter]
-        width = ACCESS_BYTES // DTYPE_BYTES[buffer.dtype]
-        while any(multiple % width for multiple in multiples):
-            width //= 2
-        if width > 1:
-            return single._replace(counter=digit.counter, width=width)
+            points += [*covered.lengths, *map(_divisor, covered.limits)]
+            points.append(_divisor(tile.offsets[digit.axis] - Index.of(digit.counter)))
+        if math.gcd(*points) % repeats:
+            continue
+        widest = ACCESS_BYTES // DTYPE_BYTES[buffer.dtype]
+        if (width := math.gcd(widest, _divisor(rest), math.gcd(*points) // repeats)) > 1:
+            return single._replace(counter=digit.counter, width=width, repeats=repeats)
     return single
+
+
+def _unit_steps(address: Index, counter: str) -> tuple[int, Index]:
+    """Gives after how many trips of a counter an address moves on by one, and the rest of the address.
+
+    That is 1 for `X[k]`, 2 for `X[k // 2]`, and 0 if it moves in any other way.
+    """
+    own = [term for term in address.terms if counter in Index((term,)).variables()]
+    rest = address - Index(tuple(own))
+    match own:
+        case [(str(), 1)]:
+            return 1, rest
+        case [(Wrapped("div", inner, by), 1)] if inner.variable and not is_ranged([by]):
+            return by, rest
+    return 0, rest
+
+
+def _divisor(index: Index) -> int:
+    """Gives a number that divides every value of an index."""
+    return math.gcd(index.offset, *(scale for _, scale in index.terms))
+
+
+def common_width(source: Access, panel: Access) -> int:
+    """Gives the elements that a copy can move from one access to the other in one piece."""
+    is_alike = (source.counter, source.repeats) == (panel.counter, panel.repeats)
+    return min(source.width, panel.width) if is_alike else 1
 
 
 def trading_lanes(plan: GpuPlan, nest: Nest) -> int:
@@ -107,5 +146,5 @@ def asynchronous_width(plan: GpuPlan, nest: Nest, source: Access, panel: Access)
     is_global = source.buffer.storage.is_global
     if not (plan.is_prefetched(nest) and is_global and is_plain_copy(plan, nest)):
         return 0
-    width = min(source.width, panel.width) if source.counter == panel.counter else 1
+    width = common_width(source, panel)
     return width if width * DTYPE_BYTES[panel.buffer.dtype] >= _LEAST_ASYNCHRONOUS_BYTES else 0

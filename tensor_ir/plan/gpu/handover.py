@@ -106,7 +106,7 @@ def _held(tile: Tile, axes: list[str]) -> set[tuple[int, ...]]:
 
 def _outermost_depth(nest: Nest, pack: Nest) -> int:
     """Gives the least depth in a nest from which on no loop changes what the pack copies."""
-    indices = (at for r in pack.space.ranges.values() for at in (r.origin, *r.ends))
+    indices = (at for r in pack.space.ranges.values() for at in (r.origin, *r.ends, *r.limits))
     counters = {counter for index in indices for counter in index.variables()}
     sources = {read.tensor for read in pack.reads}
     depths = [n + 1 for n, loop in enumerate(nest.space.walking) if loop.counter in counters]

@@ -30,7 +30,8 @@ def trip_bounds(graph: Graph, nest: Nest, depth: int) -> list[TripBound]:
     bounds = []
     for mask in SoftmaxTerms.of(graph.stage[nest.name].body).masks:
         least = mask.substitute({axis: space.position(axis, depth + 1) for axis in space.ranges})
-        least += sum(min(c, 0) * (space.spans[depth + 1][str(axis)] - 1) for axis, c in mask.terms)
+        spans = space.spans[depth + 1]
+        least += sum(min(mask.slope(axis) or 0, 0) * (span - 1) for axis, span in spans.items())
         if slope := least.slope(loop.counter):
             bounds.append(TripBound(slope, least - Index.of(loop.counter, slope)))
     return bounds

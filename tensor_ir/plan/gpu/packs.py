@@ -90,9 +90,8 @@ def _reached(consumer: Tile, axis: str, depth: int) -> Range:
     covered, reach = consumer.space.covered(axis, depth), consumer.reach(axis, depth)
     if reach == covered.size:
         return covered
-    return Range(
-        covered.origin, (reach, *covered.lengths), (Index((), covered.size), *covered.ends)
-    )
+    ends = (Index((), covered.size), *covered.ends)
+    return covered._replace(lengths=(reach, *covered.lengths), ends=ends)
 
 
 def _swizzled_run(stage: str, sizes: list[int], dtype: str) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensor_ir.byte_sizes import format_bytes
 from tensor_ir.plan.gpu.tile import Tile
-from tensor_ir.plan.nest import BasePlan, Nest
+from tensor_ir.plan.nest import BasePlan, Loops, Nest, PlannedLoop
 from tensor_ir.rounding import ceil_div
 from tensor_ir.targets.gpu import GpuTarget
 
@@ -17,10 +17,11 @@ _LEAST_DEFERRING_TRIPS = 4  # the first trip multiplies zeros, which fewer would
 class Geometry(NamedTuple):
     """The grid that one kernel is launched with, and the shared memory of each of its blocks."""
 
-    blocks: int
+    blocks: int  # at most
     threads: int  # of each block: whole warps, enough for the widest nest
     shared_bytes: int
     offsets: Mapping[str, int]  # of the buffers in shared memory
+    trips: tuple[int, ...]  # of each block loop in one call, so some may be run-time sizes
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,7 @@ class GpuPlan(BasePlan):
     geometries: Mapping[str, Geometry]  # by launch
 
     def launch_note(self, launch: Nest) -> str:
-        blocks, threads, shared_bytes, _ = self.geometries[launch.name]
+        blocks, threads, shared_bytes, *_ = self.geometries[launch.name]
         shared = f", {format_bytes(shared_bytes)} of shared memory" if shared_bytes else ""
         return (
             f"kernel: {blocks} {'block' if blocks == 1 else 'blocks'} of {threads} threads{shared}"
@@ -68,7 +69,7 @@ class GpuPlan(BasePlan):
         occupied = {child_depth for child_depth, _ in nest.children}
         while nest.reducer == "sum" and start > nest.space.tile_depth and start not in occupied:
             pair = loops[start - 1 : start + 1]
-            if any(ceil_div(loop.lengths[-1], loop.step) < loop.trips for loop in pair):
+            if any(may_end_early(nest.space, loop) for loop in pair):
                 break
             start -= 1
         return start
@@ -76,6 +77,12 @@ class GpuPlan(BasePlan):
     def is_prefetched(self, nest: Nest) -> bool:
         """Says whether the nest is a pack that runs ahead of the loop that uses it."""
         return self.buffers[nest.write.tensor].copies > 1
+
+
+def may_end_early(space: Loops, loop: PlannedLoop) -> bool:
+    """Tells whether an edge or a run-time size can leave a loop fewer than all its trips."""
+    shortest = 1 if loop.axis in space.ranged else loop.lengths[-1]
+    return ceil_div(shortest, loop.step) < loop.trips
 
 
 def exchange_buffer(nest: str) -> str:

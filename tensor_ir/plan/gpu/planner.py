@@ -14,6 +14,7 @@ from tensor_ir.plan.gpu.matrices import check_fragments, matrix_depth
 from tensor_ir.plan.gpu.packs import plan_pack
 from tensor_ir.plan.gpu.plan import Geometry, GpuPlan, exchange_buffer
 from tensor_ir.plan.gpu.tile import Tile, share_tile
+from tensor_ir.plan.in_place import check_in_place
 from tensor_ir.plan.loops import Rules
 from tensor_ir.plan.memory import lay_out
 from tensor_ir.plan.nest import Buffer, Loops, Nest, Storage
@@ -28,6 +29,7 @@ from tensor_ir.targets.gpu import (
     WARP_THREADS,
     GpuTarget,
 )
+from tilewright_runtime.sizes import dims_of
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 GPU_RULES = Rules(
@@ -64,6 +66,7 @@ class _Planner(Assembler):
 
     def plan(self) -> GpuPlan:
         bind, run = (tuple(map(self._handed_over, launches)) for launches in self._launches())
+        check_in_place(self._graph, run, self._buffers)
         geometries = {launch.name: self._geometry(launch) for launch in bind + run}
         memory = lay_out(bind + run, self._buffers, kept=self._graph.fault)._replace(local_bytes=0)
         return GpuPlan(
@@ -143,7 +146,26 @@ class _Planner(Assembler):
         blocks = math.prod(loop.trips for loop in launch.space.parallel)
         if blocks > MAX_BLOCKS:
             raise ScheduleError(f"{launch.name}: {blocks:,} blocks are too many; use larger steps")
-        return Geometry(blocks, threads, shared_bytes, offsets)
+        trips = tuple(self._block_trips(launch.space))
+        return Geometry(blocks, threads, shared_bytes, offsets, trips)
+
+    def _block_trips(self, space: Loops) -> Iterator[int]:
+        """Gives the trips of each block loop. The first on an axis covers only a call's own length.
+
+        Where that length depends on data, the host cannot know it, and spare blocks end at once.
+        """
+        known = {dim.name for dim in self._graph.dims}
+        lengths = {
+            axis: length
+            for axis, covered in space.ranges.items()
+            for length in (limit.as_size for limit in covered.limits)
+            if length is not None and known.issuperset(dim.name for dim in dims_of(length))
+        }
+        for loop in space.parallel:
+            if loop.trips > 1 and loop.axis in lengths:
+                yield (lengths.pop(loop.axis) + loop.step - 1) // loop.step
+            else:
+                yield loop.trips
 
     def _shared_buffers(self, nest: Nest) -> Iterator[Buffer]:
         """Gives the buffers that a nest fills in shared memory.

@@ -33,6 +33,7 @@ GPU_LAYERS = [
     {"op": "attention", "heads": 2, "kv_heads": 1, "m": 19, "n": 66, "d": 12, "causal": True},
     {"op": "layer_norm", "m": 11, "n": 520},
     {"op": "transpose", "shape": [68, 100]},
+    {"program": "Y[i,j:72] = X[i,j//2] + pad(Z[j//3-1], 0)", "inputs": {"X": [9, 36], "Z": [24]}},
 ]
 
 

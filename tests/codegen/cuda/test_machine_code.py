@@ -40,6 +40,16 @@ def test_an_int8_product_uses_tensor_cores():
     assert loop.count_of("IMMA") >= len(loop.opcodes) * 0.4 and not loop.count_of("IDP")
 
 
+@pytest.mark.parametrize("x_dtype", ["float32", "int8"])
+def test_four_bit_weights_come_in_whole_words_and_are_unpacked_in_registers(x_dtype):
+    work = {"op": "quantized_dense", "m": 1, "x_dtype": x_dtype, "w_dtype": "int4", "scales": 32}
+    plan = predicted(work | {"n": 4096, "k": 4096})
+    assert not plan.bind and not plan.scratch_bytes  # so there is no unpacked copy
+    code = only_kernel(work | {"n": 4096, "k": 4096}).code
+    assert code.count_of("LDG") and not code.count_of("LDG", "U8") + code.count_of("LDG", "S8")
+    check(small := work | {"n": 21, "k": 160}, predicted(small))
+
+
 def test_a_half_precision_convolution_copies_whole_words_in_one_pipeline():
     *_, code, loop = only_kernel(convolution(n=32, c=128, h=28, w=28, k=128))
     assert loop.count_of("LDGSTS") and loop.count_of("BAR") == 1

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensor_ir.errors import ArgumentError, TuningError
-from tensor_ir.updates import room_conditions
 from tilewright_runtime.arguments import as_input, as_output, in_order, shape_of
-from tilewright_runtime.caching import cached_property
 from tilewright_runtime.cpu.loader import Array
 from tilewright_runtime.sizes import dims_of
-from tilewright_runtime.sizing import Condition
 from tilewright_runtime.tensors import Tensor
 from tuner.answer import Answer
 from tuner.backends.cpu.kernel import CpuKernel
+from tuner.backends.sized_calls import MOST_KNOWN_CALLS, SizedCalls
 from tuner.kernels import Kernel
-
-_MOST_KNOWN_CALLS = 1024  # about 1 KiB each; working one out again takes some tens of microseconds
 
 
 class _Call(NamedTuple):
@@ -39,13 +36,12 @@ class SizedKernel(CpuKernel):
 
     def __init__(self, answer: Answer, fixed: Mapping[str, Array] | None = None) -> None:
         super().__init__(answer, fixed)
-        self._updates = updates = self.workload.updates
-        self._dims = self.workload.dim_ids
-        # For each output, the place among the inputs of the one that it updates.
-        self._sources = [
-            self._names.index(updates[y.name]) if y.name in updates else None for y in self._outputs
-        ]
-        self._only_read = [n for n in range(len(self._names)) if n not in self._sources]
+        self._calls = calls = SizedCalls(self.workload, self._names, self._fixed)
+        self._updates, self._dims, self._only_read = (
+            self.workload.updates,
+            calls.dim_ids,
+            calls.only_read,
+        )
         self._known: dict[Hashable, _Call] = {}
         # Once a call has needed no keyword, this is how many inputs tell all there is to check.
         self._telling_count: int | None = None
@@ -75,7 +71,8 @@ class SizedKernel(CpuKernel):
         read: Sequence[Any] = inputs
         outputs: Sequence[Any]
         if self._updates:
-            self._require_room(call, inputs)
+            if self._calls.position_conditions:
+                self._calls.require_room(call.point, partial(self._position, call, inputs))
             read, outputs = [inputs[n] for n in self._only_read], self._in_place(call, inputs, out)
         elif out is None:
             outputs = [np.empty(tensor.shape, tensor.array_dtype) for tensor in call.outputs]
@@ -99,20 +96,18 @@ class SizedKernel(CpuKernel):
     def _call_for(self, inputs: Sequence[Any], sizes: Mapping[str, Any]) -> _Call:
         """Checks the shapes and sizes of a call, and remembers what follows from them."""
         shapes = list(map(shape_of, self._inputs, inputs))
-        given = dict(zip(self._names, shapes, strict=True))
-        given |= {name: array.shape for name, array in self._fixed.items()}
-        tensors = self.workload.inputs
-        named = self.workload.sizing.point_of(tensors, [given[t.name] for t in tensors], sizes)
+        named = self._calls.sizes_of(shapes, sizes)
         key = (*shapes, *((name, named[name]) for name in sizes))
         if (call := self._known.get(key)) is None:
-            point = {self._dims[name]: value for name, value in named.items()}
+            point = self._calls.point_of(named)
             own = (tuple(t.resized(named) for t in side) for side in (self._inputs, self._outputs))
             call = _Call(point, next(own), next(own), self._caller.slots_at(point))
-            if len(self._known) >= _MOST_KNOWN_CALLS:
+            if len(self._known) >= MOST_KNOWN_CALLS:
                 self._known.clear()
             self._known[key] = call
         # A new frame is for the largest sizes, which a bound input's shape may rule out.
-        is_free = not dims_of(*(n for t in tensors if t.name in self._fixed for n in t.shape))
+        bound = (tensor for tensor in self.workload.inputs if tensor.name in self._fixed)
+        is_free = not dims_of(*(size for tensor in bound for size in tensor.shape))
         if is_free and not (sizes or self._updates):
             self._telling_count = len(self._names)
         return call
@@ -122,38 +117,15 @@ class SizedKernel(CpuKernel):
         given = [None] * len(self._outputs) if out is None else out
         given = given if isinstance(given, tuple | list) else [given]
         self._require_all_outputs(given)
-        outputs = []
-        for tensor, source, own in zip(call.outputs, self._sources, given, strict=True):
-            if source is None:
-                outputs.append(np.empty(tensor.shape, tensor.array_dtype) if own is None else own)
-            elif own is None or own is inputs[source]:
-                outputs.append(inputs[source])
-            else:
-                raise ArgumentError(
-                    f"{tensor.name} is written into {self._names[source]}, so out cannot give "
-                    f"another array for it"
-                )
-        return outputs
+        outputs = zip(call.outputs, self._calls.in_place(inputs, given), strict=True)
+        return [np.empty(y.shape, y.array_dtype) if own is None else own for y, own in outputs]
 
-    @cached_property
-    def _position_conditions(self) -> list[Condition]:
-        """The conditions on the inputs that say where an update lies, in the canonical ids."""
-        ids = set(self._dims.values())
-        conditions = room_conditions(self.workload.program)
-        return [c for c in conditions if not ids.issuperset(d.name for d in dims_of(*c[:2]))]
-
-    def _require_room(self, call: _Call, inputs: Sequence[Any]) -> None:
-        """Raises ArgumentError if an input puts the region of an update outside its tensor."""
-        label = self.workload.labels.tensor
-        for condition in self._position_conditions:
-            point = dict(call.point)
-            for name in (dim.name for dim in dims_of(*condition[:2]) if dim.name not in point):
-                if (value := self._fixed.get(label(name))) is None:
-                    place = self._names.index(label(name))
-                    value = as_input(call.inputs[place], inputs[place])
-                point[name] = int(value.item())
-            if not condition.holds_at(point):
-                raise ArgumentError(condition.failure(point, label))
+    def _position(self, call: _Call, inputs: Sequence[Any], name: str) -> int:
+        """Reads an input that says where an update lies."""
+        if (value := self._fixed.get(name)) is None:
+            place = self._names.index(name)
+            value = as_input(call.inputs[place], inputs[place])
+        return int(value.item())
 
     def _call_with_copies(
         self, frame: Any, call: _Call, read: Sequence[Any], outputs: Sequence[Any]
@@ -163,7 +135,7 @@ class SizedKernel(CpuKernel):
         self._require_all_outputs(outputs)
         wanted = [
             as_output(tensor, y, None if source is None else f"input {self._names[source]}")
-            for tensor, y, source in zip(call.outputs, outputs, self._sources, strict=True)
+            for tensor, y, source in zip(call.outputs, outputs, self._calls.sources, strict=True)
         ]
         if self._run(frame, *arrays, *wanted):
             return
@@ -180,13 +152,7 @@ class SizedKernel(CpuKernel):
 
     def _to_bind(self, name: str, value: Any) -> Tensor:
         tensor = self._unbound(name)
-        if name in self.workload.updates.values():
-            raise ArgumentError(f"{name} is updated in place, so it comes with each call")
-        shape = shape_of(tensor, value)
-        if len(shape) != len(tensor.shape):
-            return tensor
-        sizes = (n if dims_of(size) else size for size, n in zip(tensor.shape, shape, strict=True))
-        return Tensor(name, tuple(sizes), tensor.dtype)  # each call checks its run-time sizes
+        return self._calls.to_bind(tensor, shape_of(tensor, value))
 
 
 def cpu_kernel(answer: Answer) -> Kernel:

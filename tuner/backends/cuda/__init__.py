@@ -26,6 +26,7 @@ from tilewright_runtime.model.gpu_linker import GpuLinker
 from tilewright_runtime.model.manifest import Processor
 from tuner.answer import Answer
 from tuner.backends.cuda.kernel import GpuKernel
+from tuner.backends.cuda.sized_kernel import gpu_kernel
 from tuner.backends.protocol import Backend
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class CudaBackend(Backend[GpuTarget, GpuPlan]):
         }
 
     def kernel(self, answer: Answer) -> GpuKernel:
-        return GpuKernel(answer)
+        return gpu_kernel(answer)
 
     def binary(self, plan: GpuPlan) -> GpuBinary:
         return build_gpu(plan)

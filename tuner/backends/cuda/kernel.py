@@ -18,9 +18,10 @@ from tilewright_runtime.caching import cached_property
 from tilewright_runtime.gpu.arguments import as_gpu_input, common_library, on_gpu, view_of
 from tilewright_runtime.gpu.arrays import CuPy, Library, View, workspace
 from tilewright_runtime.gpu.binary import GpuBinary
-from tilewright_runtime.gpu.calling import GpuCaller, Signature
+from tilewright_runtime.gpu.calling import GpuCaller, KeptWorkspace, Signature
 from tilewright_runtime.gpu.device import OnDevice, import_cupy
 from tilewright_runtime.gpu.loader import GpuExecutable
+from tilewright_runtime.sizes import Point
 from tilewright_runtime.tensors import Tensor
 from tuner.answer import Answer
 from tuner.backends.faults import fault_message
@@ -36,6 +37,8 @@ class GpuKernel(Kernel):
         self._callers: dict[tuple[type, int], GpuCaller] = {}  # by library and device
         self._latest_caller: GpuCaller | None = None
         self._packed: tuple[Any, int] | None = None  # its owner and its address
+        self._workspaces: dict[tuple[type, int], KeptWorkspace] = {}  # as the callers are
+        self._point: Point = {}  # the run-time sizes, by their canonical ids
 
     def __call__(self, /, *inputs: Any, out: Any = None, **named: Any) -> Any:
         if named or len(inputs) != len(self._inputs):
@@ -62,7 +65,7 @@ class GpuKernel(Kernel):
                 for tensor, value in zip(self._inputs, inputs, strict=True)
             ]
             destinations = [
-                on_gpu(f"out for {tensor.name}", tensor, value)
+                on_gpu(self._destination(tensor), tensor, value)
                 for tensor, value in zip(self._outputs, wanted, strict=False)
             ]
             results = self._results(arrays, destinations, library)
@@ -73,22 +76,29 @@ class GpuKernel(Kernel):
                     destination[...] = result
         return results
 
+    def _destination(self, output: Tensor) -> str:
+        source = self.workload.updates.get(output.name)
+        return f"input {source}" if source else f"out for {output.name}"
+
     def bind(self, /, **inputs: Any) -> Kernel:
         """Fixes inputs, which may also be NumPy arrays. It waits for its stream, so any may call next."""
         library, fixed = self._library(list(inputs.values())), dict(self._fixed)
         runtime = import_cupy().cuda.runtime
         with OnDevice(runtime, library.device):
             for name, value in inputs.items():
-                tensor = self._unbound(name)
+                tensor = self._to_bind(name, value)
                 if isinstance(value, np.ndarray | numbers.Real):
                     fixed[name] = library.uploaded(as_input(tensor, value))
                 else:
                     fixed[name] = library.copied(on_gpu(f"input {name}", tensor, value))
-            bound = GpuKernel(self._answer, fixed)
+            bound = type(self)(self._answer, fixed)
             bound._executables, bound._binary = self._executables, self._binary
             bound._pack(library)
             runtime.streamSynchronize(library.stream())
         return bound
+
+    def _to_bind(self, name: str, value: Any) -> Tensor:
+        return self._unbound(name)
 
     def _library(self, values: Sequence[Any]) -> Library:
         """Gives the library whose stream and allocator to use, on the one device of all tensors."""
@@ -116,7 +126,11 @@ class GpuKernel(Kernel):
             if view.is_contiguous and _overlaps(span, written):
                 raise ArgumentError("two arrays of out overlap; give each output its own")
             written += [span] if view.is_contiguous else []
-            results.append(array if view.is_usable and not _overlaps(span, read) else fresh(tensor))
+            if view.is_usable and not _overlaps(span, read):
+                results.append(array)
+            else:  # an update keeps what it does not write
+                is_update = tensor.name in self.workload.updates
+                results.append(library.copied(array) if is_update else fresh(tensor))
         return results
 
     def _caller(self, library: Library) -> GpuCaller:
@@ -129,8 +143,13 @@ class GpuKernel(Kernel):
                 {name: view_of(array).address for name, array in self._fixed.items()},
                 self._packed[1] if self._packed else None,
                 fault_message(self.workload),
+                self._point,
+                self.workload.updates,
             )
-            self._callers[key] = GpuCaller(self._executable(library.device), library, signature)
+            kept = self._workspaces.setdefault(key, KeptWorkspace())
+            self._callers[key] = GpuCaller(
+                self._executable(library.device), library, signature, kept
+            )
         return self._callers[key]
 
     def _pack(self, library: Library) -> None:
@@ -140,7 +159,7 @@ class GpuKernel(Kernel):
             self._packed = _, packed = workspace(library, executable.binary.packed_bytes)
             fixed = self._fixed
             table = [view_of(fixed[name]).address if name in fixed else 0 for name in self._slots]
-            table += [*[0] * len(self._outputs), packed, 0]
+            table += [*[0] * (len(self._outputs) + len(self.workload.sizing.dims)), packed, 0]
             executable.binding.start(table, library.stream())
 
     def _executable(self, device: int) -> GpuExecutable:
