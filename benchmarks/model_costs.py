@@ -48,7 +48,7 @@ def lookups(db: str) -> Iterator[str]:
     yield _timed_lookups([first, *(case.workload for case in select_cases([]))], "predicted", db)
     archived = read_archive(ARCHIVE)
     with Database(db) as database:
-        for task, trials in archived:
+        for task, trials, _ in archived:
             best = min(trials, key=lambda trial: trial.latency_s or 1e9)
             Results(database).register(task)
             Results(database).publish(task, Best(best.schedule, best.latency_s or 0), None)
@@ -83,7 +83,7 @@ def training(db: str) -> Iterator[str]:
     db, archived, stored = f"{db}.training", read_archive(ARCHIVE), 0
     with Database(db) as database:
         results = Results(database)
-        for copy, (task, trials) in itertools.product(range(99), archived):
+        for copy, (task, trials, _) in itertools.product(range(99), archived):
             if stored < _TRAINING_TRIALS:
                 task = Task.parse(task.workload, task.target.to_json() | {"name": f"copy {copy}"})
                 results.register(task)

@@ -6,12 +6,14 @@ Each set of trees predicts what those before it got wrong. The package may impor
 rows below it, but not `measure` or `db`.
 
     estimate        a CPU plan's latency, from `compute` (instructions) and `traffic` (caches)
-    machine         the round figures of a core; `pricing` says which one a step uses
+    machine         the rates of a core, round or calibrated; `pricing` says which one a step uses
+    conditions      what bears on a kernel's speed beside its plan: the calibration, and cold weights
     features        the numbers that describe a CPU plan to the trees
     gpu/            the estimate and the features of a GPU plan
     prior           the layers that earlier trials trained; pretrained/ has the shipped one
     model           the model of one search, on top of a prior
     boosting        the labels, weights and fitting that all trees share
+    objective       the loss that those layers are trained for
     scoring         how well a prior ranks trials that it has not seen
     ranking         the model for a caller's own parameters, with `uncertainty`
     xgboost_import  imports XGBoost late

@@ -3,7 +3,7 @@
 A model predicts a trial's error: the logarithm of its latency over its analytical estimate.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     import xgboost
 
 Floats: TypeAlias = NDArray[np.float64]
+# From the predictions so far, it gives the first and the second derivative for each row.
+Loss: TypeAlias = Callable[[Floats, object], tuple[Floats, Floats]]
 
 _FAILURE_SLOWDOWN = 2.0  # a failed trial counts as this much slower than the slowest that ran
 
@@ -65,11 +67,28 @@ def fit(
     rounds: int,
 ) -> "xgboost.Booster":
     """Trains `rounds` trees, starting from the labels' weighted mean. They predict on one thread."""
+    start = {"base_score": float(np.average(labels, weights=weights))}
+    return _trained(values, {"label": labels, "weight": weights}, {**parameters, **start}, rounds)
+
+
+def minimise(
+    values: NDArray[np.float32], loss: Loss, parameters: Mapping[str, Any], rounds: int
+) -> "xgboost.Booster":
+    """Does what `fit` does for any loss, starting from zero."""
+    return _trained(values, {}, {**parameters, "base_score": 0}, rounds, loss)
+
+
+def _trained(
+    values: NDArray[np.float32],
+    columns: Mapping[str, Floats],
+    parameters: Mapping[str, Any],
+    rounds: int,
+    loss: Loss | None = None,
+) -> "xgboost.Booster":
     library = import_xgboost()
     # One thread, unless asked: a pool's threads would spin on into the timing that follows.
     settings = {"nthread": 1, "verbosity": 0, **parameters}
-    settings["base_score"] = float(np.average(labels, weights=weights))
-    data = library.DMatrix(values, labels, weight=weights, nthread=settings["nthread"])
-    booster: xgboost.Booster = library.train(settings, data, rounds)
+    data = library.DMatrix(values, **columns, nthread=settings["nthread"])
+    booster: xgboost.Booster = library.train(settings, data, rounds, obj=loss)
     booster.set_param({"nthread": 1})
     return booster

@@ -19,7 +19,7 @@ from tilewright_runtime.tensors import DTYPE_BYTES
 
 # Raise it with any change to the features or the estimate, of a CPU or a GPU. Stored features are
 # then worked out again, stored models are rebuilt, and the shipped one needs `make model`.
-FEATURE_LAYOUT = 2
+FEATURE_LAYOUT = 3
 
 _NESTS = 2  # the costliest ones are described in detail
 _OPERANDS = 2  # the reads of each of those that are described, beside its write
@@ -63,6 +63,7 @@ def named_features(plan: Plan, costs: Estimate) -> dict[str, float]:
     main = max(launches, key=lambda launch: launch.cycles)
     nests = sorted((nest for launch in launches for nest in launch.nests), key=lambda n: -n.cycles)
     nest_cycles = sum(nest.cycles for nest in nests)
+    cold_bytes = sum(launch.cold_bytes for launch in launches)
     features = {
         "cycles": math.log2(total),
         "cycles_per_vector_flop": math.log2(
@@ -91,11 +92,19 @@ def named_features(plan: Plan, costs: Estimate) -> dict[str, float]:
         "rolling_share": sum(n.cycles for n in nests if n.nest.fresh_share < 1) / nest_cycles,
         "padded_share": sum(n.cycles for n in nests if n.nest.memory.pad_rows) / nest_cycles,
         "shared_over_l2": plan.memory.shared_bytes / target.l2_bytes,
+        "packed_over_tensors": plan.memory.packed_bytes / tensor_bytes,
+        "shared_over_tensors": plan.memory.shared_bytes / tensor_bytes,
+        "cold_share": cold_bytes / costs.rates.bytes_per_cycle[-1] / total,
+        "mean_balance": sum(o.cycles * o.speedup for o in launches) / total / plan.schedule.threads,
+        "useful_per_cycle": graph.lane_operations / lanes / nest_cycles,
+        **_mean_features(nests, nest_cycles),
     }
     for level in range(3):
         features[f"l{level + 1}_share"] = (
             sum(launch.memory_cycles[level] for launch in launches) / total
         )
+        moved_bytes = sum(launch.traffic_bytes[level] for launch in launches)
+        features[f"l{level + 1}_traffic"] = math.log2(1 + moved_bytes / tensor_bytes)
     space = main.nests[0].nest.space
     for name, depth in (
         ("task", len(space.parallel)),
@@ -112,6 +121,23 @@ def named_features(plan: Plan, costs: Estimate) -> dict[str, float]:
         values = details[number].values() if number < len(details) else [math.nan] * len(names)
         features.update(zip(names, values, strict=True))
     return features
+
+
+def _mean_features(nests: list[NestCost], nest_cycles: float) -> dict[str, float]:
+    """Averages some figures over all nests by their cycles, since only two are described in detail."""
+    loads = shuffles = lane_use = step_share = 0.0
+    for _, compute, cycles in nests:
+        share = cycles / nest_cycles
+        loads += share * compute.loads / (compute.operations + 1)
+        shuffles += share * compute.shuffles / (compute.operations + 1)
+        lane_use += share * compute.lane_use
+        step_share += share * compute.step_share
+    return {
+        "mean_loads_per_operation": loads,
+        "mean_shuffles_per_operation": shuffles,
+        "mean_lane_use": lane_use,
+        "mean_step_share": step_share,
+    }
 
 
 @functools.cache

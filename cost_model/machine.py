@@ -43,9 +43,7 @@ class Rates(NamedTuple):
     operation_cycles: float = VECTOR_CYCLES  # these two are for one of the widest vectors
     load_cycles: float = VECTOR_CYCLES
     bytes_per_cycle: tuple[float, ...] = (28.0, 14.0, 6.0)  # into L1, L2 and L3
-    streaming_cost: float = (
-        1  # of a byte that is written past the caches, relative to one that is read
-    )
+    streaming_cost: float = 1  # of a byte written past the caches, over one that is read
     fork_cycles: float = 4500  # to start and join the threads of a parallel loop
     cores_to_fill_memory: float = _CORES_TO_FILL_MEMORY
 

@@ -18,9 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from codegen import GENERATOR_VERSION
-from cost_model.boosting import Floats, Sample, fit
+from cost_model.boosting import Floats, Sample, minimise
 from cost_model.conditions import USUAL_CONDITIONS, Conditions
 from cost_model.features import FEATURE_LAYOUT
+from cost_model.objective import ChoiceLoss
 from cost_model.xgboost_import import import_xgboost
 from tensor_ir.targets.base import BaseTarget
 from tensor_ir.targets.calibration import Calibration
@@ -30,19 +31,15 @@ if TYPE_CHECKING:
     import xgboost
 
 _PARAMETERS = {
-    "max_depth": 8,
+    "max_depth": 9,
     "eta": 0.06,
-    "min_child_weight": 25,
+    "min_child_weight": 15,
     "subsample": 0.8,
     "colsample_bynode": 0.35,
     "max_bin": 64,
     "lambda": 10,
 }
-# Fast trials outweigh slow ones less than within a search (see `Sample.weights`), since a lookup has
-# no trials to save it from a very slow pick.
-_FOCUS = 0.6
-_LEAST_ROUNDS, _MOST_ROUNDS, _TRIALS_PER_ROUND = 30, 380, 60
-_ROUGH_ETA, _ROUGH_SPEEDUP = 0.25, 5  # the first fit takes longer steps, in a fifth of the rounds
+_LEAST_ROUNDS, _MOST_ROUNDS, _TRIALS_PER_ROUND = 30, 450, 60
 _ID_DIGITS = 16
 
 ASSUMPTIONS_FIELD = "footing"  # where a stored layer's description has `Prior.assumptions`
@@ -87,9 +84,7 @@ class Prior:
     """A prior is the layers that a search or a lookup starts from. With none, it is the estimate."""
 
     layers: tuple[Layer, ...] = ()
-    conditions: Conditions = (
-        USUAL_CONDITIONS  # under which the features that it is given are worked out
-    )
+    conditions: Conditions = USUAL_CONDITIONS  # that its features are worked out under
 
     @property
     def name(self) -> str:
@@ -124,28 +119,11 @@ class Prior:
     def extended(
         self, name: str, samples: Sequence[Sample], hardware: frozenset[str], threads: int = 1
     ) -> Prior:
-        """Gives this prior with one more layer, which learns what it gets wrong on the samples.
-
-        Only the order within a task counts, so each task's labels are centred. That also takes out
-        how busy the machine was that day. The centre depends on which candidates a task happened to
-        try, so a quick first fit finds it.
-        """
+        """Gives this prior with one more layer, which learns what it gets wrong on the samples."""
         values = np.concatenate([sample.values for sample in samples])
-        weights = np.concatenate([sample.weights(_FOCUS) for sample in samples])
-        tasks = np.repeat(np.arange(len(samples)), [len(sample.values) for sample in samples])
-        residuals = np.concatenate([sample.errors for sample in samples]) - self.errors(values)
-
-        def centred(explained: Floats | float) -> Floats:
-            centres = np.bincount(tasks, weights * (residuals - explained)) / np.bincount(
-                tasks, weights
-            )
-            return np.asarray(residuals - centres[tasks])
-
-        parameters = _PARAMETERS | {"nthread": threads}
         rounds = min(max(len(values) // _TRIALS_PER_ROUND, _LEAST_ROUNDS), _MOST_ROUNDS)
-        rough_parameters = parameters | {"eta": _ROUGH_ETA}
-        rough = fit(values, centred(0), weights, rough_parameters, rounds // _ROUGH_SPEEDUP)
-        booster = fit(values, centred(rough.inplace_predict(values)), weights, parameters, rounds)
+        loss = ChoiceLoss(samples, self.errors(values))
+        booster = minimise(values, loss, _PARAMETERS | {"nthread": threads}, rounds)
         ubjson = bytes(booster.save_raw("ubj"))
         layer = Layer(name, ubjson, hashlib.sha256(ubjson).hexdigest(), hardware, len(values))
         return Prior((*self.layers, layer))

@@ -9,18 +9,20 @@ from cost_model.boosting import Floats, Sample
 from cost_model.prior import Prior
 
 LEAST_TRIALS = 8  # that ran, in a task; fewer say nothing about order
+_PICKS = (1, 5, 8)  # of the regrets
 
 
 class Score(NamedTuple):
     """A score says how well a model's order of some trials agrees with their measured order.
 
-    A regret is how much slower the best of the model's first one or five picks is than the best of
-    all. 0.1 means 10% slower.
+    A regret is how much slower the best of the model's first one, five or eight picks is than the best
+    of all. 0.1 means 10% slower.
     """
 
     rank_correlation: float
     top1_regret: float
     top5_regret: float
+    top8_regret: float
 
 
 def can_score(sample: Sample) -> bool:
@@ -37,12 +39,12 @@ def score(prior: Prior, sample: Sample) -> Score:
     costs, order = sample.costs_s, np.argsort(predicted_s(prior, sample), kind="stable")
     true_ranks = np.argsort(np.argsort(costs, kind="stable"))[order]
     correlation = np.corrcoef(true_ranks, np.arange(len(order)))[0, 1]
-    top1, top5 = (float(costs[order[:picks]].min() / costs.min() - 1) for picks in (1, 5))
-    return Score(float(correlation), top1, top5)
+    regrets = (float(costs[order[:picks]].min() / costs.min() - 1) for picks in _PICKS)
+    return Score(float(correlation), *regrets)
 
 
 def mean_score(scores: Sequence[Score]) -> Score:
     """Averages the scores of several tasks. Regrets are ratios, so theirs is a geometric mean."""
     correlations, *regrets = np.array(scores).T
-    top1, top5 = (float(np.expm1(np.log1p(column).mean())) for column in regrets)
-    return Score(float(correlations.mean()), top1, top5)
+    means = (float(np.expm1(np.log1p(column).mean())) for column in regrets)
+    return Score(float(correlations.mean()), *means)

@@ -8,7 +8,8 @@
   `indices` finds the inputs that must hold valid indices there.
 - `timing` times calls, `timing_batches` times many candidates on one scale, and `contention` tells
   whether other work disturbed that. `lock` keeps two jobs from timing at once.
-- `roofline` measures the machine's limits, and `numpy_form` runs a program in NumPy for comparison.
+- `roofline` calibrates the machine with the kernels of `probes`, and `cold` times with weights in memory.
+- `numpy_form` runs a program in NumPy for comparison.
 - `breakdown` accounts for a run's wall time, and `addresses` recognises loopback addresses.
 
 This package may import `codegen`, `search_space`, `model_graph`, `tensor_ir` and

@@ -106,7 +106,10 @@ class TimingBatches:
 
 
 def _in_rounds(calls: list[Call | None], quick_s: list[float], candidates: int) -> list[float]:
-    """Times the calls in alternating rounds, and gives each one's median.
+    """Times the calls in alternating rounds, and gives each one's fastest turn.
+
+    A neighbour on the same core slows some turns by half, in bursts, and never speeds one up. With so
+    few rounds, a median often lies among the slow ones.
 
     The first so many are candidates. The rest are baselines, which lose no rounds for lagging.
     """
@@ -120,7 +123,7 @@ def _in_rounds(calls: list[Call | None], quick_s: list[float], candidates: int) 
             is_lagging = place < candidates and figures[place] > limit_s
             if call and number < _rounds_for(figures[place], is_lagging):
                 samples[place].append(turn_s(call, _TURN_S, warm=figures[place] <= _LONG_S))
-                figures[place] = statistics.median_low(samples[place])
+                figures[place] = min(samples[place])
     return figures
 
 

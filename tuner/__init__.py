@@ -4,7 +4,8 @@ One tuning run, from the outside in:
 
 - `tuning` sets a run up, and `driver` is its loop: choose a batch, measure it, store it.
 - `search` chooses the candidates, and `history` keeps the trials and tells the search of them.
-- `pacing` decides how the run spends its `budget`. `turns` waits for the machine.
+- `pacing` decides how the run spends its `budget`, and `headroom` if it may end early.
+- `turns` waits for the machine.
 - `conclusion` races the finalists and stores the winner, and `finals` judges those races.
 - `outcome` is what a run reports, and `shortfall` explains a run that got no result.
 - `collector` keeps the cycle collector out of the search.

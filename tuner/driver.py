@@ -23,6 +23,7 @@ from tensor_ir.trial import Comparison, Roofline, Status, Trial
 from tuner.answer import Answer
 from tuner.budget import Budget
 from tuner.conclusion import FINALISTS, SHORTLIST, Conclusion
+from tuner.headroom import has_little_left
 from tuner.history import History
 from tuner.lookup import lookup
 from tuner.nearest import adapted_winners
@@ -144,7 +145,7 @@ class Driver:
     def _run_batches(self) -> Ending:
         """Chooses and measures one batch after another, and gives the reason why that ended."""
         pacing, history, measurer = self._pacing, self._history, self._measurer
-        while not self._search.has_plateaued:
+        while not self._has_plateaued():
             left = pacing.remaining(history.best_s, len(history.current), measurer.outstanding)
             if left is None or history.is_hopeless:
                 return "budget"
@@ -160,6 +161,15 @@ class Driver:
                 with pacing.measuring(len(batch)):
                     self._measure(batch)
         return "plateau"
+
+    def _has_plateaued(self) -> bool:
+        return self._search.has_plateaued or has_little_left(
+            self._task.workload.program,
+            self._space,
+            self._search,
+            self._history.best_s,
+            self._roofline,
+        )
 
     @doing("search")
     def _choose(self, count: int) -> list[Schedule]:
@@ -220,7 +230,7 @@ class Driver:
         """Makes a search that starts from the schedules that a lookup would choose from."""
         prior = prior_for(self._results, self._task.target)
         starts = list(adapted_winners(self._task, self._space, self._results))
-        starts = starts or exemplars(self._task.workload.program, self._space)
+        starts = starts or exemplars(self._task.workload.program, self._space, prior.conditions)
         return schedule_search(self._space, prior, seed, starts, self._measurer.patience)
 
     @contextmanager

@@ -4,7 +4,7 @@
 the clock that it is given, so a test can play a whole run in no time. A run of 10 seconds is laid
 out like this, and waiting for the machine moves all of it back:
 
-    0               7.0         8.4            10.0                12.5
+    0               7.0         8.8            10.0                12.5
     |-- evolution ---|- descent -|--- finals ---|---- overshoot ----|
     start                   `search_end`       end             `last_moment`
 """
@@ -44,7 +44,7 @@ _FIRST_EARLY_EFFORT = 100
 _DESCENT_FROM = 0.7  # of the budget
 
 # The finals.
-_FINALS_SHARE = 0.16  # of the budget's seconds
+_FINALS_SHARE = 0.12  # of the budget's seconds
 _MAX_FINALS_S = 6.0
 _FINALS_BASE_S = 0.05  # with the next, the most that the finals of a run with few trials get
 _FINALS_S_PER_TRIAL = 0.025

@@ -185,6 +185,11 @@ class Search(Generic[C]):
         measured = {c: latency for c, latency in self._results.items() if latency is not None}
         return sorted(measured, key=measured.__getitem__)[:count]
 
+    def expected_gain(self) -> float:
+        """Gives how many times as fast as the best so far the model expects its favourite to be."""
+        favourite_s = min(self._pool.values(), default=math.inf)
+        return min(self.predict_s(self.fastest(1)), default=math.inf) / favourite_s
+
     def finalists(self, count: int) -> list[C]:
         """Gives the candidates that are worth timing again.
 

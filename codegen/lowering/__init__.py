@@ -4,13 +4,14 @@ A *point* is one copy of the unrolled body of a register tile, and a *counter* c
 
 Only a CPU uses these:
 
-- `nests` emits the loops and the register tile. Its `lower` is the entry point.
+- `nests` emits the loops and the register tile. Its `lower` gives a plan as one function, and `routines`
+  cuts one into several.
 - `formulas` finds the value of each read, `access` loads and stores it, and `shuffles` moves its lanes.
-- `next_panels` says which constants to prefetch, and `sizes` loads the run-time sizes.
+- `next_panels` says which constants to prefetch.
 
 The GPU's lowering, in `codegen.cuda`, shares the rest:
 
-- `buffers` says where each buffer lies, and `integers` computes indices.
+- `buffers` says where each buffer lies, `sizes` loads the run-time sizes, and `integers` computes indices.
 - `evaluator` computes a formula, with the help of `functions`, `division` and `multiply_adds`.
 - `conversions` and `float16` convert between dtypes.
 """

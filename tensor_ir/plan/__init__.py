@@ -9,7 +9,8 @@ All legality is decided here. Lowering and the cost model only read the result.
 - `loops` checks a stage's loops and counts their trips.
 - `placement` puts a producer inside its consumer's nest, on the part that `bounds` finds it needs.
 - `packs` plans the copies of operands into panels.
-- `masked_blocks` ends loops where a mask hides the rest, and `in_place` proves an update safe.
+- `masked_blocks` ends loops where a mask hides the rest, and `triangles` at a diagonal.
+- `in_place` proves an update safe.
 - `pieces` joins the plans that serve the parts of a range.
 - `memory` gives each buffer its offset.
 - `printer` shows graphs and plans as text.

@@ -49,7 +49,7 @@ def play(pacing, clock, trial_s, candidate_s=1e-3, wait_s=0):
 @pytest.mark.parametrize(
     ("seconds", "best_s", "left_for_finals_s"),
     [
-        (10, FAST_S, 1.6),  # 16%
+        (10, FAST_S, 1.2),  # 12%
         (100, FAST_S, 6),  # at most 6 s
         (10, 2.0, 5),  # 2.5 calls of a slow kernel
     ],
@@ -62,7 +62,7 @@ def test_the_search_leaves_the_finals_their_time(paced, clock, seconds, best_s, 
     assert pacing.remaining(best_s, trials=1) is None
 
 
-@pytest.mark.parametrize(("seconds", "numpy_s"), [(10, 0.5), (1, 0.16)])
+@pytest.mark.parametrize(("seconds", "numpy_s"), [(10, 0.5), (1, 0.12)])
 def test_comparing_with_numpy_comes_out_of_the_search(paced, seconds, numpy_s):
     plain, comparing = paced(seconds), paced(seconds, compare_numpy=True)
     assert plain.search_end(FAST_S) - comparing.search_end(FAST_S) == approx(numpy_s)
@@ -103,7 +103,7 @@ def test_outstanding_trials_count_against_both_limits(paced):
 def test_a_whole_search_ends_close_to_where_the_finals_begin(paced, clock, trial_s):
     pacing = paced(10)
     *_, (_, last_choosing_s) = play(pacing, clock, trial_s)
-    assert 8.4 - trial_s <= pacing.elapsed_s <= 8.4 + last_choosing_s
+    assert 8.8 - trial_s <= pacing.elapsed_s <= 8.8 + last_choosing_s
 
 
 def test_waiting_for_the_machine_changes_no_decision(paced, clock):
@@ -203,7 +203,7 @@ def test_progress_stops_at_the_end_of_the_budget(paced, clock):
     assert (pacing.elapsed_s, pacing.remaining_s, pacing.share_used(0)) == (12, 0, 1)
 
 
-@pytest.mark.parametrize(("trials", "finals_s"), [(2, 0.1), (1000, 1.6)])
+@pytest.mark.parametrize(("trials", "finals_s"), [(2, 0.1), (1000, 1.2)])
 def test_a_run_with_few_trials_has_short_finals(paced, trials, finals_s):
     pacing = paced(10)
     pacing.fit_finals_to(trials)
@@ -241,7 +241,7 @@ def test_a_disturbed_race_is_retaken_only_within_the_overshoot(paced, clock):
     assert pacing.retake_s(round_s=0.09) == approx(0.1)
 
 
-@pytest.mark.parametrize(("seconds", "finals_s"), [(100, 0.2), (1, 0.16)])
+@pytest.mark.parametrize(("seconds", "finals_s"), [(100, 0.2), (1, 0.12)])
 def test_a_run_that_is_told_to_stop_hurries_its_finals(paced, seconds, finals_s):
     pacing = paced(seconds)
     pacing.hurry()

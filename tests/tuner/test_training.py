@@ -19,10 +19,12 @@ from cost_model.prior import ANALYTICAL, shipped_prior
 from tensor_ir.task import Task
 from tensor_ir.trial import Status, Trial
 from tests.building import matmul
+from tests.cost_model.test_calibration import CALIBRATION
 from tuner.spaces import feature_names, features_of, space_for
 from tuner.training import pretraining
+from tuner.training.archive import append_to_archive, read_archive
 from tuner.training.collecting import collect
-from tuner.training.corpus import corpus
+from tuner.training.corpus import Entry, corpus, family_of
 from tuner.training.refreshing import current_prior, load_examples, refresh, refresh_if_due
 
 ROOT = Path(__file__).parents[2]
@@ -142,12 +144,15 @@ def test_the_model_commands(results, tmp_path):
 
 
 @pytest.mark.slow
-def test_collecting_goes_on_where_it_stopped(results):
-    workloads = [(tw.Workload.parse(matmul(24, 40, 16)), 1)]
-    ((task, count),) = collect(results, workloads, 3)
-    first = results.trials(task)
-    assert [count, *(n for _, n in collect(results, workloads, 5))] == [3, 5]
-    assert results.trials(task)[: len(first)] == first
+def test_collected_trials_come_back_from_a_journal_with_their_conditions(tmp_path, monkeypatch):
+    monkeypatch.setattr("tuner.training.collecting.calibration_of", lambda task: CALIBRATION)
+    monkeypatch.setattr("tuner.training.collecting.is_disturbed", lambda latency_s: False)
+    work = tw.Workload.parse({"op": "dense", "m": 24, "n": 40, "k": 16})
+    for measured in collect([Entry(work, 1), Entry(work, 1, has_cold_weights=True)], 4):
+        append_to_archive(tmp_path / "journal.xz", measured)
+    warm, cold = read_archive(tmp_path / "journal.xz")
+    assert (warm.conditions, cold.conditions) == ((CALIBRATION, False), (CALIBRATION, True))
+    assert cold.trials and {trial.status for trial in warm.trials + cold.trials} == {Status.OK}
 
 
 @pytest.mark.slow
@@ -157,11 +162,12 @@ def test_the_shipped_model_is_current_small_and_trained_on_the_corpus_alone():
     (layer,) = shipped_prior("cpu").layers
     assert layer.booster.num_features() == len(feature_names("cpu"))
     shipped = resources.files("cost_model").joinpath("pretrained").iterdir()
-    assert sum(len(file.read_bytes()) for file in shipped) < 3e6
-    archived = pretraining.read_archive(ROOT / pretraining.ARCHIVE)
-    assert layer.trials == sum(len(trials) for _, trials in archived) >= 30_000
-    assert {task.workload.key for task, _ in archived} == {
-        w.key for w, _ in corpus(pretraining.WORKLOADS)
-    }
-    shapes = [main_shape(task.workload) for task, _ in archived]
-    assert [case.name for case in select_cases([]) if main_shape(case.workload) in shapes] == []
+    assert sum(len(file.read_bytes()) for file in shipped) < 8e6
+    archived = read_archive(ROOT / pretraining.ARCHIVE)
+    assert layer.trials == sum(len(one.trials) for one in archived) >= 30_000
+    workloads = {one.task.workload.key: one.task.workload for one in archived}
+    assert workloads.keys() == {entry.workload.key for entry in corpus()}
+    assert len(set(map(family_of, workloads.values()))) > 1
+    shapes, cases = list(map(main_shape, workloads.values())), select_cases([])
+    assert [case.name for case in cases if main_shape(case.workload) in shapes] == []
+    assert workloads.keys().isdisjoint(case.workload.key for case in select_cases(["programs"]))

@@ -32,7 +32,7 @@ def _learning(kind: str, db: str | None) -> Iterator[Learning]:
 def _described(score: Score) -> str:
     return (
         f"rank correlation {score.rank_correlation:.3f}, regret {score.top1_regret:.1%} for its "
-        f"first pick and {score.top5_regret:.1%} for the best of five"
+        f"first pick and {score.top8_regret:.1%} for the best of eight"
     )
 
 

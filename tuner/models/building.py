@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from cost_model.xgboost_import import claim_process
@@ -28,6 +29,9 @@ _Work: TypeAlias = Task | Answer  # a task is looked up first, and an answer is 
 _MOST_CHILDREN = 7
 _EFFORT_PER_CHILD = 400  # a child takes about as long to start as lookups of this much effort
 _CHILD_TIMEOUT_S = 120.0
+_WARM_CACHE_SHARE = (
+    0.5  # of the last cache: weights up to this size stay there beside the activations
+)
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -38,16 +42,16 @@ class Compiled(NamedTuple):
     binary: AnyBinary
 
 
-def _looked_up(task: Task, results: Results | None) -> Answer:
+def _looked_up(task: Task, results: Results | None, has_cold_weights: bool) -> Answer:
     """Gives what was the fastest inside a model, or else what any lookup gives."""
     if results and (chosen := results.model_choice(task)):
         return Answer(task, chosen.schedule, "exact", chosen.latency_s)
-    return lookup(task, results)
+    return lookup(task, results, has_cold_weights=has_cold_weights)
 
 
 @collector_paused()
-def _compiled(work: _Work, results: Results | None) -> Compiled:
-    answer = _looked_up(work, results) if isinstance(work, Task) else work
+def _compiled(work: _Work, results: Results | None, has_cold_weights: bool) -> Compiled:
+    answer = _looked_up(work, results, has_cold_weights) if isinstance(work, Task) else work
     binary = backend_for(answer.task.target).binary(answer.plan)
     return Compiled(replace(answer), binary)  # the copy has no cached plan, so it is small to send
 
@@ -59,10 +63,10 @@ class LookupService:
         claim_process()
         self._results: Results | None = None
 
-    def compiled(self, work: _Work, database: Location | None) -> Compiled:
+    def compiled(self, work: _Work, database: Location | None, has_cold_weights: bool) -> Compiled:
         if database is not None and self._results is None:
             self._results = Results(Database(database))
-        return _compiled(work, self._results)
+        return _compiled(work, self._results, has_cold_weights)
 
 
 class KernelBuilder(AbstractContextManager["KernelBuilder"]):
@@ -83,12 +87,17 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
         self.results = (
             None if database is None else Results(self._stack.enter_context(Database(database)))
         )
+        self.has_cold_weights = False
         self._children: list[Child] = []
         self._found: dict[str, Compiled] = {}  # by the workload's key
 
     def __exit__(self, *_: object) -> None:
         self.stop_children()
         self._stack.close()
+
+    def expect_weights(self, size_bytes: int) -> None:
+        """Says how large the model's weights are, since large ones come from memory on each run."""
+        self.has_cold_weights = size_bytes > _WARM_CACHE_SHARE * self.target.last_cache_bytes
 
     def start_children(self, kernels: int) -> None:
         """Starts as many children as are worthwhile for so many kernels. They load in the background."""
@@ -132,6 +141,7 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
         self.start_children(len(work))
         waiting = deque(sorted(enumerate(work), key=lambda item: -_stage_count(item[1])))
         done: dict[int, Compiled] = {}
+        here = partial(_compiled, results=self.results, has_cold_weights=self.has_cold_weights)
 
         def feed(child: Child) -> None:
             # What a child fails at is done again below, where any error is raised as itself.
@@ -139,7 +149,11 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
                 while True:
                     number, one = waiting.popleft()
                     done[number] = child.request(
-                        "compiled", one, self._database, timeout_s=_CHILD_TIMEOUT_S
+                        "compiled",
+                        one,
+                        self._database,
+                        self.has_cold_weights,
+                        timeout_s=_CHILD_TIMEOUT_S,
                     )
 
         with ThreadPoolExecutor(_MOST_CHILDREN) as threads:
@@ -147,10 +161,10 @@ class KernelBuilder(AbstractContextManager["KernelBuilder"]):
                 threads.submit(feed, child)
             try:
                 for number, one in _taken_from_the_left(waiting):
-                    done[number] = _compiled(one, self.results)
+                    done[number] = here(one)
             finally:
                 waiting.clear()
-        return [done.get(number) or _compiled(one, self.results) for number, one in enumerate(work)]
+        return [done.get(number) or here(one) for number, one in enumerate(work)]
 
 
 def _stage_count(work: _Work) -> int:

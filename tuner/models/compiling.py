@@ -64,6 +64,7 @@ def compile_layers(
     workloads = layering.workloads(layering.groups)
     report(f"Read {graph.name}: {len(workloads)} layer(s)")
     tuning = tuning if workloads else None
+    builder.expect_weights(sum(t.size_bytes for w in workloads for t in w.inputs if t.constant))
 
     # Tuning inside the model needs this machine's own database, and a backend that can do it.
     can_search = tuning and tuning.is_replaceable and backend_for(target).searches_in_models
@@ -96,7 +97,9 @@ def compile_layers(
 
     if tuning:
         if searched:
-            search = ModelSearch(kernels, blueprint_of, graph.elements, searched, report)
+            search = ModelSearch(
+                kernels, blueprint_of, graph.elements, searched, report, builder.has_cold_weights
+            )
             kernels, speedup = search.run(seconds)
         else:
             deadline = time.monotonic() + seconds

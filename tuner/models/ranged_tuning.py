@@ -84,7 +84,8 @@ class RangedTuning:
             layers = self._layering.layers(self._layering.groups, own, part.dim)
             return blueprint(timed, layers, target, self._results.roofline(target))
 
-        return ModelSearch(kernels, blueprint_of, graph.elements, self._results, report)
+        is_cold = self._builder.has_cold_weights
+        return ModelSearch(kernels, blueprint_of, graph.elements, self._results, report, is_cold)
 
     def _typical_point(self, main: Dim) -> Point:
         sizing, expected = self._graph.sizing.narrowed([main]), self._graph.expected

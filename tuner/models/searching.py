@@ -61,7 +61,9 @@ class ModelSearch:
         elements: Elements,
         results: Results,
         report: Callable[[str], object],
+        has_cold_weights: bool = False,
     ) -> None:
+        self._has_cold_weights = has_cold_weights
         self._first, self._blueprint_of, self._elements = kernels, blueprint_of, elements
         self._results, self._report = results, report
         self._target, self._turns = kernels[0].answer.task.target, Turns()
@@ -157,8 +159,8 @@ class ModelSearch:
         trials = self._results.trials(task)
         starts = [trial.schedule for trial in leaders(trials) if space.holds(trial.schedule)]
         starts += adapted_winners(task, space, self._results)
-        starts += exemplars(task.workload.program, space)
-        prior = prior_for(self._results, task.target)
+        prior = prior_for(self._results, task.target, self._has_cold_weights)
+        starts += exemplars(task.workload.program, space, prior.conditions)
         return schedule_search(space, prior, len(trials), starts)
 
     def _grant(self) -> Counter[Standings]:

@@ -7,5 +7,6 @@ corpus           the made-up workloads that it learns from
 collecting       measures those workloads
 gpu_pretraining  makes the shipped GPU layer; `gpu_corpus` and `gpu_collecting` go with it
 archive          the files in `training/` that keep the measured trials
+examples         turns those trials into training data
 shipping         writes a layer into the package
 """

@@ -40,7 +40,7 @@ def collect(entries: Iterable[Entry], trials: int) -> Iterator[Measured]:
             if target not in calibrations:
                 stack.close()  # the measurers are for another target
                 measurers.clear()
-                calibrations = {target: _calibration(Task(workload, target))}
+                calibrations = {target: calibration_of(Task(workload, target))}
             if is_cold not in measurers:
                 kind = ColdMeasurer if is_cold else Measurer
                 measurers[is_cold] = stack.enter_context(kind(workload.program, target))
@@ -60,7 +60,8 @@ def _host_with(threads: int) -> Target:
     return machine.with_threads(min(threads, machine.cores))
 
 
-def _calibration(task: Task) -> Calibration:
+def calibration_of(task: Task) -> Calibration:
+    """Calibrates the task's target, to the digits that an archive keeps."""
     with Measurer(task.workload.program, task.target) as measurer, machine_lock():
         roofline = measurer.roofline(math.inf)
     if not (roofline and roofline.calibration):

@@ -27,9 +27,9 @@ def train(measured: Sequence[Measured]) -> None:
     print(
         f"{evaluation.trials:,} trials of {evaluation.workloads} workloads, {evaluation.folds} folds"
     )
-    print("| model | rank correlation | top-1 regret | top-5 regret |\n|---|---|---|---|")
+    print("| model | rank correlation | top-1 regret | top-5 | top-8 |\n|---|---|---|---|---|")
     for name, judged in evaluation.models.items():
-        print("| {} | {:.2f} | {:.0%} | {:.0%} |".format(name, *judged.mean))
+        print("| {} | {:.2f} | {:.0%} | {:.0%} | {:.0%} |".format(name, *judged.mean))
     estimate, trained = (judged.mean for judged in evaluation.models.values())
     if trained.rank_correlation > estimate.rank_correlation:
         write_model(CUDA.name, examples, measured)

@@ -46,13 +46,14 @@ def exemplars_file(winners: Iterable[Winner]) -> bytes:
     return lzma.compress(json.dumps(texts).encode())
 
 
-def exemplars(space: ScheduleSpace, conditions: Conditions) -> list[Schedule]:
-    """Gives legal schedules for each graph of the space."""
+def exemplars(space: ScheduleSpace, conditions: Conditions, left_out: str = "") -> list[Schedule]:
+    """Gives legal schedules for each graph of the space, from hardware of any design but `left_out`."""
     count = max(_LEAST_DONORS, round(_DONORS / len(space.parts) / math.sqrt(space.effort)))
     found: list[Schedule] = []
     for rewrites, part in space.parts.items():
         form, own = _described(part.graph, cast("Target", space.target), conditions)
-        for entry in heapq.nsmallest(count, _entries(form), functools.partial(_distance, own)):
+        donors = (entry for entry in _entries(form) if entry["design"] != left_out)
+        for entry in heapq.nsmallest(count, donors, functools.partial(_distance, own)):
             outlines = [Outline(*fields) for fields in entry["outlines"]]
             schedule, target = (
                 Schedule.from_json(entry["schedule"]),
