@@ -67,4 +67,4 @@ def save_trials(db: Path, path: Path) -> str:
     with Database(db) as database:
         measured = stored_trials(Results(database), host_gpu().kind)
     write_archive(path, measured)
-    return f"{sum(len(trials) for _, trials in measured)} in {path.name} and {db.name}"
+    return f"{sum(len(one.trials) for one in measured)} in {path.name} and {db.name}"

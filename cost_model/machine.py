@@ -77,6 +77,5 @@ def _near(figure: float, round_figure: float) -> float:
 
 def _whole_ports(cycles: float) -> float:
     """Rounds the cycles of an instruction to what a whole number of ports, or a shared one, would give."""
-    return min(
-        (VECTOR_CYCLES * 2**n for n in range(-1, 3)), key=lambda c: max(c / cycles, cycles / c)
-    )
+    possible = (VECTOR_CYCLES * 2.0**power for power in range(-1, 3))
+    return min(possible, key=lambda own: max(own / cycles, cycles / own))

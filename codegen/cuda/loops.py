@@ -63,7 +63,7 @@ class NestLowering:
         trips = [integers.size(size) for size in plan.geometries[self._nest.name].trips]
 
         def product(factors: Values) -> Value:
-            return functools.reduce(functools.partial(b.op, "mul"), factors, index(1))
+            return functools.reduce(functools.partial(b.op, "mul"), [index(1), *factors])
 
         if grows_with_blocks(plan.graph, self._nest):
             block = b.op("sub", b.op("sub", product(trips), 1), block)

@@ -53,13 +53,13 @@ def as_header_and_source(subject: Subject[GpuPlan]) -> tuple[str, str]:
 def _parts(subject: Subject[GpuPlan]) -> tuple[str, str, str, str]:
     """Gives the heading, the declarations, the kernels and the launcher."""
     plan = subject.ordered_plan
-    text, *entries = cuda_source(plan)
+    text, bind, run, _ = cuda_source(plan)
     launches = {
         function: [
             launch._replace(name=subject.prefix + launch.name.removeprefix("tw"))
             for launch in entry
         ]
-        for function, entry in zip(("pack", "run"), entries, strict=True)
+        for function, entry in (("pack", bind), ("run", run))
     }
     usage = _USAGE.format(
         architecture=plan.target.architecture,

@@ -4,6 +4,7 @@ script.
 
 import itertools
 import re
+from collections import Counter
 from dataclasses import replace
 
 from codegen.exports.definitions import (
@@ -142,8 +143,18 @@ def as_module(subject: Subject[Plan]) -> str:
     for definition in defined:
         _define(function, plan, definition)
     unfused: set[str] = set()  # what a nest at the root reads, or a body fetches, must exist whole
+    copies = Counter[str]()  # fusing makes one of a producer for each read of it
     for definition in reversed(defined):
         nest = definition.nest
+        if (
+            definition.consumer
+            and copies[nest.write.tensor] > 1
+            and (nest.epilogue or nest.children)
+        ):
+            lost.append("the fusion of a stage that is read several times and has others inside it")
+            definition = definition._replace(consumer=None)
+        for read in nest.reads:
+            copies[read.tensor] += copies[nest.write.tensor] if definition.consumer else 1
         if definition.consumer and nest.write.tensor in unfused:
             lost.append("the fusion of a stage that is read through padding or division")
             definition = definition._replace(consumer=None)

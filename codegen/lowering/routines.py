@@ -22,6 +22,7 @@ from codegen.builder import Builder
 from codegen.lowering.buffers import buffer_references
 from codegen.lowering.nests import Invocation, NestLowering, hardware_of
 from codegen.lowering.sizes import fits, load_sizes, size_names
+from tensor_ir.index import Index
 from tensor_ir.plan.nest import Buffer, Loops, Memory, Nest, Plan
 from tensor_ir.schedule import Schedule
 
@@ -133,7 +134,7 @@ class _Cutter:
 
     def _moving(self, nest: Nest) -> tuple[str, ...]:
         """Lists the counters of the loops around a nest that move what it computes or touches."""
-        indices, inside = [], set[str]()
+        indices, inside = list[Index](), set[str]()
         for inner in nest.walk():
             space = inner.space
             inside.update(loop.counter for loop in space.loops)

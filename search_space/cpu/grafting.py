@@ -137,9 +137,7 @@ def _twins(outlines: Sequence[Outline], main: int, donor: Donor) -> dict[str, Ou
         (outlines[:main][::-1], donor.outlines[: donor.main][::-1]),
         (outlines[:main:-1], donor.outlines[: donor.main : -1]),
     ):
-        matcher = difflib.SequenceMatcher(
-            None, *([o.form for o in side] for side in (ours, theirs))
-        )
+        matcher = difflib.SequenceMatcher(None, [o.form for o in ours], [o.form for o in theirs])
         for own, other, count in matcher.get_matching_blocks():
             twins |= {ours[own + n].name: theirs[other + n] for n in range(count)}
     return twins

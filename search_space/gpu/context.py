@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tensor_ir.errors import ScheduleError
 from tensor_ir.expression import Read
 from tensor_ir.graph import Graph
 from tensor_ir.plan.fusion import Group, inlined_into
@@ -75,7 +76,10 @@ class NestContext:
         """Gives the axis along which the source of the stage's `number`-th read is most compact."""
         stage = self.group.stage
         reaching = inlined_into(self.graph, stage.name, self.inlined)
-        formula = copy_formula(self.graph, stage.name, number, reaching)
+        try:
+            formula = copy_formula(self.graph, stage.name, number, reaching)
+        except ScheduleError:  # it takes an index from data, and so is compact along none
+            return ""
         axes = [a for a in stage.reads[number].variables() if self.sizes[a] > 1]
         return source_order(self.graph, formula, axes)[-1] if axes else ""
 

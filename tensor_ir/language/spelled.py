@@ -30,17 +30,17 @@ class SpelledIndex(Index):
     def of_axis(name: str) -> SpelledIndex:
         return SpelledIndex(((name, 1),))
 
-    def __add__(self, other: Index | int) -> Index:
+    def __add__(self, other: Index | int) -> Index:  # type: ignore[override]
         return _spelled(_plain(self) + other, self, "+", other)
 
     def __sub__(self, other: Index | int) -> Index:
         subtracted = _plain(other) if isinstance(other, Index) else other
         return _spelled(_plain(self) - subtracted, self, "-", other)
 
-    def __mul__(self, factor: int) -> Index:
+    def __mul__(self, factor: int) -> Index:  # type: ignore[override]
         return _spelled(_plain(self) * factor, self, "*", factor)
 
-    def __rmul__(self, factor: int) -> Index:
+    def __rmul__(self, factor: int) -> Index:  # type: ignore[override]
         return _spelled(_plain(self) * factor, factor, "*", self)
 
     def __floordiv__(self, by: int) -> Index:

@@ -39,7 +39,7 @@ def factor_sums(graph: Graph, chosen: Set[str]) -> Graph:
 
 def factors_of(expr: Expr) -> list[Expr]:
     """Gives the factors of a product, from left to right. Anything else is its own only factor."""
-    found, pending = [], [expr]
+    found, pending = list[Expr](), [expr]
     while pending and len(found) <= _MOST_FACTORS:
         match pending.pop():
             case Call("mul", arguments):

@@ -9,13 +9,12 @@
 Unlike a running sum, this subtracts nothing, so a large term spoils no window that lacks it.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 from typing import NamedTuple
 
-from tensor_ir.expression import COMBINERS, Axis, Call, indices_of, substitute
+from tensor_ir.expression import COMBINERS, Axis, Call, Expr, indices_of, substitute
 from tensor_ir.flat_stage import FlatStage
 from tensor_ir.graph import Graph, unused_id
 from tensor_ir.index import Index
@@ -110,7 +109,7 @@ def _in_runs(stage: FlatStage, slide: _Slide, named: Callable[[str], str]) -> li
         return [runs, whole]
     whole = replace(whole, name=named("most"))
     last = [substitute(stage.body, {tap.name: Index((), tap.extent - 1 - n)}) for n in range(left)]
-    total = functools.reduce(
-        lambda a, b: Call(COMBINERS[str(stage.reducer)], (a, b)), last, whole.write
-    )
+    total: Expr = whole.write
+    for term in last:
+        total = Call(COMBINERS[str(stage.reducer)], (total, term))
     return [runs, whole, FlatStage(stage.name, stage.axes, total)]

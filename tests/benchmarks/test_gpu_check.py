@@ -99,7 +99,7 @@ def test_the_check_goes_on_after_a_fault_and_a_hang_and_keeps_its_trials(tmp_pat
     table = (folder / "table.md").read_text()
     assert "illegal memory access" in table and "PyTorch is not installed" in table
     archived = read_archive(folder / "trials.xz")
-    assert [[trial.status for trial in trials] for _, trials in archived] == [["ok", "ok"]] * 2
+    assert [[trial.status for trial in trials] for _, trials, _ in archived] == [["ok", "ok"]] * 2
 
 
 def test_each_result_is_on_the_disk_before_the_next_step_even_after_a_crash(tmp_path):

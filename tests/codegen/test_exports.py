@@ -14,12 +14,15 @@ from codegen.exports import FORMATS, export, formats_for, obstacle
 from codegen.exports.subject import Subject
 from db.results import Best
 from measure.cases import draw_cases
+from tensor_ir.canonical import describe
 from tensor_ir.schedule import MemoryChoices, Pack
 from tensor_ir.task import Task
 from tensor_ir.trial import Status, Trial
 from tensor_ir.workload import Workload
 from tests.building import matmul, planned, program, require_module, require_program, stage
 from tests.codegen.consumers import CONSUMERS, STRICT, check_call, in_c
+from tests.codegen.test_algebra import CASES as ALGEBRA
+from tests.codegen.test_algebra import list_with
 from tests.codegen.test_any_schedule import LAYERS, RUNNABLE
 from tests.processes import run
 from tests.random_programs import random_workload, schedule_from_space, wild_schedule
@@ -102,6 +105,19 @@ def test_a_searched_rewrite_runs_in_every_consumer(format, change, tmp_path):
     task = Task.parse(CONV | change)
     space = space_for(task.workload.program, task.target)
     part = space.parts[space.rewrite_choices[1]]
+    subject = Subject(task.workload, part.plan(part.seeds()[0]))
+    check(subject, CONSUMERS[format](subject, export(subject, format), tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:TVM refused")
+@pytest.mark.parametrize(
+    ("number", "format"), [*((n, "c") for n in range(4)), *((4, format) for format in CONSUMERS)]
+)
+def test_a_rewrite_by_algebra_is_exported(number, format, tmp_path):
+    rewrite, code = ALGEBRA[number]
+    task = Task.parse(Workload.from_definition(rewrite, describe(code)))
+    part = space_for(code, task.target).parts[list_with(code, rewrite)]
     subject = Subject(task.workload, part.plan(part.seeds()[0]))
     check(subject, CONSUMERS[format](subject, export(subject, format), tmp_path))
 

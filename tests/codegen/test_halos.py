@@ -10,6 +10,7 @@ from measure.testbench import Testbench
 from tensor_ir.plan.planner import plan
 from tensor_ir.schedule import MemoryChoices, Schedule
 from tensor_ir.targets.host_cpu import host_target
+from tensor_ir.targets.kinds import resolve_target
 from tests.building import at, program, stage
 from tests.codegen.test_any_schedule import check_schedules
 from tests.marks import slow_after
@@ -59,7 +60,9 @@ def test_the_halos_of_a_chain_add_up():
         for n in range(3)
     ]
     workload = program(*lines, X=[500, 500])
-    space = space_for(workload.program, host_target().with_threads(1))
+    space = space_for(
+        workload.program, resolve_target("cpu:avx2", 1)
+    )  # whose L2 holds no whole image
     assert min(space.plan(seed).scratch_bytes for seed in space.seeds()) < 500 * 500 * 4 // 2
 
 

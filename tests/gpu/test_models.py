@@ -44,7 +44,7 @@ text (int64[6] ids, float[6,8] x) => (float[6,8] y, float[6,8] same_x, float[6,8
 ROWS = 10
 
 
-def plain_answer(task, _results=None):
+def plain_answer(task, _results=None, **_):
     return Answer(task, space_for(task.workload.program, task.target).usual.plain(), "predicted")
 
 

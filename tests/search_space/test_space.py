@@ -58,7 +58,8 @@ def test_a_draft_gives_back_the_schedule_that_it_came_from():
     space = space_of(CONV)
     for schedule in samples(space):
         graph = space.parts[schedule.rewrites].graph
-        assert to_schedule(from_schedule(schedule, graph), graph, schedule.rewrites) == schedule
+        sketch = from_schedule(schedule, graph.stage)
+        assert to_schedule(sketch, graph, schedule.rewrites) == schedule
 
 
 def test_neighbours_are_legal_and_different():

@@ -93,7 +93,7 @@ def stages_after(workload, *rewrites):
 def test_the_search_uses_the_released_names():
     assert CPU_SEARCHED == (
         "split_reductions", "online_softmax", "flatten_pixels", "winograd_4", "winograd_6",
-        "narrow_lanes",
+        "share_windows", "deinterleave", "narrow_lanes",
     )  # fmt: skip
     assert GPU_SEARCHED == (
         "split_in_4", "split_in_16", "split_in_64", "split_in_512",

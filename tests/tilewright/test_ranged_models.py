@@ -70,7 +70,7 @@ BODIES = [
 
 @pytest.fixture(autouse=True)
 def first_schedules(monkeypatch, request):
-    def first(task, _results):
+    def first(task, _results, **_):
         return Answer(task, space_for(task.workload.program, task.target).seeds()[0], "predicted")
 
     if "tuning" not in request.node.name:

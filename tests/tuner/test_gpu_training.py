@@ -18,7 +18,7 @@ from tests.building import matmul
 from tests.gpu.fixtures import nvrtc, stand_in  # noqa: F401
 from tuner.spaces import feature_names, features_of, space_for
 from tuner.training import gpu_collecting, gpu_pretraining
-from tuner.training.archive import read_archive, write_archive
+from tuner.training.archive import Measured, merged, read_archive, write_archive
 from tuner.training.gpu_corpus import gpu_corpus
 
 ROOT = Path(__file__).parents[2]
@@ -30,9 +30,8 @@ def simulated(size, error):
     space = space_for(task.workload.program, task.target)
     schedules = dict.fromkeys(filter(None, (space.sample(rng) for _ in range(60))))
     plans = {schedule: space.plan(schedule) for schedule in schedules}
-    return task, [
-        Trial(s, Status.OK, features_of(plan).estimate_s * error(plan)) for s, plan in plans.items()
-    ]
+    latencies_s = {s: features_of(plan).estimate_s * error(plan) for s, plan in plans.items()}
+    return Measured(task, [Trial(s, Status.OK, latency_s) for s, latency_s in latencies_s.items()])
 
 
 def pretrain(monkeypatch, *paths):
@@ -55,10 +54,10 @@ def test_every_workload_of_a_long_collection_has_a_schedule():
 
 
 def test_a_later_trial_of_a_schedule_replaces_the_earlier():
-    task, (first, second, *_) = simulated(256, lambda _: 1)
+    task, (first, second, *_), _ = simulated(256, lambda _: 1)
     again = Trial(first.schedule, Status.OK, 9.0)
-    assert gpu_pretraining.merged([(task, [first, second]), (task, [again])]) == [
-        (task, [again, second])
+    assert merged([Measured(task, [first, second]), Measured(task, [again])]) == [
+        Measured(task, [again, second])
     ]
 
 
@@ -78,7 +77,7 @@ def test_a_layer_is_shipped_only_if_it_beats_the_estimate(tmp_path, monkeypatch,
     description = json.loads((shipped / "cuda.json").read_text())
     layer = layer_from("pretrained", (shipped / "cuda.ubj").read_bytes(), description)
     assert layer.booster.num_features() == len(feature_names("cuda"))
-    assert layer.trials == sum(len(t) for _, t in read_archive(gpu_pretraining.ARCHIVE))
+    assert layer.trials == sum(len(t) for _, t, _ in read_archive(gpu_pretraining.ARCHIVE))
 
     write_archive(added, [simulated(n, lambda _: 1) for n in sizes])  # the estimate is now perfect
     pretrain(monkeypatch, added)
@@ -102,8 +101,8 @@ def test_collecting_goes_on_after_a_workload_that_fails(monkeypatch, capsys):
     works = [matmul(24, 40, 16), too_large, {"op": "softmax", "m": 8, "n": 96}]
     tasks = [Task(Workload.parse(work), host_gpu()) for work in works]
     collected = list(gpu_collecting.collect(tasks, 6, math.inf))
-    assert [(task, len(trials)) for task, trials in collected] == [(tasks[0], 6), (tasks[2], 6)]
-    assert all(any(trial.latency_s for trial in trials) for _, trials in collected)
+    assert [(task, len(trials)) for task, trials, _ in collected] == [(tasks[0], 6), (tasks[2], 6)]
+    assert all(any(trial.latency_s for trial in trials) for _, trials, _ in collected)
     assert "bytes of GPU memory" in capsys.readouterr().err
     assert list(gpu_collecting.collect(tasks, 6, deadline=0)) == []
 

@@ -73,7 +73,7 @@ def test_comparing_with_numpy_comes_out_of_the_search(paced, seconds, numpy_s):
 def test_only_a_first_result_may_overshoot_the_budget(paced, clock, allowance_s, latest_s):
     started, pacing = clock.now, paced(10, allowance_s=allowance_s)
     assert pacing.batch_deadline(NO_RESULT) - started == approx(latest_s)
-    assert pacing.batch_deadline(FAST_S) - started == approx(9.2)
+    assert pacing.batch_deadline(FAST_S) - started == approx(9.4)
     clock.advance(latest_s - 0.01)
     assert pacing.remaining(NO_RESULT, trials=5) and not pacing.remaining(FAST_S, trials=5)
     clock.advance(0.02)
@@ -82,7 +82,7 @@ def test_only_a_first_result_may_overshoot_the_budget(paced, clock, allowance_s,
 
 def test_with_both_limits_the_first_one_reached_ends_the_search(paced, clock):
     assert sum(count for count, _ in play(paced(10, 25), clock, trial_s=0.01)) == 25
-    assert sum(count for count, _ in play(paced(10, 25), clock, trial_s=0.5)) == 15
+    assert sum(count for count, _ in play(paced(10, 25), clock, trial_s=0.5)) == 16
 
 
 def test_a_budget_in_trials_alone_never_runs_out_of_time(paced, clock):
@@ -95,8 +95,8 @@ def test_a_budget_in_trials_alone_never_runs_out_of_time(paced, clock):
 
 def test_outstanding_trials_count_against_both_limits(paced):
     pacing = paced(10, 100, costs=Costs(trial_s=0.1))
-    assert pacing.remaining(FAST_S, trials=10, outstanding=20) == approx((70, 6.4))
-    assert pacing.remaining(FAST_S, trials=10, outstanding=84) is None
+    assert pacing.remaining(FAST_S, trials=10, outstanding=20) == approx((70, 6.8))
+    assert pacing.remaining(FAST_S, trials=10, outstanding=88) is None
 
 
 @pytest.mark.parametrize("trial_s", [0.02, 0.1, 0.45])
@@ -211,8 +211,8 @@ def test_a_run_with_few_trials_has_short_finals(paced, trials, finals_s):
 
 
 def test_slow_kernels_have_fewer_finalists(paced):
-    affordable = map(paced(10).affordable_finalists, (0.01, 0.05, 1, NO_RESULT))
-    assert list(affordable) == [13, 2, 1, 1]
+    affordable = map(paced(10).affordable_finalists, (0.01, 0.04, 1, NO_RESULT))
+    assert list(affordable) == [10, 2, 1, 1]
 
 
 def test_only_a_slow_kernel_that_is_late_skips_its_finals(paced, clock):

@@ -40,7 +40,7 @@ def torch(monkeypatch, counts):
         counts.packings += 1
         return packed(step, weights)
 
-    def first_schedule(task, _results):
+    def first_schedule(task, _results, **_):
         counts.lookups += 1
         return Answer(task, space_for(task.workload.program, task.target).seeds()[0], "predicted")
 
