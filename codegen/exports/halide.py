@@ -37,7 +37,7 @@ _HALIDE = Dialect(
         "rsqrt": "number(1) / hl.sqrt({0})", "sigmoid": "number(1) / (number(1) + exp(-{0}))",
         "relu": "hl.max({0}, number(0))", "maximum": "hl.max({0}, {1})", "minimum": "hl.min({0}, {1})",
         "pow": "hl.pow({0}, {1})", "and": "({0} & {1})", "or": "({0} | {1})",
-        "where": "hl.select({0}, hl.Expr({1}), hl.Expr({2}))",  # two bare reads would give a tuple
+        "where": "select({0}, {1}, {2})",
         "not": "hl.logical_not({0})", "index": "hl.cast(TYPE, hl.i32({0}))", "integer": "hl.i32({0})",
         "within": "(({0} >= 0) & ({0} < {1}))", "index_div": "(({0}) / {1})", "index_mod": "(({0}) % {1})",
         "index_clamp": "hl.clamp({0}, 0, {2})", "float32": "hl.f32({0})", "float64": "hl.cast(TYPE, {0})",
