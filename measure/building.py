@@ -5,6 +5,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from codegen.binary import build, llvm_text
 from codegen.incremental import build_routines, routine_texts
 from tensor_ir.plan.planner import plan
 from tensor_ir.program import Program
@@ -49,6 +50,12 @@ class BuildService:
         texts = routine_texts(planned)
         code_key = code_key_of("".join(texts))
         return Built(code_key, None if code_key in known else build_routines(planned, texts))
+
+    def build_whole(self, program: Program, schedule: Schedule, target: Target) -> Built:
+        """Compiles a schedule into one object file, which is how a model links and saves it."""
+        planned = plan(program, schedule, target)
+        text = llvm_text(planned)
+        return Built(code_key_of(text), build(planned, text))
 
 
 def _built_loops(nest: Any, schedule: Schedule, target: Target, known: set[str]) -> Built:

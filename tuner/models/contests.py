@@ -130,9 +130,9 @@ class Contests(AbstractContextManager["Contests"]):
 
         def attempt(answer: Answer) -> tuple[Answer, Built | None]:
             child, task = idle.get(), answer.task
-            request = task.workload.program, answer.schedule, task.target, set[str]()
+            request = "build_whole", task.workload.program, answer.schedule, task.target
             try:
-                return answer, child.request("build", *request, timeout_s=_BUILD_TIMEOUT_S)
+                return answer, child.request(*request, timeout_s=_BUILD_TIMEOUT_S)
             except _FAILURES:
                 return answer, None
             finally:

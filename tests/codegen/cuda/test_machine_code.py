@@ -37,7 +37,7 @@ def test_a_half_precision_product_loads_fragments_around_its_barrier_and_stores_
 
 def test_an_int8_product_uses_tensor_cores():
     loop = only_kernel(matmul(4096, 4096, 4096, **INTEGERS)).inner_loop
-    assert loop.count_of("IMMA") >= len(loop.opcodes) * 0.4 and not loop.count_of("IDP")
+    assert loop.count_of("IMMA") >= len(loop.opcodes) * 0.4 and not loop.count_of("IDP", "4A")
 
 
 @pytest.mark.parametrize("x_dtype", ["float32", "int8"])

@@ -85,6 +85,12 @@ def test_an_interrupt_stores_the_leaders(chain, one_contest, results, monkeypatc
 
 
 @pytest.mark.slow
+def test_a_tuned_model_with_a_new_kernel_is_saved_whole(chain, one_contest, tmp_path):
+    tw.compile_model(chain, seconds=600).save(tmp_path / "tuned.tw")
+    assert_right(tw.load(tmp_path / "tuned.tw"), chain)
+
+
+@pytest.mark.slow
 def test_a_crash_costs_one_contest():
     draft = Draft()
     graph = draft.graph(y=draft.dense(draft.input("x", 16, 32), draft.weight(32, 32)))
