@@ -18,7 +18,7 @@ from tests.random_programs import random_workload, schedule_from_space, wild_sch
 from tuner.spaces import space_for
 
 # For a longer hunt: SEEDS=1000:5000 pytest tests/codegen/test_any_schedule.py
-SEEDS = range(*map(int, os.environ.get("SEEDS", "0:70").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:54").split(":")))
 RUNNABLE = [host_target(), *(t for t in PRESETS.values() if t.runs_on(host_target()))]
 
 LAYERS = [

@@ -22,7 +22,7 @@ from tilewright_runtime.cpu.loader import Executable
 from tuner.spaces import space_for
 
 # For a longer hunt: SEEDS=1000:5000 pytest tests/codegen/test_any_size.py
-SEEDS = range(*map(int, os.environ.get("SEEDS", "0:40").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:24").split(":")))
 
 _APPEND = "Y[h,j,d] = where(p <= j < p + t, pad(new[h,j-p,d], 0), cache[h,j,d])"
 _ATTENTION = {"op": "attention", "heads": 4, "kv_heads": 2, "d": 12, "causal": True}

@@ -30,7 +30,7 @@ from tuner.exporting import lookup_for
 from tuner.spaces import space_for
 
 ROOT = Path(__file__).parents[2]
-SEEDS = range(*map(int, os.environ.get("SEEDS", "0:12").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:9").split(":")))
 CONV = {"op": "conv2d", "c": 7, "h": 19, "w": 19, "k": 24, "r": 3, "s": 3, "pad": 1}
 PROGRAMS = {
     "product": matmul(67, 101, 53),

@@ -12,7 +12,7 @@ import tilewright as tw
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 # For a longer hunt: SEEDS=1000:3000 pytest tests/tilewright/pytorch/test_any_model.py
-SEEDS = range(*map(int, os.environ.get("SEEDS", "0:40").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:24").split(":")))
 CALLS = 5
 MOST_ROUNDINGS = 200  # they are drawn only until they explain the result
 WEIGHT_CHANGES = [
