@@ -31,6 +31,7 @@ _NEARBY_VALUES = 16  # a point's neighbours move one parameter by up to this man
 _MOST_CHANGES = 4  # in one mutation
 _NEAR_CHANCE = 0.5  # that a change is a short step, and not a jump to any value
 _STEPS_PER_RANGE = 16  # the mean short step is the parameter's count of values over this
+_SMALL_COUNT = 8  # a number up to this is as round as a power of two
 _STOP_CHANCE = 0.7  # that a mutation ends once it has reached a valid point
 
 
@@ -187,10 +188,10 @@ def _parse_constraints(constraints: object, parameters: Collection[str]) -> list
 
 
 def _coordinates(values: list[Any]) -> Floats:
-    """Gives each value a row of up to two coordinates between 0 and 1.
+    """Gives each value a row of up to three coordinates between 0 and 1.
 
-    One is a number's place in the order. The other counts its factors of two, as hardware favours
-    round sizes. Values that are not numbers get none.
+    One is a number's place in the order. Hardware favours round sizes, so another counts its factors
+    of two, and the third says whether it is a power of two. Values that are not numbers get none.
     """
     columns = []
     if all(isinstance(value, numbers.Real) for value in values):
@@ -199,7 +200,8 @@ def _coordinates(values: list[Any]) -> Floats:
         twos = [max((value & -value).bit_length(), 1) for value in values]
         if len(set(twos)) < len(twos):
             columns.append(twos)
-    scaled = [(np.array(c) - min(c)) / (max(c) - min(c)) for c in columns if min(c) < max(c)]
+        columns.append([value > _SMALL_COUNT and value.bit_count() > 1 for value in values])
+    scaled = [(np.array(c, float) - min(c)) / (max(c) - min(c)) for c in columns if min(c) < max(c)]
     return np.array(scaled).reshape(len(scaled), len(values)).T
 
 

@@ -3,9 +3,9 @@
 import math
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from cost_model.ranking import RankingModel
+from cost_model.ranking import MOST_OPTIMISM, RankingModel
 from db.studies import StudyTrial
 from tensor_ir.errors import InputError, shown
 from tuner.parameters.best import BestConfig
@@ -17,14 +17,29 @@ _STARTS = 3  # this many of each other device's best configurations are tried fi
 _LOCAL_EVERY = 3  # one pick in this many is a neighbour of the best
 
 
+class Temper(NamedTuple):
+    """A temper says how far a search strays from its best. `benchmarks.replay --choose` compares some."""
+
+    most_optimism: float = MOST_OPTIMISM
+    local_trials: int = 15  # after so many without a gain, no neighbour of the best is favoured
+
+
+_USUAL_TEMPER = Temper()
+
+
 class ParameterSearch:
     """The search of one study on one device. It stores nothing itself."""
 
     def __init__(
-        self, space: ParameterSpace, seed: int, earlier: Iterable[StudyTrial] = (), device: str = ""
+        self,
+        space: ParameterSpace,
+        seed: int,
+        earlier: Iterable[StudyTrial] = (),
+        device: str = "",
+        temper: Temper = _USUAL_TEMPER,
     ) -> None:
         """Earlier trials on `device` count as results. Other devices' best are only tried first."""
-        self._space, self._device = space, device
+        self._space, self._device, self._temper = space, device, temper
         known = [(point, trial) for trial in earlier if (point := space.point(trial.config))]
         self._results = {point: trial.latency_s for point, trial in known if trial.device == device}
         foreign: dict[str, list[Point]] = {}
@@ -32,7 +47,7 @@ class ParameterSearch:
             if trial.device != device and trial.latency_s:
                 foreign.setdefault(trial.device, []).append(point)
         self._starts = [point for best in foreign.values() for point in best[:_STARTS]]
-        model = RankingModel(space.coordinates(), seed)
+        model = RankingModel(space.coordinates(), seed, temper.most_optimism)
         self._search = Search(space, space.features, seed, model, pool_size=_POOL)
         self._picks, self._effort = 0, 2 * _POOL
         self._awaited: set[Point] = set()
@@ -64,9 +79,13 @@ class ParameterSearch:
         return [self._space.config(point) for point in points]
 
     def _next(self) -> Point | None:
-        """Picks one point. Once there are enough results, some are neighbours of the best."""
+        """Picks one point. While the search gains, some are neighbours of the best."""
         self._picks += 1
-        is_local = self._picks % _LOCAL_EVERY == 0 and self.trials > RankingModel.least_results
+        is_local = (
+            self._picks % _LOCAL_EVERY == 0
+            and self.trials > RankingModel.least_results
+            and self._search.stalled < self._temper.local_trials
+        )
         effort, self._effort = self._effort, _EFFORT
         asked = self._search.ask(1, effort, is_local)
         self._awaited.update(asked)
