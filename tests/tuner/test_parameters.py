@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from cost_model.ranking import _labels
 from tuner.parameters.constraints import parse_constraint
 
 SIZES = {
@@ -37,6 +38,13 @@ def test_it_finds_the_optimum_within_the_constraints_without_repeats():
     assert all(config["x"] * config["y"] <= 1024 for config in seen)
     tw.tune_parameters(SIZES, again, trials=45, seed=3, constraints=FITS)
     assert again == seen
+
+
+def test_labels_keep_the_order_and_tell_a_gain_from_a_plateaus_noise():
+    noise, gain = (_labels(np.array([first, 1.01, 1.02, 3, 9, math.inf])) for first in (1, 0.3))
+    assert (np.diff(noise) > 0).all()
+    assert gain[1] - gain[0] > noise[1] - noise[0]
+    assert np.isfinite(_labels(np.full(8, math.inf))).all()
 
 
 @pytest.mark.parametrize("count", [1, 2, 14])
