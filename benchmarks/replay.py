@@ -29,6 +29,7 @@ Runs: TypeAlias = list[list[float]]  # for each seed, the ratio after each count
 
 _TRIALS = (50, 100)
 _CLOSE = 1.05
+_LEAST_SEEDS = 3
 _TEMPERS = [Temper(*values) for values in itertools.product((1.0, 2.0, 3.0), (15, 100))]
 
 
@@ -84,8 +85,8 @@ def main() -> None:
     paths = sorted(options.folder.glob("*.csv.gz"))
     if len(paths) < 1 + options.choose:
         parser.error(f"{options.folder} has {len(paths)} .csv.gz files, which is too few")
-    if options.seeds < 2:
-        parser.error("quartiles need at least two seeds")
+    if options.seeds < _LEAST_SEEDS:
+        parser.error(f"quartiles need at least {_LEAST_SEEDS} seeds")
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     with ProcessPoolExecutor() as pool:
 
