@@ -3,7 +3,7 @@
 python -m benchmarks.headline DATA_FOLDER
 python -m benchmarks.headline DATA_FOLDER --only suite prediction
 
-It takes about three hours on two cores, and nothing else may run. Each part is saved as it ends, so the
+It takes about two hours on two cores, and nothing else may run. Each part is saved as it ends, so the
 same command goes on after a stop or a failure. DATA_FOLDER holds benchdnn_conv.csv and
 benchdnn_matmul.csv, and the measured spaces in replay/.
 """
@@ -13,6 +13,7 @@ import json
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,36 +23,38 @@ from tensor_ir.targets.host_cpu import host_target
 REPORT, _MACHINE = "report.md", "machine.json"
 _MODELS = "resnet50 mobilenetv2 efficientnet-b0 minilm bert-base dinov2-small detr wav2vec2"
 _FILES = " ".join(f"{{output}}/models/{name}.onnx" for name in _MODELS.split())
-_TEN_SECONDS = "--seconds 10 --rounds 6"
+_EXPORTING = f"onnx_models {{output}}/models {_MODELS} > {{output}}/exported.txt"
+_TEN_SECONDS = "--seconds 10 --rounds 4"
 
 
 class Part(NamedTuple):
-    """A part is one section of the report. Its commands are modules of this package, with arguments."""
+    """A part is one section of the report. Its commands are modules of this package, with arguments.
+
+    The last command prints the figures. Those before it prepare files, and end in `> FILE`.
+    """
 
     title: str
-    commands: tuple[
-        str, ...
-    ]  # the last prints the figures; one that ends in `> FILE` prepares a file
+    commands: tuple[str, ...]
 
 
 PARTS = {
     "suite": Part("The suite", (f"libraries {_TEN_SECONDS} --output {{output}}/suite.json",)),
     "layers": Part("Layers of real networks", (
-        "layers {data} --seed 3 > {output}/sample.json",
+        "layers {data} --seed 3 --layers 24 > {output}/sample.json",
         f"libraries {{output}}/sample.json {_TEN_SECONDS} --output {{output}}/layers.json",
     )),
     "programs": Part("Programs that no rule was written for", (
         f"libraries programs --peers numpy {_TEN_SECONDS} --output {{output}}/programs.json",
     )),
-    "models": Part("Whole models", (f"onnx_models {{output}}/models {_MODELS}", f"whole_models {_FILES}")),
-    "tuned-models": Part("Whole models, tuned", (
-        f"onnx_models {{output}}/models {_MODELS}", f"whole_models {_FILES} --seconds 120",
-    )),
-    "lengths": Part("Sizes that change", ("ranges",)),
-    "sentences": Part("Sentences of mixed lengths", ("sentences onnx minilm bert-base --seconds 120",)),
+    "models": Part("Whole models", (_EXPORTING, f"whole_models {_FILES}")),
+    "tuned-models": Part("Whole models, tuned", (_EXPORTING, f"whole_models {_FILES} --seconds 60")),
+    "lengths": Part("Sizes that change", ("ranges --seconds 30 --each-seconds 5",)),
+    "sentences": Part("Sentences of mixed lengths", ("sentences onnx minilm bert-base --seconds 60",)),
     "low-precision": Part("Low precision", ("low_precision",)),
     "loops": Part("Plain loops", ("polybench",)),
-    "prediction": Part("With little or no tuning", ("prediction {data} --keep {output}/winners",)),
+    "prediction": Part("With little or no tuning", (
+        "prediction {data} --seed 7 --layers 20 --keep {output}/winners",
+    )),
     "ablation": Part("What pretraining is worth", ("ablation",)),
     "held-out": Part("On unseen hardware and programs", ("held_out",)),
     "lookups": Part("The cost of a lookup", ("model_costs lookups scoring",)),
@@ -61,19 +64,26 @@ PARTS = {
 }  # fmt: skip
 
 
-def run_part(part: Part, data: Path, output: Path) -> str:
-    """Runs a part's commands, and gives what the last printed. One that fails raises CalledProcessError."""
-    for command in part.commands:
-        line, _, file = command.partition(" > ")
-        module, *words = (word.format(data=data, output=output) for word in line.split())
-        arguments = [sys.executable, "-m", f"benchmarks.{module}", *words]
-        print(shlex.join(arguments[2:]), file=sys.stderr, flush=True)
-        printed = subprocess.run(
-            arguments, stdout=subprocess.PIPE, encoding="utf-8", check=True
-        ).stdout
-        if file:
-            Path(file.format(output=output)).write_text(printed, encoding="utf-8")
-    return printed
+def run_part(name: str, data: Path, output: Path) -> None:
+    """Runs those commands of a part whose files are missing. One that fails raises CalledProcessError.
+
+    What a command prints can be watched in a `.partial` file, which is renamed when it has ended well.
+    """
+    *preparing, measuring = PARTS[name].commands
+    for command in (*preparing, f"{measuring} > {{output}}/{name}.md"):
+        module, *words, _, file = (
+            word.format(data=data, output=output) for word in command.split()
+        )
+        if Path(file).exists():
+            continue
+        print(
+            f"{time.strftime('%H:%M')} {shlex.join([module, *words])}", file=sys.stderr, flush=True
+        )
+        partial = Path(f"{file}.partial")
+        with partial.open("wb") as printed:
+            arguments = [sys.executable, "-X", "utf8", "-m", f"benchmarks.{module}", *words]
+            subprocess.run(arguments, stdout=printed, check=True)
+        partial.replace(file)
 
 
 def write_report(output: Path) -> None:
@@ -110,13 +120,10 @@ def main() -> None:
     recorded.write_text(machine)
     failed = []
     for name in options.only:
-        if not (saved := options.output / f"{name}.md").exists():
-            try:
-                saved.write_text(
-                    run_part(PARTS[name], options.data, options.output), encoding="utf-8"
-                )
-            except subprocess.CalledProcessError:
-                failed.append(name)
+        try:
+            run_part(name, options.data, options.output)
+        except subprocess.CalledProcessError:
+            failed.append(name)
     write_report(options.output)
     print(f"The figures are in {options.output / REPORT}.")
     if failed:

@@ -21,7 +21,7 @@ from tuner.training.corpus import corpus
 _Description: TypeAlias = dict[str, Any]
 
 _MAX_FLOPS, _MAX_BYTES = 5e9, 256 * 2**20
-_LAYERS, _CONTRACTIONS, _DOUBLES = 60, 10, 5
+_CONTRACTION_EVERY, _DOUBLE_EVERY = 6, 12  # layers
 
 
 def main_shape(workload: Workload) -> list[int]:
@@ -36,7 +36,7 @@ def unseen_layers(folder: Path, count: int, seed: int) -> list[Workload]:
     return list(map(Workload.parse, itertools.islice(_unseen(descriptions), count)))
 
 
-def wide_sample(folder: Path, seed: int) -> list[_Description]:
+def wide_sample(folder: Path, seed: int, count: int) -> list[_Description]:
     """Layers that go round all networks, then contractions of high rank, then float64 products."""
     rng, layers = random.Random(seed), _layers(folder)
     rng.shuffle(layers)
@@ -51,8 +51,12 @@ def wide_sample(folder: Path, seed: int) -> list[_Description]:
         if layer["op"] == "matmul"
     )
     contractions = (_contraction(rng) for _ in itertools.count())
-    kinds = ((in_turn, _LAYERS), (contractions, _CONTRACTIONS), (doubles, _DOUBLES))
-    return [one for kind, count in kinds for one in itertools.islice(_unseen(kind), count)]
+    kinds = (
+        (in_turn, count),
+        (contractions, count // _CONTRACTION_EVERY),
+        (doubles, count // _DOUBLE_EVERY),
+    )
+    return [one for kind, own in kinds for one in itertools.islice(_unseen(kind), own)]
 
 
 def _unseen(descriptions: Iterable[_Description]) -> Iterator[_Description]:
@@ -114,8 +118,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="with benchdnn_conv.csv and benchdnn_matmul.csv")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--layers", type=int, default=60, help="a quarter as many others follow")
     options = parser.parse_args()
-    print(json.dumps(wide_sample(options.folder, options.seed), indent=1))
+    print(json.dumps(wide_sample(options.folder, options.seed, options.layers), indent=1))
 
 
 if __name__ == "__main__":

@@ -16,13 +16,15 @@ def run(tmp_path, monkeypatch):
     def started_by(*failing):
         started = []
 
-        def start(arguments, **_):
-            started.append(module := arguments[2].removeprefix("benchmarks."))
+        def start(arguments, stdout, **_):
+            started.append(
+                module := arguments[arguments.index("-m") + 1].removeprefix("benchmarks.")
+            )
+            stdout.write(f"| {module} |".encode())
             if module in failing:
                 raise subprocess.CalledProcessError(1, arguments)
             if module == "libraries":
                 (tmp_path / "suite.json").write_text(json.dumps([{"name": "a$^", "speedup": 1.5}]))
-            return subprocess.CompletedProcess(arguments, 0, f"| {module} |")
 
         monkeypatch.setattr(headline.subprocess, "run", start)
         words = [tmp_path, "--output", tmp_path, "--only", "suite", "loops", "service"]
@@ -37,6 +39,7 @@ def test_a_second_run_measures_only_what_failed(run, tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
         run("polybench")
     assert "tries them again: loops" in capsys.readouterr().err
+    assert "polybench" not in (tmp_path / headline.REPORT).read_text()
     assert run() == ["polybench"]
     report = (tmp_path / headline.REPORT).read_text()
     assert all(
