@@ -19,7 +19,7 @@ from tilewright_runtime.tensors import DTYPE_BYTES
 
 # Raise it with any change to the features or the estimate, of a CPU or a GPU. Stored features are
 # then worked out again, stored models are rebuilt, and the shipped one needs `make model`.
-FEATURE_LAYOUT = 3
+FEATURE_LAYOUT = 4
 
 _NESTS = 2  # the costliest ones are described in detail
 _OPERANDS = 2  # the reads of each of those that are described, beside its write

@@ -34,6 +34,7 @@ _CORES_TO_FILL_MEMORY = 8  # more get no more bandwidth from memory, unless that
 # and memory, and pays so many times their barrier, since data changes cores there too.
 _REACHED_SHARES, _BARRIER_FACTOR = (0.7, 0.7, 0.9), 1.5
 _MOST_SURPRISE = 4  # a figure further than this factor from the round one is taken for a mishap
+_CLOCK_ERROR = 1.25  # a clock that was measured too slow can make a core look so much faster
 
 
 class Rates(NamedTuple):
@@ -60,10 +61,13 @@ def rates_of(target: Target, measured: Calibration | None) -> Rates:
     barrier = (
         _BARRIER_FACTOR * measured.barrier_cycles if measured.threads > 1 else usual.fork_cycles
     )
+    operation_cycles = _whole_ports(1 / measured.multiply_adds)
+    # The probe of L1 stays well under its peak on some cores, and cores load as fast as they multiply.
+    load_cycles = min(_whole_ports(target.vector_bytes / measured.l1_bytes), operation_cycles)
     return Rates(
         _near(measured.cycles_per_s, usual.cycles_per_s),
-        _whole_ports(1 / measured.multiply_adds),
-        _whole_ports(target.vector_bytes / measured.l1_bytes),
+        operation_cycles,
+        load_cycles,
         tuple(_near(rate * share, round_figure) for rate, share, round_figure in reached),
         _near(measured.memory_bytes / measured.streamed_bytes, usual.streaming_cost),
         _near(barrier, usual.fork_cycles),
@@ -76,6 +80,9 @@ def _near(figure: float, round_figure: float) -> float:
 
 
 def _whole_ports(cycles: float) -> float:
-    """Rounds the cycles of an instruction to what a whole number of ports, or a shared one, would give."""
-    possible = (VECTOR_CYCLES * 2.0**power for power in range(-1, 3))
-    return min(possible, key=lambda own: max(own / cycles, cycles / own))
+    """Rounds the cycles of an instruction to what a whole number of ports, or a shared one, would give.
+
+    It rounds towards more ports, since a busy sibling thread makes a core look slower than it is.
+    """
+    possible = [VECTOR_CYCLES * 2.0**power for power in range(-1, 3)]
+    return max((own for own in possible if own <= _CLOCK_ERROR * cycles), default=possible[0])

@@ -43,6 +43,16 @@ def test_an_absurd_figure_counts_only_up_to_a_limit():
     assert rates_of(target, absurd).bytes_per_cycle == rates_of(target, slow).bytes_per_cycle
 
 
+@pytest.mark.parametrize(
+    ("multiply_adds", "l1_bytes", "cycles"),
+    [(2, 64, 0.5), (1.41, 34.4, 0.5), (1.1, 30, 1), (0.7, 20, 1), (1e9, 1e9, 0.25)],
+)
+def test_a_busy_sibling_thread_does_not_halve_the_ports(multiply_adds, l1_bytes, cycles):
+    measured = CALIBRATION._replace(multiply_adds=multiply_adds, l1_bytes=l1_bytes)
+    rates = rates_of(Task.parse(ROW, "cpu:avx2").target, measured)
+    assert (rates.operation_cycles, rates.load_cycles) == (cycles, cycles)
+
+
 def test_it_is_stored_with_its_target_and_changes_no_key(results, db_path):
     task = Task.parse(ROW, "cpu:neon", 2)
     results.register(task)
