@@ -6,7 +6,7 @@ python -m benchmarks.replay FOLDER --choose --seeds 20 --first-seed 1000
 Each `.csv.gz` in the folder has one configuration a row, and `time_ms`, empty where it failed. The
 search sees only the times that it asks for. A figure is the best time found over the optimum.
 
-`--choose` tries several tempers of the search. It gives each space the one that did best on the
+`--choose` tries several settings of the exploration. It gives each space the one that did best on the
 other spaces, which shows what to expect on a space that had no say in the settings.
 """
 
@@ -23,14 +23,14 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tuner.parameters.space import ParameterSpace
-from tuner.parameters.study import ParameterSearch, Temper
+from tuner.parameters.study import Exploration, ParameterSearch
 
 Runs: TypeAlias = list[list[float]]  # for each seed, the ratio after each count of trials
 
 _TRIALS = (50, 100)
 _CLOSE = 1.05
 _LEAST_SEEDS = 3
-_TEMPERS = [Temper(*values) for values in itertools.product((1.0, 2.0, 3.0), (15, 100))]
+_EXPLORATIONS = [Exploration(*values) for values in itertools.product((1.0, 2.0, 3.0), (15, 100))]
 
 
 @functools.cache
@@ -45,10 +45,10 @@ def _read(path: Path) -> tuple[ParameterSpace, dict[tuple[int, ...], float]]:
     return ParameterSpace(configs), ratios
 
 
-def replay(path: Path, temper: Temper, seed: int) -> list[float]:
+def replay(path: Path, exploration: Exploration, seed: int) -> list[float]:
     """Runs one search, and gives the best found over the optimum after each count of trials."""
     space, ratios = _read(path)
-    search, seen = ParameterSearch(space, seed, temper=temper), [math.inf]
+    search, seen = ParameterSearch(space, seed, exploration=exploration), [math.inf]
     while len(seen) <= max(_TRIALS) and min(seen) > 1 and (asked := search.ask(1)):
         seen.append(ratios[tuple(asked[0].values())])
         search.tell(asked[0], seen[-1] if math.isfinite(seen[-1]) else None)
@@ -63,12 +63,12 @@ def _row(path: Path, runs: Runs) -> str:
     return f"| {path.name.removesuffix('.csv.gz')} | {' | '.join(cells)} | {close:.0%} |"
 
 
-def _chosen(paths: Sequence[Path], runs_of: Callable[[Path, Temper], Runs]) -> Temper:
-    """Gives the temper with the least geometric mean on these spaces."""
+def _chosen(paths: Sequence[Path], runs_of: Callable[[Path, Exploration], Runs]) -> Exploration:
+    """Gives the exploration with the least geometric mean on these spaces."""
     return min(
-        _TEMPERS,
-        key=lambda temper: statistics.geometric_mean(
-            ratio for path in paths for run in runs_of(path, temper) for ratio in run
+        _EXPLORATIONS,
+        key=lambda exploration: statistics.geometric_mean(
+            ratio for path in paths for run in runs_of(path, exploration) for ratio in run
         ),
     )
 
@@ -91,17 +91,17 @@ def main() -> None:
     with ProcessPoolExecutor() as pool:
 
         @functools.cache
-        def runs_of(path: Path, temper: Temper) -> Runs:
-            return list(pool.map(functools.partial(replay, path, temper), seeds))
+        def runs_of(path: Path, exploration: Exploration) -> Runs:
+            return list(pool.map(functools.partial(replay, path, exploration), seeds))
 
         counts = " | ".join(f"quartiles after {count} trials" for count in _TRIALS)
         print(f"| space | {counts} | within {_CLOSE - 1:.0%} |\n|---|---|---|---|")
         for path in paths:
             if options.choose:
-                temper = _chosen([other for other in paths if other != path], runs_of)
-                print(_row(path, runs_of(path, temper)), temper, flush=True)
+                exploration = _chosen([other for other in paths if other != path], runs_of)
+                print(_row(path, runs_of(path, exploration)), exploration, flush=True)
             else:
-                print(_row(path, runs_of(path, Temper())), flush=True)
+                print(_row(path, runs_of(path, Exploration())), flush=True)
         if options.choose:
             print(f"\nOn all spaces, the best is {_chosen(paths, runs_of)}.")
 

@@ -17,14 +17,14 @@ _STARTS = 3  # this many of each other device's best configurations are tried fi
 _LOCAL_EVERY = 3  # one pick in this many is a neighbour of the best
 
 
-class Temper(NamedTuple):
-    """A temper says how far a search strays from its best. `benchmarks.replay --choose` compares some."""
+class Exploration(NamedTuple):
+    """An exploration says how far a search strays from its best; `benchmarks.replay` compares some."""
 
     most_optimism: float = MOST_OPTIMISM
     local_trials: int = 15  # after so many without a gain, no neighbour of the best is favoured
 
 
-_USUAL_TEMPER = Temper()
+_USUAL_EXPLORATION = Exploration()
 
 
 class ParameterSearch:
@@ -36,10 +36,10 @@ class ParameterSearch:
         seed: int,
         earlier: Iterable[StudyTrial] = (),
         device: str = "",
-        temper: Temper = _USUAL_TEMPER,
+        exploration: Exploration = _USUAL_EXPLORATION,
     ) -> None:
         """Earlier trials on `device` count as results. Other devices' best are only tried first."""
-        self._space, self._device, self._temper = space, device, temper
+        self._space, self._device, self._exploration = space, device, exploration
         known = [(point, trial) for trial in earlier if (point := space.point(trial.config))]
         self._results = {point: trial.latency_s for point, trial in known if trial.device == device}
         foreign: dict[str, list[Point]] = {}
@@ -47,7 +47,7 @@ class ParameterSearch:
             if trial.device != device and trial.latency_s:
                 foreign.setdefault(trial.device, []).append(point)
         self._starts = [point for best in foreign.values() for point in best[:_STARTS]]
-        model = RankingModel(space.coordinates(), seed, temper.most_optimism)
+        model = RankingModel(space.coordinates(), seed, exploration.most_optimism)
         self._search = Search(space, space.features, seed, model, pool_size=_POOL)
         self._picks, self._effort = 0, 2 * _POOL
         self._awaited: set[Point] = set()
@@ -84,7 +84,7 @@ class ParameterSearch:
         is_local = (
             self._picks % _LOCAL_EVERY == 0
             and self.trials > RankingModel.least_results
-            and self._search.stalled < self._temper.local_trials
+            and self._search.stalled < self._exploration.local_trials
         )
         effort, self._effort = self._effort, _EFFORT
         asked = self._search.ask(1, effort, is_local)
