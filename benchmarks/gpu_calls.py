@@ -102,7 +102,10 @@ def main() -> None:
     parser.add_argument("--stand-in", action="store_true", help="launch nothing; needs no GPU")
     is_real = not parser.parse_args().stand_in
     with contextlib.nullcontext() if is_real else _idle_stand_in():
-        name = Task.parse(_ADD, "cuda").target.name
+        try:
+            name = Task.parse(_ADD, "cuda").target.name
+        except tw.InputError as error:
+            parser.exit(2, f"error: {error}\n")
         times_s = host_times_s(_calls(is_real))
     print(f"Host time of one call on {name}" + ("" if is_real else ", with nothing launched"))
     for what, seconds in times_s.items():
