@@ -25,7 +25,10 @@ class _Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Storage:
-    """The storage of an array. If it `is_private`, each thread has its own."""
+    """A storage is the part of a local array that has memory: a window on some axes, and all of the rest.
+
+    If it `is_private`, each thread has a copy of its own.
+    """
 
     array: Array
     windows: dict[int, _Window] = field(default_factory=dict)  # by axis

@@ -90,7 +90,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """What compiling in a lower precision has done to a model, on one input."""
+    """An accuracy says how far a lower precision has moved a model's outputs, on one input."""
 
     precision: str
     instructions: tuple[str, ...]  # for dot products; without any it computes in float32
