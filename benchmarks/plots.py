@@ -22,6 +22,6 @@ def draw_speedups(results: Sequence[Mapping[str, Any]], path: Path) -> None:
     axes.set_yticks(rows, [result["name"] for result in ordered], parse_math=False)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.margins(x=0.12, y=0.01)
+    axes.margins(x=0.25, y=0.01)
     axes.set_xlabel("speed over that of the fastest peer")
     figure.savefig(path)
