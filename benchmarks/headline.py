@@ -3,7 +3,7 @@
 python -m benchmarks.headline DATA_FOLDER
 python -m benchmarks.headline DATA_FOLDER --only suite prediction
 
-It takes about two hours on two cores, and nothing else may run. Each part is saved as it ends, so the
+It takes over two hours on two cores, and nothing else may run. Each part is saved as it ends, so the
 same command goes on after a stop or a failure. DATA_FOLDER holds benchdnn_conv.csv and
 benchdnn_matmul.csv, and the measured spaces in replay/.
 """
