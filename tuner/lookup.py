@@ -25,9 +25,6 @@ from tuner.training.refreshing import prior_for
 _WITH_EXEMPLARS, _WITH_NEIGHBOURS = 0.6, 0.3
 # A range takes a search for each piece, and one with no reduction has few choices that matter.
 _FOR_LIGHT_RANGES = 0.25
-# Candidates of several nests are dearer and have more choices, so in equal time a search would hardly
-# start. Past the effort of a nest with its padding, it takes longer instead, up to so many times.
-_SIMPLE_EFFORT, _MOST_EXTRA_TIME = 1.5, 2.5
 _TRUST = 1.12  # a neighbour's winner was measured, so it wins unless predicted this much slower
 
 
@@ -109,8 +106,7 @@ def _predicted(
     """Searches under the model alone, and gives the best schedule with its predicted seconds."""
     space = space_for(program, target)
     search = schedule_search(space, prior)
-    extra_time = min(max(space.effort / _SIMPLE_EFFORT, 1), _MOST_EXTRA_TIME)
-    effort = backend_for(target).lookup_effort * extra_time / space.effort
+    effort = backend_for(target).lookup_effort / space.effort
     if program.sizing and _only_maps(program):
         effort *= _FOR_LIGHT_RANGES
     if has_neighbours:
