@@ -64,7 +64,7 @@ def torch_device(cupy, monkeypatch):
     torch = pytest.importorskip("torch")
     if ON_HARDWARE:
         return "cuda"
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True))
     monkeypatch.setattr(
         torch._C, "_cuda_getCurrentRawStream", lambda _: TORCH_STREAM, raising=False
     )

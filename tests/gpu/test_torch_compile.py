@@ -19,7 +19,7 @@ def test_a_region_is_one_cuda_graph_that_follows_its_weights(cupy, torch_device,
     monkeypatch.setattr(judging, "_SLOWEST_KEPT_RATIO", float("inf"))
     if not ON_HARDWARE:
         monkeypatch.setattr(devices, "_is_gpu", lambda device: True)
-        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+        monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False))
     nn = torch.nn
     layers = nn.Embedding(10, 8), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 4)
     model, ids = (
