@@ -17,7 +17,7 @@ from tensor_ir.expression import DISPLACED, WORD, Const, IndexTest, IndexValue, 
 from tensor_ir.instructions.costs import spare_registers, update_cost
 from tensor_ir.instructions.table import WORD_BYTES
 from tensor_ir.plan.formula import Apply, Formula
-from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE, SHARED_PARTS, Nest, Plan, Storage
+from tensor_ir.plan.nest import SHARED_PARTS, Nest, Plan, Storage, is_shuffled_slope
 from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import LoopKind
 from tilewright_runtime.caching import Memo
@@ -229,8 +229,9 @@ class _Tile:
             if buffer.storage is Storage.ARGUMENT and vector_bytes > _ALIGNED_BYTES:
                 return _Work(masking, 1 + vector_bytes / _STRADDLING_BYTES)
             return _Work(masking, 1.0)
-        if slope is not None and 1 < slope <= MAX_SHUFFLED_STRIDE:
-            return _Work(masking * slope, slope * _LOADS_PER_STRIDE, slope)
+        if slope is not None and is_shuffled_slope(slope):
+            pieces = abs(slope)
+            return _Work(masking * pieces, pieces * _LOADS_PER_STRIDE, pieces)
         if slope is not None and not read.border:
             for axis, count in copies.items():
                 if axis != vector and buffer.slope(read, axis) == 1:  # the tile is transposed

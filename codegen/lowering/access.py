@@ -4,7 +4,7 @@ The instructions depend on the *slope*, which is how far the address moves from 
 
     0                               one scalar, which is broadcast where it is used
     1                               one vector, masked at an edge
-    2 to MAX_SHUFFLED_STRIDE        for a load, several vectors and a shuffle
+    short, forwards or backwards    for a load, the vectors that it spans and a shuffle
     other, if an unrolled loop      a vector along that loop for each lane, and a transpose in registers
       walks along memory
     anything else                   a gather or a scatter
@@ -24,12 +24,12 @@ from codegen.lowering.evaluator import Point
 from codegen.lowering.integers import Integers, Parts
 from codegen.lowering.shuffles import (
     columns_from_rows,
-    every_nth,
+    picked,
     power_of_two_above,
     rows_from_columns,
 )
 from tensor_ir.index import Index
-from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE, Loops
+from tensor_ir.plan.nest import Loops, is_shuffled_slope
 from tensor_ir.rounding import ceil_div
 from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 
@@ -122,7 +122,7 @@ class TileMemory:
             return self._load(
                 access, address, lanes, None if access.has_slack else self.mask(point)
             )
-        is_shuffled = parts.irregular is None and 1 < parts.slope <= MAX_SHUFFLED_STRIDE
+        is_shuffled = parts.irregular is None and is_shuffled_slope(parts.slope)
         if is_shuffled and not self._is_tail(point):
             return self._load_strided(access, address, parts.slope, active, inside)
         if is_regular and not self._is_tail(point):
@@ -238,26 +238,31 @@ class TileMemory:
     def _load_strided(
         self, access: Access, address: Address, stride: int, active: int, inside: Value | None
     ) -> Value:
-        """Loads the whole span that the active lanes lie in, and keeps every `stride`-th element.
+        """Loads the whole span that the active lanes lie in, and picks each lane's element from it.
 
-        If only the lanes `inside` may be read, each of those lets in just its own element.
+        The last piece overlaps the one before, so that it needs no mask. If only the lanes `inside`
+        may be read, each of those lets in just its own element.
         """
-        b, lanes, needed = self.b, self.integers.lanes, stride * (active - 1) + 1
+        b, lanes = self.b, self.integers.lanes
+        offsets = [lane * stride for lane in range(active)]
+        first, end = min(offsets), max(offsets) + 1
+        starts = [*range(first, end - lanes, lanes), max(first, end - lanes)]
+        places = [
+            next((n, offset - start) for n, start in enumerate(starts) if offset < start + lanes)
+            for offset in offsets
+        ]
         pieces = []
-        for at in range(0, needed, lanes):
-            mask: Value | None = lane_mask(lanes, needed - at)
+        for number, start in enumerate(starts):
+            mask: Value | None = lane_mask(lanes, end - start)
             if inside is not None and inside.type.lanes == 1:
                 mask = b.splat(b.all_of([inside, mask]) or inside, lanes)
             elif inside is not None:
-                own = [
-                    n // stride if n % stride == 0 and n < needed else lanes
-                    for n in range(at, at + lanes)
-                ]
-                mask = b.shuffle([inside, Literal(inside.type, False)], own)
-            pieces.append(
-                self._load(access, address._replace(offset=address.offset + at), lanes, mask)
-            )
-        return every_nth(b, pieces, stride)
+                owners = {at: lane for lane, (piece, at) in enumerate(places) if piece == number}
+                picks = [owners.get(at, lanes) for at in range(lanes)]
+                mask = b.shuffle([inside, Literal(inside.type, False)], picks)
+            piece_address = address._replace(offset=address.offset + start)
+            pieces.append(self._load(access, piece_address, lanes, mask))
+        return picked(b, pieces, places)
 
     def _load_transposed(self, access: Access, point: Point, counter: str) -> Value:
         """Loads a row along `counter` for each lane, and gives this point's column of them.

@@ -98,14 +98,12 @@ def columns_from_rows(b: Builder, rows: Sequence[Value], lanes: int) -> list[Val
     return vectors
 
 
-def every_nth(b: Builder, vectors: Sequence[Value], stride: int) -> Value:
-    """Gives every `stride`-th lane of the vectors laid end to end."""
+def picked(b: Builder, vectors: Sequence[Value], places: Sequence[tuple[int, int]]) -> Value:
+    """Gives a vector whose first lanes come from `places`, each the number of a vector and of its lane."""
     lanes = vectors[0].type.lanes
-    result = b.shuffle(
-        vectors[:1], [n * stride if n * stride < lanes else -1 for n in range(lanes)]
-    )
+    places = [*places, *[(0, -1)] * (lanes - len(places))]
+    result = b.shuffle(vectors[:1], [at if source == 0 else -1 for source, at in places])
     for number, vector in enumerate(vectors[1:], start=1):
-        places = (divmod(lane * stride, lanes) for lane in range(lanes))
         picks = [
             lanes + at if source == number else lane for lane, (source, at) in enumerate(places)
         ]

@@ -14,7 +14,7 @@ from search_space.cpu.draft import Tile
 from search_space.cpu.ranges import unsuited_vector_axes
 from tensor_ir.expression import Read
 from tensor_ir.instructions.costs import spare_registers
-from tensor_ir.plan.nest import MAX_SHUFFLED_STRIDE
+from tensor_ir.plan.nest import is_shuffled_slope
 from tensor_ir.rounding import ceil_div
 
 if TYPE_CHECKING:
@@ -214,8 +214,8 @@ def _memory_cost(
     slopes = access.slopes
     count, slope = vectors if vector in slopes else 1, slopes.get(vector, 0)
     if slope not in (0, 1) and not access.is_packable:
-        if slope is not None and 0 < slope <= MAX_SHUFFLED_STRIDE:
-            count *= _SHUFFLE_COST * slope * (1 + access.is_masked)
+        if slope is not None and is_shuffled_slope(slope):
+            count *= _SHUFFLE_COST * abs(slope) * (1 + access.is_masked)
         elif access.is_masked or slope is None:
             count *= _GATHER_COST * lanes
         elif slopes.get(partner) == 1:  # it is transposed in registers

@@ -35,6 +35,11 @@ WALKING = (*CONCURRENT, LoopKind.SERIAL)  # loops that walk from tile to tile; t
 _COPY_UNIT = 16  # elements: each copy of a panel is a multiple of this, so all are aligned alike
 
 
+def is_shuffled_slope(slope: int) -> bool:
+    """Says whether a CPU loads lanes that lie so far apart, in either direction, by shuffling vectors."""
+    return slope not in (0, 1) and abs(slope) <= MAX_SHUFFLED_STRIDE
+
+
 class Storage(StrEnum):
     """The kinds of memory in which a buffer can lie."""
 
