@@ -10,6 +10,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple, cast
 
+from codegen.lowering.functions import LARGEST_MULTIPLIED_EXPONENT
 from cost_model import machine
 from cost_model.pricing import priced_as
 from cost_model.words import later_parts, outer_steps, run_length, shift_steps, word_operations
@@ -25,8 +26,6 @@ from tilewright_runtime.tensors import DTYPE_BYTES
 
 # These count simple vector operations.
 _INDEX_OPERATIONS = 2.0  # to compute or test an index
-_GENERAL_POWER_OPERATIONS = 25  # for a power whose exponent is not one of `_SMALL_EXPONENTS`
-_SMALL_EXPONENTS = (2, 3, 4)
 _MASKING_OPERATIONS, _EMULATED_MASKING_OPERATIONS = 3.0, 6.0  # for a read that may pass a border
 _GATHER_ADDRESS_OPERATIONS = 8  # for an access whose lanes are not evenly spaced
 _INTEGER_UPDATE_OPERATIONS = 1  # beyond one, to multiply int32 and add the product
@@ -37,19 +36,20 @@ _EXTREME_OPERATIONS = 3  # to update a maximum or a minimum
 _BROADCAST_LOADS = 0.6
 _LOADS_PER_STRIDE = 1.5  # of a strided vector that is loaded whole and shuffled
 _GATHER_LOADS_PER_LANE = 2.0
-_STORE_LOADS = 2  # what a store costs
+_STORE_LOADS = 3  # what a store costs
 _SPILL_LOADS = 3  # for each use of a register that has spilled
 
 _ALIGNED_BYTES = 16  # a wider vector of a caller's array may straddle two cache lines
 _STRADDLING_BYTES = 96  # such a vector costs one more load for each this many of its bytes
 _TRANSPOSE_SHUFFLES_PER_LEVEL, _TRANSPOSE_SHUFFLES_PER_LOAD = 1.5, 0.5
 
-_UNHIDDEN_SHARE = 0.08  # of the shorter of arithmetic and load time, what the longer does not hide
+_UNHIDDEN_SHARE = 0.15  # of the shorter of arithmetic and load time, what the longer does not hide
+_SHUFFLE_SHARE = 0.5  # of an arithmetic unit's time, since shuffles have ports of their own too
 _FORMULA_STEPS_PER_REGISTER = 8  # a longer formula needs more registers for its temporaries
-_DRAINING_LATENCIES = 3  # of an FMA, waited for at the end of each pass of a reduction
+_DRAINING_LATENCIES = 1  # of an FMA, waited for at the end of each pass of a reduction
 _FORWARDING_LATENCIES = 2  # of an FMA, waited for when a recurrence passes through memory
 _PREDICTED_TRIPS = 24  # the end of a longer loop is mispredicted
-_TRIP_CYCLES = 0.25
+_TRIP_CYCLES = 0.5
 _NEST_CYCLES = 5  # of any run of a nest
 _EDGE_CODE_SHARE = 0.7  # the code of an edge tile, relative to that of the whole tile
 
@@ -118,9 +118,17 @@ def _function_operations(formula: Formula, step: Apply) -> float:
         return word_operations(formula, step)
     if step.function == "pow":
         exponent = formula.steps[step.arguments[-1]]
-        if isinstance(exponent, Const) and exponent.value not in _SMALL_EXPONENTS:
-            return _GENERAL_POWER_OPERATIONS
+        if isinstance(exponent, Const):
+            return _power_operations(exponent.value)
     return machine.FUNCTION_COSTS.get(priced_as(formula, step), 1)
+
+
+def _power_operations(exponent: float) -> float:
+    """Counts the operations of a power: squarings and a root if they will do, or else a logarithm."""
+    costs, size = machine.FUNCTION_COSTS, abs(exponent)
+    if size > LARGEST_MULTIPLIED_EXPONENT or 2 * size % 1:
+        return costs["log"] + costs["exp"]
+    return math.log2(max(size, 1)) + costs["sqrt"] * bool(size % 1) + costs["div"] * (exponent < 0)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -173,7 +181,7 @@ class _Tile:
 
     def cycles(self, work: _Work) -> float:
         """Gives the cycles that the busiest unit needs for some work."""
-        arithmetic = (work.operations + work.shuffles) * self._operation_cycles
+        arithmetic = (work.operations + _SHUFFLE_SHARE * work.shuffles) * self._operation_cycles
         memory = work.memory * self._load_cycles
         issue = sum(work) / machine.INSTRUCTIONS_PER_CYCLE
         return max(arithmetic, memory, issue) + _UNHIDDEN_SHARE * min(arithmetic, memory)

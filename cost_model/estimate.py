@@ -1,8 +1,8 @@
 """Estimates a CPU plan's latency from its instructions, cache traffic and task balance.
 
 A launch is a nest at the root of the plan, with all that is placed inside it. Launches run one
-after another. Within each, arithmetic (`compute`) and the moving of data (`traffic`) mostly
-overlap.
+after another. Within each, arithmetic (`compute`) and the moving of data (`traffic`) partly
+overlap. The shares and the costs of instructions are round values near a fit to the shipped trials.
 """
 
 import math
@@ -19,9 +19,13 @@ from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 from tilewright_runtime.caching import cached_property
 from tilewright_runtime.tensors import DTYPE_BYTES
 
-_UNHIDDEN = 0.3  # of the shorter of arithmetic and memory time, what the longer does not hide
+_UNHIDDEN = 0.4  # of the shorter of arithmetic and memory time, what the longer does not hide
+_LEVEL_SHARE = 0.5  # of each cache level's time, what does not overlap that of the others
+# A byte that is loaded again costs this share of its first load. Arithmetic hides most reloads, and
+# a real cache keeps a part of what outgrows it.
+_RELOAD_SHARE = 0.2
 # Of two kernels that are otherwise equal, the shorter is kinder to the caches and the compiler.
-_SLOWDOWN_PER_INSTRUCTION = 1.5e-5
+_SLOWDOWN_PER_INSTRUCTION = 5e-6
 _STRAGGLING = 0.12  # of one task: how long threads wait for the slowest, on a busy machine
 _MOST_CLAIMS = 64  # of one thread, which claims several tasks at a time when there are many
 _RESIDENT_SHARE = 0.8  # data that takes no more of a cache than this stays there between calls
@@ -58,9 +62,7 @@ class LaunchCost:
     @cached_property
     def cycles(self) -> float:
         """Gives the longer of arithmetic and memory time, with the part of the other that shows."""
-        slowest = max(self.memory_cycles)
-        memory = slowest + _UNHIDDEN * (sum(self.memory_cycles) - slowest)
-        unhidden = _UNHIDDEN
+        memory, unhidden = _LEVEL_SHARE * sum(self.memory_cycles), _UNHIDDEN
         stages = [cost for cost in self.nests if not cost.nest.is_pack]
         if len(stages) > 1:
             # Fused stages take turns, so memory idles during some of them, unless those prefetch.
@@ -131,18 +133,19 @@ def _launch_cost(
 
     nests, traffic = tuple(_nest_costs(plan, launch, 1, rates)), Traffic(plan, launch)
     moved = _moved_bytes(plan, launch, traffic, working_bytes, threads, rates)
-    touched = traffic.at(0)
-    cold_bytes = sum(
-        min(touched[name].moved_bytes, plan.buffers[name].size_bytes)
-        for name in cold.intersection(touched)
+    first_loads = {
+        name: min(footprint.moved_bytes, plan.buffers[name].size_bytes)
+        for name, footprint in traffic.at(0).items()
         if plan.buffers[name].storage is not Storage.LOCAL
-    )
+    }
+    first_bytes = sum(first_loads.values())
+    cold_bytes = sum(first_loads[name] for name in cold.intersection(first_loads))
     moved = tuple(max(size * launch.space.triangle_share, cold_bytes) for size in moved)
     stream_gain = 1 + _STREAM_GAIN * (read_streams(plan, launch) - 1)
     # Each core has its own L1 and L2, but all of them share the bandwidth of memory.
     speedups = (speedup, speedup, min(speedup * stream_gain, rates.cores_to_fill_memory))
     memory_cycles = tuple(
-        size / rate / cores
+        (size - (1 - _RELOAD_SHARE) * max(size - first_bytes, 0)) / rate / cores
         for size, rate, cores in zip(moved, rates.bytes_per_cycle, speedups, strict=True)
     )
     compute_cycles = sum(cost.cycles for cost in nests) / speedup

@@ -9,30 +9,16 @@ import math
 import struct
 from typing import NamedTuple
 
+from cost_model.accesses import access_features
 from cost_model.conditions import USUAL_CONDITIONS, Conditions
-from cost_model.estimate import Estimate, NestCost, estimate, read_streams
-from tensor_ir.expression import Read
-from tensor_ir.plan.nest import Buffer, Nest, Plan, PlannedLoop, Storage
-from tensor_ir.schedule import LoopKind
-from tensor_ir.targets.cpu import CACHE_LINE_BYTES
-from tilewright_runtime.tensors import DTYPE_BYTES
+from cost_model.estimate import Estimate, LaunchCost, NestCost, estimate, read_streams
+from tensor_ir.plan.nest import Plan
 
 # Raise it with any change to the features or the estimate, of a CPU or a GPU. Stored features are
 # then worked out again, stored models are rebuilt, and the shipped one needs `make model`.
-FEATURE_LAYOUT = 4
+FEATURE_LAYOUT = 5
 
 _NESTS = 2  # the costliest ones are described in detail
-_OPERANDS = 2  # the reads of each of those that are described, beside its write
-_PAGE_BYTES = 4096
-_LONGEST_LANE_JUMP = 8  # elements; longer ones all look alike
-_STORAGES = list(Storage)
-_ACCESS_FEATURES = (
-    "storage", "lane_jump", "inner_jump", "tile_jump", "task_jump", "row_jump",
-    "inner_aliasing", "row_aliasing",
-)  # fmt: skip
-_ACCESS_NAMES = [
-    [f"{role}_{name}" for name in _ACCESS_FEATURES] for role in ("first", "second", "written")
-]
 
 
 class Features(NamedTuple):
@@ -115,7 +101,11 @@ def named_features(plan: Plan, costs: Estimate) -> dict[str, float]:
         features[f"{name}_over_l1"] = math.log2(
             main.traffic.occupied_bytes(depth) / target.l1_bytes
         )
-    details = [_nest_features(plan, cost, nest_cycles) for cost in nests[:_NESTS]]
+    launch_of = {cost.nest: launch for launch in launches for cost in launch.nests}
+    details = [
+        _nest_features(plan, cost, nest_cycles) | _launch_features(launch_of[cost.nest], total)
+        for cost in nests[:_NESTS]
+    ]
     for number in range(_NESTS):
         names = _numbered(number, tuple(details[0]))
         values = details[number].values() if number < len(details) else [math.nan] * len(names)
@@ -145,18 +135,25 @@ def _numbered(number: int, names: tuple[str, ...]) -> list[str]:
     return [f"nest{number}_{name}" for name in names]
 
 
+def _launch_features(launch: LaunchCost, total: float) -> dict[str, float]:
+    """Describes the launch that a nest runs in. `total` is the cycles of all launches."""
+    touched_bytes = sum(footprint.moved_bytes for footprint in launch.traffic.at(0).values())
+    features = {
+        "launch_share": launch.cycles / total,
+        "launch_compute_share": launch.compute_cycles / launch.cycles,
+        "launch_tasks": math.log2(launch.tasks),
+    }
+    for level, moved_bytes in enumerate(launch.traffic_bytes, 1):
+        features[f"launch_l{level}_reloads"] = moved_bytes / touched_bytes
+    return features
+
+
 def _nest_features(plan: Plan, cost: NestCost, nest_cycles: float) -> dict[str, float]:
     """Describes one nest's register tile and accesses. `nest_cycles` is the total over all nests."""
     nest, space, compute = cost.nest, cost.nest.space, cost.compute
     vector = space.vector.axis if space.vector else ""
-    walking = [
-        loop
-        for loop in space.loops
-        if loop.kind in (LoopKind.PARALLEL, LoopKind.SERIAL) and loop.trips > 1
-    ]
     rows = [loop for loop in space.unrolled if loop.axis != vector and not loop.reduces]
-    outer = [loop for loop in space.loops[: space.tile_depth] if loop.trips > 1]
-    features = {
+    return {
         "share": cost.cycles / nest_cycles,
         "is_pack": nest.is_pack,
         "reduces": bool(nest.reducer),
@@ -178,63 +175,5 @@ def _nest_features(plan: Plan, cost: NestCost, nest_cycles: float) -> dict[str, 
         "passes": math.log2(compute.passes),
         "prefetch": math.log2(1 + nest.memory.prefetch_bytes),
         "read_streams": read_streams(plan, nest),
-        **_store_features(plan, nest, vector),
-        "inner_trips": math.log2(walking[-1].trips) if walking else 0,
+        **access_features(plan, nest),
     }
-    # The reads that move along the vector axis come first.
-    operands = sorted(nest.formula.reads, key=lambda read: vector not in read.slopes)[:_OPERANDS]
-    missing = [None] * (_OPERANDS - len(operands))
-    accesses = [*operands, *missing, nest.write]
-    # These loops decide an access's locality, through how far it jumps from one trip to the next.
-    deciding = [loops[-1] if loops else None for loops in (walking, outer, space.parallel, rows)]
-    for names, access in zip(_ACCESS_NAMES, accesses, strict=True):
-        values = [math.nan] * len(names)
-        if access:
-            values = _access_features(plan.buffers[access.tensor], access, vector, deciding)
-        features.update(zip(names, values, strict=True))
-    return features
-
-
-def _store_features(plan: Plan, nest: Nest, vector: str) -> dict[str, float]:
-    """Describes the shape of what one register tile stores.
-
-    A tile that writes parts of lines, in many distant rows, fetches each line several times.
-    """
-    buffer, run, rows = plan.buffers[nest.write.tensor], 1, 1
-    for axis, (length, *_) in nest.space.tile_lengths.items():
-        slope = buffer.slope(nest.write, axis)
-        if slope == 1:
-            run *= length
-        elif slope:
-            rows *= length
-    lane_bytes = (buffer.slope(nest.write, vector) or 0) * DTYPE_BYTES[buffer.dtype]
-    return {
-        "stored_lines": run * DTYPE_BYTES[buffer.dtype] / CACHE_LINE_BYTES,
-        "stored_rows": rows,
-        "stored_lane_distance": math.log2(1 + abs(lane_bytes)),
-        "stored_lane_aliasing": math.log2(math.gcd(lane_bytes, _PAGE_BYTES)),
-    }
-
-
-def _access_features(
-    buffer: Buffer, access: Read, vector: str, deciding: list[PlannedLoop | None]
-) -> list[float]:
-    """Describes one read or write, in the order of `_ACCESS_FEATURES`.
-
-    A jump is how far its address moves in one trip of a `deciding` loop. Aliasing is the largest
-    power of two in a jump, up to a page: rows that are a multiple of a page apart compete for one
-    cache set.
-    """
-    item_bytes, lane_slope = DTYPE_BYTES[buffer.dtype], buffer.slope(access, vector)
-    values = [
-        _STORAGES.index(buffer.storage),
-        math.nan if lane_slope is None else min(abs(lane_slope), _LONGEST_LANE_JUMP),
-    ]
-    jumps = []
-    for loop in deciding:
-        slope = buffer.slope(access, loop.axis) if loop else None
-        jumps.append(abs(slope) * loop.step * item_bytes if loop and slope else 0)
-        values.append(math.nan if slope is None else math.log2(1 + jumps[-1]))
-    for jump in (jumps[0], jumps[-1]):
-        values.append(math.log2(math.gcd(jump, _PAGE_BYTES)) if jump else math.nan)
-    return values

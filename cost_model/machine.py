@@ -11,11 +11,11 @@ from tensor_ir.targets.cpu import Target
 
 CYCLES_PER_S = 3e9
 FMA_LATENCY = 4  # cycles
-INSTRUCTIONS_PER_CYCLE = 4
+INSTRUCTIONS_PER_CYCLE = 3  # of vector instructions; addresses and counters take the other slots
 CALL_CYCLES = 600  # of any call of a kernel
 CLAIM_CYCLES = 30  # for a thread to claim its next tasks
-LOOP_ENTRY_CYCLES = 2
-MISPREDICTION_CYCLES = 12
+LOOP_ENTRY_CYCLES = 1
+MISPREDICTION_CYCLES = 4  # that show, since the work before the branch goes on
 
 # What each function costs, in simple vector operations. Those that are not listed take one.
 FUNCTION_COSTS = {

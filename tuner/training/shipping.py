@@ -20,19 +20,22 @@ def write_model(kind: str, examples: Sequence[Examples], measured: Sequence[Meas
     """Trains the shipped layer, and writes it with its description and each task's best schedule."""
     (layer,) = extended(ANALYTICAL, "pretrained", examples, host_target().cores).layers
     winners = [winner for one in measured for winner in _winners(one)]
-    by_threads = sorted(measured, key=lambda one: one.task.target.threads)
-    calibrations = {
-        task.target.design: conditions.calibration.to_json()
-        for task, _, conditions in by_threads
-        if conditions.calibration
-    }
     trees, description, exemplars = _files(kind)
     _FOLDER.mkdir(exist_ok=True)
     trees.write_bytes(layer.ubjson)
     exemplars.write_bytes(BACKENDS[kind].exemplars_file(winners))
-    described = describe_layer(layer, ANALYTICAL.assumptions) | {CALIBRATIONS_FIELD: calibrations}
+    described = describe_layer(layer, ANALYTICAL.assumptions) | {
+        CALIBRATIONS_FIELD: _calibrations(measured)
+    }
     description.write_text(json.dumps(described, indent=2) + "\n")
     print(f"{layer.trials:,} trials of {len(examples)} tasks gave {len(layer.ubjson):,} bytes")
+
+
+def _calibrations(measured: Sequence[Measured]) -> dict[str, object]:
+    """Gives a calibration for each design: of those with the most threads, the least disturbed."""
+    found = {(one.task.target.design, c) for one in measured if (c := one.conditions.calibration)}
+    ranked = sorted(found, key=lambda pair: (pair[0], pair[1].threads, pair[1].multiply_adds))
+    return {design: calibration.to_json() for design, calibration in ranked}
 
 
 def _winners(measured: Measured) -> Iterator[Winner]:

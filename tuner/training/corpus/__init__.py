@@ -1,7 +1,7 @@
 """The workloads that the shipped model learns from, in many kinds and sizes.
 
 They are made up, so that real networks' layers stay unseen and can judge the model. `operators`,
-`layers` and `programs` draw them.
+`layers`, `programs` and `tensors` draw them.
 
 The archive of measured trials holds exactly these workloads. So add new ones at the end, and change
 neither the order of the random draws nor a kind's name, which becomes part of its workloads' names.
@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 from tensor_ir.errors import WorkloadError
 from tensor_ir.graph import build_graph
 from tensor_ir.workload import Workload
-from tuner.training.corpus import layers, operators, programs
+from tuner.training.corpus import layers, operators, programs, tensors
 from tuner.training.corpus.operators import Description
 
 _Kind: TypeAlias = Callable[[random.Random], Description]
@@ -30,10 +30,9 @@ _FIRST_IMAGE = 270  # as large, with windows over images
 _FIRST_REWRITTEN = 306  # another algorithm may pay
 _FIRST_STRIDED = 350  # windows have strides, or weights outgrow the L2 caches
 _FIRST_NARROW = 390  # factors are quantized
-_FIRST_WIDE = (
-    438  # a mix of `_WIDE_KINDS`: models' layers, ranges, halves and programs with no name
-)
-_WORKLOADS = 738
+_FIRST_WIDE = 438  # `_WIDE_KINDS`: models' layers, ranges, halves and programs with no name
+_FIRST_UNEVEN = 738  # `_UNEVEN_KINDS`: tensors of more axes and lopsided sizes, and more layers
+_WORKLOADS = 1338
 
 
 class Entry(NamedTuple):
@@ -71,7 +70,8 @@ def _kind(number: int, rng: random.Random) -> tuple[_Kind, float]:
     """Gives the kind of a workload, and the points that its main stage has at least."""
     scale = rng.choice([0.003, 0.2, 1, 1, 2, 3])
     if number < _FIRST_LARGE or number >= _FIRST_WIDE:
-        table = _KINDS if number < _FIRST_LARGE else _WIDE_KINDS
+        sections = {0: _KINDS, _FIRST_WIDE: _WIDE_KINDS, _FIRST_UNEVEN: _UNEVEN_KINDS}
+        table = sections[max(first for first in sections if first <= number)]
         kinds = [(kind, points) for kind, share, points in table for _ in range(share)]
         random.Random(0).shuffle(kinds)
         kind, points = kinds[number % len(kinds)]
@@ -93,8 +93,8 @@ def _if_suitable(description: Description, least_points: float) -> Workload | No
         workload = Workload.parse(description)
     except WorkloadError:  # a window larger than its image, for one
         return None
-    graph, tensors = build_graph(workload.program), workload.inputs + workload.outputs
-    is_small = graph.flops <= _MAX_FLOPS and sum(t.size_bytes for t in tensors) <= _MAX_BYTES
+    graph, ends = build_graph(workload.program), workload.inputs + workload.outputs
+    is_small = graph.flops <= _MAX_FLOPS and sum(t.size_bytes for t in ends) <= _MAX_BYTES
     main = max(graph.stages, key=lambda stage: stage.points)
     # Large powers of two on every axis are the shapes of benchmarks, which must stay unseen too.
     is_benchmark = all(
@@ -140,14 +140,25 @@ _WIDE_KINDS: list[tuple[_Kind, int, float]] = [
     (programs.pipeline, 11, 6e5), (programs.pairs, 4, 4e6), (programs.products, 4, 4e6),
     (programs.window, 3, 4e6), (programs.short_axes, 3, 5e5), (programs.contraction, 1, 4e6),
 ]  # fmt: skip
+_UNEVEN_KINDS: list[tuple[_Kind, int, float]] = [
+    (tensors.moments, 7, 4e5), (tensors.several_results, 2, 1e5), (tensors.rearranged, 4, 3e5),
+    (tensors.volume, 2, 3e5), (tensors.uneven_product, 7, 2e6), (tensors.self_product, 2, 4e6),
+    (programs.pipeline, 4, 6e5), (programs.pairs, 1, 4e6), (programs.products, 1, 4e6),
+    (programs.window, 1, 4e6), (programs.short_axes, 2, 5e5), (layers.wide_depthwise, 5, 5e5),
+    (layers.bare_convolution, 8, 2e7), (layers.bare_product, 2, 2e7), (operators.first_layer, 1, 1e7),
+    (operators.large_image, 2, 1e7), (operators.small_window, 2, 4e7), (layers.cold_dense, 2, 8e6),
+    (layers.cold_convolution, 4, 1e7), (layers.inner_depthwise, 1, 5e5),
+]  # fmt: skip
 _COLD_KINDS = (layers.cold_dense, layers.cold_convolution, layers.cold_bytes)
 _FAMILIES = {
     "products": "product batched pointwise heavy_weights cold_dense bare_product loop_product contraction",
     "convolutions": "convolution first_layer small_window strided_window large_image cold_convolution "
     "bare_convolution",
-    "depthwise": "depthwise plain_depthwise narrow_rows pooling inner_depthwise strided_depthwise",
+    "depthwise": "depthwise plain_depthwise narrow_rows pooling inner_depthwise strided_depthwise "
+    "wide_depthwise",
     "rows": "rows attention masked_attention ranged",
     "memory": "elementwise reduction transpose stencils glue",
     "narrow": "byte_product byte_convolution nibble_product cold_bytes halves",
-    "nameless": "other pipeline pairs products window short_axes",
+    "nameless": "other pipeline pairs products window short_axes moments several_results rearranged "
+    "volume uneven_product self_product",
 }

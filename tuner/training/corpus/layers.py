@@ -118,6 +118,13 @@ def strided_depthwise(rng: random.Random) -> Description:
     return operators.plain_depthwise(rng) | {"stride": 2}
 
 
+def wide_depthwise(rng: random.Random) -> Description:
+    """Draws a depthwise convolution with any of the usual windows, over a small or a large image."""
+    size, side = rng.choice([3, 3, 5, 5, 7]), rng.choice([*_SIDES, 34, 44, 72, 88, 104, 120, 176])
+    window = {"r": size, "s": size, "pad": size // 2, "stride": rng.choice([1, 2])}
+    return {"op": "depthwise_conv2d", "c": _channels(rng, 16, 1200), "h": side, "w": side} | window
+
+
 def ranged(rng: random.Random) -> Description:
     """Draws a layer whose count of rows or tokens is known only at run time."""
     layer = rng.choice([operators.product, operators.rows, operators.attention])(rng)

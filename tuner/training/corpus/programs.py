@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tuner.training.corpus.operators import Description, size_between
 
-_OF_ONE = (
+OF_ONE = (
     "{} * 0.3 + 1",
     "abs({})",
     "exp(-abs({}))",
@@ -15,10 +15,11 @@ _OF_ONE = (
     "{} ** 2",
     "relu({})",
 )
-_OF_TWO = ("{} + {}", "{} * {}", "{} - {}", "maximum({}, {})", "{} / (abs({}) + 1)")
+OF_TWO = ("{} + {}", "{} * {}", "{} - {}", "maximum({}, {})", "{} / (abs({}) + 1)")
 
 
-def _dtype(rng: random.Random) -> Description:
+def any_dtype(rng: random.Random) -> Description:
+    """Draws a workload's dtype, which is mostly float32."""
     return {"dtype": rng.choice(["float32"] * 4 + ["float64"])}
 
 
@@ -43,8 +44,8 @@ class _Pipeline:
     def mapped(self) -> None:
         axes, name = self.rng.choice(["ij", "i", "j"]), f"I{len(self.inputs)}"
         self.inputs[name] = [self.rows if axis == "i" else self.columns for axis in axes]
-        own = self.rng.choice(_OF_ONE).format("@[i,j]")
-        self.add(self.rng.choice(_OF_TWO).format(f"({own})", f"{name}[{','.join(axes)}]"))
+        own = self.rng.choice(OF_ONE).format("@[i,j]")
+        self.add(self.rng.choice(OF_TWO).format(f"({own})", f"{name}[{','.join(axes)}]"))
 
     def stencil(self) -> None:
         rng = self.rng
@@ -71,7 +72,7 @@ class _Pipeline:
         term = rng.choice(["{}", "abs({})", "{} ** 2"]).format(
             rng.choice(["@[i,k]", "@[i,k]", "@[k,j]"])
         )
-        self.add(rng.choice(_OF_TWO).format("@[i,j]", f"{rng.choice(['mean', 'max'])}[k]({term})"))
+        self.add(rng.choice(OF_TWO).format("@[i,j]", f"{rng.choice(['mean', 'max'])}[k]({term})"))
 
     def scanned(self) -> None:
         earlier = self.rng.choice(["pad(#[i,j-1], 0)", "pad(#[i-1,j], 0)"])
@@ -113,7 +114,7 @@ def pipeline(rng: random.Random) -> Description:
         *[[]] * 8, [f"Y[i] = sum[j]({element})"], [f"Y[j] = max[i]({element})"],
         [f"Y[i] = argmax[j]({element})"], [f"Y[i,j] = cast({element} * 40, int8)"],
     ])  # fmt: skip
-    return {"program": chain.lines + ending, "inputs": chain.inputs} | _dtype(rng)
+    return {"program": chain.lines + ending, "inputs": chain.inputs} | any_dtype(rng)
 
 
 def pairs(rng: random.Random) -> Description:
@@ -132,7 +133,7 @@ def pairs(rng: random.Random) -> Description:
     ])  # fmt: skip
     sets = {"P": m} if is_one_set else {"P": m, "Q": n}
     inputs = {name: [k, count] if is_transposed else [count, k] for name, count in sets.items()}
-    return {"program": [f"D[i,j] = {body}", *ending], "inputs": inputs} | _dtype(rng)
+    return {"program": [f"D[i,j] = {body}", *ending], "inputs": inputs} | any_dtype(rng)
 
 
 def products(rng: random.Random) -> Description:
@@ -151,7 +152,7 @@ def products(rng: random.Random) -> Description:
     ])  # fmt: skip
     inputs = {name: shape for name, shape in inputs.items() if f"{name}[" in "".join(lines)}
     constants = [name for name in "UVW" if name in inputs] if rng.random() < 0.5 else []
-    return {"program": lines, "inputs": inputs, "constants": constants} | _dtype(rng)
+    return {"program": lines, "inputs": inputs, "constants": constants} | any_dtype(rng)
 
 
 def window(rng: random.Random) -> Description:
@@ -163,7 +164,7 @@ def window(rng: random.Random) -> Description:
     )
     side, stride, planes = rng.randint(5, 15), rng.choice([1, 2, 3]), rng.randint(2, 4)
     reducer, width = rng.choice(["sum", "min"]), n // 100 + 200
-    return _dtype(rng) | rng.choice([
+    return any_dtype(rng) | rng.choice([
         {"program": f"Y[t:{n}] = sum[k](X[{stride}*t+k] * W[k])",
          "inputs": {"X": [stride * n + taps], "W": [taps]}},
         {"program": f"Y[t:{n}] = sum[k](X[t+k,0] * W[k,1] + X[t+k,1] * W[k,0])",
@@ -188,7 +189,7 @@ def short_axes(rng: random.Random) -> Description:
     volume = [size_between(rng, 30, 260) for _ in range(3)]
     inside = ",".join(f"{axis}:{size - 2}" for axis, size in zip("zyx", volume, strict=True))
     rows, half = size_between(rng, 500, 30000), size_between(rng, 8, 100)
-    return _dtype(rng) | rng.choice([
+    return any_dtype(rng) | rng.choice([
         {"program": "Y[n,i] = sum[k](X[n,k] * M[i,k])", "inputs": {"X": [n, d], "M": [e, d]}},
         {"program": "Y[n,i] = sum[k](X[n,i,k] * V[n,k])", "inputs": {"X": [n, e, d], "V": [n, d]}},
         {"program": "Y[n,k] = X[n,k] * rsqrt(sum[p](X[n,p] ** 2))", "inputs": {"X": [n, d]}},
