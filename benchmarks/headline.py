@@ -53,7 +53,7 @@ PARTS = {
     "low-precision": Part("Low precision", ("low_precision",)),
     "loops": Part("Plain loops", ("polybench",)),
     "prediction": Part("With little or no tuning", (
-        "prediction {data} --seed 11 --layers 20 --keep {output}/winners",
+        "prediction {data} --seed 13 --layers 20 --keep {output}/winners",
     )),
     "ablation": Part("What pretraining is worth", ("ablation",)),
     "held-out": Part("On unseen hardware and programs", ("held_out",)),

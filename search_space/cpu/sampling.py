@@ -13,6 +13,7 @@ from search_space.filters import MAX_CHAIN
 from tensor_ir.expression import Read
 from tensor_ir.rounding import ceil_div
 from tensor_ir.schedule import Loop, LoopKind, MemoryChoices
+from tensor_ir.targets.cpu import CACHE_LINE_BYTES
 from tilewright_runtime.tensors import DTYPE_BYTES
 
 _TILE_COUNTS = (2, 3, 4, 6, 7, 8, 12, 14, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 4096)
@@ -40,6 +41,7 @@ _CHAIN_MARGIN = 8  # a sum that must be split is cut this much shorter than the 
 
 # How likely a reused operand is to be packed, by how the vector loop reads it.
 _PACK_GATHERED, _PACK_CONSTANT, _PACK_CONTIGUOUS, _PACK_BROADCAST = 0.97, 0.85, 0.6, 0.15
+_PACK_SCATTERED_BROADCAST = 0.7  # one that takes each step's elements from another cache line
 _PACK_TO_TRANSPOSE_CHANCE = 0.3
 _PACK_AT_ROOT_CHANCE = 0.25
 
@@ -226,4 +228,9 @@ def _packing_chance(read: Read, tile: Tile, context: NestContext) -> float:
         return _PACK_GATHERED
     if read.tensor in context.graph.constants:
         return _PACK_CONSTANT
-    return _PACK_CONTIGUOUS if slope else _PACK_BROADCAST
+    if slope:
+        return _PACK_CONTIGUOUS
+    line = CACHE_LINE_BYTES / DTYPE_BYTES[context.graph.dtypes[read.tensor]]  # elements
+    slopes = (context.graph.slope(read, axis) for axis in context.reduced)
+    is_scattered = all(abs(own) >= line for own in slopes if own)
+    return _PACK_SCATTERED_BROADCAST if is_scattered else _PACK_BROADCAST

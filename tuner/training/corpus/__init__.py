@@ -32,7 +32,8 @@ _FIRST_STRIDED = 350  # windows have strides, or weights outgrow the L2 caches
 _FIRST_NARROW = 390  # factors are quantized
 _FIRST_WIDE = 438  # `_WIDE_KINDS`: models' layers, ranges, halves and programs with no name
 _FIRST_UNEVEN = 738  # `_UNEVEN_KINDS`: tensors of more axes and lopsided sizes, and more layers
-_WORKLOADS = 1338
+_FIRST_DEEP = 1338  # small images of many channels
+_WORKLOADS = 1408
 
 
 class Entry(NamedTuple):
@@ -69,6 +70,8 @@ def _entry(number: int) -> Entry:
 def _kind(number: int, rng: random.Random) -> tuple[_Kind, float]:
     """Gives the kind of a workload, and the points that its main stage has at least."""
     scale = rng.choice([0.003, 0.2, 1, 1, 2, 3])
+    if number >= _FIRST_DEEP:
+        return layers.deep_convolution, 1e7 * scale
     if number < _FIRST_LARGE or number >= _FIRST_WIDE:
         sections = {0: _KINDS, _FIRST_WIDE: _WIDE_KINDS, _FIRST_UNEVEN: _UNEVEN_KINDS}
         table = sections[max(first for first in sections if first <= number)]
@@ -153,7 +156,7 @@ _COLD_KINDS = (layers.cold_dense, layers.cold_convolution, layers.cold_bytes)
 _FAMILIES = {
     "products": "product batched pointwise heavy_weights cold_dense bare_product loop_product contraction",
     "convolutions": "convolution first_layer small_window strided_window large_image cold_convolution "
-    "bare_convolution",
+    "bare_convolution deep_convolution",
     "depthwise": "depthwise plain_depthwise narrow_rows pooling inner_depthwise strided_depthwise "
     "wide_depthwise",
     "rows": "rows attention masked_attention ranged",

@@ -114,6 +114,15 @@ def bare_convolution(rng: random.Random) -> Description:
     return {"op": "conv2d", "c": c, "k": k, "h": side, "w": side, "layout": layout} | window
 
 
+def deep_convolution(rng: random.Random) -> Description:
+    """Draws a convolution as a network ends with: many channels, which come first, and a small image."""
+    size, side = rng.choice([1, 1, 1, 3]), rng.choice([3, 4, 5, 6, 6, 9, 9, 11, 13, 15, 18, 22, 26])
+    c, k = (_channels(rng, 150, 2400 if size == 1 else 700) for _ in range(2))
+    window = {"r": size, "s": size, "pad": size // 2, "stride": rng.choice([1, 1, 2])}
+    layer = {"op": "conv2d", "c": c, "k": k, "h": side, "w": side} | window
+    return layer | rng.choice([{}, {"bias": True, "activation": "relu"}])
+
+
 def strided_depthwise(rng: random.Random) -> Description:
     return operators.plain_depthwise(rng) | {"stride": 2}
 
