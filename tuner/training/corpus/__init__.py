@@ -9,7 +9,7 @@ neither the order of the random draws nor a kind's name, which becomes part of i
 
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tensor_ir.errors import WorkloadError
@@ -24,15 +24,8 @@ _MAX_FLOPS, _MAX_BYTES = 1.2e9, 96 * 2**20  # so that a trial stays quick
 _SINGLE_THREAD_SHARE = 0.08  # the others are tuned for two threads
 _BENCHMARK_SIZE = 1024  # powers of two from here up are the sizes that benchmarks use
 
-# The corpus opens with a mix of `_KINDS`. Each of these is the number at which a later section starts.
-_FIRST_LARGE = 240  # about as large as a last-level cache, where streaming starts to pay
-_FIRST_IMAGE = 270  # as large, with windows over images
-_FIRST_REWRITTEN = 306  # another algorithm may pay
-_FIRST_STRIDED = 350  # windows have strides, or weights outgrow the L2 caches
-_FIRST_NARROW = 390  # factors are quantized
-_FIRST_WIDE = 438  # `_WIDE_KINDS`: models' layers, ranges, halves and programs with no name
-_FIRST_UNEVEN = 738  # `_UNEVEN_KINDS`: tensors of more axes and lopsided sizes, and more layers
-_FIRST_DEEP = 1338  # small images of many channels
+_SCALES = (0.003, 0.2, 1, 1, 2, 3)  # one of these multiplies a kind's usual points
+_LARGE_POINTS = (1.5e6, 3e6, 7e6)  # about a last-level cache, where streaming starts to pay
 _WORKLOADS = 1408
 
 
@@ -42,6 +35,17 @@ class Entry(NamedTuple):
     workload: Workload
     threads: int
     has_cold_weights: bool = False
+
+
+class _Section(NamedTuple):
+    """A section is a stretch of the corpus, whose workloads take its kinds in turn.
+
+    Each kind comes with the points that its main stage has at least, or None for one of `_LARGE_POINTS`.
+    """
+
+    first: int  # the number of its first workload
+    kinds: Sequence[tuple[_Kind, float | None]]
+    is_scaled: bool = False
 
 
 @functools.cache
@@ -69,25 +73,13 @@ def _entry(number: int) -> Entry:
 
 def _kind(number: int, rng: random.Random) -> tuple[_Kind, float]:
     """Gives the kind of a workload, and the points that its main stage has at least."""
-    scale = rng.choice([0.003, 0.2, 1, 1, 2, 3])
-    if number >= _FIRST_DEEP:
-        return layers.deep_convolution, 1e7 * scale
-    if number < _FIRST_LARGE or number >= _FIRST_WIDE:
-        sections = {0: _KINDS, _FIRST_WIDE: _WIDE_KINDS, _FIRST_UNEVEN: _UNEVEN_KINDS}
-        table = sections[max(first for first in sections if first <= number)]
-        kinds = [(kind, points) for kind, share, points in table for _ in range(share)]
-        random.Random(0).shuffle(kinds)
-        kind, points = kinds[number % len(kinds)]
+    section = next(section for section in reversed(_SECTIONS) if section.first <= number)
+    kind, points = section.kinds[number % len(section.kinds)]
+    scale = rng.choice(_SCALES)
+    if section.is_scaled and points:
         return kind, points * scale
-    points = rng.choice([1.5e6, 3e6, 7e6])
-    if number < _FIRST_REWRITTEN:
-        late = _LARGE_KINDS if number < _FIRST_IMAGE else _IMAGE_KINDS
-        return late[number % len(late)], points
-    if number < _FIRST_STRIDED:
-        return (operators.small_window, 4e7) if number % 4 else (operators.narrow_rows, 5e5)
-    if number < _FIRST_NARROW:
-        return (operators.strided_window, 4e7) if number % 2 else (operators.heavy_weights, 1.5e6)
-    return _NARROW_KINDS[number % len(_NARROW_KINDS)]
+    large_points = rng.choice(_LARGE_POINTS)  # it is drawn even if unused, as for the archive
+    return kind, points or large_points
 
 
 def _if_suitable(description: Description, least_points: float) -> Workload | None:
@@ -106,51 +98,62 @@ def _if_suitable(description: Description, least_points: float) -> Workload | No
     return workload if is_small and main.points >= least_points and not is_benchmark else None
 
 
-# Each entry has a kind, how many of every 60 workloads are of it, and the points that its main stage
-# usually has at least.
-_KINDS: list[tuple[_Kind, int, float]] = [
-    (operators.product, 13, 1e7), (operators.batched, 3, 5e6), (operators.pointwise, 8, 1e7),
-    (operators.convolution, 11, 2e7), (operators.first_layer, 2, 1e7), (operators.depthwise, 4, 1e6),
-    (operators.pooling, 1, 5e5), (operators.rows, 4, 1e6), (operators.attention, 3, 3e6),
-    (operators.elementwise, 2, 2e6), (operators.reduction, 3, 3e6), (operators.transpose, 2, 2e6),
-    (operators.stencils, 2, 1e6), (operators.other, 2, 1e6),
-]  # fmt: skip
-_LARGE_KINDS = [
-    operators.transpose,
-    operators.rows,
-    operators.transpose,
-    operators.rows,
-    operators.elementwise,
-    operators.reduction,
-]
-_NARROW_KINDS = [
-    (operators.byte_product, 4e6), (operators.byte_convolution, 3e6),
-    (operators.nibble_product, 2e5), (operators.byte_convolution, 2e7),
-]  # fmt: skip
-_IMAGE_KINDS = [
-    operators.large_image,
-    operators.plain_depthwise,
-    operators.large_image,
-    operators.stencils,
-    operators.large_image,
-    operators.plain_depthwise,
-]
-_WIDE_KINDS: list[tuple[_Kind, int, float]] = [
-    (layers.cold_dense, 5, 8e6), (layers.cold_convolution, 7, 1e7), (layers.cold_bytes, 1, 4e6),
-    (layers.inner_depthwise, 2, 5e5), (layers.masked_attention, 1, 3e6), (layers.glue, 2, 1e5),
-    (layers.bare_product, 4, 2e7), (layers.bare_convolution, 5, 2e7), (layers.strided_depthwise, 2, 5e5),
-    (layers.ranged, 2, 1e6), (layers.halves, 2, 2e6), (layers.loop_product, 1, 2e6),
-    (programs.pipeline, 11, 6e5), (programs.pairs, 4, 4e6), (programs.products, 4, 4e6),
-    (programs.window, 3, 4e6), (programs.short_axes, 3, 5e5), (programs.contraction, 1, 4e6),
-]  # fmt: skip
-_UNEVEN_KINDS: list[tuple[_Kind, int, float]] = [
-    (tensors.moments, 7, 4e5), (tensors.several_results, 2, 1e5), (tensors.rearranged, 4, 3e5),
-    (tensors.volume, 2, 3e5), (tensors.uneven_product, 7, 2e6), (tensors.self_product, 2, 4e6),
-    (programs.pipeline, 4, 6e5), (programs.pairs, 1, 4e6), (programs.products, 1, 4e6),
-    (programs.window, 1, 4e6), (programs.short_axes, 2, 5e5), (layers.wide_depthwise, 5, 5e5),
-    (layers.bare_convolution, 8, 2e7), (layers.bare_product, 2, 2e7), (operators.first_layer, 1, 1e7),
-    (operators.large_image, 2, 1e7), (operators.small_window, 2, 4e7), (layers.cold_dense, 2, 8e6),
-    (layers.cold_convolution, 4, 1e7), (layers.inner_depthwise, 1, 5e5),
+def _mixed(*shares: tuple[_Kind, int, float]) -> list[tuple[_Kind, float]]:
+    """Repeats each kind as often as its share says, in a shuffled order that is always the same."""
+    kinds = [(kind, points) for kind, share, points in shares for _ in range(share)]
+    random.Random(0).shuffle(kinds)
+    return kinds
+
+
+_SECTIONS = [
+    # The common operators.
+    _Section(0, is_scaled=True, kinds=_mixed(
+        (operators.product, 13, 1e7), (operators.batched, 3, 5e6), (operators.pointwise, 8, 1e7),
+        (operators.convolution, 11, 2e7), (operators.first_layer, 2, 1e7), (operators.depthwise, 4, 1e6),
+        (operators.pooling, 1, 5e5), (operators.rows, 4, 1e6), (operators.attention, 3, 3e6),
+        (operators.elementwise, 2, 2e6), (operators.reduction, 3, 3e6), (operators.transpose, 2, 2e6),
+        (operators.stencils, 2, 1e6), (operators.other, 2, 1e6),
+    )),
+    # Large tensors.
+    _Section(240, [
+        (operators.transpose, None), (operators.rows, None), (operators.transpose, None),
+        (operators.rows, None), (operators.elementwise, None), (operators.reduction, None),
+    ]),
+    # Windows over large images.
+    _Section(270, [
+        (operators.large_image, None), (operators.plain_depthwise, None), (operators.large_image, None),
+        (operators.stencils, None), (operators.large_image, None), (operators.plain_depthwise, None),
+    ]),
+    # Workloads for which another algorithm may pay.
+    _Section(306, [(operators.narrow_rows, 5e5), *3 * [(operators.small_window, 4e7)]]),
+    # Weights that outgrow the L2 caches, and windows with strides.
+    _Section(350, [(operators.heavy_weights, 1.5e6), (operators.strided_window, 4e7)]),
+    # Quantized factors.
+    _Section(390, [
+        (operators.byte_product, 4e6), (operators.byte_convolution, 3e6),
+        (operators.nibble_product, 2e5), (operators.byte_convolution, 2e7),
+    ]),
+    # The layers of models, ranges, halves and programs with no name.
+    _Section(438, is_scaled=True, kinds=_mixed(
+        (layers.cold_dense, 5, 8e6), (layers.cold_convolution, 7, 1e7), (layers.cold_bytes, 1, 4e6),
+        (layers.inner_depthwise, 2, 5e5), (layers.masked_attention, 1, 3e6), (layers.glue, 2, 1e5),
+        (layers.bare_product, 4, 2e7), (layers.bare_convolution, 5, 2e7), (layers.strided_depthwise, 2, 5e5),
+        (layers.ranged, 2, 1e6), (layers.halves, 2, 2e6), (layers.loop_product, 1, 2e6),
+        (programs.pipeline, 11, 6e5), (programs.pairs, 4, 4e6), (programs.products, 4, 4e6),
+        (programs.window, 3, 4e6), (programs.short_axes, 3, 5e5), (programs.contraction, 1, 4e6),
+    )),
+    # Tensors of more axes and lopsided sizes, and more layers.
+    _Section(738, is_scaled=True, kinds=_mixed(
+        (tensors.moments, 7, 4e5), (tensors.several_results, 2, 1e5), (tensors.rearranged, 4, 3e5),
+        (tensors.volume, 2, 3e5), (tensors.uneven_product, 7, 2e6), (tensors.self_product, 2, 4e6),
+        (programs.pipeline, 4, 6e5), (programs.pairs, 1, 4e6), (programs.products, 1, 4e6),
+        (programs.window, 1, 4e6), (programs.short_axes, 2, 5e5), (layers.wide_depthwise, 5, 5e5),
+        (layers.bare_convolution, 8, 2e7), (layers.bare_product, 2, 2e7), (operators.first_layer, 1, 1e7),
+        (operators.large_image, 2, 1e7), (operators.small_window, 2, 4e7), (layers.cold_dense, 2, 8e6),
+        (layers.cold_convolution, 4, 1e7), (layers.inner_depthwise, 1, 5e5),
+    )),
+    # Small images of many channels.
+    _Section(1338, [(layers.deep_convolution, 1e7)], is_scaled=True),
 ]  # fmt: skip
 _COLD_KINDS = (layers.cold_dense, layers.cold_convolution, layers.cold_bytes)
 _FAMILIES = {
