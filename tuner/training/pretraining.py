@@ -1,7 +1,7 @@
 """Makes the shipped CPU model. Run it from the root of a checkout, as `make model` does.
 
 The measured trials are kept in an archive, so a change to the features needs no new measuring. A
-change to the generator does; that takes one to three hours, and goes on where it was if stopped.
+change to the generator does; that takes up to three hours, and goes on where it was if stopped.
 """
 
 import argparse
