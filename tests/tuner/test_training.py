@@ -22,7 +22,7 @@ from tests.building import matmul
 from tests.cost_model.test_calibration import CALIBRATION
 from tuner.spaces import feature_names, features_of, space_for
 from tuner.training import pretraining
-from tuner.training.archive import append_to_archive, read_archive
+from tuner.training.archive import Measured, append_to_archive, read_archive
 from tuner.training.collecting import collect
 from tuner.training.corpus import Entry, corpus, family_of
 from tuner.training.refreshing import current_prior, load_examples, refresh, refresh_if_due
@@ -153,6 +153,14 @@ def test_collected_trials_come_back_from_a_journal_with_their_conditions(tmp_pat
     warm, cold = read_archive(tmp_path / "journal.xz")
     assert (warm.conditions, cold.conditions) == ((CALIBRATION, False), (CALIBRATION, True))
     assert cold.trials and {trial.status for trial in warm.trials + cold.trials} == {Status.OK}
+
+
+def test_an_archived_task_with_no_trials_is_left_out(tmp_path):
+    empty, timed = (Task.parse(matmul(size, 128, 96), "cpu:neon") for size in (32, 64))
+    schedule = space_for(timed.workload.program, timed.target).sample(random.Random(0))
+    append_to_archive(tmp_path / "journal.xz", Measured(empty, []))
+    append_to_archive(tmp_path / "journal.xz", Measured(timed, [Trial(schedule, Status.OK, 1e-5)]))
+    assert [one.task.key for one in read_archive(tmp_path / "journal.xz")] == [timed.key]
 
 
 @pytest.mark.slow

@@ -35,11 +35,16 @@ class Measured(NamedTuple):
 
 @collector_paused()
 def read_archive(path: Path) -> list[Measured]:
-    """Reads the archived tasks and their trials, except those that another generator measured."""
+    """Reads the archived tasks and their trials, except those that another generator measured.
+
+    A task with no trials is left out too. A run writes one when all of its timings were disturbed.
+    """
     lines = lzma.decompress(path.read_bytes()).splitlines() if path.exists() else []
     entries = map(json.loads, lines)
     return [
-        _measured(entry) for entry in entries if entry["generator_version"] == GENERATOR_VERSION
+        _measured(entry)
+        for entry in entries
+        if entry["generator_version"] == GENERATOR_VERSION and entry["trials"]
     ]
 
 

@@ -36,7 +36,7 @@ def main() -> None:
     entries = corpus()
     keys = {entry.workload.key for entry in entries}
     found = read_archive(ARCHIVE) + read_archive(options.journal)
-    measured = [one for one in found if one.trials and one.task.workload.key in keys]
+    measured = [one for one in found if one.task.workload.key in keys]
     done = {one.task.key if options.here else one.task.workload.key for one in measured}
     missing = [
         entry
